@@ -1,0 +1,70 @@
+"""When a path counts as diverged, and the likely reason."""
+
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..model.arrays import Array, precision
+from ..model.gains import GainProcess
+from ..model.objectives import CentredObjective
+from .state import Dynamics
+
+if TYPE_CHECKING:
+    from .results import Run
+
+# One limit for both precisions. Its square, summed over a tile, still fits in float32.
+LIMIT = 1e15
+
+
+class DivergenceWarning(RuntimeWarning):
+    """Some paths diverged, so the run's statistics are NaN."""
+
+
+def escaped(*vectors: Array) -> Array:
+    """The paths on which an entry is NaN or beyond the limit."""
+    return ~jnp.all(jnp.stack([abs(vector) < LIMIT for vector in vectors]), axis=(0, 1))
+
+
+def explain_divergence(run: "Run") -> str | None:
+    """How many paths diverged, by when, and the likely cause. None if none did."""
+    counts = np.asarray(run.history.diverged)
+    if not counts[-1]:
+        return None
+    t = int(np.asarray(run.history.t)[counts > 0][0])
+    with precision(run.state.dynamics.dtype):
+        cause = _likely_cause(run.state.dynamics, t)
+    return f"{counts[-1]} of {len(run.diverged)} paths diverged, the first by t = {t}: {cause}"
+
+
+def _likely_cause(dynamics: Dynamics, t: int) -> str:
+    problem = dynamics.problem
+    times = jnp.asarray(np.unique(np.geomspace(1, t, 256).round()), dynamics.dtype)
+    if isinstance(problem.error, GainProcess):
+        gains = np.asarray(jax.vmap(problem.error.gain_at)(times))
+        if _amplification(times, 1 - gains) > 1e4:
+            return f"the gain reaches {abs(gains).max():.3g}; keep it between 0 and 2"
+
+    curvatures = np.linalg.eigvalsh(jax.hessian(problem.objective.__call__)(dynamics.minimizer))
+    if curvatures[0] < 0:
+        return f"the Hessian has the eigenvalue {curvatures[0]:.3g}; make the objective convex"
+    products = np.asarray(problem.step_size(times)) * curvatures[-1]
+    if _amplification(times, 1 - products) > 1e4:
+        return (
+            f"the step size times the largest curvature reaches {products.max():.3g}, and the "
+            f"iteration is unstable above 2; try step_size.D = {1 / curvatures[-1]:.3g}, "
+            "with a positive alpha"
+        )
+    if isinstance(problem.objective, CentredObjective):
+        return f"theta1, the noise or the error is NaN or beyond {LIMIT:g}; check those"
+    return (
+        "the gradient is NaN or too steep away from the minimizer, or the noise or the error is "
+        "not finite; lower step_size.D, and check your own functions"
+    )
+
+
+def _amplification(times: Array, factors: np.ndarray) -> float:
+    """Roughly the product of the factors above 1, given them at a sample of the times."""
+    with np.errstate(over="ignore"):
+        return np.prod(np.maximum(abs(factors), 1) ** np.diff(times, prepend=0))

@@ -1,0 +1,163 @@
+"""The time loop over one tile of paths.
+
+Steps come in blocks of four, which share their generator calls, and blocks come in legs. A leg ends
+at a multiple of LEG, at a save time or at the end of the burn-in. It adds up its own iterates in
+plain arithmetic and folds that short sum into the compensated totals.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from math import isqrt
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..model.arrays import Array, PyTree, Sum, Tree
+from . import update
+from .divergence import escaped
+from .fusion import in_one_pass
+from .records import Record, Recorder, Trajectories
+from .state import Dynamics, Paths
+from .stream import BLOCK, CHANNEL_START, BlockStream
+
+LEG = 256
+
+
+class Course(eqx.Module):
+    """Where a run stops to record. The last save time is its end."""
+
+    save_at: Array
+    burn_in: Array
+    recorder: Recorder
+
+
+class Tile(NamedTuple):
+    """Paths at time t. The first `count` are real, and `saved` rows of the log are complete."""
+
+    paths: Paths
+    count: Array
+    t: Array
+    saved: Array
+    log: tuple[Record, Trajectories]
+
+
+def count_legs(start: int, save_at: np.ndarray, burn_in: int) -> int:
+    """The legs from `start` to the last save time. Saving at `start` is a leg of no steps."""
+    end = int(save_at[-1])
+    stops = set(save_at.tolist()) | ({burn_in} if start < burn_in < end else set())
+    extra = sum(stop % LEG != 0 or stop == start for stop in stops)
+    return end // LEG - start // LEG + extra
+
+
+@partial(jax.jit, static_argnames=("count", "averaging"))
+def start_paths(dynamics: Dynamics, count: int, averaging: bool) -> Paths:
+    """Paths 0, …, count − 1 at t = 1."""
+    stream = BlockStream(dynamics.key, jnp.uint32(0), jnp.arange(count, dtype=jnp.uint32))
+    iterate = jax.vmap(partial(update.first, dynamics), -1, -1)(
+        update.draws(dynamics, stream)[0],
+        stream.keys(CHANNEL_START)[0],
+        stream.normal(CHANNEL_START, dynamics.p)[0],
+    )
+    deviation, b = iterate.deviation.value, iterate.b
+    deviation_sum = Sum.of(deviation if averaging else jnp.zeros_like(deviation))
+    return Paths(stream.paths, iterate, deviation_sum, Sum.of(b), escaped(deviation, b))
+
+
+@partial(jax.jit, static_argnames="steps")
+def reserve(dynamics: Dynamics, error_state: PyTree, steps: int) -> PyTree:
+    grow = partial(dynamics.problem.error.reserve, steps=steps)
+    return jax.vmap(grow, -1, -1)(error_state)
+
+
+@jax.jit
+def blank_log(dynamics: Dynamics, course: Course, paths: Paths) -> PyTree:
+    rows = len(course.save_at)
+    row = course.recorder(dynamics, paths, paths.diverged, course.burn_in, course.burn_in)
+    return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), row)
+
+
+@jax.jit
+def run_legs(dynamics: Dynamics, course: Course, tile: Tile, legs: Array) -> Tile:
+    """Run a traced number of legs, so that a driver can pace itself. No reverse mode."""
+    return lax.fori_loop(0, legs, lambda _, tile: _leg(dynamics, course, tile, False), tile)
+
+
+def scan_legs(dynamics: Dynamics, course: Course, tile: Tile, legs: int) -> Tile:
+    """Run a static number of legs. Reverse mode stores 2 √legs tiles and recomputes the rest."""
+    leg = jax.checkpoint(partial(_leg, dynamics, course, reversible=True), prevent_cse=False)
+    width = isqrt(legs - 1) + 1
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def stretch(tile: Tile, first: Array) -> tuple[Tile, None]:
+        return _bounded_loop(lambda _, tile: leg(tile), tile, legs - first, width), None
+
+    return lax.scan(stretch, tile, jnp.arange(0, legs, width, dtype=jnp.uint32))[0]
+
+
+def _bounded_loop(
+    body: Callable[[Array, Tree], Tree], carry: Tree, count: Array, most: int
+) -> Tree:
+    """`fori_loop(0, count)` as a scan of static length, which reverse mode needs."""
+
+    def maybe(carry: Tree, i: Array) -> tuple[Tree, None]:
+        return lax.cond(i < count, body, lambda _, carry: carry, i, carry), None
+
+    # Without the checkpoint, `cond` makes the scan store all of the body's constants each time.
+    maybe_again = jax.checkpoint(maybe, prevent_cse=False)
+    return lax.scan(maybe_again, carry, jnp.arange(most, dtype=jnp.uint32))[0]
+
+
+def _leg(dynamics: Dynamics, course: Course, tile: Tile, reversible: bool) -> Tile:
+    paths, start, next_save = tile.paths, tile.t, course.save_at[tile.saved]
+    stop = jnp.minimum((start // LEG + 1) * LEG, next_save)
+    averaging = start >= course.burn_in
+    stop = jnp.where(averaging, stop, jnp.minimum(stop, course.burn_in))
+
+    blocks = jnp.where(stop > start, (stop - 1) // BLOCK - start // BLOCK + 1, 0)
+    block = partial(_block, dynamics, paths.index, start, stop)
+    zeros = jnp.zeros_like(paths.iterate.b)
+    carry = (paths.iterate, zeros, zeros)
+    iterate, deviation_sum, error_sum = (
+        _bounded_loop(block, carry, blocks, LEG // BLOCK)
+        if reversible
+        else lax.fori_loop(jnp.uint32(0), blocks, block, carry)
+    )
+    paths = Paths(
+        paths.index,
+        iterate,
+        paths.deviation_sum.add(jnp.where(averaging, deviation_sum, 0)),
+        paths.error_sum.add(error_sum),
+        paths.diverged | escaped(iterate.deviation.value, iterate.b, deviation_sum / LEG),
+    )
+
+    included = jnp.arange(len(paths.index)) < tile.count
+    row = lax.cond(
+        stop == next_save,
+        lambda: course.recorder(dynamics, paths, included, stop, course.burn_in),
+        lambda: jax.tree.map(lambda rows: jnp.zeros_like(rows[0]), tile.log),
+    )
+    log = jax.tree.map(lambda rows, new: rows.at[tile.saved].set(new), tile.log, row)
+    return Tile(paths, tile.count, stop, tile.saved + (stop == next_save), log)
+
+
+def _block(
+    dynamics: Dynamics, index: Array, start: Array, stop: Array, offset: Array, carry: tuple
+) -> tuple:
+    """Take those steps t → t + 1 of one block that have start ≤ t < stop."""
+    iterate, deviation_sum, error_sum = carry
+    block = start // BLOCK + offset
+    step = jax.vmap(partial(update.following, dynamics), (-1, None, -1), -1)
+    for k, draw in enumerate(update.draws(dynamics, BlockStream(dynamics.key, block, index))):
+        t = BLOCK * block + k
+        # A step that is thrown away still needs a valid time: its NaN would reach a gradient.
+        valid_t = jnp.clip(t, start, stop - 1)
+        stepped = step(iterate, valid_t.astype(dynamics.dtype), draw)
+        keep = partial(jnp.where, t == valid_t)
+        iterate = in_one_pass(jax.tree.map(keep, stepped, iterate))
+        deviation_sum += keep(iterate.deviation.value, 0)
+        error_sum += keep(iterate.b, 0)
+    return iterate, deviation_sum, error_sum

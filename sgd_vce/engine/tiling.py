@@ -1,0 +1,62 @@
+"""Cut the paths into tiles that fit a cache, and run the tiles inside one JAX program."""
+
+from functools import partial
+from math import ceil
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..model.arrays import Array, PyTree
+from .loop import Course, Tile, blank_log, scan_legs
+from .records import Record, Trajectories
+from .state import Dynamics, Paths
+
+# A CPU tile's state, with the noise of a block, should stay in the L2 cache.
+_CPU_TILE_BYTES = 96 * 2**10
+_ACCELERATOR_TILE_BYTES = 2**28
+_SMALLEST_TILE = 128
+_SIMD_PATHS = 16
+
+
+def size_in_bytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def choose_tile(paths: Paths, workers: int) -> int:
+    """The size that gives each worker the same number of near-equal tiles."""
+    count = paths.index.size
+    budget = _CPU_TILE_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_TILE_BYTES
+    largest = max(budget * count // size_in_bytes(paths), _SMALLEST_TILE)
+    tiles = workers * ceil(count / (workers * largest))
+    return min(_SIMD_PATHS * ceil(count / (tiles * _SIMD_PATHS)), count)
+
+
+@partial(jax.jit, static_argnames=("legs", "size"))
+def run_in_one_program(
+    dynamics: Dynamics, course: Course, paths: Paths, start: Array, legs: int, size: int
+) -> tuple[Paths, Record, Trajectories]:
+    """Run the tiles one after another, in a form that `jit`, `vmap` and `grad` pass through."""
+    total = len(paths.index)
+
+    def run_tile(merged: Record, first: Array) -> tuple[Record, tuple[Paths, Trajectories]]:
+        # The last tile repeats its last path. The repeats are left out of the statistics.
+        some = jax.tree.map(lambda x: x.take(first + jnp.arange(size), -1, mode="clip"), paths)
+        count = jnp.minimum(total - first, size).astype(jnp.int32)
+        tile = Tile(some, count, start, jnp.int32(0), blank_log(dynamics, course, some))
+        tile = scan_legs(dynamics, course, tile, legs)
+        record, trajectories = tile.log
+        merged = merged.merge(first.astype(dynamics.dtype), record, count.astype(dynamics.dtype))
+        return merged, (tile.paths, trajectories)
+
+    def joined(tiles: Array, count: int) -> Array:
+        side_by_side = jnp.moveaxis(tiles, 0, -2)
+        return lax.collapse(side_by_side, side_by_side.ndim - 2)[..., :count]
+
+    nothing, _ = blank_log(dynamics, course, paths)
+    record, (tiles, trajectories) = lax.scan(run_tile, nothing, jnp.arange(0, total, size))
+    return (
+        jax.tree.map(partial(joined, count=total), tiles),
+        record,
+        jax.tree.map(partial(joined, count=course.recorder.trajectories), trajectories),
+    )

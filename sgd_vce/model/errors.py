@@ -1,0 +1,134 @@
+"""The error process b_t: its protocol, no error, and general weights."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from . import inputs
+from .arrays import Array, PyTree, matvec
+from .inputs import Component, Size, sizes_of
+
+
+class Hypothesis(NamedTuple):
+    statement: str
+    holds: Array
+
+
+class WeightLimits(NamedTuple):
+    """Theorem 2's limits for scalar weights: Γ = square · MQMᵀ and K = mean · M."""
+
+    square: Array
+    mean: Array
+    hypotheses: tuple[Hypothesis, ...] = ()
+
+
+def _loading(value: Any) -> Array:
+    return inputs.numbers("loading", 1.0 if value is None else value, 0, 2)
+
+
+class ErrorProcess(Component):
+    """An adapted error b_t = loading @ signal_t + remainder(t).
+
+    Subclass it and write `init` and `step` for one path. Time arrives as a float.
+    """
+
+    loading: Array = eqx.field(default=1.0, converter=_loading, kw_only=True)
+    remainder: Callable | None = eqx.field(
+        default=None, converter=partial(inputs.optional_function, "remainder"), kw_only=True
+    )
+
+    @abstractmethod
+    def init(self, eps: Array, theta: Array, key: Array) -> PyTree:
+        """The state before t = 1. `eps` is zeros in the shape of ε, and `theta` is θ_1."""
+
+    @abstractmethod
+    def step(
+        self, state: PyTree, t: Array, eps: Array, theta: Array, key: Array
+    ) -> tuple[PyTree, Array]:
+        """Take in ε_t and θ_t, and return the new state and signal_t."""
+
+    def reserve(self, state: PyTree, steps: int) -> PyTree:
+        """Make room for `steps` more steps, for a process whose state grows."""
+        return state
+
+    def weight_limits(self, alpha: Array) -> WeightLimits | None:
+        """None where Γ and K have no known closed form."""
+        return None
+
+    def remainder_at(self, t: Array, p: int) -> Array:
+        """δ_t."""
+        delta = jnp.asarray(0.0 if self.remainder is None else self.remainder(t), t.dtype)
+        inputs.check_output("error.remainder", delta, (), (p,))
+        return delta
+
+    def load(self, signal: Array, t: Array, p: int) -> Array:
+        """b_t, given signal_t."""
+        signal = jnp.atleast_1d(jnp.asarray(signal, t.dtype))
+        expected = self.loading.shape[1:] or (p,)
+        if signal.shape != expected:
+            raise ValueError(
+                f"error gives a signal of shape {signal.shape}, but θ has {p} entries; "
+                f"give error.loading as a {p}×{signal.size} matrix"
+            )
+        b = matvec(self.loading, signal)
+        return b if self.remainder is None else b + self.remainder_at(t, p)
+
+    def sizes(self) -> list[Size]:
+        return sizes_of("error.loading", self.loading, "p")
+
+    def default_q(self, p: int) -> int:
+        """The size of ε where nothing else states it."""
+        return self.loading.shape[1] if self.loading.ndim else p
+
+
+class NoError(ErrorProcess):
+    """Ordinary SGD: b_t is 0, or the remainder alone."""
+
+    def init(self, eps: Array, theta: Array, key: Array) -> None:
+        return None
+
+    def step(self, state: None, t: Array, eps: Array, theta: Array, key: Array) -> PyTree:
+        return None, jnp.zeros(self.default_q(len(theta)), theta.dtype)
+
+    def weight_limits(self, alpha: Array) -> WeightLimits:
+        return WeightLimits(square=0.0, mean=0.0)
+
+
+class Weights(ErrorProcess):
+    """signal_t = Σ_{s ≤ t} W(t, s) ε_s, where W returns a scalar or a matrix with q columns.
+
+    Each path stores all its ε_s, so T steps cost O(T²) time and O(T) memory.
+    """
+
+    W: Callable = eqx.field(converter=partial(inputs.function, "W"))
+
+    def weight(self, t: Array, s: Array) -> Array:
+        weight = jnp.asarray(self.W(t, s), t.dtype)
+        if weight.ndim not in (0, 2):
+            raise ValueError(f"error.W returns shape {weight.shape}; return a number or a matrix")
+        return weight
+
+    def init(self, eps: Array, theta: Array, key: Array) -> Array:
+        return eps[None]
+
+    def reserve(self, state: Array, steps: int) -> Array:
+        return jnp.pad(state, ((0, steps), (0, 0)))
+
+    def step(self, state: Array, t: Array, eps: Array, theta: Array, key: Array) -> PyTree:
+        history = state.at[t.astype(jnp.int32) - 1].set(eps)
+        # Rows past t are still zero. W is never asked about them, as it may be undefined there.
+        s = jnp.minimum(jnp.arange(1, len(history) + 1, dtype=t.dtype), t)
+        weights = jax.vmap(self.weight, (None, 0))(t, s)
+        return history, jnp.einsum(
+            "s,sq->q" if weights.ndim == 1 else "srq,sq->r", weights, history
+        )
+
+    def sizes(self) -> list[Size]:
+        weight = jax.eval_shape(lambda: self.weight(jnp.ones(()), jnp.ones(())))
+        signal = "r" if self.loading.ndim else "p"
+        return sizes_of("error.W(t, s)", weight, signal + "q") + super().sizes()

@@ -1,0 +1,120 @@
+"""Errors that track the innovations with a gain: z_t = z_{t−1} + γ_t (ε_t − z_{t−1})."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from . import inputs
+from .arrays import Array, Sum
+from .errors import ErrorProcess, Hypothesis, WeightLimits
+from .inputs import Size, sizes_of
+
+_initial = partial(inputs.optional_vector, "initial")
+
+
+class GainProcess(ErrorProcess):
+    """signal_t = m_t z_t. A new gain is a subclass that defines `gain_at`."""
+
+    @abstractmethod
+    def gain_at(self, t: Array) -> Array:
+        """γ_t."""
+
+    def scale_at(self, t: Array) -> Array:
+        """m_t."""
+        return jnp.ones_like(t)
+
+    @property
+    def z0(self) -> Array | None:
+        return None
+
+    def init(self, eps: Array, theta: Array, key: Array) -> Sum:
+        return Sum.of(eps if self.z0 is None else eps + self.z0)
+
+    def step(self, state: Sum, t: Array, eps: Array, theta: Array, key: Array) -> tuple[Sum, Array]:
+        z = state.add(self.gain_at(t) * (eps - state.value))
+        return z, self.scale_at(t) * z.value
+
+    def sizes(self) -> list[Size]:
+        return sizes_of("error.loading", self.loading, "pq") + sizes_of(
+            "error.initial", self.z0, "q"
+        )
+
+
+class RunningMean(GainProcess):
+    """γ_t = 1/t: the mean of ε_1, …, ε_t."""
+
+    def gain_at(self, t: Array) -> Array:
+        return 1 / t
+
+    def weight_limits(self, alpha: Array) -> WeightLimits:
+        return WeightLimits(square=2.0, mean=1.0)
+
+
+class HarmonicGain(GainProcess):
+    """γ_t = c/t, never clipped, from z_0 = `initial` (0 unless given)."""
+
+    c: Array = eqx.field(converter=partial(inputs.scalar, "c", least=0))
+    initial: Array | None = eqx.field(default=None, converter=_initial)
+
+    @property
+    def z0(self) -> Array | None:
+        return self.initial
+
+    def gain_at(self, t: Array) -> Array:
+        return self.c / t
+
+    def weight_limits(self, alpha: Array) -> WeightLimits:
+        admissible = self.c > 0.5
+        square = 2 * self.c / jnp.where(admissible, 2 * self.c - 1, 1)
+        return WeightLimits(square, 1.0, (Hypothesis("c > 1/2", admissible),))
+
+
+class PowerGain(GainProcess):
+    """γ_1 = 1, then γ_t = a · t^−ρ."""
+
+    a: Array = eqx.field(converter=partial(inputs.scalar, "a", least=0))
+    rho: Array = eqx.field(converter=partial(inputs.scalar, "rho"))
+
+    def gain_at(self, t: Array) -> Array:
+        return jnp.where(t == 1, 1, self.a * t**-self.rho)
+
+    def weight_limits(self, alpha: Array) -> WeightLimits:
+        # The slack keeps a point on the line from passing because 2α − 1 rounds down.
+        above_line = self.rho > 2 * alpha - 1 + inputs.ROUNDING
+        hypotheses = (
+            Hypothesis("a > 0", self.a > 0),
+            Hypothesis("1/2 < rho < 1", (self.rho > 0.5) & (self.rho < 1)),
+            Hypothesis("rho > 2 alpha - 1", above_line),
+        )
+        return WeightLimits(1.0, 1.0, hypotheses)
+
+
+class CustomGain(GainProcess):
+    """γ_t = gain(t) and m_t = scale(t), from z_0 = `initial`."""
+
+    gain: Callable = eqx.field(converter=partial(inputs.function, "gain"))
+    scale: Callable | None = eqx.field(
+        default=None, converter=partial(inputs.optional_function, "scale")
+    )
+    initial: Array | None = eqx.field(default=None, converter=_initial)
+
+    @property
+    def z0(self) -> Array | None:
+        return self.initial
+
+    def gain_at(self, t: Array) -> Array:
+        return _evaluate("error.gain", self.gain, t)
+
+    def scale_at(self, t: Array) -> Array:
+        return (
+            super().scale_at(t) if self.scale is None else _evaluate("error.scale", self.scale, t)
+        )
+
+
+def _evaluate(name: str, schedule: Callable, t: Array) -> Array:
+    value = jnp.asarray(schedule(t), t.dtype)
+    inputs.check_output(name, value, ())
+    return value

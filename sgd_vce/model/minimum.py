@@ -1,0 +1,140 @@
+"""The minimizer θ*, solved for or checked, and the Hessian there."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .arrays import Array, cast, default_dtype, is_traced, namespace, precision
+from .inputs import brief
+from .objectives import AbstractObjective, CentredObjective
+from .problem import Problem
+from .starts import GaussianStart, RandomStart
+
+_MAX_NEWTON_STEPS = 200
+_MAX_HALVINGS = 60
+_TOLERANCE = 1e-4  # how far a minimizer may be from the true one, relative to 1 + |θ*|
+
+
+class _Finding(NamedTuple):
+    theta: Array
+    gradient: Array
+    is_minimum: Array
+    gradient_matches: Array
+
+
+def minimizer(problem: Problem, dtype: np.dtype | None = None) -> Array:
+    """θ*, of shape (p,). Raises ValueError if it is wrong or not found (NaN under tracing)."""
+    dtype = default_dtype() if dtype is None else np.dtype(dtype)
+    objective, p = cast(problem.objective, dtype), problem.p
+    if isinstance(objective, CentredObjective):
+        return namespace(objective).broadcast_to(objective.minimizer, p)
+    with precision(dtype):
+        found = _find(objective, cast(_first_guess(problem), dtype), p)
+    if is_traced(found):
+        return jnp.where(found.is_minimum & found.gradient_matches, found.theta, jnp.nan)
+    found = jax.device_get(found)
+    if not found.gradient_matches:
+        raise ValueError("objective.gradient is not the gradient of fn; correct it or leave it out")
+    if found.is_minimum:
+        return found.theta
+    where = f"{brief(found.theta)}, where the gradient is {brief(found.gradient)}"
+    if objective.minimizer is not None:
+        raise ValueError(f"objective.minimizer is {where}; correct it or leave it out")
+    raise ValueError(
+        f"objective has no minimizer that Newton's method can find: it stopped at {where}; "
+        "give minimizer, or start theta1 nearer to it"
+    )
+
+
+def hessian(problem: Problem) -> Array:
+    """H = ∇²F(θ*), of shape (p, p)."""
+    dtype = default_dtype()
+    with precision(dtype):
+        return _hessian(cast(problem.objective, dtype), minimizer(problem))
+
+
+@jax.jit
+def _hessian(objective: AbstractObjective, theta: Array) -> Array:
+    return jax.hessian(objective.__call__)(theta)
+
+
+def _first_guess(problem: Problem) -> Array:
+    start = problem.theta1
+    if isinstance(start, GaussianStart):
+        return start.mean
+    return 0.0 if isinstance(start, RandomStart) else start
+
+
+@partial(jax.jit, static_argnames="p")
+def _find(objective: AbstractObjective, guess: Array, p: int) -> _Finding:
+    if objective.minimizer is None:
+        # The derivative of θ* comes from the implicit function theorem, not from the iteration.
+        theta = lax.custom_root(
+            objective.grad,
+            jnp.broadcast_to(guess, p),
+            solve=lambda _, start: _newton(objective, start),
+            tangent_solve=lambda linear, y: jnp.linalg.solve(jax.jacobian(linear)(y), y),
+        )
+    else:
+        theta = jnp.broadcast_to(objective.minimizer, p)
+    return _judge(objective, lax.stop_gradient(theta))._replace(theta=theta)
+
+
+def _newton(objective: AbstractObjective, start: Array) -> Array:
+    eps = jnp.finfo(start.dtype).eps
+
+    def improve(carry: tuple) -> tuple:
+        theta, _, count = carry
+        value, gradient = objective(theta), objective.grad(theta)
+        curvatures, axes = jnp.linalg.eigh(_hessian(objective, theta))
+        # The floor bounds the step where F is flat; the absolute value turns it downhill.
+        floor = jnp.linalg.norm(gradient) / (1e3 * (1 + jnp.linalg.norm(theta)))
+        step = -axes @ (gradient @ axes / jnp.maximum(abs(curvatures), floor + eps**4))
+
+        def too_long(halvings: Array) -> Array:
+            trial = theta + jnp.ldexp(step, -halvings)
+            change = objective(trial) - value
+            falls = change < 1e-4 * gradient @ (trial - theta)
+            # Near θ* the change in F drowns in rounding, but its slope does not.
+            still_falling = (objective.grad(trial) @ step <= 0) & (change <= eps**0.5 * abs(value))
+            return ~(falls | still_falling) & (halvings < _MAX_HALVINGS)
+
+        halvings = lax.while_loop(too_long, lambda halvings: halvings + 1, 0)
+        return theta + jnp.ldexp(step, -halvings), theta, count + 1
+
+    def moving(carry: tuple) -> Array:
+        theta, previous, count = carry
+        return (abs(theta - previous) > eps * abs(theta) + eps**2).any() & (
+            count < _MAX_NEWTON_STEPS
+        )
+
+    return lax.while_loop(moving, improve, (start, start + jnp.inf, 0))[0]
+
+
+def _judge(objective: AbstractObjective, theta: Array) -> _Finding:
+    gradient = objective.grad(theta)
+    curvatures, axes = jnp.linalg.eigh(jnp.nan_to_num(_hessian(objective, theta)))
+    scale = 1 + abs(theta).max()
+    # A flat direction needs a longer probe before its slope shows above rounding.
+    condition = abs(curvatures).max() / abs(curvatures)
+    rounding = 8 * jnp.finfo(theta.dtype).eps * jnp.nan_to_num(condition)
+    reach = scale * jnp.clip(rounding, _TOLERANCE, 100 * _TOLERANCE)
+
+    def slopes(side: int) -> Array:
+        probes = theta + side * reach[:, None] * axes.T
+        return side * (jax.vmap(objective.grad)(probes) * axes.T).sum(axis=1)
+
+    # F must rise both ways along each principal axis. A zero gradient would not do: it also
+    # occurs at a saddle, and by underflow where F has no minimum.
+    is_minimum = ((slopes(1) > 0) & (slopes(-1) > 0)).all()
+    if objective.minimizer is not None:  # The user may have chosen a saddle or a flat spot.
+        is_minimum |= (abs(gradient @ axes) <= reach * abs(curvatures)).all()
+
+    probe = theta + scale * jnp.linspace(0.05, 0.1, len(theta), dtype=theta.dtype)
+    given, exact = objective.grad(probe), jax.grad(objective.__call__)(probe)
+    mismatch = jnp.linalg.norm(given - exact) > 1e-3 * jnp.linalg.norm(exact)
+    return _Finding(theta, gradient, is_minimum, ~mismatch)

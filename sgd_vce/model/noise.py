@@ -1,0 +1,174 @@
+"""The joint innovations Z_t = (ξ_t, ε_t)."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import inputs
+from .arrays import Array, PyTree, is_traced
+from .covariance import JointFactor, covariance, is_semidefinite, joint_covariance
+from .inputs import Component, Size, agreed_size, sizes_of
+
+CHANNEL_XI, CHANNEL_EPS = 0, 1
+
+
+class Stream(Protocol):
+    """Independent random numbers for a few steps. Each method returns one array a step."""
+
+    def normal(self, channel: int, size: int) -> list[Array]: ...
+    def signs(self, channel: int, size: int) -> list[Array]: ...
+    def student_t(self, channel: int, size: int, df: Array) -> list[Array]: ...
+    def keys(self, channel: int) -> list[Array]: ...
+
+
+class Noise(Component):
+    """Innovations with S = Cov(ξ), Q = Cov(ε) and C0 = Cov(ξ, ε). A scalar means scalar · I."""
+
+    S: Array
+    Q: Array
+    C0: Array
+
+    def __init__(self, S: Any = 1.0, Q: Any = 1.0, C0: Any = 0.0) -> None:
+        self.S = covariance("S", S)
+        self.Q = covariance("Q", Q)
+        self.C0 = inputs.numbers("C0", C0, 0, 2)
+        sizes = self.sizes()
+        p = agreed_size(sizes, "p", default=agreed_size(sizes, "q", default=1))
+        q = agreed_size(sizes, "q", default=p)
+        self.check_fits(p, q)
+        joint = joint_covariance(self.S, self.Q, self.C0, p, q)
+        if not is_traced(joint) and not is_semidefinite(joint):
+            raise ValueError(
+                "C0 is too large for S and Q: the joint covariance has the eigenvalue "
+                f"{np.linalg.eigvalsh(joint)[0]:.3g}; shrink C0, or enlarge S or Q"
+            )
+
+    def sizes(self) -> list[Size]:
+        return (
+            sizes_of("noise.S", self.S, "pp")
+            + sizes_of("noise.Q", self.Q, "qq")
+            + sizes_of("noise.C0", self.C0, "pq")
+        )
+
+    def sampled_sizes(self, theta: jax.ShapeDtypeStruct) -> list[Size]:
+        """The sizes that show only once p is known."""
+        return []
+
+    def check_fits(self, p: int, q: int) -> None:
+        if p != q and np.shape(self.C0) == () and not is_traced(self.C0) and self.C0:
+            raise ValueError(
+                f"C0 is the number {self.C0:g}, but ξ has {p} entries and ε has {q}; "
+                f"give a {p}×{q} matrix"
+            )
+
+    @abstractmethod
+    def prepare(self, p: int, q: int) -> PyTree:
+        """Constants that `innovation` needs, computed once for a run."""
+
+    @abstractmethod
+    def draw(self, stream: Stream, p: int, q: int) -> list[PyTree]:
+        """The random input of `innovation`, for each step that the stream covers."""
+
+    @abstractmethod
+    def innovation(
+        self, prepared: PyTree, draw: PyTree, t: Array, theta: Array
+    ) -> tuple[Array, Array]:
+        """(ξ_t, ε_t) on one path, whose latest iterate is `theta`."""
+
+
+class IndependentNoise(Noise):
+    """I.i.d. innovations: the Cholesky factor of their covariance times unit variates."""
+
+    @abstractmethod
+    def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]: ...
+
+    def prepare(self, p: int, q: int) -> JointFactor:
+        return JointFactor.of(self.S, self.Q, self.C0, p, q)
+
+    def draw(self, stream: Stream, p: int, q: int) -> list[PyTree]:
+        for_xi = self.unit_variates(stream, CHANNEL_XI, p)
+        for_eps = self.unit_variates(stream, CHANNEL_EPS, q)
+        return list(zip(for_xi, for_eps, strict=True))
+
+    def innovation(
+        self, prepared: JointFactor, draw: PyTree, t: Array, theta: Array
+    ) -> tuple[Array, Array]:
+        return prepared.correlate(*(variates.astype(theta.dtype) for variates in draw))
+
+
+class GaussianNoise(IndependentNoise):
+    """Jointly Gaussian innovations."""
+
+    def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]:
+        return stream.normal(channel, size)
+
+
+class RademacherNoise(IndependentNoise):
+    """Independent random signs, mixed to have the stated covariance."""
+
+    def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]:
+        return stream.signs(channel, size)
+
+
+class StudentTNoise(IndependentNoise):
+    """Independent Student-t variates with df > 2, mixed to have the stated covariance."""
+
+    df: Array
+
+    def __init__(self, S: Any = 1.0, Q: Any = 1.0, C0: Any = 0.0, *, df: Any) -> None:
+        super().__init__(S, Q, C0)
+        self.df = inputs.scalar("df", df, above=2)
+
+    def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]:
+        scale = jnp.sqrt(1 - 2 / self.df)
+        return [scale * variates for variates in stream.student_t(channel, size, self.df)]
+
+
+class SampledNoise(Noise):
+    """Innovations from `sampler(key, t, theta) -> (xi_t, eps_t)`.
+
+    `theta` is the latest iterate: θ_{t−1}, whose update uses ξ_t, or θ_1 at t = 1. The simulation
+    ignores S, Q and C0. State them, at θ*, for the theory.
+    """
+
+    sampler: Callable
+
+    def __init__(self, sampler: Callable, S: Any = None, Q: Any = None, C0: Any = 0.0) -> None:
+        self.sampler = inputs.function("sampler", sampler)
+        if (S is None) != (Q is None):
+            raise ValueError("S and Q describe the sampler together; give both, or neither")
+        if S is None:
+            self.S = self.Q = self.C0 = None
+        else:
+            super().__init__(S, Q, C0)
+
+    def sampled_sizes(self, theta: jax.ShapeDtypeStruct) -> list[Size]:
+        def sample(theta: Array) -> tuple[Array, Array]:
+            return self.innovation(None, jax.random.key(0), jnp.ones((), theta.dtype), theta)
+
+        return sizes_of("the sampler's eps", jax.eval_shape(sample, theta)[1], "q")
+
+    def check_fits(self, p: int, q: int) -> None:
+        if self.C0 is not None:
+            super().check_fits(p, q)
+
+    def prepare(self, p: int, q: int) -> None:
+        return None
+
+    def draw(self, stream: Stream, p: int, q: int) -> list[PyTree]:
+        return stream.keys(CHANNEL_XI)
+
+    def innovation(
+        self, prepared: None, draw: PyTree, t: Array, theta: Array
+    ) -> tuple[Array, Array]:
+        pair = self.sampler(draw, t, theta)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise ValueError("noise.sampler does not return a pair; make it return (xi, eps)")
+        xi, eps = (jnp.atleast_1d(jnp.asarray(part, theta.dtype)) for part in pair)
+        inputs.check_output("noise.sampler's xi", xi, theta.shape)
+        inputs.check_output("noise.sampler's eps", eps, (eps.size,))
+        return xi, eps

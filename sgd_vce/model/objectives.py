@@ -1,0 +1,145 @@
+"""Objectives F, with their gradients."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import inputs
+from .arrays import Array, is_traced, matvec
+from .inputs import Component, Size, sizes_of
+
+
+class AbstractObjective(Component):
+    """A function of θ, a vector of p numbers. A `minimizer` of None is solved for."""
+
+    minimizer: eqx.AbstractVar[Array | None]
+
+    @abstractmethod
+    def __call__(self, theta: Array) -> Array:
+        """F(θ)."""
+
+    def grad(self, theta: Array) -> Array:
+        """∇F(θ)."""
+        return jax.grad(self.__call__)(theta)
+
+    def grad_near(self, minimizer: Array, deviation: Array) -> Array:
+        """∇F(θ* + e)."""
+        return self.grad(minimizer + deviation)
+
+    def sizes(self) -> list[Size]:
+        return sizes_of("objective.minimizer", self.minimizer, "p")
+
+
+class CentredObjective(AbstractObjective):
+    """An objective written in e = θ − θ*, so that a large θ* costs no precision."""
+
+    H: Array
+    minimizer: Array
+
+    def __init__(self, H: Any, minimizer: Any = None) -> None:
+        self.H = inputs.symmetric("H", H)
+        self.minimizer = inputs.numbers("minimizer", 0.0 if minimizer is None else minimizer, 0, 1)
+
+    def grad(self, theta: Array) -> Array:
+        return self.grad_near(self.minimizer, theta - self.minimizer)
+
+    def sizes(self) -> list[Size]:
+        return sizes_of("objective.H", self.H, "pp") + super().sizes()
+
+
+class Quadratic(CentredObjective):
+    """F(θ) = eᵀHe / 2 with e = θ − minimizer. The minimizer is 0 unless given."""
+
+    def __call__(self, theta: Array) -> Array:
+        deviation = theta - self.minimizer
+        return deviation @ matvec(self.H, deviation) / 2
+
+    def grad_near(self, minimizer: Array, deviation: Array) -> Array:
+        return matvec(self.H, deviation)
+
+
+class LogCosh(CentredObjective):
+    """F(θ) = eᵀHe / 2 + weight · Σ log cosh e_i with e = θ − minimizer."""
+
+    weight: Array
+
+    def __init__(self, H: Any, minimizer: Any = None, weight: Any = 1.0) -> None:
+        super().__init__(H, minimizer)
+        self.weight = inputs.scalar("weight", weight, least=0)
+
+    def __call__(self, theta: Array) -> Array:
+        deviation = theta - self.minimizer
+        log_cosh = jnp.logaddexp(deviation, -deviation) - jnp.log(2)
+        return deviation @ matvec(self.H, deviation) / 2 + self.weight * log_cosh.sum()
+
+    def grad_near(self, minimizer: Array, deviation: Array) -> Array:
+        return matvec(self.H, deviation) + self.weight * jnp.tanh(deviation)
+
+
+class RidgeLogistic(AbstractObjective):
+    """The mean logistic loss over the rows of X, plus ridge · ‖θ‖² / 2.
+
+    Labels are 0 and 1, or −1 and 1. X gets no intercept column unless it has one.
+    """
+
+    X: Array
+    y: Array
+    ridge: Array
+    minimizer: Array | None
+
+    def __init__(self, X: Any, y: Any, ridge: Any, minimizer: Any = None) -> None:
+        self.X = inputs.numbers("X", X, 2)
+        self.y = inputs.numbers("y", y, 1)
+        self.ridge = inputs.scalar("ridge", ridge, least=0)
+        self.minimizer = inputs.optional_vector("minimizer", minimizer)
+        if len(self.y) != len(self.X):
+            raise ValueError(
+                f"y has {len(self.y)} labels and X has {len(self.X)} rows; give one label a row"
+            )
+        if not is_traced(self.y):
+            labels = np.unique(self.y)
+            if not (set(labels) <= {0, 1} or set(labels) <= {-1, 1}):
+                raise ValueError(f"y holds {inputs.brief(labels)}; use 0 and 1, or -1 and 1")
+
+    def __call__(self, theta: Array) -> Array:
+        margins = jnp.where(self.y > 0, 1, -1) * matvec(self.X, theta)
+        return jax.nn.softplus(-margins).mean() + self.ridge * theta @ theta / 2
+
+    def grad(self, theta: Array) -> Array:
+        residuals = jax.nn.sigmoid(matvec(self.X, theta)) - (self.y > 0)
+        return matvec(self.X.T, residuals) / len(self.y) + self.ridge * theta
+
+    def sizes(self) -> list[Size]:
+        return sizes_of("objective.X", self.X, "np") + super().sizes()
+
+
+class Objective(AbstractObjective):
+    """Any JAX function `fn(theta) -> scalar`. Its `gradient`, if given, replaces autodiff."""
+
+    fn: Callable
+    gradient: Callable | None
+    minimizer: Array | None
+
+    def __init__(
+        self, fn: Callable, gradient: Callable | None = None, minimizer: Any = None
+    ) -> None:
+        self.fn = inputs.function("fn", fn)
+        self.gradient = inputs.optional_function("gradient", gradient)
+        self.minimizer = inputs.optional_vector("minimizer", minimizer)
+
+    def __call__(self, theta: Array) -> Array:
+        value = jnp.asarray(self.fn(theta), theta.dtype)
+        inputs.check_output("objective.fn", value.squeeze(), ())
+        return value.squeeze()
+
+    def grad(self, theta: Array) -> Array:
+        if self.gradient is None:
+            return super().grad(theta)
+        gradient = jnp.atleast_1d(jnp.asarray(self.gradient(theta), theta.dtype))
+        inputs.check_output("objective.gradient", gradient, theta.shape)
+        return gradient

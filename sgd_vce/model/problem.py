@@ -1,0 +1,71 @@
+"""A problem: θ_{t+1} = θ_t − η_t [∇F(θ_t) + ξ_{t+1} + b_t]."""
+
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from . import inputs
+from .arrays import Array, default_dtype
+from .errors import ErrorProcess
+from .inputs import Component, Size, agreed_size, sizes_of
+from .noise import Noise
+from .objectives import AbstractObjective
+from .starts import RandomStart, SampledStart
+
+
+class StepSize(Component):
+    """η_t = D · t^−α."""
+
+    D: Array = eqx.field(converter=partial(inputs.scalar, "D", above=0))
+    alpha: Array = eqx.field(converter=partial(inputs.scalar, "alpha"))
+
+    def __call__(self, t: Array) -> Array:
+        return self.D * t**-self.alpha
+
+
+def _start(theta1: Any) -> Array | RandomStart:
+    if isinstance(theta1, RandomStart):
+        return theta1
+    return SampledStart(theta1) if callable(theta1) else inputs.numbers("theta1", theta1, 0, 1)
+
+
+class Problem(Component):
+    """Everything that defines the iteration.
+
+    `theta1` is a vector, a number for every coordinate, a `GaussianStart`, or a function of a key.
+    """
+
+    objective: AbstractObjective
+    noise: Noise
+    error: ErrorProcess
+    step_size: StepSize
+    theta1: Array | RandomStart = eqx.field(converter=_start)
+
+    def __check_init__(self) -> None:
+        for name, kind, example in (
+            ("objective", AbstractObjective, "Quadratic(H) or Objective(fn)"),
+            ("noise", Noise, "GaussianNoise(S, Q)"),
+            ("error", ErrorProcess, "RunningMean() or NoError()"),
+            ("step_size", StepSize, "StepSize(D, alpha)"),
+        ):
+            if not isinstance(value := getattr(self, name), kind):
+                raise ValueError(f"{name} is {inputs.brief(value)}; give one such as {example}")
+        self.noise.check_fits(self.p, self.q)
+
+    def sizes(self) -> list[Size]:
+        random = isinstance(self.theta1, RandomStart)
+        start = self.theta1.sizes() if random else sizes_of("theta1", self.theta1, "p")
+        return start + self.objective.sizes() + self.noise.sizes() + self.error.sizes()
+
+    @property
+    def p(self) -> int:
+        """The size of θ."""
+        return agreed_size(self.sizes(), "p", default=1)
+
+    @property
+    def q(self) -> int:
+        """The size of ε."""
+        sampled = self.noise.sampled_sizes(jax.ShapeDtypeStruct((self.p,), default_dtype()))
+        return agreed_size(self.sizes() + sampled, "q", default=self.error.default_q(self.p))

@@ -1,0 +1,57 @@
+"""Random starting points θ_1."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from . import inputs
+from .arrays import Array, matvec
+from .covariance import cholesky, covariance
+from .inputs import Component, Size, sizes_of
+
+
+class RandomStart(Component):
+    @abstractmethod
+    def sample(self, key: Array, normals: Array) -> Array:
+        """θ_1 on one path, from its own key or its own p standard normals."""
+
+
+class GaussianStart(RandomStart):
+    """θ_1 ~ N(mean, cov). A scalar `cov` means cov · I."""
+
+    mean: Array
+    cov: Array
+
+    def __init__(self, mean: Any, cov: Any = 1.0) -> None:
+        self.mean = inputs.numbers("mean", mean, 0, 1)
+        self.cov = covariance("cov", cov)
+
+    def sample(self, key: Array, normals: Array) -> Array:
+        return self.mean + matvec(cholesky(self.cov), normals)
+
+    def sizes(self) -> list[Size]:
+        return sizes_of("theta1.mean", self.mean, "p") + sizes_of("theta1.cov", self.cov, "pp")
+
+
+class SampledStart(RandomStart):
+    """θ_1 = sampler(key)."""
+
+    sampler: Callable
+
+    def __init__(self, sampler: Callable) -> None:
+        self.sampler = inputs.function("sampler", sampler)
+
+    def __call__(self, key: Array) -> Array:
+        theta = jnp.atleast_1d(jnp.asarray(self.sampler(key)))
+        inputs.check_output("theta1.sampler", theta, (theta.size,))
+        return theta
+
+    def sample(self, key: Array, normals: Array) -> Array:
+        return self(key).astype(normals.dtype)
+
+    def sizes(self) -> list[Size]:
+        theta = jax.eval_shape(lambda: self(jax.random.key(0)))
+        return sizes_of("the sampled theta1", theta, "p")

@@ -1,0 +1,1 @@
+"""What the theorems say about a problem, with no simulation."""

@@ -1,0 +1,102 @@
+"""Theorem 2: the limiting covariance of the averaged iterate."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..model import inputs
+from ..model.arrays import Array, as_matrix, cast, default_dtype, is_traced, precision
+from ..model.covariance import covariance
+from ..model.errors import Hypothesis
+from ..model.minimum import hessian
+from ..model.problem import Problem
+
+
+class HypothesisError(ValueError):
+    """A theorem's conclusion was asked for where the theorem does not give it."""
+
+
+def limit_covariance(problem: Problem, Gamma: Any = None, K: Any = None) -> Array:
+    """H⁻¹ Σ_eff H⁻ᵀ with Σ_eff = S + Γ + C0 Kᵀ + K C0ᵀ: the limit of T · Cov(θ̄_T), no burn-in.
+
+    An error process with no closed form needs `Gamma` (p×p) and `K` (p×q), loading included.
+    A violated hypothesis raises `HypothesisError`, or gives NaN under tracing.
+    """
+    if problem.noise.S is None:
+        raise HypothesisError("Theorem 2 needs the sampler's covariance; give it S, Q and C0")
+    dtype, p, q = default_dtype(), problem.p, problem.q
+    with precision(dtype):
+        H = hessian(problem)
+        problem = cast(problem, dtype)
+        Gamma, K, weight_hypotheses = _weight_limits(problem, Gamma, K)
+        cross = as_matrix(problem.noise.C0, p, q) @ K.T
+        effective = as_matrix(problem.noise.S, p, p) + Gamma + cross + cross.T
+        limit = jnp.linalg.solve(H, jnp.linalg.solve(H, effective).T)
+        alpha = problem.step_size.alpha
+        return _conclude(
+            (limit + limit.T) / 2,
+            Hypothesis("1/2 < alpha < 1", (alpha > 0.5) & (alpha < 1)),
+            Hypothesis("a positive definite Hessian at the minimizer", _is_definite(H)),
+            *weight_hypotheses,
+            Hypothesis("a remainder that vanishes fast enough", _remainder_vanishes(problem)),
+        )
+
+
+def _conclude(conclusion: Array, *hypotheses: Hypothesis) -> Array:
+    holds = jnp.array([hypothesis.holds for hypothesis in hypotheses])
+    if is_traced((holds, conclusion)):
+        return conclusion * jnp.where(holds.all(), 1, jnp.nan)  # The derivative is NaN too.
+    if failed := [hypothesis.statement for hypothesis in hypotheses if not hypothesis.holds]:
+        raise HypothesisError(f"Theorem 2 does not apply: it needs {' and '.join(failed)}")
+    return conclusion
+
+
+def _weight_limits(problem: Problem, Gamma: Any, K: Any) -> tuple[Array, Array, tuple]:
+    p, q, error = problem.p, problem.q, problem.error
+    known = error.weight_limits(problem.step_size.alpha)
+    hypotheses = () if known is None else known.hypotheses
+    if Gamma is not None and K is not None:
+        Gamma = _fitted("Gamma", covariance("Gamma", Gamma), p, p)
+        return Gamma, _fitted("K", inputs.numbers("K", K, 0, 2), p, q), hypotheses
+    if Gamma is not None or K is not None:
+        raise ValueError("Gamma and K describe the weights together; give both, or neither")
+    if known is None:
+        raise HypothesisError(
+            f"Theorem 2's weight limits are not known for {type(error).__name__}; give Gamma and K"
+        )
+    loading = as_matrix(error.loading, p, q)
+    if loading.shape != (p, q):  # NoError, whose loading multiplies nothing
+        loading = np.zeros((p, q), loading.dtype)
+    Gamma = known.square * (loading @ as_matrix(problem.noise.Q, q, q) @ loading.T)
+    return Gamma, known.mean * loading, hypotheses
+
+
+def _fitted(name: str, matrix: Array, rows: int, columns: int) -> Array:
+    if matrix.shape != (rows, columns) and (matrix.ndim or rows != columns):
+        raise ValueError(f"{name} has shape {matrix.shape}; give a {rows}×{columns} matrix")
+    return as_matrix(matrix, rows, columns)
+
+
+def _is_definite(H: Array) -> Array:
+    scale = jnp.sqrt(jnp.diag(H))  # Units do not matter; a negative diagonal gives NaN, so False.
+    smallest = jnp.linalg.eigvalsh(jax.lax.stop_gradient(H / jnp.outer(scale, scale)))[0]
+    return smallest > len(H) * jnp.finfo(H.dtype).eps
+
+
+def _remainder_vanishes(problem: Problem) -> Array:
+    """A numerical test of the rates that δ_t needs, from an early and a late stretch of time."""
+    if problem.error.remainder is None:
+        return True
+    starts = np.array([2**10, 2**23], default_dtype())
+    times = starts[:, None] + np.arange(1024, dtype=starts.dtype)
+    remainder_at = jax.vmap(jax.vmap(lambda t: problem.error.remainder_at(t, problem.p)))
+    delta = remainder_at(times).reshape(*times.shape, -1)
+    size = (delta**2).sum(axis=2).mean(axis=1)
+    drift = (delta.mean(axis=1) ** 2).sum(axis=1)
+    # ‖δ_t‖² must beat t^−β. Unless δ_t oscillates, it must beat 1/t too, for Σδ_t = o(√T).
+    beta = jnp.maximum(0.5, 2 * problem.step_size.alpha - 1)
+    rate = jnp.where(drift[1] > size[1] / 100, 1, beta)
+    early, late = size * times.mean(axis=1) ** rate
+    return late <= 0.95 * early
