@@ -13,6 +13,9 @@ from jax import lax
 
 from ..model.arrays import Array, Tree
 
+# The driver has a thread on each core already. XLA's own threads would only fight those.
+ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
 
 def in_one_pass(tree: Tree) -> Tree:
     """The identity, bit for bit. Leaves of one shape and dtype are computed in one loop."""

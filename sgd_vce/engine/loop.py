@@ -20,7 +20,7 @@ from ..model.arrays import Array, PyTree, Sum, Tree
 from . import update
 from .divergence import escaped
 from .fusion import in_one_pass
-from .records import Record, Recorder, Trajectories
+from .records import Log, Recorder
 from .state import Dynamics, Paths
 from .stream import BLOCK, CHANNEL_START, BlockStream
 
@@ -42,7 +42,7 @@ class Tile(NamedTuple):
     count: Array
     t: Array
     saved: Array
-    log: tuple[Record, Trajectories]
+    log: Log
 
 
 def count_legs(start: int, save_at: np.ndarray, burn_in: int) -> int:
@@ -74,16 +74,19 @@ def reserve(dynamics: Dynamics, error_state: PyTree, steps: int) -> PyTree:
 
 
 @jax.jit
-def blank_log(dynamics: Dynamics, course: Course, paths: Paths) -> PyTree:
+def blank_log(dynamics: Dynamics, course: Course, paths: Paths) -> Log:
     rows = len(course.save_at)
     row = course.recorder(dynamics, paths, paths.diverged, course.burn_in, course.burn_in)
     return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), row)
 
 
-@jax.jit
-def run_legs(dynamics: Dynamics, course: Course, tile: Tile, legs: Array) -> Tile:
-    """Run a traced number of legs, so that a driver can pace itself. No reverse mode."""
-    return lax.fori_loop(0, legs, lambda _, tile: _leg(dynamics, course, tile, False), tile)
+def run_until(dynamics: Dynamics, course: Course, tile: Tile, until: Array) -> Tile:
+    """Run whole legs until the time `until` or the end, so that a driver can pace itself."""
+    return lax.while_loop(
+        lambda tile: (tile.t < until) & (tile.saved < len(course.save_at)),
+        partial(_leg, dynamics, course, reversible=False),
+        tile,
+    )
 
 
 def scan_legs(dynamics: Dynamics, course: Course, tile: Tile, legs: int) -> Tile:
@@ -150,12 +153,14 @@ def _block(
     """Take those steps t → t + 1 of one block that have start ≤ t < stop."""
     iterate, deviation_sum, error_sum = carry
     block = start // BLOCK + offset
-    step = jax.vmap(partial(update.following, dynamics), (-1, None, -1), -1)
+    step = jax.vmap(partial(update.following, dynamics), (-1, -1, None, -1), -1)
+    # `vmap` moves the paths to the front of a sum with a shared vector, so each gets its own θ*.
+    minimizers = jnp.broadcast_to(dynamics.minimizer[:, None], iterate.b.shape)
     for k, draw in enumerate(update.draws(dynamics, BlockStream(dynamics.key, block, index))):
         t = BLOCK * block + k
         # A step that is thrown away still needs a valid time: its NaN would reach a gradient.
         valid_t = jnp.clip(t, start, stop - 1)
-        stepped = step(iterate, valid_t.astype(dynamics.dtype), draw)
+        stepped = step(minimizers, iterate, valid_t.astype(dynamics.dtype), draw)
         keep = partial(jnp.where, t == valid_t)
         iterate = in_one_pass(jax.tree.map(keep, stepped, iterate))
         deviation_sum += keep(iterate.deviation.value, 0)

@@ -40,7 +40,7 @@ class Moments(NamedTuple):
         centred = jnp.where(included, x - mean[..., None], 0)
         scale = lax.stop_gradient(jnp.maximum(abs(centred).max(-1), _SMALLEST_SCALE))
         d = centred / scale[..., None]
-        products = (d @ d.T, d**2 @ d.T, d**2 @ (d**2).T) if joint else None
+        products = (d @ d.mT, d**2 @ d.mT, d**2 @ (d**2).mT) if joint else None
         return cls(mean, scale, (d**2).sum(-1), products)
 
     def merge(self, count: Array, other: "Moments", other_count: Array) -> "Moments":

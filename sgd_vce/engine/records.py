@@ -24,36 +24,29 @@ class Snapshot(NamedTuple):
     accumulated: PyTree
 
 
-class Measures(NamedTuple):
-    """The quantities whose moments are kept."""
-
-    squared_last: Moments
-    squared_average: Moments
-    squared_error: Moments
-    average: Moments
-    error_sum: Moments
-    statistic: PyTree
-
-
 class Record(NamedTuple):
-    """Measures over some paths, and how many of those had diverged."""
+    """Moments over some paths, and how many of those had diverged.
 
-    measures: Measures
+    Like quantities are stacked, as each array costs a kernel to write and a transfer to read.
+    """
+
+    squared_norms: Moments  # of e_t, its average, and b_t
+    vectors: Moments  # of the average of e_t, and the sum of b_t
+    statistic: PyTree
     diverged: Array
 
     def merge(self, count: Array, other: "Record", other_count: Array) -> "Record":
         def merged(a: Moments, b: Moments) -> Moments:
             return a.merge(count, b, other_count)
 
-        measures = map_moments(merged, self.measures, other.measures)
-        return Record(measures, self.diverged + other.diverged)
+        return Record(*map_moments(merged, self[:-1], other[:-1]), self.diverged + other.diverged)
 
 
-class Trajectories(NamedTuple):
-    """θ_t and its average on the first few paths."""
+class Log(NamedTuple):
+    """What is kept of a save time, or of many along a leading axis."""
 
-    last: Array
-    average: Array
+    record: Record
+    trajectories: Array  # θ_t stacked on its average, for the first few paths
 
 
 map_moments = partial(jax.tree.map, is_leaf=lambda node: isinstance(node, Moments))
@@ -67,27 +60,24 @@ class Recorder(eqx.Module):
 
     def __call__(
         self, dynamics: Dynamics, paths: Paths, included: Array, t: Array, burn_in: Array
-    ) -> tuple[Record, Trajectories]:
+    ) -> Log:
         last, b = paths.iterate.deviation.value, paths.iterate.b
         # During the burn-in the sum is zero. The results mark that average as undefined.
         average = paths.deviation_sum.value / jnp.where(t > burn_in, t - burn_in, 1).astype(b.dtype)
         error_sum, origin = paths.error_sum.value, dynamics.minimizer[:, None]
-        iterates = Trajectories(origin + last, jnp.where(t > burn_in, origin + average, jnp.nan))
+        iterates = jnp.stack([origin + last, jnp.where(t > burn_in, origin + average, jnp.nan)])
         statistic = paths.iterate.accumulated
         if self.statistic is not None:
-            snapshot = Snapshot(t.astype(b.dtype), *iterates, b, error_sum, statistic)
+            snapshot = Snapshot(t.astype(b.dtype), iterates[0], iterates[1], b, error_sum, statistic)
             statistic = jax.vmap(self.statistic, (Snapshot(None, *[-1] * 5),), -1)(snapshot)
 
         def moments(x: Array, joint: bool = False) -> Moments:
             return Moments.of(x.astype(b.dtype), included, joint)
 
-        measures = Measures(
-            squared_last=moments((last**2).sum(0)),
-            squared_average=moments((average**2).sum(0)),
-            squared_error=moments((b**2).sum(0)),
-            average=moments(average, joint=True),
-            error_sum=moments(error_sum, joint=True),
+        record = Record(
+            squared_norms=moments((jnp.stack([last, average, b]) ** 2).sum(1)),
+            vectors=moments(jnp.stack([average, error_sum]), joint=True),
             statistic=jax.tree.map(moments, statistic),
+            diverged=(paths.diverged & included).sum(dtype=jnp.int32),
         )
-        record = Record(measures, (paths.diverged & included).sum(dtype=jnp.int32))
-        return record, jax.tree.map(lambda x: x[:, : self.trajectories], iterates)
+        return Log(record, iterates[..., : self.trajectories])

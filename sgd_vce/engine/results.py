@@ -1,6 +1,6 @@
 """What a simulation returns."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -8,7 +8,7 @@ import numpy as np
 
 from ..model.arrays import Array, PyTree, namespace
 from .moments import Estimate
-from .records import Record, Trajectories, map_moments
+from .records import Log, Record, map_moments
 from .state import State
 
 
@@ -36,6 +36,13 @@ class History(eqx.Module):
     statistic_se: PyTree
 
 
+class Trajectories(NamedTuple):
+    """θ_t and θ̄_t on the first few paths, each of shape (paths kept, save times, p)."""
+
+    last: Array
+    average: Array
+
+
 class _AtEnd:
     """The last row of the history's field of the same name."""
 
@@ -57,7 +64,7 @@ class Run(eqx.Module):
     average: Array  # θ̄_T, (paths, p)
     diverged: Array  # (paths,)
     accumulated: PyTree  # the accumulator, (paths, ...)
-    trajectories: Trajectories  # .last and .average, (paths kept, save times, p)
+    trajectories: Trajectories
     history: History
     state: State
 
@@ -70,45 +77,46 @@ class Run(eqx.Module):
     statistic, statistic_se = _AtEnd(), _AtEnd()
 
 
-def summarise(state: State, save_at: np.ndarray, record: Record, trajectories: Trajectories) -> Run:
-    xp, paths, dtype = namespace((state, record)), state.paths, state.dynamics.dtype
-    minimizer, averaged = state.dynamics.minimizer, state.t - state.burn_in
+def summarise(state: State, save_at: np.ndarray, log: Log) -> Run:
+    xp, paths, minimizer = namespace((state, log)), state.paths, state.dynamics.minimizer
+    averaged = float(state.t - state.burn_in) if state.t > state.burn_in else np.nan
     return Run(
         last=minimizer + paths.iterate.deviation.value.T,
-        average=minimizer
-        + paths.deviation_sum.value.T / (float(averaged) if averaged > 0 else np.nan),
+        average=minimizer + paths.deviation_sum.value.T / averaged,
         diverged=paths.diverged,
         accumulated=jax.tree.map(lambda x: xp.moveaxis(x, -1, 0), paths.iterate.accumulated),
-        trajectories=jax.tree.map(lambda x: xp.moveaxis(x, -1, 0), trajectories),
-        history=_history(record, save_at, state.burn_in, len(paths.index), dtype),
+        trajectories=Trajectories(*log.trajectories.transpose(1, 3, 0, 2)),
+        history=_history(state, save_at, log.record),
         state=state,
     )
 
 
-def _history(record: Record, t: np.ndarray, burn_in: int, paths: int, dtype: np.dtype) -> History:
-    xp, measures = namespace(record), record.measures
-    sound, averaged = record.diverged == 0, t.astype(np.int64) - burn_in
+def _history(state: State, t: np.ndarray, record: Record) -> History:
+    xp, paths, dtype = namespace(record), len(state.paths.index), state.dynamics.dtype
+    averaged = t.astype(np.int64) - state.burn_in
 
     def finished(rows: Array, defined: Array = True, factor: Array = 1.0) -> Array:
         column = (-1,) + (1,) * (rows.ndim - 1)
         rows = rows * np.asarray(factor, rows.dtype).reshape(column)
-        return xp.where((sound & defined).reshape(column), rows, np.nan).astype(dtype)
+        valid = (record.diverged == 0) & defined
+        return xp.where(valid.reshape(column), rows, np.nan).astype(dtype)
 
-    def fields(name: str, estimate: Estimate, *details: Array) -> dict[str, Array]:
-        return {
-            name: finished(estimate.value, *details),
-            f"{name}_se": finished(estimate.se, *details),
-        }
+    def fields(name: str, stacked: Estimate, position: int, *details: Array) -> dict[str, Array]:
+        value, se = (finished(rows[:, position], *details) for rows in stacked)
+        return {name: value, f"{name}_se": se}
 
+    squares = record.squared_norms.estimate_mean(paths)
+    means = record.vectors.estimate_mean(paths)
+    covariances = record.vectors.estimate_covariance(paths)
     return History(
         t=t,
         diverged=record.diverged,
-        **fields("mse_last", measures.squared_last.estimate_mean(paths)),
-        **fields("mse_average", measures.squared_average.estimate_mean(paths), averaged > 0),
-        **fields("bias_average", measures.average.estimate_mean(paths), averaged > 0),
-        **fields("scaled_cov", measures.average.estimate_covariance(paths), averaged > 0, averaged),
-        **fields("mse_error", measures.squared_error.estimate_mean(paths)),
-        **fields("error_sum_cov", measures.error_sum.estimate_covariance(paths), True, 1 / t),
-        statistic=map_moments(lambda m: finished(m.mean), measures.statistic),
-        statistic_se=map_moments(lambda m: finished(m.estimate_mean(paths).se), measures.statistic),
+        **fields("mse_last", squares, 0),
+        **fields("mse_average", squares, 1, averaged > 0),
+        **fields("mse_error", squares, 2),
+        **fields("bias_average", means, 0, averaged > 0),
+        **fields("scaled_cov", covariances, 0, averaged > 0, averaged),
+        **fields("error_sum_cov", covariances, 1, True, 1 / t),
+        statistic=map_moments(lambda m: finished(m.mean), record.statistic),
+        statistic_se=map_moments(lambda m: finished(m.estimate_mean(paths).se), record.statistic),
     )

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..model import inputs
-from ..model.arrays import Array, cast, default_dtype, precision, under_transformation
+from ..model.arrays import Array, cast, default_dtype, precision, to_numpy, under_transformation
 from ..model.errors import ErrorProcess
 from ..model.minimum import minimizer
 from ..model.problem import Problem
@@ -110,7 +110,7 @@ def _outline(
     if not isinstance(accumulator, Accumulator | None):
         raise ValueError(f"accumulator is {inputs.brief(accumulator)}; give an Accumulator")
     paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
-    dtype, p, q = options.checked_dtype(dtype), problem.p, problem.q
+    dtype, (p, q) = options.checked_dtype(dtype), problem.dimensions
     noise = problem.noise.prepare(p, q)
     dynamics = cast(Dynamics(problem, np.zeros(p), noise, key_words(key), accumulator, q), dtype)
     with precision(dtype):
@@ -125,7 +125,7 @@ def _start(problem: Problem, outline: State) -> State:
     with precision(dtype):
         paths = start_paths(dynamics, outline.paths.index.size, outline.burn_in == 0)
     if not under_transformation():
-        paths = jax.device_get(paths)
+        paths = to_numpy(paths)
     return State(dynamics, paths, 1, outline.burn_in)
 
 
@@ -182,25 +182,24 @@ class _Plan:
         return state.paths._replace(iterate=iterate._replace(error_state=error_state))
 
     def run(self, state: State, progress: Progress | None) -> Run:
-        dynamics, legs = state.dynamics, count_legs(state.t, self.save_at, state.burn_in)
+        dynamics, course = state.dynamics, self.course
         # The NaN of a diverged path is reported once, below, and not by each NumPy operation.
         with precision(dynamics.dtype), np.errstate(all="ignore"):
-            job = (
-                dynamics,
-                self.course,
-                self._with_room(state, reserve),
-                np.uint32(state.t),
-                legs,
-                self.tile,
-            )
+            paths = self._with_room(state, reserve)
             if self.traced:
-                paths, *log = run_in_one_program(*job)
+                legs = count_legs(state.t, self.save_at, state.burn_in)
+                paths, log = run_in_one_program(dynamics, course, paths, np.uint32(state.t), legs, self.tile)
             else:
-                paths, *log = run_in_threads(*job, self.threads, progress)
-            run = summarise(State(dynamics, paths, self.steps, state.burn_in), self.save_at, *log)
+                paths, log = run_in_threads(dynamics, course, paths, state.t, self.tile, self.threads, progress)
+            run = summarise(State(dynamics, paths, self.steps, state.burn_in), self.save_at, log)
         if self.traced:
             return run
         if explanation := explain_divergence(run):
             warnings.warn(explanation, DivergenceWarning, stacklevel=3)
-        # With x64 off, JAX would round float64 results at their first use. NumPy does not.
-        return run if dynamics.dtype.itemsize > default_dtype().itemsize else jax.device_put(run)
+        if dynamics.dtype.itemsize > default_dtype().itemsize:
+            return run  # With x64 off, JAX would round float64 results at their first use.
+        return replace(_on_device(replace(run, state=None)), state=run.state)
+
+
+# Ten times quicker than `device_put` for many small arrays.
+_on_device = jax.jit(lambda tree: tree)

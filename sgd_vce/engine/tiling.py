@@ -9,7 +9,7 @@ from jax import lax
 
 from ..model.arrays import Array, PyTree
 from .loop import Course, Tile, blank_log, scan_legs
-from .records import Record, Trajectories
+from .records import Log, Record
 from .state import Dynamics, Paths
 
 # A CPU tile's state, with the noise of a block, should stay in the L2 cache.
@@ -35,11 +35,11 @@ def choose_tile(paths: Paths, workers: int) -> int:
 @partial(jax.jit, static_argnames=("legs", "size"))
 def run_in_one_program(
     dynamics: Dynamics, course: Course, paths: Paths, start: Array, legs: int, size: int
-) -> tuple[Paths, Record, Trajectories]:
+) -> tuple[Paths, Log]:
     """Run the tiles one after another, in a form that `jit`, `vmap` and `grad` pass through."""
     total = len(paths.index)
 
-    def run_tile(merged: Record, first: Array) -> tuple[Record, tuple[Paths, Trajectories]]:
+    def run_tile(merged: Record, first: Array) -> tuple[Record, tuple[Paths, Array]]:
         # The last tile repeats its last path. The repeats are left out of the statistics.
         some = jax.tree.map(lambda x: x.take(first + jnp.arange(size), -1, mode="clip"), paths)
         count = jnp.minimum(total - first, size).astype(jnp.int32)
@@ -55,8 +55,5 @@ def run_in_one_program(
 
     nothing, _ = blank_log(dynamics, course, paths)
     record, (tiles, trajectories) = lax.scan(run_tile, nothing, jnp.arange(0, total, size))
-    return (
-        jax.tree.map(partial(joined, count=total), tiles),
-        record,
-        jax.tree.map(partial(joined, count=course.recorder.trajectories), trajectories),
-    )
+    log = Log(record, joined(trajectories, course.recorder.trajectories))
+    return jax.tree.map(partial(joined, count=total), tiles), log

@@ -35,26 +35,26 @@ def first(dynamics: Dynamics, draw: Draw, start_key: Array, normals: Array) -> I
     error_state = problem.error.init(jnp.zeros_like(eps), theta, error_key)
     accumulated = dynamics.accumulator and dynamics.accumulator.initial
     before = Iterate(Sum.of(theta - dynamics.minimizer), error_state, None, accumulated)
-    return _take_in(dynamics, before, t, xi, eps, draw.error_key)
+    return _take_in(dynamics, before, t, theta, xi, eps, draw)
 
 
-def following(dynamics: Dynamics, now: Iterate, t: Array, draw: Draw) -> Iterate:
+def following(dynamics: Dynamics, minimizer: Array, now: Iterate, t: Array, draw: Draw) -> Iterate:
     """θ_{t+1} = θ_t − η_t [∇F(θ_t) + ξ_{t+1} + b_t], and then b_{t+1} from ε_{t+1}."""
     problem, deviation = dynamics.problem, now.deviation
-    theta = dynamics.minimizer + deviation.value
+    theta = minimizer + deviation.value
     xi, eps = problem.noise.innovation(dynamics.prepared_noise, draw.noise, t + 1, theta)
-    gradient = problem.objective.grad_near(dynamics.minimizer, deviation.value)
+    gradient = problem.objective.grad_near(minimizer, deviation.value)
     deviation = deviation.add(-problem.step_size(t) * (gradient + xi + now.b))
-    return _take_in(dynamics, now._replace(deviation=deviation), t + 1, xi, eps, draw.error_key)
+    theta = minimizer + deviation.value
+    return _take_in(dynamics, now._replace(deviation=deviation), t + 1, theta, xi, eps, draw)
 
 
 def _take_in(
-    dynamics: Dynamics, iterate: Iterate, t: Array, xi: Array, eps: Array, key: Array
+    dynamics: Dynamics, iterate: Iterate, t: Array, theta: Array, xi: Array, eps: Array, draw: Draw
 ) -> Iterate:
     """Bring the error and the accumulator up to time t, which θ has reached already."""
     error, accumulated = dynamics.problem.error, iterate.accumulated
-    theta = dynamics.minimizer + iterate.deviation.value
-    error_state, signal = error.step(iterate.error_state, t, eps, theta, key)
+    error_state, signal = error.step(iterate.error_state, t, eps, theta, draw.error_key)
     b = error.load(signal, t, dynamics.p)
     if dynamics.accumulator is not None:
         accumulated = dynamics.accumulator.update(accumulated, Step(t, theta, xi, eps, b))

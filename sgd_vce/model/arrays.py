@@ -61,6 +61,10 @@ def cast(tree: Tree, dtype: np.dtype) -> Tree:
     return jax.tree.map(convert, tree)
 
 
+def to_numpy(tree: Tree) -> Tree:
+    return jax.tree.map(np.asarray, tree)
+
+
 def as_matrix(matrix: Array, rows: int, columns: int) -> Array:
     """Expand a scalar to that multiple of the identity."""
     return matrix * np.eye(rows, columns, dtype=matrix.dtype) if matrix.ndim == 0 else matrix

@@ -52,7 +52,7 @@ class Problem(Component):
         ):
             if not isinstance(value := getattr(self, name), kind):
                 raise ValueError(f"{name} is {inputs.brief(value)}; give one such as {example}")
-        self.noise.check_fits(self.p, self.q)
+        self.noise.check_fits(*self.dimensions)
 
     def sizes(self) -> list[Size]:
         random = isinstance(self.theta1, RandomStart)
@@ -60,12 +60,17 @@ class Problem(Component):
         return start + self.objective.sizes() + self.noise.sizes() + self.error.sizes()
 
     @property
+    def dimensions(self) -> tuple[int, int]:
+        """(p, q): the sizes of θ and of ε."""
+        sizes = self.sizes()
+        p = agreed_size(sizes, "p", default=1)
+        sizes += self.noise.sampled_sizes(jax.ShapeDtypeStruct((p,), default_dtype()))
+        return p, agreed_size(sizes, "q", default=self.error.default_q(p))
+
+    @property
     def p(self) -> int:
-        """The size of θ."""
-        return agreed_size(self.sizes(), "p", default=1)
+        return self.dimensions[0]
 
     @property
     def q(self) -> int:
-        """The size of ε."""
-        sampled = self.noise.sampled_sizes(jax.ShapeDtypeStruct((self.p,), default_dtype()))
-        return agreed_size(self.sizes() + sampled, "q", default=self.error.default_q(self.p))
+        return self.dimensions[1]

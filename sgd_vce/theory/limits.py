@@ -26,7 +26,7 @@ def limit_covariance(problem: Problem, Gamma: Any = None, K: Any = None) -> Arra
     """
     if problem.noise.S is None:
         raise HypothesisError("Theorem 2 needs the sampler's covariance; give it S, Q and C0")
-    dtype, p, q = default_dtype(), problem.p, problem.q
+    dtype, (p, q) = default_dtype(), problem.dimensions
     with precision(dtype):
         H = hessian(problem)
         problem = cast(problem, dtype)
@@ -54,7 +54,7 @@ def _conclude(conclusion: Array, *hypotheses: Hypothesis) -> Array:
 
 
 def _weight_limits(problem: Problem, Gamma: Any, K: Any) -> tuple[Array, Array, tuple]:
-    p, q, error = problem.p, problem.q, problem.error
+    (p, q), error = problem.dimensions, problem.error
     known = error.weight_limits(problem.step_size.alpha)
     hypotheses = () if known is None else known.hypotheses
     if Gamma is not None and K is not None:
