@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from ..model.arrays import cast, precision, to_numpy
-from .fusion import ONE_THREAD
+from .fusion import TILE_COMPILER_OPTIONS
 from .loop import LEG, Course, Tile, blank_log, run_until
 from .records import Log
 from .state import Dynamics, Paths
@@ -55,7 +55,7 @@ def run_in_threads(
     return finished, Log(merged, np.concatenate(kept, axis=-1)[..., :wanted])
 
 
-_run_until = jax.jit(run_until, compiler_options=ONE_THREAD)
+_run_until = jax.jit(run_until, compiler_options=TILE_COMPILER_OPTIONS)
 _pool = cache(ThreadPoolExecutor)
 
 

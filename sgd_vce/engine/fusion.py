@@ -1,4 +1,4 @@
-"""The one compiler trick of the engine: several arrays from a single loop on a CPU.
+"""The engine's compiler tricks for a CPU.
 
 XLA:CPU emits a loop for each output and repeats the work that the outputs share, so the four
 words of a Philox call would cost four calls. A variadic `reduce` is the one operation whose outputs
@@ -9,16 +9,21 @@ from collections import defaultdict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ..model.arrays import Array, Tree
 
-# The driver has a thread on each core already. XLA's own threads would only fight those.
-ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+TILE_COMPILER_OPTIONS = {
+    # The driver has a thread on each core already. XLA's own threads would only fight those.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    # XLA stops at 256 bits by default. A CPU without wider vectors ignores this.
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 def in_one_pass(tree: Tree) -> Tree:
-    """The identity, bit for bit. Leaves of one shape and dtype are computed in one loop."""
+    """The identity. Leaves of one shape and dtype are computed in one loop."""
     if jax.default_backend() != "cpu":
         return tree
     leaves, structure = jax.tree.flatten(tree)
@@ -34,15 +39,13 @@ def in_one_pass(tree: Tree) -> Tree:
 
 @jax.custom_jvp
 def _reduced(arrays: list[Array]) -> list[Array]:
-    """Stack each array's bits on zeros, and OR the two layers together again."""
-    dtype, shape = arrays[0].dtype, arrays[0].shape
-    zero = jnp.zeros((), f"uint{8 * dtype.itemsize}")
-    top = lax.broadcasted_iota(jnp.uint32, (2, *shape), 0) == 0
-    stacked = [jnp.where(top, lax.bitcast_convert_type(x, zero.dtype)[None], zero) for x in arrays]
-    merged = lax.reduce(
-        stacked, [zero] * len(arrays), lambda xs, ys: jax.tree.map(lax.bitwise_or, xs, ys), (0,)
+    """Stack each array on zeros, and add the two layers together again."""
+    zero = np.array(-0.0).astype(arrays[0].dtype)  # x + (−0) is x, even where x is −0.
+    # XLA fuses a square root or a division into a `pad`, but not into a broadcast.
+    stacked = [lax.pad(x[None], zero, [(0, 1, 0)] + [(0, 0, 0)] * x.ndim) for x in arrays]
+    return lax.reduce(
+        stacked, [zero] * len(arrays), lambda xs, ys: jax.tree.map(lax.add, xs, ys), (0,)
     )
-    return [lax.bitcast_convert_type(bits, dtype) for bits in merged]
 
 
 @_reduced.defjvp

@@ -11,6 +11,7 @@ from ..model.arrays import default_dtype, under_transformation
 
 MAX_STEPS = 2**31
 MAX_PATHS = 2**31 - 1
+MAX_THREADS = 2**16
 
 
 def checked_dtype(dtype: Any) -> np.dtype:

@@ -1,27 +1,23 @@
 """The engine's public functions: `init`, `advance`, and `simulate`, which is both."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from ..model import inputs
-from ..model.arrays import Array, cast, default_dtype, precision, to_numpy, under_transformation
-from ..model.errors import ErrorProcess
+from ..model.arrays import Array, cast, precision, to_numpy, under_transformation
 from ..model.minimum import minimizer
 from ..model.problem import Problem
 from . import options
-from .divergence import DivergenceWarning, explain_divergence
-from .driver import Progress, default_threads, run_in_threads
-from .loop import Course, blank_log, count_legs, reserve, start_paths
-from .records import Recorder
-from .results import Run, summarise
+from .driver import Progress
+from .loop import start_paths
+from .plan import Plan
+from .results import Run
 from .state import Accumulator, Dynamics, Paths, State
 from .stream import key_words
-from .tiling import choose_tile, run_in_one_program, size_in_bytes
+from .tiling import size_in_bytes
 
 
 def simulate(
@@ -62,7 +58,7 @@ def simulate(
     burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
     dynamics, shapes = _outline(problem, key, paths, dtype, accumulator)
     outline = State(dynamics, shapes, 1, burn_in)
-    plan = _Plan(outline, steps, save_at, statistic, trajectories, tile, threads)
+    plan = Plan(outline, steps, save_at, statistic, trajectories, tile, threads)
     return plan.run(_start(problem, outline), progress)
 
 
@@ -98,7 +94,7 @@ def advance(
     """
     options.checked_dtype(state.dynamics.dtype)
     steps = inputs.whole_number("steps", steps, state.t, options.MAX_STEPS)
-    return _Plan(state, steps, save_at, statistic, trajectories, tile, threads).run(state, progress)
+    return Plan(state, steps, save_at, statistic, trajectories, tile, threads).run(state, progress)
 
 
 def _outline(
@@ -127,79 +123,3 @@ def _start(problem: Problem, outline: State) -> State:
     if not under_transformation():
         paths = to_numpy(paths)
     return State(dynamics, paths, 1, outline.burn_in)
-
-
-class _Plan:
-    """The checked options of one `advance`. Making it needs only the shapes of the state."""
-
-    def __init__(
-        self,
-        state: State,
-        steps: int,
-        save_at: Any,
-        statistic: Callable | None,
-        trajectories: int,
-        tile: int | None,
-        threads: int | None,
-    ) -> None:
-        paths = state.paths.index.size
-        self.steps, self.traced = steps, under_transformation()
-        self.save_at = options.save_times(save_at, state.t, steps)
-        recorder = Recorder(
-            inputs.optional_function("statistic", statistic),
-            inputs.whole_number("trajectories", trajectories, 0, paths),
-        )
-        self.course = Course(self.save_at, np.uint32(state.burn_in), recorder)
-        self.threads = (
-            default_threads()
-            if threads is None
-            else inputs.whole_number("threads", threads, 1, 2**16)
-        )
-        with precision(state.dynamics.dtype):
-            grown = self._with_room(state, reserve.eval_shape)
-            log = blank_log.eval_shape(state.dynamics, self.course, state.paths)
-        options.check_memory(
-            4 * size_in_bytes(grown),
-            f"steps is {steps} and each of {paths} paths stores its noise",
-            "use fewer steps or paths",
-        )
-        options.check_memory(
-            8 * self.threads * size_in_bytes(log),
-            f"save_at has {len(self.save_at)} times",
-            "use fewer",
-        )
-        self.tile = (
-            choose_tile(grown, 1 if self.traced else self.threads)
-            if tile is None
-            else min(inputs.whole_number("tile", tile, 1, options.MAX_PATHS), paths)
-        )
-
-    def _with_room(self, state: State, reserve: Callable) -> Paths:
-        iterate = state.paths.iterate
-        if type(state.dynamics.problem.error).reserve is ErrorProcess.reserve:
-            return state.paths
-        error_state = reserve(state.dynamics, iterate.error_state, self.steps - state.t)
-        return state.paths._replace(iterate=iterate._replace(error_state=error_state))
-
-    def run(self, state: State, progress: Progress | None) -> Run:
-        dynamics, course = state.dynamics, self.course
-        # The NaN of a diverged path is reported once, below, and not by each NumPy operation.
-        with precision(dynamics.dtype), np.errstate(all="ignore"):
-            paths = self._with_room(state, reserve)
-            if self.traced:
-                legs = count_legs(state.t, self.save_at, state.burn_in)
-                paths, log = run_in_one_program(dynamics, course, paths, np.uint32(state.t), legs, self.tile)
-            else:
-                paths, log = run_in_threads(dynamics, course, paths, state.t, self.tile, self.threads, progress)
-            run = summarise(State(dynamics, paths, self.steps, state.burn_in), self.save_at, log)
-        if self.traced:
-            return run
-        if explanation := explain_divergence(run):
-            warnings.warn(explanation, DivergenceWarning, stacklevel=3)
-        if dynamics.dtype.itemsize > default_dtype().itemsize:
-            return run  # With x64 off, JAX would round float64 results at their first use.
-        return replace(_on_device(replace(run, state=None)), state=run.state)
-
-
-# Ten times quicker than `device_put` for many small arrays.
-_on_device = jax.jit(lambda tree: tree)

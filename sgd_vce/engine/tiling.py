@@ -15,7 +15,7 @@ from .state import Dynamics, Paths
 # A CPU tile's state, with the noise of a block, should stay in the L2 cache.
 _CPU_TILE_BYTES = 96 * 2**10
 _ACCELERATOR_TILE_BYTES = 2**28
-_SMALLEST_TILE = 128
+_SMALLEST_TILE = 256
 _SIMD_PATHS = 16
 
 
