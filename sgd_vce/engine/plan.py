@@ -1,0 +1,90 @@
+"""One stretch of a run: its checked options, and the choice of how to execute it."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..model import inputs
+from ..model.arrays import default_dtype, precision, under_transformation
+from ..model.errors import ErrorProcess
+from . import options
+from .divergence import DivergenceWarning, explain_divergence
+from .driver import Progress, default_threads, run_in_threads
+from .loop import Course, blank_log, count_legs, reserve
+from .records import Log, Recorder
+from .results import Run, summarise
+from .state import Paths, State
+from .tiling import choose_tile, run_in_one_program, size_in_bytes
+
+# Ten times quicker than `device_put` for many small arrays.
+_on_device = jax.jit(lambda tree: tree)
+
+
+class Plan:
+    """Making a plan needs only the shapes of the state, so bad options fail before compiling."""
+
+    def __init__(
+        self,
+        state: State,
+        steps: int,
+        save_at: Any,
+        statistic: Callable | None,
+        trajectories: int,
+        tile: int | None,
+        threads: int | None,
+    ) -> None:
+        paths = state.paths.index.size
+        self.steps, self.traced = steps, under_transformation()
+        self.save_at = options.save_times(save_at, state.t, steps)
+        recorder = Recorder(
+            inputs.optional_function("statistic", statistic),
+            inputs.whole_number("trajectories", trajectories, 0, paths),
+        )
+        self.course = Course(self.save_at, np.uint32(state.burn_in), recorder)
+        threads = default_threads() if threads is None else threads
+        self.threads = inputs.whole_number("threads", threads, 1, options.MAX_THREADS)
+
+        with precision(state.dynamics.dtype):
+            grown = self._with_room(state, reserve.eval_shape)
+            log = blank_log.eval_shape(state.dynamics, self.course, state.paths)
+        if grown is not state.paths:
+            cause = f"steps is {steps} and each of {paths} paths stores its noise"
+            options.check_memory(4 * size_in_bytes(grown), cause, "use fewer steps or paths")
+        cause = f"save_at has {len(self.save_at)} times"
+        options.check_memory(8 * self.threads * size_in_bytes(log), cause, "use fewer")
+
+        tile = choose_tile(grown, 1 if self.traced else self.threads) if tile is None else tile
+        self.tile = min(inputs.whole_number("tile", tile, 1, options.MAX_PATHS), paths)
+
+    def run(self, state: State, progress: Progress | None) -> Run:
+        dtype = state.dynamics.dtype
+        # The NaN of a diverged path is reported once, below, and not by each NumPy operation.
+        with precision(dtype), np.errstate(all="ignore"):
+            paths, log = self._execute(state, progress)
+            run = summarise(replace(state, paths=paths, t=self.steps), self.save_at, log)
+        if self.traced:
+            return run
+        if explanation := explain_divergence(run):
+            warnings.warn(explanation, DivergenceWarning, stacklevel=3)
+        if dtype.itemsize > default_dtype().itemsize:
+            return run  # With x64 off, JAX would round float64 results at their first use.
+        # The state stays on the host, where the driver would fetch it again.
+        return replace(_on_device(replace(run, state=None)), state=run.state)
+
+    def _execute(self, state: State, progress: Progress | None) -> tuple[Paths, Log]:
+        work = state.dynamics, self.course, self._with_room(state, reserve)
+        if self.traced:
+            legs = count_legs(state.t, self.save_at, state.burn_in)
+            return run_in_one_program(*work, np.uint32(state.t), legs, self.tile)
+        return run_in_threads(*work, state.t, self.tile, self.threads, progress)
+
+    def _with_room(self, state: State, reserve: Callable) -> Paths:
+        if type(state.dynamics.problem.error).reserve is ErrorProcess.reserve:
+            return state.paths
+        iterate = state.paths.iterate
+        error_state = reserve(state.dynamics, iterate.error_state, self.steps - state.t)
+        return state.paths._replace(iterate=iterate._replace(error_state=error_state))
