@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import cache
@@ -81,7 +81,7 @@ class _Job:
         self.done, self.work = 0, len(paths.index) * (int(course.save_at[-1]) - start)
         self._report(0)
 
-    def run(self, threads: int) -> Iterator[Tile]:
+    def run(self, threads: int) -> Generator[Tile, None, None]:
         """Finished tiles, in order. Only a few are held at a time."""
         pending: deque[Future[Tile]] = deque()
         try:
@@ -113,7 +113,9 @@ class _Job:
                 steps = int(tile.t) - t
                 t += steps
                 pace = steps / (time.perf_counter() - began)
-                self.steps_per_call = int(np.clip(_SECONDS_PER_CALL * pace, 1, _MOST_STEPS_PER_CALL))
+                self.steps_per_call = int(
+                    np.clip(_SECONDS_PER_CALL * pace, 1, _MOST_STEPS_PER_CALL)
+                )
                 self._report(count * steps)
         return to_numpy(tile)
 

@@ -34,7 +34,7 @@ def in_one_pass(tree: Tree) -> Tree:
     for positions in groups.values():
         for position, leaf in zip(positions, _reduced([leaves[i] for i in positions]), strict=True):
             leaves[position] = leaf
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 @jax.custom_jvp

@@ -73,7 +73,8 @@ class Plan:
         if dtype.itemsize > default_dtype().itemsize:
             return run  # With x64 off, JAX would round float64 results at their first use.
         # The state stays on the host, where the driver would fetch it again.
-        return replace(_on_device(replace(run, state=None)), state=run.state)
+        results = {name: value for name, value in vars(run).items() if name != "state"}
+        return replace(run, **_on_device(results))
 
     def _execute(self, state: State, progress: Progress | None) -> tuple[Paths, Log]:
         work = state.dynamics, self.course, self._with_room(state, reserve)

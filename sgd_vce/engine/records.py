@@ -39,7 +39,8 @@ class Record(NamedTuple):
         def merged(a: Moments, b: Moments) -> Moments:
             return a.merge(count, b, other_count)
 
-        return Record(*map_moments(merged, self[:-1], other[:-1]), self.diverged + other.diverged)
+        norms, vectors, statistic = map_moments(merged, self[:-1], other[:-1])
+        return Record(norms, vectors, statistic, self.diverged + other.diverged)
 
 
 class Log(NamedTuple):
@@ -68,7 +69,9 @@ class Recorder(eqx.Module):
         iterates = jnp.stack([origin + last, jnp.where(t > burn_in, origin + average, jnp.nan)])
         statistic = paths.iterate.accumulated
         if self.statistic is not None:
-            snapshot = Snapshot(t.astype(b.dtype), iterates[0], iterates[1], b, error_sum, statistic)
+            snapshot = Snapshot(
+                t.astype(b.dtype), iterates[0], iterates[1], b, error_sum, statistic
+            )
             statistic = jax.vmap(self.statistic, (Snapshot(None, *[-1] * 5),), -1)(snapshot)
 
         def moments(x: Array, joint: bool = False) -> Moments:

@@ -55,7 +55,7 @@ class BlockStream(NamedTuple):
 
     def student_t(self, channel: int, size: int, df: Array) -> list[Array]:
         calls = zip(*(self.words(channel, size, call) for call in range(3)), strict=True)
-        return in_one_pass([variates.student_t(*words, df) for words in calls])
+        return in_one_pass([variates.student_t(a, b, c, df) for a, b, c in calls])
 
     def keys(self, channel: int) -> list[Array]:
         words = self.words(channel, 2, call=_CALLS_PER_CHANNEL - 1)

@@ -39,7 +39,7 @@ def run_in_one_program(
     """Run the tiles one after another, in a form that `jit`, `vmap` and `grad` pass through."""
     total = len(paths.index)
 
-    def run_tile(merged: Record, first: Array) -> tuple[Record, tuple[Paths, Array]]:
+    def run_tile(merged: Record, first: Array) -> tuple[Record, PyTree]:
         # The last tile repeats its last path. The repeats are left out of the statistics.
         some = jax.tree.map(lambda x: x.take(first + jnp.arange(size), -1, mode="clip"), paths)
         count = jnp.minimum(total - first, size).astype(jnp.int32)

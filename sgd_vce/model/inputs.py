@@ -60,8 +60,10 @@ def brief(value: Any) -> str:
 def numbers(name: str, value: Any, *ranks: int) -> Array:
     """A finite array of one of the given ranks."""
     expected = " or ".join(_RANK_NAMES[rank] for rank in ranks)
+    if isinstance(value, bool):
+        raise ValueError(f"{name} is {value}; give {expected}")
     if is_traced(value):
-        array = jnp.asarray(value) * 1.0
+        array: Array = jnp.asarray(value) * 1.0
     else:
         try:
             array = np.asarray(value).astype(np.float64, casting="same_kind")

@@ -1,1 +1,1 @@
-"""Experiment files."""
+"""Experiments described in a file: reading them and running them."""
