@@ -1,0 +1,70 @@
+"""Problems and assertions that several test files share."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+from scipy import stats
+
+import sgd_vce as vce
+
+ROOT = Path(__file__).parent.parent
+KEY = jax.random.key(0)
+RESULTS = ("mse_last", "mse_average", "bias_average", "scaled_cov")
+CASES = json.loads((ROOT / "tests/data/moments.json").read_text())["cases"]
+
+# A correct engine fails one of a thousand z-scores with probability 1%.
+Z_LIMIT = stats.norm.isf(0.01 / 1000 / 2)
+
+
+def unit_problem(**parts):
+    """H = S = Q = D = 1, α = 0.6, a running mean and θ_1 = 0, but for the given parts."""
+    defaults = {
+        "objective": vce.Quadratic(1.0),
+        "noise": vce.GaussianNoise(),
+        "error": vce.RunningMean(),
+        "step_size": vce.StepSize(1.0, 0.6),
+        "theta1": 0.0,
+    }
+    return vce.Problem(**defaults | parts)
+
+
+def case_problem(case, noise=vce.GaussianNoise):
+    spec = case["problem"]
+    gain = dict(spec["gain"])
+    kinds = {"running_mean": vce.RunningMean, "harmonic": vce.HarmonicGain, "power": vce.PowerGain}
+    return vce.Problem(
+        vce.Quadratic(spec["H"], spec.get("minimizer", [0.0])),
+        noise(spec["S"], spec["Q"], spec.get("C0", [[0.0]])),
+        kinds[gain.pop("kind")](**gain, loading=spec.get("loading")),
+        vce.StepSize(spec["D"], spec["alpha"]),
+        spec["theta1"],
+    )
+
+
+def random_covariance(rng, size, rank=None):
+    factor = rng.normal(size=(size, rank or 2 * size))
+    return factor @ factor.T / factor.shape[1]
+
+
+def blocks(joint, p):
+    """S, Q and C0."""
+    return joint[:p, :p], joint[p:, p:], joint[:p, p:]
+
+
+def assert_within_error(estimate, se, exact, name=""):
+    gap = abs(np.asarray(estimate, float) - exact)
+    assert np.all(gap <= Z_LIMIT * np.asarray(se)), f"{name}: {estimate} ± {se}, not {exact}"
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Equal up to rounding, relative to the largest entry of each array."""
+
+    def compare(a, b):
+        a, b = np.asarray(a, float), np.asarray(b, float)
+        assert a.shape == b.shape
+        scale = np.nanmax(abs(b), initial=0)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale)
+
+    jax.tree.map(compare, actual, expected)
