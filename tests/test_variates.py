@@ -39,7 +39,7 @@ def sample(method, *arguments, block=0, paths=2**19):
     return np.array(draw(words("0 7")), float)
 
 
-@pytest.mark.parametrize("philox", [variates.philox, plain.philox])
+@pytest.mark.parametrize("philox", [jax.jit(variates.philox), plain.philox])
 @pytest.mark.parametrize(("counter", "key", "output"), KNOWN_ANSWERS)
 def test_philox_known_answers(philox, counter, key, output):
     np.testing.assert_array_equal(philox(words(key), list(words(counter))), words(output))

@@ -74,7 +74,7 @@ def _find(objective: AbstractObjective, guess: Array, p: int) -> _Finding:
     if objective.minimizer is None:
         # The derivative of θ* comes from the implicit function theorem, not from the iteration.
         theta = lax.custom_root(
-            objective.grad,
+            lambda theta: objective.grad(theta),  # A method of a module cannot be hashed.
             jnp.broadcast_to(guess, p),
             solve=lambda _, start: _newton(objective, start),
             tangent_solve=lambda linear, y: jnp.linalg.solve(jax.jacobian(linear)(y), y),

@@ -1,0 +1,114 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import sgd_vce as vce
+from sgd_vce.cli import main
+from sgd_vce.cli.tables import with_error
+from sgd_vce.sweeps.experiment import read_experiment
+
+from .support import RESULTS, assert_close
+from .test_experiment_file import QUADRATIC, write
+
+# 3 H⁻² for the file's H.
+LIMIT = np.array([[60, -72], [-72, 204]]) / 49
+
+
+def run_json(path, capsys):
+    assert main(["run", str(path), "--json"]) == 0
+    output, errors = capsys.readouterr()
+    (cell,) = json.loads(output, parse_constant=pytest.fail)["cells"]
+    return cell, errors
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_json_holds_what_python_gives_for_that_seed(tmp_path, capsys, dtype):
+    path = write(tmp_path, "seed = 3", f"seed = 3\ndtype = '{dtype}'")
+    cell, errors = run_json(path, capsys)
+    run = vce.simulate(read_experiment(path).problem, jax.random.key(3), 1000, 64, dtype=dtype)
+    for name in (name + suffix for name in RESULTS for suffix in ("", "_se")):
+        assert cell[name] == getattr(run, name).tolist()
+    assert (cell["params"], cell["diverged"], errors) == ({}, 0, "")
+    assert_close(np.array(cell["limit_covariance"]), LIMIT, 1e-12)
+
+
+def test_the_table_shows_estimates_beside_the_limit(tmp_path, capsys):
+    path = write(tmp_path, "seed = 3", "save_at = [777]")
+    cell, _ = run_json(path, capsys)
+    main(["run", str(path)])
+    table = " ".join(capsys.readouterr().out.split())
+    estimate = with_error(cell["scaled_cov"][0][1], cell["scaled_cov_se"][0][1])
+    assert f"scaled_cov[0, 1] {estimate} -1.469" in table
+    assert (
+        f"777 {with_error(*(cell['history'][k][0] for k in ('mse_last', 'mse_last_se')))}" in table
+    )
+    assert "path-steps a second" in table
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"), [("seed = 3", "burn_in = 200", "burn-in"), ("0.6", "0.4", "alpha")]
+)
+def test_a_limit_that_does_not_apply_is_left_out(tmp_path, capsys, old, new, reason):
+    cell, _ = run_json(write(tmp_path, old, new), capsys)
+    assert cell["limit_covariance"] is None
+    assert reason in cell["limit_note"]
+    assert cell["mse_average"] > 0
+
+
+def test_divergence_is_reported(tmp_path, capsys):
+    path = write(tmp_path, "D = 1.0", "D = 100")
+    cell, errors = run_json(path, capsys)
+    assert (cell["diverged"], cell["mse_last"], cell["bias_average"]) == (64, None, [None, None])
+    assert "step_size.D" in errors
+    main(["run", str(path)])
+    assert "64 of 64 paths diverged" in capsys.readouterr().out
+
+
+def test_a_users_prints_stay_out_of_the_json(tmp_path, capsys):
+    (tmp_path / "own.py").write_text(
+        "def f(x):\n    print('hello')\n    return (x - 2) @ (x - 2)\n"
+    )
+    cell, errors = run_json(write(tmp_path, QUADRATIC, "kind='python'\ntarget='own.py:f'"), capsys)
+    assert "hello" in errors
+    assert_close(np.array(cell["limit_covariance"]), 0.75 * np.eye(2), 1e-12)
+
+
+def test_a_terminal_gets_a_progress_bar_and_a_clean_ctrl_c(tmp_path):
+    path, (terminal, child) = write(tmp_path, "steps = 1000", "steps = 2e9"), pty.openpty()
+    command = [sys.executable, "-m", "sgd_vce", "run", str(path)]
+    with subprocess.Popen(command, stderr=child, env=os.environ | {"TERM": "xterm"}) as process:
+        try:
+            os.close(child)
+            screen = b""
+            while b"Simulating" not in screen:
+                screen += os.read(terminal, 4096)
+            process.send_signal(signal.SIGINT)
+            while b"sgd-vce: interrupted" not in screen:
+                screen += os.read(terminal, 4096)
+            assert process.wait(timeout=60) == 130
+        finally:
+            process.kill()
+            os.close(terminal)
+    assert b"Traceback" not in screen
+    assert screen.rfind(b"\x1b[?25h") > screen.rfind(b"\x1b[?25l"), "the cursor stays hidden"
+
+
+@pytest.mark.parametrize(
+    ("value", "se", "text"),
+    [
+        (3.0412, 0.0671, "3.041 ± 0.067"),
+        (5.432e-5, 1.07e-6, "(5.43 ± 0.11)e-5"),
+        (0.0, 0.0, "0 ± 0"),
+        (2.5, np.nan, "2.5 ± n/a"),
+        (np.nan, np.nan, "n/a"),
+    ],
+)
+def test_rounding_follows_the_standard_error(value, se, text):
+    assert with_error(value, se) == text

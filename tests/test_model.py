@@ -1,0 +1,67 @@
+"""The minimizer, the Hessian and the covariance factor."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import optimize
+from scipy.special import expit
+
+import sgd_vce as vce
+from sgd_vce.model.covariance import cholesky
+
+from .support import assert_close, random_covariance, unit_problem
+
+
+@pytest.mark.parametrize("labels", [(0, 1), (-1, 1)])
+def test_the_logistic_minimizer_and_hessian_match_scipy(labels):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 3)) * [1, 10, 0.1]
+    y = rng.random(200) < expit(X @ [1, -0.2, 3])
+    best = optimize.root(
+        lambda x: (expit(X @ x) - y) @ X / 200 + 0.01 * x, np.zeros(3), tol=1e-12
+    ).x
+    weights = expit(X @ best) * expit(-X @ best)
+    objective = vce.RidgeLogistic(X, np.take(labels, y), ridge=0.01)
+    problem = unit_problem(objective=objective, theta1=[30, 30, 30])
+    assert_close(vce.minimizer(problem), best)
+    assert_close(vce.minimizer(problem, "float64"), best, 1e-10)
+    assert_close(vce.hessian(problem), X.T * weights @ X / 200 + 0.01 * np.eye(3))
+
+
+def test_newton_finds_a_minimizer_far_from_a_flat_start():
+    objective = vce.Objective(lambda x: jnp.logaddexp(x - 500, 500 - x) + 1e-4 * (x - 500) ** 2)
+    assert_close(vce.minimizer(unit_problem(objective=objective)), np.array([500.0]), 1e-6)
+
+
+@pytest.mark.parametrize("objective", [vce.Quadratic, vce.LogCosh])
+def test_a_built_in_gradient_is_the_gradient_of_its_value(objective):
+    rng = np.random.default_rng(0)
+    built, theta = objective(random_covariance(rng, 3), rng.normal(size=3)), rng.normal(size=3)
+    assert_close(built.grad(theta), jax.grad(lambda x: built(x))(theta))
+
+
+@pytest.mark.parametrize(
+    ("objective", "message"),
+    [
+        (vce.Objective(jax.nn.softplus), "no minimizer"),
+        (vce.Objective(lambda x: -(x**2)), "no minimizer"),
+        (vce.Objective(lambda x: x**2, minimizer=0.1), r"objective.minimizer is \[0.1"),
+        (vce.Objective(lambda x: x**2, gradient=lambda x: x), "not the gradient of fn"),
+    ],
+)
+def test_a_wrong_or_missing_minimizer_is_refused(objective, message):
+    with pytest.raises(ValueError, match=message):
+        vce.minimizer(unit_problem(objective=objective))
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_the_factor_restores_singular_and_badly_scaled_covariances(traced):
+    factorise = jax.jit(cholesky) if traced else cholesky
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        unit = random_covariance(rng, 6, rank=rng.integers(1, 7))
+        scales = np.outer(*[10.0 ** rng.uniform(-4, 4, 6)] * 2)
+        factor = np.asarray(factorise(unit * scales), float)
+        assert not np.triu(factor, 1).any()
+        assert_close(factor @ factor.T / scales, unit, 2e-3 if traced else 1e-7)

@@ -1,0 +1,143 @@
+"""`jit`, `vmap` and `grad` through a simulation."""
+
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sgd_vce as vce
+
+from .support import KEY, assert_close, unit_problem
+
+
+def differences(function, point, h=1e-6):
+    def slope(name):
+        above, below = (function(point | {name: point[name] + step}) for step in (h, -h))
+        return (above - below) / (2 * h)
+
+    return {name: slope(name) for name in point}
+
+
+def harmonic(x):
+    return unit_problem(
+        objective=vce.LogCosh(x["H"], minimizer=x["minimizer"]),
+        noise=vce.GaussianNoise(x["S"] * jnp.eye(2), 1.0, x["C0"]),
+        error=vce.HarmonicGain(x["c"]),
+        step_size=vce.StepSize(x["D"], x["alpha"]),
+        theta1=[x["theta1"], 0.0],
+    )
+
+
+def power(x):
+    # The minimizer is solved for, and it depends on a value that the function closes over.
+    return unit_problem(
+        objective=vce.Objective(lambda theta: jnp.exp(theta) + (theta - x["centre"]) ** 2),
+        noise=vce.StudentTNoise(df=x["df"]),
+        error=vce.PowerGain(x["a"], x["rho"]),
+        step_size=vce.StepSize(0.2, 0.6),
+    )
+
+
+@pytest.mark.parametrize(
+    ("build", "point"),
+    [
+        (harmonic, dict(D=0.7, alpha=0.6, c=2.0, H=1.0, S=1.0, C0=0.0, minimizer=0.3, theta1=1.0)),
+        (power, dict(a=0.8, rho=0.7, df=5.0, centre=0.4)),
+    ],
+    ids=["harmonic", "power"],
+)
+def test_gradients_match_finite_differences(x64, build, point):
+    def loss(x):
+        run = vce.simulate(build(x), KEY, 601, 21, burn_in=10, tile=16)
+        return run.mse_last + run.mse_average + run.scaled_cov.sum() / 100 + run.average[3, 0] / 10
+
+    gradient, expected = jax.grad(loss)(point), differences(jax.jit(loss), point)
+    assert gradient == pytest.approx(expected, rel=1e-4, abs=1e-8)
+
+
+def test_a_gradient_with_x64_off_is_a_problem_of_slopes():
+    def loss(problem):
+        return vce.simulate(problem, KEY, 300, 64).mse_average
+
+    # ξ = ε makes the covariance singular, where a Cholesky factor has no derivative.
+    problem = unit_problem(noise=vce.GaussianNoise(1, 1, 1), error=vce.HarmonicGain(2.0))
+    slopes = jax.grad(loss)(problem)
+    chex.assert_tree_all_finite(slopes)
+
+    def plain_loss(x):
+        changed = eqx.tree_at(lambda p: (p.error.c, p.step_size.D), problem, (x["c"], x["D"]))
+        return vce.simulate(changed, KEY, 300, 64, dtype="float64").mse_average
+
+    expected = differences(plain_loss, {"c": np.array(2.0), "D": np.array(1.0)})
+    assert {"c": slopes.error.c, "D": slopes.step_size.D} == pytest.approx(expected, rel=1e-3)
+    forward = jax.jacfwd(lambda c: loss(eqx.tree_at(lambda p: p.error.c, problem, c)))(2.0)
+    assert forward == pytest.approx(expected["c"], rel=1e-3)
+
+
+def scratch_bytes(transform, steps):
+    def loss(D):
+        problem = unit_problem(step_size=vce.StepSize(D, 0.6))
+        return vce.simulate(problem, KEY, steps, 512, save_at=[]).mse_average
+
+    return jax.jit(transform(loss)).lower(1.0).compile().memory_analysis().temp_size_in_bytes
+
+
+def test_memory_is_flat_in_the_horizon():
+    short, long = (scratch_bytes(lambda loss: loss, steps) for steps in (10**6, 10**8))
+    assert long < 1.1 * short
+
+
+def test_a_gradients_memory_grows_like_the_square_root_of_the_horizon():
+    short, long = (scratch_bytes(jax.grad, steps) for steps in (10**6, 10**8))
+    assert long < 10 * short
+
+
+def varied(x):
+    return unit_problem(
+        objective=vce.Quadratic([[x, 0], [0, 1]], [x, 0]),
+        noise=vce.GaussianNoise(x, 2, x - 1),
+        error=vce.PowerGain(x, x / 2),
+        step_size=vce.StepSize(x, x / 2),
+    )
+
+
+def test_a_new_value_is_not_traced_again():
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def mse(problem, key):
+        return vce.simulate(problem, key, 20, 8).mse_last
+
+    assert mse(varied(1), KEY) != mse(varied(1.5), jax.random.key(1))
+
+
+def test_a_plain_call_compiles_once_for_all_values(compilations):
+    first = vce.simulate(varied(1), KEY, 600, 11)
+    assert compilations
+    key = jax.random.key(1)
+    compilations.clear()
+    second = vce.simulate(varied(1.5), key, 900, 11, burn_in=0)
+    assert not compilations
+    assert first.mse_last != second.mse_last
+
+
+def test_vmap_over_a_hyperparameter():
+    def mse(c):
+        return vce.simulate(unit_problem(error=vce.HarmonicGain(c)), KEY, 100, 16).mse_average
+
+    assert_close(jax.vmap(mse)(jnp.array([0.75, 2.0])), np.array([mse(0.75), mse(2.0)]))
+
+
+def test_init_and_advance_are_pure():
+    @jax.jit
+    def in_two_parts(problem):
+        return vce.advance(vce.advance(vce.init(problem, KEY, 5, 3), 9).state, 30).average
+
+    assert_close(in_two_parts(varied(1)), vce.simulate(varied(1), KEY, 30, 5, 3).average)
+
+
+def test_strict_promotion_settings_are_accepted():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        strict = vce.simulate(varied(1), KEY, 30, 6)
+    assert_close(strict.last, vce.simulate(varied(1), KEY, 30, 6).last)
