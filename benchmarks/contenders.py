@@ -19,11 +19,12 @@ from .workloads import ALPHA, D, Workload
 Runner = Callable[[int], tuple[np.ndarray, np.ndarray]]
 
 
-def engine(workload: Workload) -> Runner:
+def engine(workload: Workload, **options: str) -> Runner:
     problem = workload.problem()
 
     def run(seed: int) -> tuple[np.ndarray, np.ndarray]:
-        result = vce.simulate(problem, jax.random.key(seed), workload.steps, workload.paths)
+        key = jax.random.key(seed)
+        result = vce.simulate(problem, key, workload.steps, workload.paths, **options)
         return np.asarray(result.last), np.asarray(result.average)
 
     return run

@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
 
 @pytest.fixture
 def x64():

@@ -15,7 +15,7 @@ from .support import KEY, assert_close, unit_problem
 def differences(function, point, h=1e-6):
     def slope(name):
         above, below = (function(point | {name: point[name] + step}) for step in (h, -h))
-        return (above - below) / (2 * h)
+        return float(above - below) / (2 * h)
 
     return {name: slope(name) for name in point}
 
@@ -43,8 +43,20 @@ def power(x):
 @pytest.mark.parametrize(
     ("build", "point"),
     [
-        (harmonic, dict(D=0.7, alpha=0.6, c=2.0, H=1.0, S=1.0, C0=0.0, minimizer=0.3, theta1=1.0)),
-        (power, dict(a=0.8, rho=0.7, df=5.0, centre=0.4)),
+        (
+            harmonic,
+            {
+                "D": 0.7,
+                "alpha": 0.6,
+                "c": 2.0,
+                "H": 1.0,
+                "S": 1.0,
+                "C0": 0.0,
+                "minimizer": 0.3,
+                "theta1": 1.0,
+            },
+        ),
+        (power, {"a": 0.8, "rho": 0.7, "df": 5.0, "centre": 0.4}),
     ],
     ids=["harmonic", "power"],
 )
@@ -53,7 +65,8 @@ def test_gradients_match_finite_differences(x64, build, point):
         run = vce.simulate(build(x), KEY, 601, 21, burn_in=10, tile=16)
         return run.mse_last + run.mse_average + run.scaled_cov.sum() / 100 + run.average[3, 0] / 10
 
-    gradient, expected = jax.grad(loss)(point), differences(jax.jit(loss), point)
+    gradient = jax.tree.map(float, jax.grad(loss)(point))
+    expected = differences(jax.jit(loss), point)
     assert gradient == pytest.approx(expected, rel=1e-4, abs=1e-8)
 
 

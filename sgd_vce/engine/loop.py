@@ -144,7 +144,7 @@ def _leg(dynamics: Dynamics, course: Course, tile: Tile, reversible: bool) -> Ti
         lambda: jax.tree.map(lambda rows: jnp.zeros_like(rows[0]), tile.log),
     )
     log = jax.tree.map(lambda rows, new: rows.at[tile.saved].set(new), tile.log, row)
-    return Tile(paths, tile.count, stop, tile.saved + (stop == next_save), log)
+    return Tile(paths, tile.count, stop, tile.saved + (stop == next_save).astype(jnp.int32), log)
 
 
 def _block(

@@ -1,0 +1,33 @@
+"""The default `simulate` call beside its peers."""
+
+import numpy as np
+
+from .contenders import CONTENDERS
+from .timing import Timing, interleaved, print_header, print_row
+from .workloads import Workload
+
+_Z_LIMIT = 4.5
+
+
+def report(workloads: dict[str, Workload], rounds: int) -> None:
+    print_header("", "", "M path-steps/s", "sgd_vce is faster by", "compile, s", "peak, MB", "z")
+    for name, workload in workloads.items():
+        entries = {peer: (contender, workload) for peer, contender in CONTENDERS.items()}
+        timings = interleaved(entries, rounds)
+        ours = timings["sgd_vce"]
+        for peer, timing in timings.items():
+            z = disagreement(timing, ours)
+            ratio, gap = (
+                ("", "") if timing is ours else (f"{ours.rate / timing.rate:.1f}", f"{z:.1f}")
+            )
+            rate, memory = f"{timing.rate / 1e6:.1f}", f"{timing.peak_bytes / 1e6:.0f}"
+            print_row([name, peer, rate, ratio, f"{timing.compile_seconds:.1f}", memory, gap])
+            if not z < _Z_LIMIT:
+                raise SystemExit(f"{peer} and sgd_vce disagree on {name}: z = {z:.1f}")
+
+
+def disagreement(one: Timing, other: Timing) -> float:
+    """The larger z-score of the differences in the two mean squared errors."""
+    a, b = one.squared_errors, other.squared_errors
+    se = np.sqrt(a.var(1) / a.shape[1] + b.var(1) / b.shape[1])
+    return np.max(abs(a.mean(1) - b.mean(1)) / se)
