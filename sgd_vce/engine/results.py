@@ -78,7 +78,7 @@ class Run(eqx.Module):
 
 
 def summarise(state: State, save_at: np.ndarray, log: Log) -> Run:
-    xp, paths, minimizer = namespace((state, log)), state.paths, state.dynamics.minimizer
+    xp, paths, minimizer = namespace((state, log)), state.paths, state.dynamics.minimizer[None]
     averaged = float(state.t - state.burn_in) if state.t > state.burn_in else np.nan
     return Run(
         last=minimizer + paths.iterate.deviation.value.T,

@@ -125,7 +125,7 @@ def _judge(objective: AbstractObjective, theta: Array) -> _Finding:
     reach = scale * jnp.clip(rounding, _TOLERANCE, 100 * _TOLERANCE)
 
     def slopes(side: int) -> Array:
-        probes = theta + side * reach[:, None] * axes.T
+        probes = theta[None] + side * reach[:, None] * axes.T
         return side * (jax.vmap(objective.grad)(probes) * axes.T).sum(axis=1)
 
     # F must rise both ways along each principal axis. A zero gradient would not do: it also
