@@ -93,6 +93,6 @@ def test_standard_errors_match_the_spread_over_keys():
         run = vce.simulate(problem, key, 5, 256)
         return [(getattr(run, name), getattr(run, f"{name}_se")) for name in RESULTS]
 
-    for values, errors in jax.vmap(estimates)(jax.random.split(KEY, repeats)):
-        gaps = np.array((values - values.mean(0)) ** 2 - errors**2)
+    for values, errors in jax.device_get(jax.vmap(estimates)(jax.random.split(KEY, repeats))):
+        gaps = (values - values.mean(0)) ** 2 - errors**2
         assert_within_error(gaps.mean(0), stats.sem(gaps), 0)
