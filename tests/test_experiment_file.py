@@ -72,7 +72,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, old, new):
         ("D = 1.0", "D = 1.0\nburn_in = 5", "step_size.burn_in is not a known key; move it above"),
         ("D = 1.0", "D = 1.0\nd = 2", "step_size.D is given twice"),
         ("D = 1.0", "D = nan", "step_size.D is nan; replace NaN"),
-        ("D = 1.0", 'D = "1"', "step_size.D is '1'; give a number"),
+        ("D = 1.0", 'D = "1"', "step_size.D is '1'; give a number, without quotes"),
         ("0.6", ".6", "'alpha = .6' is not valid TOML"),
         (
             "[1.0, 1.0]",

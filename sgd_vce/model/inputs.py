@@ -68,8 +68,11 @@ def numbers(name: str, value: Any, *ranks: int) -> Array:
         try:
             array = np.asarray(value).astype(np.float64, casting="same_kind")
         except (TypeError, ValueError):
-            rows = ", with rows of equal length" if 2 in ranks else ""
-            raise ValueError(f"{name} is {brief(value)}; give {expected}{rows}") from None
+            if any(isinstance(leaf, str) for leaf in jax.tree.leaves(value)):
+                expected += ", without quotes"
+            elif 2 in ranks:
+                expected += ", with rows of equal length"
+            raise ValueError(f"{name} is {brief(value)}; give {expected}") from None
         if not np.isfinite(array).all():
             raise ValueError(f"{name} is {brief(array)}; replace NaN and inf with finite numbers")
     if array.ndim not in ranks or array.size == 0:
