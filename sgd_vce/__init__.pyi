@@ -31,5 +31,12 @@ from .model.problem import Problem as Problem
 from .model.problem import StepSize as StepSize
 from .model.starts import GaussianStart as GaussianStart
 from .model.starts import SampledStart as SampledStart
-from .theory.limits import HypothesisError as HypothesisError
+from .theory.hypotheses import HypothesisError as HypothesisError
+from .theory.kernels import WeightSummary as WeightSummary
+from .theory.kernels import column_sums as column_sums
+from .theory.kernels import limit_kernel as limit_kernel
+from .theory.kernels import weight_summary as weight_summary
+from .theory.kernels import weights as weights
 from .theory.limits import limit_covariance as limit_covariance
+from .theory.moments import ExactMoments as ExactMoments
+from .theory.moments import exact_moments as exact_moments

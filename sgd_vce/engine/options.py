@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import jax
 import numpy as np
-import psutil
 
 from ..model import inputs
 from ..model.arrays import default_dtype, under_transformation
 
-MAX_STEPS = 2**31
 MAX_PATHS = 2**31 - 1
 MAX_THREADS = 2**16
 
@@ -44,15 +41,3 @@ def save_times(save_at: Any, start: int, steps: int) -> np.ndarray:
         listed = listed if np.iterable(listed) and not isinstance(listed, str) else [listed]
         times = [inputs.whole_number("a time in save_at", t, start, steps) for t in listed]
     return np.unique(np.array([*times, steps], np.uint32))
-
-
-def check_memory(needed: int, cause: str, remedy: str) -> None:
-    """Refuse a run that would not fit on the host, or on the device if it is traced."""
-    available = psutil.virtual_memory().available
-    if under_transformation() and (device := jax.local_devices()[0].memory_stats()):
-        available = device.get("bytes_limit", available)
-    if needed > available:
-        raise ValueError(
-            f"{cause}, which needs about {needed / 1e9:.3g} GB of memory, and "
-            f"{available / 1e9:.3g} GB is free; {remedy}"
-        )

@@ -53,9 +53,9 @@ class Plan:
             log = blank_log.eval_shape(state.dynamics, self.course, state.paths)
         if grown is not state.paths:
             cause = f"steps is {steps} and each of {paths} paths stores its noise"
-            options.check_memory(4 * size_in_bytes(grown), cause, "use fewer steps or paths")
+            inputs.check_memory(4 * size_in_bytes(grown), cause, "use fewer steps or paths")
         cause = f"save_at has {len(self.save_at)} times"
-        options.check_memory(8 * self.threads * size_in_bytes(log), cause, "use fewer")
+        inputs.check_memory(8 * self.threads * size_in_bytes(log), cause, "use fewer")
 
         tile = choose_tile(grown, 1 if self.traced else self.threads) if tile is None else tile
         self.tile = min(inputs.whole_number("tile", tile, 1, options.MAX_PATHS), paths)

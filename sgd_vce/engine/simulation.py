@@ -54,7 +54,7 @@ def simulate(
         progress: called with (path-steps done, path-steps in all), first when compiling ends.
             A traced call ignores it.
     """
-    steps = inputs.whole_number("steps", steps, 1, options.MAX_STEPS)
+    steps = inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
     dynamics, shapes = _outline(problem, key, paths, dtype, accumulator)
     outline = State(dynamics, shapes, 1, burn_in)
@@ -72,7 +72,7 @@ def init(
     accumulator: Accumulator | None = None,
 ) -> State:
     """The paths at t = 1. The arguments are those of `simulate`."""
-    burn_in = inputs.whole_number("burn_in", burn_in, 0, options.MAX_STEPS - 1)
+    burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
     dynamics, shapes = _outline(problem, key, paths, dtype, accumulator)
     return _start(problem, State(dynamics, shapes, 1, burn_in))
 
@@ -93,7 +93,7 @@ def advance(
     The paths are those of one straight run. The history starts at `state.t`.
     """
     options.checked_dtype(state.dynamics.dtype)
-    steps = inputs.whole_number("steps", steps, state.t, options.MAX_STEPS)
+    steps = inputs.whole_number("steps", steps, state.t, inputs.MAX_STEPS)
     return Plan(state, steps, save_at, statistic, trajectories, tile, threads).run(state, progress)
 
 
@@ -111,7 +111,7 @@ def _outline(
     dynamics = cast(Dynamics(problem, np.zeros(p), noise, key_words(key), accumulator, q), dtype)
     with precision(dtype):
         shapes = start_paths.eval_shape(dynamics, paths, True)
-    options.check_memory(4 * size_in_bytes(shapes), f"paths is {paths}", "use fewer paths")
+    inputs.check_memory(4 * size_in_bytes(shapes), f"paths is {paths}", "use fewer paths")
     return dynamics, shapes
 
 

@@ -30,6 +30,10 @@ class GainProcess(ErrorProcess):
     def z0(self) -> Array | None:
         return None
 
+    def power_law(self) -> tuple[Array, Array] | None:
+        """(a, ρ) if γ_t = a · t^−ρ for all t > 1, and m_t = 1."""
+        return None
+
     def init(self, eps: Array, theta: Array, key: Array) -> Sum:
         return Sum.of(eps if self.z0 is None else eps + self.z0)
 
@@ -49,6 +53,9 @@ class RunningMean(GainProcess):
     def gain_at(self, t: Array) -> Array:
         return 1 / t
 
+    def power_law(self) -> tuple[Array, Array]:
+        return 1.0, 1.0
+
     def weight_limits(self, alpha: Array) -> WeightLimits:
         return WeightLimits(square=2.0, mean=1.0)
 
@@ -66,6 +73,9 @@ class HarmonicGain(GainProcess):
     def gain_at(self, t: Array) -> Array:
         return self.c / t
 
+    def power_law(self) -> tuple[Array, Array]:
+        return self.c, 1.0
+
     def weight_limits(self, alpha: Array) -> WeightLimits:
         admissible = self.c > 0.5
         square = 2 * self.c / jnp.where(admissible, 2 * self.c - 1, 1)
@@ -80,6 +90,9 @@ class PowerGain(GainProcess):
 
     def gain_at(self, t: Array) -> Array:
         return jnp.where(t == 1, 1, self.a * t**-self.rho)
+
+    def power_law(self) -> tuple[Array, Array]:
+        return self.a, self.rho
 
     def weight_limits(self, alpha: Array) -> WeightLimits:
         # The slack keeps a point on the line from passing because 2α − 1 rounds down.

@@ -8,11 +8,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 
-from .arrays import Array, is_traced
+from .arrays import Array, is_traced, under_transformation
 
 # Relative slack for a matrix that was computed in float32, or typed to seven digits.
 ROUNDING = 1e-6
+MAX_STEPS = 2**31
 _RANK_NAMES = ("a number", "a vector", "a matrix")
 
 
@@ -137,3 +139,15 @@ def check_output(name: str, output: Any, *shapes: tuple[int, ...]) -> None:
     if output.shape not in shapes:
         expected = " or ".join(map(str, dict.fromkeys(shapes)))
         raise ValueError(f"{name} returns shape {output.shape}; make it return shape {expected}")
+
+
+def check_memory(needed: int, cause: str, remedy: str) -> None:
+    """Refuse work that would not fit on the host, or on the device if it is traced."""
+    available = psutil.virtual_memory().available
+    if under_transformation() and (device := jax.local_devices()[0].memory_stats()):
+        available = device.get("bytes_limit", available)
+    if needed > available:
+        raise ValueError(
+            f"{cause}, which needs about {needed / 1e9:.3g} GB of memory, and "
+            f"{available / 1e9:.3g} GB is free; {remedy}"
+        )

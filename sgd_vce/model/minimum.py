@@ -19,6 +19,10 @@ _MAX_HALVINGS = 60
 _TOLERANCE = 1e-4  # how far a minimizer may be from the true one, relative to 1 + |θ*|
 
 
+class NoMinimizerError(ValueError):
+    """Newton's method found no minimizer."""
+
+
 class _Finding(NamedTuple):
     theta: Array
     gradient: Array
@@ -33,7 +37,7 @@ def minimizer(problem: Problem, dtype: np.dtype | None = None) -> Array:
     if isinstance(objective, CentredObjective):
         return namespace(objective).broadcast_to(objective.minimizer, p)
     with precision(dtype):
-        found = _find(objective, cast(_first_guess(problem), dtype), p)
+        found = _find(objective, cast(first_guess(problem), dtype), p)
     if is_traced(found):
         return jnp.where(found.is_minimum & found.gradient_matches, found.theta, jnp.nan)
     found = jax.device_get(found)
@@ -44,7 +48,7 @@ def minimizer(problem: Problem, dtype: np.dtype | None = None) -> Array:
     where = f"{brief(found.theta)}, where the gradient is {brief(found.gradient)}"
     if objective.minimizer is not None:
         raise ValueError(f"objective.minimizer is {where}; correct it or leave it out")
-    raise ValueError(
+    raise NoMinimizerError(
         f"objective has no minimizer that Newton's method can find: it stopped at {where}; "
         "give minimizer, or start theta1 nearer to it"
     )
@@ -62,7 +66,7 @@ def _hessian(objective: AbstractObjective, theta: Array) -> Array:
     return jax.hessian(objective.__call__)(theta)
 
 
-def _first_guess(problem: Problem) -> Array:
+def first_guess(problem: Problem) -> Array:
     start = problem.theta1
     if isinstance(start, GaussianStart):
         return start.mean

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,6 +12,14 @@ import numpy as np
 from . import inputs
 from .arrays import Array, is_traced, matvec
 from .inputs import Component, Size, sizes_of
+
+
+class Curvature(NamedTuple):
+    """Everywhere μI ⪯ ∇²F ⪯ LI, and ∇²F is Lipschitz in the operator norm."""
+
+    mu: Array
+    L: Array
+    lipschitz: Array
 
 
 class AbstractObjective(Component):
@@ -30,6 +38,10 @@ class AbstractObjective(Component):
     def grad_near(self, minimizer: Array, deviation: Array) -> Array:
         """∇F(θ* + e)."""
         return self.grad(minimizer + deviation)
+
+    def curvature(self) -> Curvature | None:
+        """None where there is no closed form."""
+        return None
 
     def sizes(self) -> list[Size]:
         return sizes_of("objective.minimizer", self.minimizer, "p")
@@ -62,6 +74,9 @@ class Quadratic(CentredObjective):
     def grad_near(self, minimizer: Array, deviation: Array) -> Array:
         return matvec(self.H, deviation)
 
+    def curvature(self) -> Curvature:
+        return Curvature(*_extreme_eigenvalues(self.H), 0.0)
+
 
 class LogCosh(CentredObjective):
     """F(θ) = eᵀHe / 2 + weight · Σ log cosh e_i with e = θ − minimizer."""
@@ -79,6 +94,10 @@ class LogCosh(CentredObjective):
 
     def grad_near(self, minimizer: Array, deviation: Array) -> Array:
         return matvec(self.H, deviation) + self.weight * jnp.tanh(deviation)
+
+    def curvature(self) -> Curvature:
+        least, most = _extreme_eigenvalues(self.H)
+        return Curvature(least, most + self.weight, self.weight * 4 / 27**0.5)
 
 
 class RidgeLogistic(AbstractObjective):
@@ -114,6 +133,12 @@ class RidgeLogistic(AbstractObjective):
         residuals = jax.nn.sigmoid(matvec(self.X, theta)) - (self.y > 0)
         return matvec(self.X.T, residuals) / len(self.y) + self.ridge * theta
 
+    def curvature(self) -> Curvature:
+        # The sigmoid's slope is at most 1/4, and its second derivative at most 1/√108.
+        _, most = _extreme_eigenvalues(self.X.T @ self.X / len(self.X))
+        cubes = (self.X**2).sum(axis=1) ** 1.5
+        return Curvature(self.ridge, self.ridge + most / 4, cubes.mean() / 108**0.5)
+
     def sizes(self) -> list[Size]:
         return sizes_of("objective.X", self.X, "np") + super().sizes()
 
@@ -143,3 +168,8 @@ class Objective(AbstractObjective):
         gradient = jnp.atleast_1d(jnp.asarray(self.gradient(theta), theta.dtype))
         inputs.check_output("objective.gradient", gradient, theta.shape)
         return gradient
+
+
+def _extreme_eigenvalues(matrix: Array) -> tuple[Array, Array]:
+    eigenvalues = jnp.linalg.eigvalsh(jnp.atleast_2d(matrix))
+    return eigenvalues[0], eigenvalues[-1]

@@ -7,17 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..model import inputs
-from ..model.arrays import Array, as_matrix, cast, default_dtype, is_traced, precision
+from ..model.arrays import Array, as_matrix, cast
 from ..model.covariance import covariance
 from ..model.errors import Hypothesis
 from ..model.minimum import hessian
 from ..model.problem import Problem
+from .float64 import FLOAT64, in_float64
+from .hypotheses import HypothesisError, conclude, step_size_hypothesis
 
 
-class HypothesisError(ValueError):
-    """A theorem's conclusion was asked for where the theorem does not give it."""
-
-
+@in_float64
 def limit_covariance(problem: Problem, Gamma: Any = None, K: Any = None) -> Array:
     """H⁻¹ Σ_eff H⁻ᵀ with Σ_eff = S + Γ + C0 Kᵀ + K C0ᵀ: the limit of T · Cov(θ̄_T), no burn-in.
 
@@ -26,31 +25,19 @@ def limit_covariance(problem: Problem, Gamma: Any = None, K: Any = None) -> Arra
     """
     if problem.noise.S is None:
         raise HypothesisError("Theorem 2 needs the sampler's covariance; give it S, Q and C0")
-    dtype, (p, q) = default_dtype(), problem.dimensions
-    with precision(dtype):
-        H = hessian(problem)
-        problem = cast(problem, dtype)
-        Gamma, K, weight_hypotheses = _weight_limits(problem, Gamma, K)
-        cross = as_matrix(problem.noise.C0, p, q) @ K.T
-        effective = as_matrix(problem.noise.S, p, p) + Gamma + cross + cross.T
-        limit = jnp.linalg.solve(H, jnp.linalg.solve(H, effective).T)
-        alpha = problem.step_size.alpha
-        return _conclude(
-            (limit + limit.T) / 2,
-            Hypothesis("1/2 < alpha < 1", (alpha > 0.5) & (alpha < 1)),
-            Hypothesis("a positive definite Hessian at the minimizer", _is_definite(H)),
-            *weight_hypotheses,
-            Hypothesis("a remainder that vanishes fast enough", _remainder_vanishes(problem)),
-        )
-
-
-def _conclude(conclusion: Array, *hypotheses: Hypothesis) -> Array:
-    holds = jnp.array([hypothesis.holds for hypothesis in hypotheses])
-    if is_traced((holds, conclusion)):
-        return conclusion * jnp.where(holds.all(), 1, jnp.nan)  # The derivative is NaN too.
-    if failed := [hypothesis.statement for hypothesis in hypotheses if not hypothesis.holds]:
-        raise HypothesisError(f"Theorem 2 does not apply: it needs {' and '.join(failed)}")
-    return conclusion
+    H, (p, q), problem = hessian(problem), problem.dimensions, cast(problem, FLOAT64)
+    Gamma, K, weight_hypotheses = _weight_limits(problem, Gamma, K)
+    cross = as_matrix(problem.noise.C0, p, q) @ K.T
+    effective = as_matrix(problem.noise.S, p, p) + Gamma + cross + cross.T
+    limit = jnp.linalg.solve(H, jnp.linalg.solve(H, effective).T)
+    return conclude(
+        "Theorem 2",
+        (limit + limit.T) / 2,
+        step_size_hypothesis(problem),
+        Hypothesis("a positive definite Hessian at the minimizer", _is_definite(H)),
+        *weight_hypotheses,
+        Hypothesis("a remainder that vanishes fast enough", remainder_vanishes(problem)),
+    )
 
 
 def _weight_limits(problem: Problem, Gamma: Any, K: Any) -> tuple[Array, Array, tuple]:
@@ -85,11 +72,11 @@ def _is_definite(H: Array) -> Array:
     return smallest > len(H) * jnp.finfo(H.dtype).eps
 
 
-def _remainder_vanishes(problem: Problem) -> Array:
+def remainder_vanishes(problem: Problem) -> Array:
     """A numerical test of the rates that δ_t needs, from an early and a late stretch of time."""
     if problem.error.remainder is None:
         return True
-    starts = np.array([2**10, 2**23], default_dtype())
+    starts = np.array([2**10, 2**23], FLOAT64)
     times = starts[:, None] + np.arange(1024, dtype=starts.dtype)
     remainder_at = jax.vmap(jax.vmap(lambda t: problem.error.remainder_at(t, problem.p)))
     delta = remainder_at(times).reshape(*times.shape, -1)

@@ -1,0 +1,112 @@
+"""Compute in float64 even when x64 is off, and round only the result.
+
+A million float32 steps lose the answer, and compensating them would not mend its gradient.
+Switching x64 on locally is not enough either: `grad` and `vmap` rewrite the code after the switch
+has gone back, and truncate it. So traced code is sealed in a primitive, whose every rule switches
+x64 on again.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any, ParamSpec
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from ..model.arrays import Array, Tree, default_dtype, is_traced, precision, under_transformation
+
+FLOAT64 = np.dtype(np.float64)
+Arguments = ParamSpec("Arguments")
+
+_seal = Primitive("in_float64")
+_seal.multiple_results = True
+
+
+def in_float64(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
+    @wraps(function)
+    def wrapped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Tree:
+        dtype = default_dtype()
+
+        @precision(FLOAT64)
+        def rounded() -> Tree:
+            result = function(*arguments, **options)
+            return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, result)
+
+        if dtype == FLOAT64 or not under_transformation():
+            return rounded()
+        # Tracing finds every traced input, also one that a user's function closes over.
+        program, shapes = jax.make_jaxpr(rounded, return_shape=True)()
+        traced = [i for i, const in enumerate(program.consts) if is_traced(const)]
+        inner = _varying(partial(_evaluate, program.jaxpr), program.consts, traced)
+        outputs = _seal.bind(*(program.consts[i] for i in traced), inner=inner)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return wrapped
+
+
+def _evaluate(jaxpr: Jaxpr, *consts: Array) -> list[Array]:
+    return jax.core.eval_jaxpr(jaxpr, consts)
+
+
+def _varying(function: Callable, values: Sequence, positions: list[int]) -> Callable:
+    """`function` of the arguments at `positions`, with the others fixed at their `values`."""
+    fixed = {i: None if i in positions else value for i, value in enumerate(values)}
+    return lambda *moved: function(*(fixed | dict(zip(positions, moved, strict=True))).values())
+
+
+@_seal.def_impl
+def _run(*values: Array, inner: Callable) -> list[Array]:
+    with precision(FLOAT64):
+        return inner(*values)
+
+
+@_seal.def_abstract_eval
+def _shapes(*values: Any, inner: Callable) -> list:
+    with precision(FLOAT64):
+        return jax.make_jaxpr(inner)(*values).out_avals
+
+
+def _lower(context: Any, *values: Any, inner: Callable) -> Any:
+    with precision(FLOAT64):
+        return mlir.lower_fun(inner)(context, *values)
+
+
+def _batch(values: Sequence, axes: Sequence, inner: Callable) -> tuple[list, list]:
+    outputs = _seal.bind(*values, inner=jax.vmap(inner, tuple(axes)))
+    return outputs, [0] * len(outputs)
+
+
+def _jvp(values: Sequence, tangents: Sequence, inner: Callable) -> tuple[list, list]:
+    outputs, count = _seal.bind(*values, inner=inner), len(values)
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    floating = [i for i, output in enumerate(outputs) if eqx.is_inexact_array(output)]
+
+    def push(*both: Array) -> list[Array]:
+        point = tuple(both[i] for i in moving)
+        _, slopes = jax.jvp(_varying(inner, both[:count], moving), point, both[count:])
+        return [slopes[i] for i in floating]
+
+    pushed = iter(_seal.bind(*values, *(tangents[i] for i in moving), inner=push))
+    zeros = (ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs)
+    return outputs, [next(pushed) if i in floating else zero for i, zero in enumerate(zeros)]
+
+
+def _transpose(cotangents: Sequence, *values: Any, inner: Callable) -> list:
+    linear, count = [i for i, x in enumerate(values) if ad.is_undefined_primal(x)], len(values)
+    filled = [ad.zeros_like_aval(x.aval) if i in linear else x for i, x in enumerate(values)]
+
+    def pull(*both: Array) -> list[Array]:
+        _, pullback = jax.vjp(_varying(inner, both[:count], linear), *(both[i] for i in linear))
+        return list(pullback(list(both[count:])))
+
+    pulled = iter(_seal.bind(*filled, *map(ad.instantiate_zeros, cotangents), inner=pull))
+    return [next(pulled) if i in linear else None for i in range(count)]
+
+
+mlir.register_lowering(_seal, _lower)
+batching.primitive_batchers[_seal] = _batch
+ad.primitive_jvps[_seal] = _jvp
+ad.primitive_transposes[_seal] = _transpose

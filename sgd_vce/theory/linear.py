@@ -1,0 +1,106 @@
+"""The parts of a problem that second moments depend on, as plain float64 matrices."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..model.arrays import Array, as_matrix, cast
+from ..model.errors import ErrorProcess, NoError, Weights
+from ..model.gains import GainProcess
+from ..model.minimum import minimizer
+from ..model.problem import Problem
+from ..model.starts import GaussianStart, RandomStart
+from .float64 import FLOAT64
+from .hypotheses import HypothesisError
+
+
+class _ZeroGain(GainProcess):
+    def gain_at(self, t: Array) -> Array:
+        return jnp.zeros_like(t)
+
+    def power_law(self) -> tuple[Array, Array]:
+        return 0.0, 1.0
+
+
+def is_linear(error: ErrorProcess) -> bool:
+    return isinstance(error, GainProcess | Weights | NoError)
+
+
+def linear_error(error: ErrorProcess) -> GainProcess | Weights:
+    """The error as b_t = Σ_s W_{t,s} ε_s + δ_t, with weights that the theory can read."""
+    if isinstance(error, NoError):
+        error = _ZeroGain(remainder=error.remainder)
+    if not isinstance(error, GainProcess | Weights):
+        raise HypothesisError(
+            f"the weights of {type(error).__name__} are not known; "
+            "write it as a GainProcess or as Weights"
+        )
+    return cast(error, FLOAT64)
+
+
+def weights_between(error: Weights, t: Array, s: Array, last: Array) -> Array:
+    """W(t, s) along a vector of t or of s. It is 0, and W is not asked, unless s ≤ t ≤ last."""
+    t, s = jnp.broadcast_arrays(t, s)
+    valid_t = jnp.minimum(t, last)
+    values = jax.vmap(error.weight)(valid_t, jnp.minimum(s, valid_t))
+    return jnp.where(jnp.expand_dims((s <= t) & (t <= last), range(1, values.ndim)), values, 0)
+
+
+class Innovations(NamedTuple):
+    """The error, with its loading M, and the covariances that drive it."""
+
+    error: GainProcess | Weights
+    M: Array
+    S: Array
+    Q: Array
+    C0: Array
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Innovations":
+        if problem.noise.S is None:
+            raise HypothesisError("the theory needs the sampler's covariance; give it S, Q and C0")
+        error, noise = linear_error(problem.error), cast(problem.noise, FLOAT64)
+        p, q = problem.dimensions
+        columns = q
+        if isinstance(error, Weights):
+            weight = jax.eval_shape(lambda: error.weight(jnp.ones(()), jnp.ones(())))
+            columns = weight.shape[0] if weight.ndim else q
+        M = as_matrix(error.loading, p, columns)
+        if isinstance(problem.error, NoError):
+            M = np.zeros((p, q))
+        elif M.shape != (p, columns) or (p != columns and error.loading.ndim == 0):
+            raise ValueError(
+                f"error gives a signal of {columns} entries, but θ has {p}; "
+                f"give error.loading as a {p}×{columns} matrix"
+            )
+        return cls(
+            error, M, as_matrix(noise.S, p, p), as_matrix(noise.Q, q, q), as_matrix(noise.C0, p, q)
+        )
+
+    def loaded(self, weights: Array) -> Array:
+        """M · weights as p×q matrices, from a vector of numbers or of matrices."""
+        return jnp.einsum("pq,n->npq" if weights.ndim == 1 else "pr,nrq->npq", self.M, weights)
+
+    def initial_error(self) -> Array:
+        """M z_0."""
+        z0 = self.error.z0 if isinstance(self.error, GainProcess) else None
+        return self.M @ jnp.broadcast_to(0.0 if z0 is None else z0, self.M.shape[1])
+
+
+def start_moments(problem: Problem) -> tuple[Array, Array]:
+    """The mean and the covariance of θ_1 − θ*."""
+    start, p = cast(problem.theta1, FLOAT64), problem.p
+    if isinstance(start, GaussianStart):
+        return start.mean - minimizer(problem), as_matrix(start.cov, p, p)
+    if isinstance(start, RandomStart):
+        raise HypothesisError(
+            "the moments of a sampled theta1 are not known; state them as a GaussianStart"
+        )
+    return start - minimizer(problem), np.zeros((p, p))
+
+
+def root(x: Array) -> Array:
+    """A square root whose derivative at 0 is 0."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))

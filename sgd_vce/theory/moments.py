@@ -1,0 +1,162 @@
+"""Exact moments at a finite horizon. For a quadratic F, the iterates are linear in the noise."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..model import inputs
+from ..model.arrays import Array, cast, matvec
+from ..model.errors import Weights
+from ..model.gains import GainProcess
+from ..model.minimum import hessian
+from ..model.noise import IndependentNoise
+from ..model.objectives import Quadratic
+from ..model.problem import Problem, StepSize
+from .float64 import FLOAT64, in_float64
+from .linear import Innovations, start_moments, weights_between
+from .recursion import Legs, recur, whole_times
+
+_COLUMNS_AT_ONCE = 64
+
+
+class ExactMoments(eqx.Module):
+    """The quantities that `simulate` estimates under the same names.
+
+    `linearised` marks an approximation: the objective was replaced by its quadratic at θ*, or a
+    sampler by independent noise of its stated covariance.
+    """
+
+    mse_last: Array
+    mse_average: Array
+    bias_average: Array
+    scaled_cov: Array
+    linearised: bool = eqx.field(static=True)
+
+
+class _System(NamedTuple):
+    H: Array
+    step_size: StepSize
+    innovations: Innovations
+    start_mean: Array
+    start_cov: Array
+    burn_in: Array
+
+
+class _Moments(NamedTuple):
+    """Means and covariances of e = θ_t − θ* and of s, the sum of e after the burn-in."""
+
+    e: Array
+    s: Array
+    ee: Array
+    ss: Array
+
+
+@in_float64
+def exact_moments(problem: Problem, steps: Any, burn_in: int = 0) -> ExactMoments:
+    """The moments at one horizon, or along a leading axis at many, in one pass.
+
+    Among many horizons, those within the burn-in have NaN for the average.
+    """
+    times = whole_times("steps", steps)
+    burn_in = inputs.whole_number("burn_in", burn_in, 0, int(times.max()) - 1)
+    innovations, quadratic = Innovations.of(problem), type(problem.objective) is Quadratic
+    H = problem.objective.H if isinstance(problem.objective, Quadratic) else hessian(problem)
+    system = _System(H, problem.step_size, innovations, *start_moments(problem), float(burn_in))
+    system = cast(system, FLOAT64)
+    if isinstance(innovations.error, Weights):
+        rows = _backward(system, times.ravel() * 1.0, int(times.max()))
+    else:
+        rows = _forward(system, Legs.to(times.ravel()))
+    results = _results(rows, times.ravel() - float(burn_in))
+    return ExactMoments(
+        *(x.reshape(times.shape + x.shape[1:]) for x in results),
+        linearised=not (quadratic and isinstance(problem.noise, IndependentNoise)),
+    )
+
+
+@jax.jit
+def _results(rows: _Moments, counts: Array) -> tuple[Array, ...]:
+    def results(moments: _Moments, count: Array) -> tuple[Array, ...]:
+        n = jnp.maximum(count, 1)
+        bias, scaled_cov = moments.s / n, (moments.ss + moments.ss.T) / (2 * n)
+        averages = bias @ bias + scaled_cov.trace() / n, bias, scaled_cov
+        mse_last = moments.e @ moments.e + moments.ee.trace()
+        return mse_last, *(jnp.where(count > 0, x, jnp.nan) for x in averages)
+
+    return jax.vmap(results)(rows, counts)
+
+
+@jax.jit
+def _forward(system: _System, legs: Legs) -> _Moments:
+    """A gain, in O(T): carry the moments of (e, y, s), where y = M z has the covariance v·MQMᵀ."""
+    error, M, S, Q, C0 = system.innovations
+    assert isinstance(error, GainProcess)
+    Q, C0, p = M @ Q @ M.T, C0 @ M.T, len(M)
+
+    def schedule(t: Array) -> tuple[Array, ...]:
+        """What takes time t − 1 to t. At t = 1, θ does not move."""
+        before = jnp.maximum(t - 1, 1)
+        eta = jnp.where(t > 1, system.step_size(before), 0)
+        pull, drift = eta * error.scale_at(before), eta * error.remainder_at(before, p)
+        return eta, pull, drift, error.gain_at(t), 1.0 * (t > system.burn_in)
+
+    def step(state: tuple, scheduled: tuple[Array, ...]) -> tuple:
+        (e, s, ee, ss), (y, v, ey, es, ys), (eta, pull, drift, gain, counted) = *state, scheduled
+
+        def contracted(x: Array) -> Array:
+            return x - eta * jax.vmap(matvec, (None, 1), 1)(system.H, x)
+
+        e = e - eta * matvec(system.H, e) - pull * y - drift
+        ey, es = contracted(ey), contracted(es) - pull * ys
+        ee = contracted(contracted(ee).T) - pull * (ey + ey.T) + eta**2 * S + pull**2 * v * Q
+        # ε_t reaches y in the very step in which ξ_t reaches e.
+        ey = (1 - gain) * (ey - pull * v * Q) - eta * gain * C0
+        y, v = (1 - gain) * y, (1 - gain) ** 2 * v + gain**2
+        s, ss = s + counted * e, ss + counted * (es + es.T + ee)
+        es, ys = es + counted * ee, (1 - gain) * ys + counted * ey.T
+        return _Moments(e, s, ee, ss), (y, v, ey, es, ys)
+
+    zero = jnp.zeros((p, p))
+    start = _Moments(system.start_mean, zero[0], system.start_cov, zero)
+    hidden = system.innovations.initial_error(), zero[0, 0], zero, zero, zero
+    return recur(schedule, step, (start, hidden), legs)[0]
+
+
+@partial(jax.jit, static_argnames="longest")
+def _backward(system: _System, horizons: Array, longest: int) -> _Moments:
+    """General weights, in O(T²): find the coefficient of each ξ_s and ε_s in (e_T, s_T)."""
+    error, M, S, Q, C0 = system.innovations
+    assert isinstance(error, Weights)
+    times, p = jnp.arange(1.0, longest + 1), len(M)
+    joint = jnp.block([[S, C0], [C0.T, Q]])
+
+    def at_horizon(T: Array) -> _Moments:
+        def back(later: Array, t: Array) -> tuple[Array, Array]:
+            """From the coefficient of e_{t+1} to those of e_t and of ξ_{t+1} + b_t."""
+            drive = -system.step_size(t) * later
+            direct = jnp.stack([t == T, (t > system.burn_in) & (t <= T)])
+            through = later + jax.vmap(matvec, (None, 0))(system.H, drive)
+            return through + jnp.kron(direct[:, None], jnp.eye(p)), drive
+
+        of_start, of_b = lax.scan(back, jnp.zeros((2 * p, p)), times, reverse=True)
+
+        @jax.checkpoint
+        def of_eps(s: Array) -> Array:
+            column = weights_between(error, times, s, T)
+            if column.ndim == 1:
+                return jnp.einsum("tip,t->ip", of_b, column) @ M
+            return jnp.einsum("tir,trq->iq", of_b @ M, column)
+
+        of_xi = jnp.concatenate([jnp.zeros_like(of_b[:1]), of_b[:-1]])
+        of_noise = jnp.concatenate([of_xi, lax.map(of_eps, times, batch_size=_COLUMNS_AT_ONCE)], 2)
+        cov = jnp.einsum("sia,ab,sjb->ij", of_noise, joint, of_noise)
+        cov += of_start @ system.start_cov @ of_start.T
+        deltas = jax.vmap(lambda t: jnp.broadcast_to(error.remainder_at(t, p), p))(times)
+        mean = of_start @ system.start_mean + jnp.einsum("tip,tp->i", of_b, deltas)
+        return _Moments(mean[:p], mean[p:], cov[:p, :p], cov[p:, p:])
+
+    return lax.map(at_horizon, horizons)
