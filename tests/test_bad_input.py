@@ -32,6 +32,12 @@ BAD_MODELS = {
     ),
 }
 BAD_PARTS = {
+    "reads past θ's 1 entries": {"objective": vce.Objective(lambda x: x[0] ** 2 + x[1] ** 2)},
+    "give theta1 as a vector": {
+        "objective": vce.Objective(lambda x: jnp.cosh(x - np.ones(2)).sum())
+    },
+    "objective.fn returns a tuple": {"objective": vce.Objective(lambda x: (x @ x, {"aux": x}))},
+    "noise.sampler returns a NoneType": {"noise": vce.SampledNoise(lambda key, t, x: (x, None))},
     "give error.loading as a 2×3": {"noise": vce.GaussianNoise(np.eye(2), np.eye(3))},
     r"objective.fn returns shape \(2,\)": {"objective": vce.Objective(jnp.cosh), "theta1": [0, 0]},
     "error.remainder returns shape": {"error": vce.NoError(remainder=lambda t: jnp.ones(5))},
@@ -89,3 +95,13 @@ def test_a_traced_size_is_refused():
 def test_float64_under_jit_needs_x64():
     with pytest.raises(ValueError, match="jax_enable_x64"):
         jax.jit(lambda: vce.simulate(**GOOD, dtype="float64"))()
+
+
+def test_a_traced_indefinite_covariance_gives_nan():
+    def results(C0):
+        problem = unit_problem(noise=vce.GaussianNoise(1, 1, C0))
+        limit, exact = vce.limit_covariance(problem), vce.exact_moments(problem, 10).mse_last
+        return jnp.stack([vce.simulate(problem, KEY, 10, 4).mse_last, limit[0, 0], exact])
+
+    undefined = np.isnan(jax.vmap(results)(jnp.array([-3, -1, 1, 1.01])))
+    assert undefined.T.tolist() == [[True, False, False, True]] * 3

@@ -57,3 +57,11 @@ def test_a_violated_hypothesis_can_be_simulated():
     run = vce.simulate(problem, KEY, 5000, 8)
     assert np.isfinite(run.mse_average)
     assert vce.explain_divergence(run) is None
+
+
+def test_a_batch_names_its_first_diverged_member():
+    def simulate(D):
+        return vce.simulate(unit_problem(step_size=vce.StepSize(D, 0.6)), KEY, 100, 4)
+
+    text = vce.explain_divergence(jax.vmap(simulate)(jnp.array([1.0, 100.0])))
+    assert text.startswith("in member 1 of the batch, 4 of 4 paths diverged")

@@ -1,5 +1,7 @@
 """The minimizer, the Hessian and the covariance factor."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,7 +48,7 @@ def test_a_built_in_gradient_is_the_gradient_of_its_value(objective):
     [
         (vce.Objective(jax.nn.softplus), "no minimizer"),
         (vce.Objective(lambda x: -(x**2)), "no minimizer"),
-        (vce.Objective(lambda x: x**2, minimizer=0.1), r"objective.minimizer is \[0.1"),
+        (vce.Objective(lambda x: x**2, minimizer=0.1), "objective.minimizer is 0.1, but"),
         (vce.Objective(lambda x: x**2, gradient=lambda x: x), "not the gradient of fn"),
     ],
 )
@@ -65,3 +67,63 @@ def test_the_factor_restores_singular_and_badly_scaled_covariances(traced):
         factor = np.asarray(factorise(unit * scales), float)
         assert not np.triu(factor, 1).any()
         assert_close(factor @ factor.T / scales, unit, 2e-3 if traced else 1e-7)
+
+
+def test_a_given_minimizer_is_polished():
+    rounded = vce.Objective(lambda x: (x - 100 / 3) @ (x - 100 / 3), minimizer=[33.33])
+    assert vce.minimizer(unit_problem(objective=rounded), "float64") == pytest.approx(
+        100 / 3, 1e-14
+    )
+
+
+def test_a_minimizer_at_which_autodiff_gives_nan():
+    problem = unit_problem(objective=vce.Objective(lambda x: jnp.linalg.norm(x - 1) ** 2))
+    assert vce.minimizer(problem) == pytest.approx(1)
+
+
+def test_a_rebuilt_model_sees_the_variables_that_its_function_reads(compilations):
+    def scaled(x):
+        return curvature * x
+
+    def objective(theta):
+        return scaled(theta) @ theta / 2
+
+    for curvature in (1.0, 4.0, np.array([2.0]), jnp.array([3.0])):
+        assert vce.hessian(unit_problem(objective=vce.Objective(objective)))[0] == curvature
+    compilations.clear()
+    vce.hessian(unit_problem(objective=vce.Objective(objective)))
+    assert not compilations
+
+
+DATA = np.array([1.0, 3.0])
+
+
+def reads_a_global(theta):
+    return theta @ (DATA * theta) / 2
+
+
+class Holder:
+    def __init__(self):
+        self.arrays = {"data": [DATA]}
+
+    def objective(self, theta):
+        return theta @ (self.arrays["data"][0] * theta) / 2
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        reads_a_global,
+        lambda theta: reads_a_global(theta),
+        lambda theta, data=DATA: theta @ (data * theta) / 2,
+        partial(lambda data, theta: theta @ (data * theta) / 2, DATA),
+        jax.tree_util.Partial(lambda scale, theta: scale * reads_a_global(theta), 1.0),
+        Holder().objective,
+    ],
+)
+def test_numpy_constants_serve_in_both_precisions(fn):
+    users_own = jax.jit(fn)
+    assert users_own(jnp.ones(2)) == 2
+    problem = unit_problem(objective=vce.Objective(fn), theta1=[1, 1])
+    assert_close(vce.limit_covariance(problem), np.diag([3, 1 / 3]))
+    assert jax.jit(jax.grad(fn))(jnp.ones(2)).tolist() == [1, 3]

@@ -57,3 +57,13 @@ def test_importing_changes_no_jax_setting():
         "assert before.items() <= jax.config.values.items()"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_start_near_a_large_minimizer_keeps_its_digits():
+    problem = unit_problem(objective=vce.Quadratic(1, 1e6 + 0.01), theta1=1e6 + 0.04)
+    assert vce.simulate(problem, KEY, 1, 4).mse_last == pytest.approx(0.03**2, rel=1e-5)
+
+
+def test_arithmetic_on_the_save_times_does_not_wrap():
+    t = vce.simulate(unit_problem(), KEY, 10**5, 4).history.t
+    assert ((t - 10)[0], (t**2)[-1]) == (-9, 10**10)

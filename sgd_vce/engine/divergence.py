@@ -30,8 +30,12 @@ def escaped(*vectors: Array) -> Array:
 def explain_divergence(run: "Run") -> str | None:
     """How many paths diverged, by when, and the likely cause. None if none did."""
     counts = np.asarray(run.history.diverged)
-    if not counts[-1]:
+    if not counts.any():
         return None
+    if counts.ndim > 1:
+        first = np.argwhere(counts)[0, 0]
+        member = jax.tree.map(lambda x: x[first], run)
+        return f"in member {first} of the batch, {explain_divergence(member)}"
     t = int(np.asarray(run.history.t)[counts > 0][0])
     with precision(run.state.dynamics.dtype):
         cause = _likely_cause(run.state.dynamics, t)

@@ -54,8 +54,17 @@ class Plan:
         if grown is not state.paths:
             cause = f"steps is {steps} and each of {paths} paths stores its noise"
             inputs.check_memory(4 * size_in_bytes(grown), cause, "use fewer steps or paths")
-        cause = f"save_at has {len(self.save_at)} times"
-        inputs.check_memory(8 * self.threads * size_in_bytes(log), cause, "use fewer")
+        p, saves = state.dynamics.p, len(self.save_at)
+        inputs.check_memory(
+            8 * self.threads * size_in_bytes(log.record),
+            f"save_at has {saves} times, each with {p}×{p} covariances",
+            "use fewer times (an empty save_at keeps only the last), or a shorter theta1",
+        )
+        inputs.check_memory(
+            8 * p * saves * recorder.trajectories * state.dynamics.dtype.itemsize,
+            f"{recorder.trajectories} trajectories are kept at {saves} times",
+            "keep fewer, or use fewer times in save_at",
+        )
 
         tile = choose_tile(grown, 1 if self.traced else self.threads) if tile is None else tile
         self.tile = min(inputs.whole_number("tile", tile, 1, options.MAX_PATHS), paths)
@@ -72,9 +81,9 @@ class Plan:
             warnings.warn(explanation, DivergenceWarning, stacklevel=3)
         if dtype.itemsize > default_dtype().itemsize:
             return run  # With x64 off, JAX would round float64 results at their first use.
-        # The state stays on the host, where the driver would fetch it again.
-        results = {name: value for name, value in vars(run).items() if name != "state"}
-        return replace(run, **_on_device(results))
+        # The driver would fetch the state again, and 32 bits would overflow in t².
+        results = _on_device({name: value for name, value in vars(run).items() if name != "state"})
+        return replace(run, **results | {"history": replace(results["history"], t=run.history.t)})
 
     def _execute(self, state: State, progress: Progress | None) -> tuple[Paths, Log]:
         work = state.dynamics, self.course, self._with_room(state, reserve)

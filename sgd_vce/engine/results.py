@@ -93,7 +93,8 @@ def summarise(state: State, save_at: np.ndarray, log: Log) -> Run:
 
 def _history(state: State, t: np.ndarray, record: Record) -> History:
     xp, paths, dtype = namespace(record), len(state.paths.index), state.dynamics.dtype
-    averaged = t.astype(np.int64) - state.burn_in
+    t = t.astype(np.int64)
+    averaged = t - state.burn_in
 
     def finished(rows: Array, defined: Array = True, factor: Array = 1.0) -> Array:
         column = (-1,) + (1,) * (rows.ndim - 1)

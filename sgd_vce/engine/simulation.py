@@ -8,7 +8,7 @@ import numpy as np
 
 from ..model import inputs
 from ..model.arrays import Array, cast, precision, to_numpy, under_transformation
-from ..model.minimum import minimizer
+from ..model.minimum import first_guess, minimizer
 from ..model.problem import Problem
 from . import options
 from .driver import Progress
@@ -108,7 +108,8 @@ def _outline(
     paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
     dtype, (p, q) = options.checked_dtype(dtype), problem.dimensions
     noise = problem.noise.prepare(p, q)
-    dynamics = cast(Dynamics(problem, np.zeros(p), noise, key_words(key), accumulator, q), dtype)
+    blank = np.zeros(p)
+    dynamics = cast(Dynamics(problem, blank, blank, noise, key_words(key), accumulator, q), dtype)
     with precision(dtype):
         shapes = start_paths.eval_shape(dynamics, paths, True)
     inputs.check_memory(4 * size_in_bytes(shapes), f"paths is {paths}", "use fewer paths")
@@ -117,7 +118,13 @@ def _outline(
 
 def _start(problem: Problem, outline: State) -> State:
     dtype = outline.dynamics.dtype
-    dynamics = replace(outline.dynamics, minimizer=minimizer(problem, dtype))
+    if under_transformation():
+        dynamics = replace(outline.dynamics, minimizer=minimizer(problem, dtype))
+    else:
+        start, centre = first_guess(problem), minimizer(problem, np.dtype(np.float64))
+        lost = (start - cast(start, dtype)) - (centre - cast(centre, dtype))
+        rounded = cast({"minimizer": centre, "start_rounding": lost}, dtype)
+        dynamics = replace(outline.dynamics, **rounded)
     with precision(dtype):
         paths = start_paths(dynamics, outline.paths.index.size, outline.burn_in == 0)
     if not under_transformation():

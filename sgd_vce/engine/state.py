@@ -39,6 +39,7 @@ class Dynamics(eqx.Module):
 
     problem: Problem
     minimizer: Array
+    start_rounding: Array  # what θ_1 − θ* loses when each is rounded to that precision
     prepared_noise: PyTree
     key: Array
     accumulator: Accumulator | None

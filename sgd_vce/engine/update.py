@@ -34,7 +34,8 @@ def first(dynamics: Dynamics, draw: Draw, start_key: Array, normals: Array) -> I
     xi, eps = problem.noise.innovation(dynamics.prepared_noise, draw.noise, t, theta)
     error_state = problem.error.init(jnp.zeros_like(eps), theta, error_key)
     accumulated = dynamics.accumulator and dynamics.accumulator.initial
-    before = Iterate(Sum.of(theta - dynamics.minimizer), error_state, None, accumulated)
+    deviation = Sum.of(theta - dynamics.minimizer + dynamics.start_rounding)
+    before = Iterate(deviation, error_state, None, accumulated)
     return _take_in(dynamics, before, t, theta, xi, eps, draw)
 
 

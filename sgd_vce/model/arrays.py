@@ -56,7 +56,8 @@ def cast(tree: Tree, dtype: np.dtype) -> Tree:
 
     def convert(leaf: Any) -> Any:
         inexact = isinstance(leaf, float) or eqx.is_inexact_array(leaf)
-        return namespace(leaf).asarray(leaf, dtype) if inexact else leaf
+        # A copy, as JAX remembers a NumPy array at the precision in which it first met it.
+        return namespace(leaf).array(leaf, dtype) if inexact else leaf
 
     return jax.tree.map(convert, tree)
 

@@ -2,19 +2,29 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from .arrays import Array, as_matrix, is_traced, matvec, namespace
 from .inputs import ROUNDING, symmetric
 
 
-def is_semidefinite(matrix: np.ndarray) -> bool:
+def is_semidefinite(matrix: Array) -> Array:
     """Judged on the correlations, so that the units of a coordinate do not matter."""
-    variances = np.diag(matrix)
-    if (variances < 0).any() or matrix[variances == 0].any():
-        return False
-    scale = np.sqrt(np.where(variances > 0, variances, 1))
-    return np.linalg.eigvalsh(matrix / np.outer(scale, scale))[0] >= -ROUNDING * len(matrix)
+    xp = namespace(matrix)
+    variances = xp.diag(matrix)
+    scale = xp.sqrt(xp.where(variances > 0, variances, 1))
+    smallest = xp.linalg.eigvalsh(matrix / xp.outer(scale, scale))[0]
+    impossible = (variances <= 0)[:, None] & (matrix != 0)
+    return ~impossible.any() & (smallest >= -ROUNDING * len(matrix))
+
+
+def nan_if_indefinite(matrix: Array) -> Array:
+    """A traced covariance cannot be refused, but it must not give plausible numbers."""
+    if not is_traced(matrix):
+        return matrix
+    return matrix * jnp.where(is_semidefinite(lax.stop_gradient(matrix)), 1, jnp.nan)
 
 
 def covariance(name: str, value: Any) -> Array:
@@ -43,17 +53,22 @@ def cholesky(matrix: Array) -> Array:
     xp = namespace(matrix)
     if matrix.ndim == 0:
         return cholesky(matrix[None, None])[0, 0]
-    size, info = len(matrix), np.finfo(matrix.dtype)
-    variances, columns = xp.diag(matrix), []
-    for j in range(size):
-        pivot = matrix[j, j]
-        kept = (pivot > size * info.eps * variances[j]) & (np.arange(size) >= j)
-        column = xp.where(kept, matrix[:, j] / xp.sqrt(xp.where(kept, pivot, 1)), 0)
+    size, info, variances = len(matrix), np.finfo(matrix.dtype), xp.diag(matrix)
+
+    def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
+        kept = (rest[j, j] > size * info.eps * variances[j]) & (np.arange(size) >= j)
+        column = xp.where(kept, rest[:, j] / xp.sqrt(xp.where(kept, rest[j, j], 1)), 0)
         # Cauchy–Schwarz. It binds only where the pivot is mere rounding error.
-        bound = xp.sqrt(abs(xp.diag(matrix)) + ROUNDING * variances + info.tiny)
-        columns.append(xp.clip(column, -bound, bound))
-        matrix = matrix - xp.outer(columns[-1], columns[-1])
-    return xp.stack(columns, axis=1)
+        bound = xp.sqrt(abs(xp.diag(rest)) + ROUNDING * variances + info.tiny)
+        column = xp.clip(column, -bound, bound)
+        return rest - xp.outer(column, column), column
+
+    if is_traced(matrix):
+        return lax.scan(eliminate, nan_if_indefinite(matrix), jnp.arange(size))[1].T
+    factor = np.empty_like(matrix)
+    for j in range(size):
+        matrix, factor[:, j] = eliminate(matrix, j)
+    return factor
 
 
 class JointFactor(NamedTuple):

@@ -62,13 +62,14 @@ class ErrorProcess(Component):
 
     def remainder_at(self, t: Array, p: int) -> Array:
         """δ_t."""
-        delta = jnp.asarray(0.0 if self.remainder is None else self.remainder(t), t.dtype)
+        delta = 0.0 if self.remainder is None else self.remainder(t)
+        delta = inputs.returned("error.remainder", delta, t.dtype)
         inputs.check_output("error.remainder", delta, (), (p,))
         return delta
 
     def load(self, signal: Array, t: Array, p: int) -> Array:
         """b_t, given signal_t."""
-        signal = jnp.atleast_1d(jnp.asarray(signal, t.dtype))
+        signal = jnp.atleast_1d(inputs.returned("error.step", signal, t.dtype))
         expected = self.loading.shape[1:] or (p,)
         if signal.shape != expected:
             raise ValueError(
@@ -108,7 +109,7 @@ class Weights(ErrorProcess):
     W: Callable = eqx.field(converter=partial(inputs.function, "W"))
 
     def weight(self, t: Array, s: Array) -> Array:
-        weight = jnp.asarray(self.W(t, s), t.dtype)
+        weight = inputs.returned("error.W", self.W(t, s), t.dtype)
         if weight.ndim not in (0, 2):
             raise ValueError(f"error.W returns shape {weight.shape}; return a number or a matrix")
         return weight

@@ -128,6 +128,6 @@ class CustomGain(GainProcess):
 
 
 def _evaluate(name: str, schedule: Callable, t: Array) -> Array:
-    value = jnp.asarray(schedule(t), t.dtype)
+    value = inputs.returned(name, schedule(t), t.dtype)
     inputs.check_output(name, value, ())
     return value

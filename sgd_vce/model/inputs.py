@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
+from jax.tree_util import Partial
 
 from .arrays import Array, is_traced, under_transformation
+from .closures import Pinned
 
 # Relative slack for a matrix that was computed in float32, or typed to seven digits.
 ROUNDING = 1e-6
@@ -124,14 +126,26 @@ def function(name: str, value: Any) -> Callable:
     """A callable as a pytree. One that is a pytree already keeps its numbers as leaves."""
     if not callable(value):
         raise ValueError(f"{name} is {brief(value)}; give a function")
+    if isinstance(value, Partial):
+        pinned = value.func if isinstance(value.func, Pinned) else Pinned.of(value.func)
+        return Partial(pinned, *value.args, **value.keywords)
     leaves = jax.tree.leaves(value)
     if all(eqx.is_array_like(leaf) for leaf in leaves):
         return value
-    return jax.tree_util.Partial(value)
+    return Partial(Pinned.of(value))
 
 
 def optional_function(name: str, value: Any) -> Callable | None:
     return None if value is None else function(name, value)
+
+
+def returned(name: str, value: Any, dtype: Any) -> Array:
+    """The result of a user's function, as an array."""
+    try:
+        return jnp.asarray(value, dtype)
+    except (TypeError, ValueError):
+        kind = type(value).__name__
+        raise ValueError(f"{name} returns a {kind}; make it return one number or array") from None
 
 
 def check_output(name: str, output: Any, *shapes: tuple[int, ...]) -> None:

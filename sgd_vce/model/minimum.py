@@ -8,7 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .arrays import Array, cast, default_dtype, is_traced, namespace, precision
+from .arrays import (
+    Array,
+    cast,
+    default_dtype,
+    is_traced,
+    namespace,
+    precision,
+    under_transformation,
+)
 from .inputs import brief
 from .objectives import AbstractObjective, CentredObjective
 from .problem import Problem
@@ -33,21 +41,26 @@ class _Finding(NamedTuple):
 def minimizer(problem: Problem, dtype: np.dtype | None = None) -> Array:
     """θ*, of shape (p,). Raises ValueError if it is wrong or not found (NaN under tracing)."""
     dtype = default_dtype() if dtype is None else np.dtype(dtype)
-    objective, p = cast(problem.objective, dtype), problem.p
+    objective, p = problem.objective, problem.p
     if isinstance(objective, CentredObjective):
-        return namespace(objective).broadcast_to(objective.minimizer, p)
-    with precision(dtype):
-        found = _find(objective, cast(first_guess(problem), dtype), p)
+        return namespace(objective.minimizer).broadcast_to(cast(objective.minimizer, dtype), p)
+    guess = first_guess(problem) if objective.minimizer is None else objective.minimizer
+    working = dtype if under_transformation() else np.dtype(np.float64)
+    with precision(working):
+        found = _find(*cast((objective, guess), working), p)
     if is_traced(found):
         return jnp.where(found.is_minimum & found.gradient_matches, found.theta, jnp.nan)
     found = jax.device_get(found)
     if not found.gradient_matches:
         raise ValueError("objective.gradient is not the gradient of fn; correct it or leave it out")
     if found.is_minimum:
-        return found.theta
+        return found.theta.astype(dtype)
     where = f"{brief(found.theta)}, where the gradient is {brief(found.gradient)}"
     if objective.minimizer is not None:
-        raise ValueError(f"objective.minimizer is {where}; correct it or leave it out")
+        raise ValueError(
+            f"objective.minimizer is {brief(guess)}, but Newton's method goes on to {where}; "
+            "correct it or leave it out"
+        )
     raise NoMinimizerError(
         f"objective has no minimizer that Newton's method can find: it stopped at {where}; "
         "give minimizer, or start theta1 nearer to it"
@@ -58,11 +71,11 @@ def hessian(problem: Problem) -> Array:
     """H = ∇²F(θ*), of shape (p, p)."""
     dtype = default_dtype()
     with precision(dtype):
-        return _hessian(cast(problem.objective, dtype), minimizer(problem))
+        return hessian_at(cast(problem.objective, dtype), minimizer(problem))
 
 
 @jax.jit
-def _hessian(objective: AbstractObjective, theta: Array) -> Array:
+def hessian_at(objective: AbstractObjective, theta: Array) -> Array:
     return jax.hessian(objective.__call__)(theta)
 
 
@@ -75,16 +88,14 @@ def first_guess(problem: Problem) -> Array:
 
 @partial(jax.jit, static_argnames="p")
 def _find(objective: AbstractObjective, guess: Array, p: int) -> _Finding:
-    if objective.minimizer is None:
-        # The derivative of θ* comes from the implicit function theorem, not from the iteration.
-        theta = lax.custom_root(
-            lambda theta: objective.grad(theta),  # A method of a module cannot be hashed.
-            jnp.broadcast_to(guess, p),
-            solve=lambda _, start: _newton(objective, start),
-            tangent_solve=lambda linear, y: jnp.linalg.solve(jax.jacobian(linear)(y), y),
-        )
-    else:
-        theta = jnp.broadcast_to(objective.minimizer, p)
+    """A given minimizer is polished too: its rounding would pass for the iterates' bias."""
+    # The derivative of θ* comes from the implicit function theorem, not from the iteration.
+    theta = lax.custom_root(
+        lambda theta: objective.grad(theta),  # A method of a module cannot be hashed.
+        jnp.broadcast_to(guess, p),
+        solve=lambda _, start: _newton(objective, start),
+        tangent_solve=lambda linear, y: jnp.linalg.solve(jax.jacobian(linear)(y), y),
+    )
     return _judge(objective, lax.stop_gradient(theta))._replace(theta=theta)
 
 
@@ -94,7 +105,7 @@ def _newton(objective: AbstractObjective, start: Array) -> Array:
     def improve(carry: tuple) -> tuple:
         theta, _, count = carry
         value, gradient = objective(theta), objective.grad(theta)
-        curvatures, axes = jnp.linalg.eigh(_hessian(objective, theta))
+        curvatures, axes = jnp.linalg.eigh(hessian_at(objective, theta))
         # The floor bounds the step where F is flat; the absolute value turns it downhill.
         floor = jnp.linalg.norm(gradient) / (1e3 * (1 + jnp.linalg.norm(theta)))
         step = -axes @ (gradient @ axes / jnp.maximum(abs(curvatures), floor + eps**4))
@@ -108,7 +119,8 @@ def _newton(objective: AbstractObjective, start: Array) -> Array:
             return ~(falls | still_falling) & (halvings < _MAX_HALVINGS)
 
         halvings = lax.while_loop(too_long, lambda halvings: halvings + 1, 0)
-        return theta + jnp.ldexp(step, -halvings), theta, count + 1
+        # Autodiff may give NaN at the minimizer itself, as for a squared norm.
+        return theta + jnp.ldexp(jnp.nan_to_num(step), -halvings), theta, count + 1
 
     def moving(carry: tuple) -> Array:
         theta, previous, count = carry
@@ -121,7 +133,7 @@ def _newton(objective: AbstractObjective, start: Array) -> Array:
 
 def _judge(objective: AbstractObjective, theta: Array) -> _Finding:
     gradient = objective.grad(theta)
-    curvatures, axes = jnp.linalg.eigh(jnp.nan_to_num(_hessian(objective, theta)))
+    curvatures, axes = jnp.linalg.eigh(jnp.nan_to_num(hessian_at(objective, theta)))
     scale = 1 + abs(theta).max()
     # A flat direction needs a longer probe before its slope shows above rounding.
     condition = abs(curvatures).max() / abs(curvatures)
@@ -137,6 +149,7 @@ def _judge(objective: AbstractObjective, theta: Array) -> _Finding:
     is_minimum = ((slopes(1) > 0) & (slopes(-1) > 0)).all()
     if objective.minimizer is not None:  # The user may have chosen a saddle or a flat spot.
         is_minimum |= (abs(gradient @ axes) <= reach * abs(curvatures)).all()
+        is_minimum &= (abs(theta - objective.minimizer) <= 10 * _TOLERANCE * (1 + abs(theta))).all()
 
     probe = theta + scale * jnp.linspace(0.05, 0.1, len(theta), dtype=theta.dtype)
     given, exact = objective.grad(probe), jax.grad(objective.__call__)(probe)

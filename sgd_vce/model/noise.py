@@ -10,7 +10,13 @@ import numpy as np
 
 from . import inputs
 from .arrays import Array, PyTree, is_traced
-from .covariance import JointFactor, covariance, is_semidefinite, joint_covariance
+from .covariance import (
+    JointFactor,
+    covariance,
+    is_semidefinite,
+    joint_covariance,
+    nan_if_indefinite,
+)
 from .inputs import Component, Size, agreed_size, sizes_of
 
 CHANNEL_XI, CHANNEL_EPS = 0, 1
@@ -64,6 +70,11 @@ class Noise(Component):
                 f"C0 is the number {self.C0:g}, but ξ has {p} entries and ε has {q}; "
                 f"give a {p}×{q} matrix"
             )
+
+    def covariances(self, p: int, q: int) -> tuple[Array, Array, Array]:
+        """S, Q and C0 as matrices."""
+        joint = nan_if_indefinite(joint_covariance(self.S, self.Q, self.C0, p, q))
+        return joint[:p, :p], joint[p:, p:], joint[:p, p:]
 
     @abstractmethod
     def prepare(self, p: int, q: int) -> PyTree:
@@ -168,7 +179,7 @@ class SampledNoise(Noise):
         pair = self.sampler(draw, t, theta)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ValueError("noise.sampler does not return a pair; make it return (xi, eps)")
-        xi, eps = (jnp.atleast_1d(jnp.asarray(part, theta.dtype)) for part in pair)
+        xi, eps = (jnp.atleast_1d(inputs.returned("noise.sampler", x, theta.dtype)) for x in pair)
         inputs.check_output("noise.sampler's xi", xi, theta.shape)
         inputs.check_output("noise.sampler's eps", eps, (eps.size,))
         return xi, eps

@@ -13,6 +13,8 @@ from . import inputs
 from .arrays import Array, is_traced, matvec
 from .inputs import Component, Size, sizes_of
 
+_ODD_SIZE = 1009
+
 
 class Curvature(NamedTuple):
     """Everywhere μI ⪯ ∇²F ⪯ LI, and ∇²F is Lipschitz in the operator norm."""
@@ -42,6 +44,9 @@ class AbstractObjective(Component):
     def curvature(self) -> Curvature | None:
         """None where there is no closed form."""
         return None
+
+    def check_fits(self, p: int, stated: bool) -> None:
+        """Refuse a size of θ that the shapes of the arguments do not rule out."""
 
     def sizes(self) -> list[Size]:
         return sizes_of("objective.minimizer", self.minimizer, "p")
@@ -158,16 +163,35 @@ class Objective(AbstractObjective):
         self.minimizer = inputs.optional_vector("minimizer", minimizer)
 
     def __call__(self, theta: Array) -> Array:
-        value = jnp.asarray(self.fn(theta), theta.dtype)
+        value = inputs.returned("objective.fn", self.fn(theta), theta.dtype)
         inputs.check_output("objective.fn", value.squeeze(), ())
         return value.squeeze()
 
     def grad(self, theta: Array) -> Array:
         if self.gradient is None:
             return super().grad(theta)
-        gradient = jnp.atleast_1d(jnp.asarray(self.gradient(theta), theta.dtype))
+        gradient = inputs.returned("objective.gradient", self.gradient(theta), theta.dtype)
+        gradient = jnp.atleast_1d(gradient)
         inputs.check_output("objective.gradient", gradient, theta.shape)
         return gradient
+
+    def check_fits(self, p: int, stated: bool) -> None:
+        """JAX would clamp an index and broadcast a constant, and so hide a θ that is too short."""
+        error = _failure(lambda: self.fn(np.ones(p)))
+        if isinstance(error and (error.__cause__ or error), IndexError):
+            raise ValueError(f"objective.fn reads past θ's {p} entries; lengthen theta1") from error
+        if not stated and _failure(lambda: self.fn(jnp.ones(_ODD_SIZE))):
+            jax.eval_shape(lambda: self(jnp.ones(p)))  # A fault at every size speaks for itself.
+            raise ValueError("objective.fn has a fixed size; give theta1 as a vector of that size")
+
+
+def _failure(call: Callable) -> Exception | None:
+    try:
+        with np.errstate(all="ignore"):
+            jax.eval_shape(call)
+    except Exception as error:
+        return error
+    return None
 
 
 def _extreme_eigenvalues(matrix: Array) -> tuple[Array, Array]:

@@ -52,7 +52,9 @@ class Problem(Component):
         ):
             if not isinstance(value := getattr(self, name), kind):
                 raise ValueError(f"{name} is {inputs.brief(value)}; give one such as {example}")
-        self.noise.check_fits(*self.dimensions)
+        p, q = self.dimensions
+        self.noise.check_fits(p, q)
+        self.objective.check_fits(p, stated=any(size.dimension == "p" for size in self.sizes()))
 
     def sizes(self) -> list[Size]:
         random = isinstance(self.theta1, RandomStart)

@@ -45,7 +45,7 @@ class SampledStart(RandomStart):
         self.sampler = inputs.function("sampler", sampler)
 
     def __call__(self, key: Array) -> Array:
-        theta = jnp.atleast_1d(jnp.asarray(self.sampler(key)))
+        theta = jnp.atleast_1d(inputs.returned("theta1", self.sampler(key), None))
         inputs.check_output("theta1.sampler", theta, (theta.size,))
         return theta
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..model.closures import Pinned
 from ..model.inputs import brief
 
 
@@ -31,7 +32,13 @@ class FunctionLoader:
                 self.modules[path] = runpy.run_path(str(path))
         if not callable(function := self.modules[path].get(name)):
             raise ValueError(f"{key} names {name}, but {file} has no such function; define it")
-        return _blamed_on(key, path)(lambda *arguments: function(*arguments))
+        pinned = Pinned.of(function)
+
+        def blamed(*arguments: Any) -> Any:
+            with _blamed_on(key, path):
+                return pinned(*arguments)
+
+        return blamed
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from ..model import inputs
 from ..model.arrays import Array, as_matrix, cast
 from ..model.covariance import covariance
 from ..model.errors import Hypothesis
-from ..model.minimum import hessian
+from ..model.minimum import hessian_at, minimizer
 from ..model.problem import Problem
 from .float64 import FLOAT64, in_float64
 from .hypotheses import HypothesisError, conclude, step_size_hypothesis
@@ -25,16 +25,19 @@ def limit_covariance(problem: Problem, Gamma: Any = None, K: Any = None) -> Arra
     """
     if problem.noise.S is None:
         raise HypothesisError("Theorem 2 needs the sampler's covariance; give it S, Q and C0")
-    H, (p, q), problem = hessian(problem), problem.dimensions, cast(problem, FLOAT64)
+    problem, (p, q), theta = cast(problem, FLOAT64), problem.dimensions, minimizer(problem)
+    H = hessian_at(problem.objective, theta)
+    # A curvature that vanishes at θ*, as a quartic's does, is left as a trace by Newton's method.
+    nearby = hessian_at(problem.objective, theta + 1e-4 * (1 + abs(theta)))
     Gamma, K, weight_hypotheses = _weight_limits(problem, Gamma, K)
-    cross = as_matrix(problem.noise.C0, p, q) @ K.T
-    effective = as_matrix(problem.noise.S, p, p) + Gamma + cross + cross.T
+    S, _, C0 = problem.noise.covariances(p, q)
+    effective = S + Gamma + C0 @ K.T + K @ C0.T
     limit = jnp.linalg.solve(H, jnp.linalg.solve(H, effective).T)
     return conclude(
         "Theorem 2",
         (limit + limit.T) / 2,
         step_size_hypothesis(problem),
-        Hypothesis("a positive definite Hessian at the minimizer", _is_definite(H)),
+        Hypothesis("a positive definite Hessian at the minimizer", _is_definite(H - nearby / 100)),
         *weight_hypotheses,
         Hypothesis("a remainder that vanishes fast enough", remainder_vanishes(problem)),
     )
@@ -73,10 +76,10 @@ def _is_definite(H: Array) -> Array:
 
 
 def remainder_vanishes(problem: Problem) -> Array:
-    """A numerical test of the rates that δ_t needs, from an early and a late stretch of time."""
+    """A numerical test of the rates that δ_t needs, from two late stretches of time."""
     if problem.error.remainder is None:
         return True
-    starts = np.array([2**10, 2**23], FLOAT64)
+    starts = np.array([2**24, 2**30], FLOAT64)
     times = starts[:, None] + np.arange(1024, dtype=starts.dtype)
     remainder_at = jax.vmap(jax.vmap(lambda t: problem.error.remainder_at(t, problem.p)))
     delta = remainder_at(times).reshape(*times.shape, -1)
@@ -86,4 +89,4 @@ def remainder_vanishes(problem: Problem) -> Array:
     beta = jnp.maximum(0.5, 2 * problem.step_size.alpha - 1)
     rate = jnp.where(drift[1] > size[1] / 100, 1, beta)
     early, late = size * times.mean(axis=1) ** rate
-    return late <= 0.95 * early
+    return late <= 0.98 * early

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..model.arrays import Array, as_matrix, cast
+from ..model.covariance import nan_if_indefinite
 from ..model.errors import ErrorProcess, NoError, Weights
 from ..model.gains import GainProcess
 from ..model.minimum import minimizer
@@ -75,9 +76,7 @@ class Innovations(NamedTuple):
                 f"error gives a signal of {columns} entries, but θ has {p}; "
                 f"give error.loading as a {p}×{columns} matrix"
             )
-        return cls(
-            error, M, as_matrix(noise.S, p, p), as_matrix(noise.Q, q, q), as_matrix(noise.C0, p, q)
-        )
+        return cls(error, M, *noise.covariances(p, q))
 
     def loaded(self, weights: Array) -> Array:
         """M · weights as p×q matrices, from a vector of numbers or of matrices."""
@@ -93,7 +92,7 @@ def start_moments(problem: Problem) -> tuple[Array, Array]:
     """The mean and the covariance of θ_1 − θ*."""
     start, p = cast(problem.theta1, FLOAT64), problem.p
     if isinstance(start, GaussianStart):
-        return start.mean - minimizer(problem), as_matrix(start.cov, p, p)
+        return start.mean - minimizer(problem), nan_if_indefinite(as_matrix(start.cov, p, p))
     if isinstance(start, RandomStart):
         raise HypothesisError(
             "the moments of a sampled theta1 are not known; state them as a GaussianStart"

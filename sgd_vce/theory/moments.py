@@ -72,10 +72,9 @@ def exact_moments(problem: Problem, steps: Any, burn_in: int = 0) -> ExactMoment
     else:
         rows = _forward(system, Legs.to(times.ravel()))
     results = _results(rows, times.ravel() - float(burn_in))
-    return ExactMoments(
-        *(x.reshape(times.shape + x.shape[1:]) for x in results),
-        linearised=not (quadratic and isinstance(problem.noise, IndependentNoise)),
-    )
+    last, average, bias, cov = (x.reshape(times.shape + x.shape[1:]) for x in results)
+    exact = quadratic and isinstance(problem.noise, IndependentNoise)
+    return ExactMoments(last, average, bias, cov, linearised=not exact)
 
 
 @jax.jit
