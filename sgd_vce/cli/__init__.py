@@ -13,14 +13,14 @@ _SHOW_CURSOR = "\x1b[?25h"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = vars(_parser().parse_args(argv))
     previous = signal.signal(signal.SIGINT, _interrupt)
     try:
         from . import commands  # It imports JAX, which --help need not wait for.
 
-        commands.run(arguments.file, as_json=arguments.json)
+        getattr(commands, arguments.pop("command"))(**arguments)
     except ValueError as error:
-        print(" ".join(f"sgd-vce: {arguments.file}: {error}".splitlines()), file=sys.stderr)
+        print(" ".join(f"sgd-vce: {arguments['file']}: {error}".splitlines()), file=sys.stderr)
         return _BAD_INPUT
     finally:
         signal.signal(signal.SIGINT, previous)
@@ -33,10 +33,30 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("sgd-vce"))
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "simulate an experiment file, and show the estimates beside the theory"
-    run = commands.add_parser("run", help=summary, description=summary)
-    run.add_argument("file", type=Path, metavar="FILE", help="a TOML experiment file")
-    run.add_argument("--json", action="store_true", help="print one JSON document, not a table")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.add_argument("file", type=Path, metavar="FILE", help="a TOML experiment file")
+        added.add_argument("--json", action="store_true", help="print JSON, not a table")
+        return added
+
+    command("run", "simulate an experiment file, and show the estimates beside the theory")
+    check = command("check", "judge each hypothesis of both theorems")
+    check.add_argument("--radius", type=float, help="how far from the minimizer to search (256)")
+    tune = command("tune", "find the best step size and gain at the file's horizon")
+    tune.add_argument(
+        "--over",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="any of step_size.D, step_size.alpha, error.c, error.a and error.rho (default: all)",
+    )
+    tune.add_argument(
+        "--target",
+        default="mse_average",
+        help="mse_average (the default), mse_last, mse_bound, recursive_bound, "
+        "simulated_mse_average or simulated_mse_last",
+    )
     return parser
 
 

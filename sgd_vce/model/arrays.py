@@ -82,6 +82,13 @@ def matvec(matrix: Array, vector: Array) -> Array:
     return sum(rest, first)
 
 
+class Printed(eqx.Module):
+    """A module that prints its numbers, and not only their shapes."""
+
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(self, short_arrays=False)
+
+
 class Sum(NamedTuple):
     """A running sum that keeps what rounding drops (Kahan's method)."""
 

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 from jax.tree_util import Partial
 
-from .arrays import Array, is_traced, under_transformation
+from .arrays import Array, Printed, is_traced, under_transformation
 from .closures import Pinned
 
 # Relative slack for a matrix that was computed in float32, or typed to seven digits.
@@ -28,14 +28,11 @@ class Size(NamedTuple):
     source: str
 
 
-class Component(eqx.Module):
+class Component(Printed):
     """A part of a problem: a pytree whose numbers are its leaves."""
 
     def sizes(self) -> list[Size]:
         return []
-
-    def __repr__(self) -> str:
-        return eqx.tree_pformat(self, short_arrays=False)
 
 
 def sizes_of(name: str, array: Array | None, dimensions: str) -> list[Size]:

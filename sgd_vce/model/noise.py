@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,9 +35,9 @@ class Stream(Protocol):
 class Noise(Component):
     """Innovations with S = Cov(ξ), Q = Cov(ε) and C0 = Cov(ξ, ε). A scalar means scalar · I."""
 
-    S: Array
-    Q: Array
-    C0: Array
+    S: Array = 1.0
+    Q: Array = 1.0
+    C0: Array = 0.0
 
     def __init__(self, S: Any = 1.0, Q: Any = 1.0, C0: Any = 0.0) -> None:
         self.S = covariance("S", S)
@@ -128,7 +129,7 @@ class RademacherNoise(IndependentNoise):
 class StudentTNoise(IndependentNoise):
     """Independent Student-t variates with df > 2, mixed to have the stated covariance."""
 
-    df: Array
+    df: Array = eqx.field(kw_only=True)
 
     def __init__(self, S: Any = 1.0, Q: Any = 1.0, C0: Any = 0.0, *, df: Any) -> None:
         super().__init__(S, Q, C0)
@@ -146,7 +147,7 @@ class SampledNoise(Noise):
     ignores S, Q and C0. State them, at θ*, for the theory.
     """
 
-    sampler: Callable
+    sampler: Callable = eqx.field(kw_only=True)
 
     def __init__(self, sampler: Callable, S: Any = None, Q: Any = None, C0: Any = 0.0) -> None:
         self.sampler = inputs.function("sampler", sampler)

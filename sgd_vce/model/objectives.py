@@ -56,7 +56,7 @@ class CentredObjective(AbstractObjective):
     """An objective written in e = θ − θ*, so that a large θ* costs no precision."""
 
     H: Array
-    minimizer: Array
+    minimizer: Array = 0.0
 
     def __init__(self, H: Any, minimizer: Any = None) -> None:
         self.H = inputs.symmetric("H", H)
@@ -86,7 +86,7 @@ class Quadratic(CentredObjective):
 class LogCosh(CentredObjective):
     """F(θ) = eᵀHe / 2 + weight · Σ log cosh e_i with e = θ − minimizer."""
 
-    weight: Array
+    weight: Array = 1.0
 
     def __init__(self, H: Any, minimizer: Any = None, weight: Any = 1.0) -> None:
         super().__init__(H, minimizer)

@@ -139,14 +139,8 @@ def _recursive(error: GainProcess, T: Array, s: Array, later: Array) -> tuple[Ar
 
 @partial(jax.jit, static_argnames="longest")
 def _summaries(innovations: Innovations, horizons: Array, longest: int) -> WeightSummary:
-    error, M, Q = innovations.error, innovations.M, innovations.Q
+    error = innovations.error
     size = min(max(isqrt(longest), _LEAST_BLOCK), longest)
-
-    def spread(weights: Array) -> Array:
-        """Σ_s M w_s Q w_sᵀ Mᵀ."""
-        if weights.ndim == 1:
-            return weights @ weights * (M @ Q @ M.T)
-        return M @ jnp.einsum("sij,jk,slk->il", weights, Q, weights) @ M.T
 
     def block(T: Array, later: Array, first: Array) -> tuple[Array, WeightSummary]:
         s = first + jnp.arange(size)
@@ -157,11 +151,11 @@ def _summaries(innovations: Innovations, horizons: Array, longest: int) -> Weigh
         w, k = (jnp.where(jnp.expand_dims(s <= T, range(1, x.ndim)), x, 0) for x in entries)
         candidates = innovations.loaded(abs(k).max(keepdims=True) if k.ndim == 1 else k)
         return later, WeightSummary(
-            Gamma=spread(k) / T,
+            Gamma=innovations.spread(k) / T,
             K=innovations.loaded(k.sum(axis=0, keepdims=True))[0] / T,
             max_weight=jnp.linalg.matrix_norm(candidates, ord=2).max(),
             flatness=((k - 1) ** 2).sum(where=s <= T) / T if k.ndim == 1 else jnp.nan,
-            error_cov=spread(w),
+            error_cov=innovations.spread(w),
         )
 
     def summary(T: Array) -> WeightSummary:

@@ -82,21 +82,35 @@ class Innovations(NamedTuple):
         """M · weights as p×q matrices, from a vector of numbers or of matrices."""
         return jnp.einsum("pq,n->npq" if weights.ndim == 1 else "pr,nrq->npq", self.M, weights)
 
+    def spread(self, weights: Array) -> Array:
+        """Σ_s M w_s Q w_sᵀ Mᵀ."""
+        if weights.ndim == 1:
+            return weights @ weights * (self.M @ self.Q @ self.M.T)
+        return self.M @ jnp.einsum("sij,jk,slk->il", weights, self.Q, weights) @ self.M.T
+
+    def variance(self) -> Array:
+        """tr(MQMᵀ), for a gain."""
+        return self.spread(jnp.ones(1)).trace() if isinstance(self.error, GainProcess) else 0.0
+
     def initial_error(self) -> Array:
         """M z_0."""
         z0 = self.error.z0 if isinstance(self.error, GainProcess) else None
         return self.M @ jnp.broadcast_to(0.0 if z0 is None else z0, self.M.shape[1])
 
 
-def start_moments(problem: Problem) -> tuple[Array, Array]:
-    """The mean and the covariance of θ_1 − θ*."""
-    start, p = cast(problem.theta1, FLOAT64), problem.p
-    if isinstance(start, GaussianStart):
-        return start.mean - minimizer(problem), nan_if_indefinite(as_matrix(start.cov, p, p))
-    if isinstance(start, RandomStart):
+def check_start(problem: Problem) -> None:
+    if isinstance(problem.theta1, RandomStart) and not isinstance(problem.theta1, GaussianStart):
         raise HypothesisError(
             "the moments of a sampled theta1 are not known; state them as a GaussianStart"
         )
+
+
+def start_moments(problem: Problem) -> tuple[Array, Array]:
+    """The mean and the covariance of θ_1 − θ*."""
+    check_start(problem)
+    start, p = cast(problem.theta1, FLOAT64), problem.p
+    if isinstance(start, GaussianStart):
+        return start.mean - minimizer(problem), nan_if_indefinite(as_matrix(start.cov, p, p))
     return start - minimizer(problem), np.zeros((p, p))
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..model import inputs
-from ..model.arrays import Array, cast, matvec
+from ..model.arrays import Array, Printed, cast, matvec
 from ..model.errors import Weights
 from ..model.gains import GainProcess
 from ..model.minimum import hessian
@@ -23,7 +23,7 @@ from .recursion import Legs, recur, whole_times
 _COLUMNS_AT_ONCE = 64
 
 
-class ExactMoments(eqx.Module):
+class ExactMoments(Printed):
     """The quantities that `simulate` estimates under the same names.
 
     `linearised` marks an approximation: the objective was replaced by its quadratic at θ*, or a
@@ -63,18 +63,23 @@ def exact_moments(problem: Problem, steps: Any, burn_in: int = 0) -> ExactMoment
     """
     times = whole_times("steps", steps)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, int(times.max()) - 1)
-    innovations, quadratic = Innovations.of(problem), type(problem.objective) is Quadratic
+    problem = cast(problem, FLOAT64)
+    innovations = Innovations.of(problem)
     H = problem.objective.H if isinstance(problem.objective, Quadratic) else hessian(problem)
     system = _System(H, problem.step_size, innovations, *start_moments(problem), float(burn_in))
-    system = cast(system, FLOAT64)
     if isinstance(innovations.error, Weights):
         rows = _backward(system, times.ravel() * 1.0, int(times.max()))
     else:
         rows = _forward(system, Legs.to(times.ravel()))
     results = _results(rows, times.ravel() - float(burn_in))
     last, average, bias, cov = (x.reshape(times.shape + x.shape[1:]) for x in results)
-    exact = quadratic and isinstance(problem.noise, IndependentNoise)
-    return ExactMoments(last, average, bias, cov, linearised=not exact)
+    return ExactMoments(last, average, bias, cov, is_linearised(problem))
+
+
+def is_linearised(problem: Problem) -> bool:
+    return type(problem.objective) is not Quadratic or not isinstance(
+        problem.noise, IndependentNoise
+    )
 
 
 @jax.jit

@@ -1,4 +1,4 @@
-"""The engine's public functions: `init`, `advance`, and `simulate`, which is both."""
+"""The engine's pure core: `init` makes a state, and `advance` takes it further."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,51 +15,9 @@ from .driver import Progress
 from .loop import start_paths
 from .plan import Plan
 from .results import Run
-from .state import Accumulator, Dynamics, Paths, State
+from .state import Accumulator, Dynamics, State
 from .stream import key_words
 from .tiling import size_in_bytes
-
-
-def simulate(
-    problem: Problem,
-    key: Array,
-    steps: int,
-    paths: int,
-    burn_in: int = 0,
-    *,
-    dtype: Any = None,
-    save_at: Any = None,
-    statistic: Callable | None = None,
-    accumulator: Accumulator | None = None,
-    trajectories: int = 0,
-    tile: int | None = None,
-    threads: int | None = None,
-    progress: Progress | None = None,
-) -> Run:
-    """Simulate θ_1, …, θ_steps on independent paths. Works under `jit`, `vmap` and `grad`.
-
-    Args:
-        problem: what to simulate.
-        key: a JAX key. The noise depends only on it, the path's index and the time.
-        steps: the horizon T, which takes T − 1 updates.
-        paths: how many paths.
-        burn_in: the average is over burn_in < t ≤ T.
-        dtype: float32 or float64. By default it follows JAX's x64 setting.
-        save_at: times for `run.history`, to which T is added. By default 1, 2, 5, 10, 20, …
-        statistic: a function of one path's `Snapshot`, averaged over paths at each save time.
-        accumulator: an `Accumulator`, folded along each path.
-        trajectories: keep the iterates of this many paths at the save times.
-        tile: paths that are stepped together. It changes the speed, not the paths.
-        threads: by default, one for each core. A traced call ignores it.
-        progress: called with (path-steps done, path-steps in all), first when compiling ends.
-            A traced call ignores it.
-    """
-    steps = inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS)
-    burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
-    dynamics, shapes = _outline(problem, key, paths, dtype, accumulator)
-    outline = State(dynamics, shapes, 1, burn_in)
-    plan = Plan(outline, steps, save_at, statistic, trajectories, tile, threads)
-    return plan.run(_start(problem, outline), progress)
 
 
 def init(
@@ -73,8 +31,7 @@ def init(
 ) -> State:
     """The paths at t = 1. The arguments are those of `simulate`."""
     burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
-    dynamics, shapes = _outline(problem, key, paths, dtype, accumulator)
-    return _start(problem, State(dynamics, shapes, 1, burn_in))
+    return start(problem, outline(problem, key, paths, burn_in, dtype, accumulator))
 
 
 def advance(
@@ -97,10 +54,15 @@ def advance(
     return Plan(state, steps, save_at, statistic, trajectories, tile, threads).run(state, progress)
 
 
-def _outline(
-    problem: Problem, key: Array, paths: int, dtype: Any, accumulator: Accumulator | None
-) -> tuple[Dynamics, Paths]:
-    """Dynamics with θ* still blank, and the shapes of the paths: enough to check, not to run."""
+def outline(
+    problem: Problem,
+    key: Array,
+    paths: int,
+    burn_in: int,
+    dtype: Any,
+    accumulator: Accumulator | None,
+) -> State:
+    """A state with θ* still blank, and shapes for paths: enough to check, not to run."""
     if not isinstance(problem, Problem):
         raise ValueError(f"problem is {inputs.brief(problem)}; give a Problem")
     if not isinstance(accumulator, Accumulator | None):
@@ -113,10 +75,10 @@ def _outline(
     with precision(dtype):
         shapes = start_paths.eval_shape(dynamics, paths, True)
     inputs.check_memory(4 * size_in_bytes(shapes), f"paths is {paths}", "use fewer paths")
-    return dynamics, shapes
+    return State(dynamics, shapes, 1, burn_in)
 
 
-def _start(problem: Problem, outline: State) -> State:
+def start(problem: Problem, outline: State) -> State:
     dtype = outline.dynamics.dtype
     if under_transformation():
         dynamics = replace(outline.dynamics, minimizer=minimizer(problem, dtype))

@@ -1,0 +1,46 @@
+"""Bounds that follow the exact size of the error from step to step."""
+
+from typing import Any
+
+from ..model.arrays import Array, cast
+from ..model.problem import Problem
+from .constants import constants, warn_of
+from .float64 import FLOAT64, in_float64
+from .hypotheses import conclude
+from .recursion import whole_times
+from .totals import Setting, initial_mse, totals_at
+
+
+@in_float64
+def recursive_bound(
+    problem: Problem,
+    t: Any,
+    *,
+    mu: Any = None,
+    L: Any = None,
+    sigma2: Any = None,
+    B: Any = None,
+    beta: Any = None,
+) -> Array:
+    """A bound on E‖θ_t − θ*‖² from t = 1, for any step size, in O(t).
+
+    It uses the exact E‖b_t‖², or B · t^−β if B is given.
+    """
+    problem, times = cast(problem, FLOAT64), whole_times("t", t)
+    known = constants(problem, mu, L, sigma2)
+    setting = Setting.of(problem, B, beta, known.mu, known.L, known.sigma2, initial_mse(problem))
+    bound = conclude("the recursive bound", totals_at(setting, times).v, *known.hypotheses)
+    warn_of(known.caveats)
+    return bound
+
+
+@in_float64
+def cumulative_error_bound(
+    problem: Problem, steps: Any, *, B: Any = None, beta: Any = None
+) -> Array:
+    """Minkowski's bound on E‖b_1 + … + b_T‖² / T, which is (Σ_t √E‖b_t‖²)² / T.
+
+    It uses the exact E‖b_t‖², or B · t^−β if B is given.
+    """
+    problem, times = cast(problem, FLOAT64), whole_times("steps", steps)
+    return totals_at(Setting.of(problem, B, beta), times).norm_sum ** 2 / (1.0 * times)

@@ -1,0 +1,1 @@
+"""Each hypothesis of both theorems, judged on a problem."""

@@ -1,0 +1,58 @@
+"""The hypotheses on the innovations."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import numpy as np
+
+from ...model.noise import IndependentNoise
+from ...model.problem import Problem
+from .findings import Finding, Verdict, searched
+
+_centred = partial(Finding, "centred", (1, 2), "the innovations are centred")
+_bounded = partial(Finding, "sigma2", (1, 2), "E|xi|^2 <= sigma2")
+_steady = partial(Finding, "eps", (1, 2), "eps is independent of the past, with one covariance")
+_identical = partial(Finding, "iid", (2,), "(xi, eps) is i.i.d.")
+
+_DRAWS, _DIRECTIONS, _DISTANCES = 4096, 4, (0, 1 / 64, 1 / 16, 1 / 4, 1)
+_TIMES = (1.0, 2.0, 1e3, 1e6)
+_Z_LIMIT = 6
+
+
+def findings(problem: Problem, centre: np.ndarray, radius: float) -> Iterator[Finding]:
+    if isinstance(problem.noise, IndependentNoise):
+        sigma2 = problem.noise.covariances(*problem.dimensions)[0].trace()
+        yield from (_centred(Verdict.HOLDS), _bounded(Verdict.HOLDS, float(sigma2)))
+        yield from (_steady(Verdict.HOLDS), _identical(Verdict.HOLDS))
+        return
+
+    directions = np.random.default_rng(0).normal(size=(_DIRECTIONS, len(centre)))
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    points = centre + radius * np.multiply.outer(_DISTANCES, directions)
+    draw = partial(problem.noise.innovation, None)
+    for axes in (0, None, None), (None, 0, None), (None, None, 0), (None, None, 0):
+        draw = jax.vmap(draw, axes)
+    # Both have the axes distance, direction, time, draw and coordinate, and share their keys.
+    keys = jax.random.split(jax.random.key(0), _DRAWS)
+    xi, eps = jax.device_get(draw(keys, np.array(_TIMES), points))
+    both = np.concatenate([xi, eps], axis=-1)
+
+    def largest(values: np.ndarray) -> tuple[float, np.ndarray]:
+        index = np.unravel_index(values.argmax(), values.shape)
+        return float(values[index]), points[index[:2]]
+
+    se = both.std(axis=3) / np.sqrt(_DRAWS) + 1e-12 * abs(both).max(axis=3) + 1e-300
+    z, witness = largest(abs(both.mean(axis=3)) / se)
+    verdict = Verdict.NOT_REFUTED if z < _Z_LIMIT else Verdict.VIOLATED
+    yield _centred(verdict, z, "the largest z-score of a sampled mean", witness)
+
+    squares = (xi**2).sum(axis=-1).mean(axis=-1)
+    sigma2, witness = largest(squares)
+    grows = sigma2 > 1.5 * squares[:-1, :, :-1].max()
+    detail = "still growing with theta or t" if grows else f"sampled up to radius {radius:g}"
+    yield _bounded(searched(grows), sigma2, detail, witness)
+
+    for finding, draws in (_steady, eps), (_identical, both):
+        varies = not np.allclose(draws, draws[:1, :1, :1], rtol=1e-9, atol=0)
+        yield finding(searched(varies), detail="the draws change with theta or t" if varies else "")

@@ -1,0 +1,1 @@
+"""Choose a step size and a gain by minimising a target."""

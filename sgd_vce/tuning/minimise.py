@@ -1,0 +1,96 @@
+"""Minimise a function on the unit cube: a scan, L-BFGS from its best points, then a polish."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from ..model.arrays import Array
+
+_SCAN_POINTS_PER_AXIS, _DESCENTS = 64, 3
+_MOST_ITERATIONS, _MOST_HALVINGS, _MOST_POLISHING = 100, 12, 1000
+_FLAT, _RESOLUTION, _NEAR_FACE = 1e-5, 1e-5, 0.02
+
+
+class Minimum(NamedTuple):
+    point: np.ndarray
+    value: float
+    converged: bool
+
+
+def minimise(function: Callable[[Array], Array], start: np.ndarray) -> tuple[Minimum, np.ndarray]:
+    """The minimum, and the axes on which it lies at a face or next to an infinite value."""
+    compiled = jax.jit(function)
+
+    def at(point: np.ndarray) -> Minimum:
+        point = np.clip(point, 0, 1)
+        value = float(compiled(point))
+        return Minimum(point, np.inf if np.isnan(value) else value, False)
+
+    scanned = sorted(map(at, [start, *_spread(len(start))]), key=lambda found: found.value)
+    if not np.isfinite(scanned[0].value):
+        return scanned[0], np.zeros(len(start), bool)
+    scale = 1e-3 * abs(scanned[0].value) or 1.0
+    # asinh is a logarithm that allows any sign. In angles, a face is an ordinary minimum.
+    slope = jax.jit(jax.value_and_grad(lambda x: jnp.arcsinh(function(jnp.sin(x) ** 2) / scale)))
+
+    def descended(origin: Minimum) -> Minimum:
+        angles, converged = _lbfgs(slope, np.arcsin(np.clip(origin.point, 1e-3, 1 - 1e-3) ** 0.5))
+        return at(np.sin(angles) ** 2)._replace(converged=converged)
+
+    best = min(map(descended, scanned[:_DESCENTS]), key=lambda found: found.value)
+    if scanned[0].value < best.value - 1e-9 * abs(best.value):
+        best = scanned[0]
+    if not best.converged:
+        best = _polished(at, best)
+
+    blocked = np.zeros(len(start), bool)
+    for axis, unit in enumerate(np.eye(len(start))):
+        gap = best.point[axis].round() - best.point[axis]
+        if abs(gap) < _NEAR_FACE and (face := at(best.point + gap * unit)).value <= best.value:
+            best, gap = face._replace(converged=best.converged), 0
+        beside = (at(best.point + step * unit).value for step in (-1e-3, 1e-3))
+        blocked[axis] = abs(gap) < _RESOLUTION or np.inf in beside
+    return best, blocked
+
+
+def _spread(size: int) -> np.ndarray:
+    """Evenly spread points: the multiples of an irrational vector, modulo 1."""
+    count = _SCAN_POINTS_PER_AXIS * size
+    return np.outer(np.arange(1, count + 1), np.sqrt([2, 3, 5, 7, 11][:size])) % 1
+
+
+def _lbfgs(value_and_slope: Callable, x: np.ndarray) -> tuple[np.ndarray, bool]:
+    optimiser = optax.scale_by_lbfgs()
+    update, state = jax.jit(optimiser.update), optimiser.init(x)
+    value, slope = jax.device_get(value_and_slope(x))
+    for _ in range(_MOST_ITERATIONS):
+        if not abs(slope).max() > _FLAT:
+            return x, bool(np.isfinite(value + slope.sum()))
+        direction, state = update(slope, state, x)
+        direction = np.asarray(direction if direction @ slope > 0 else slope)
+        step = direction / max(1, 2 * abs(direction).max())
+        for _ in range(_MOST_HALVINGS):
+            new_value, new_slope = jax.device_get(value_and_slope(x - step))
+            if new_value <= value - 1e-4 * step @ slope:
+                break
+            step = step / 2
+        else:
+            break
+        x, value, slope = x - step, new_value, new_slope
+    return x, False
+
+
+def _polished(at: Callable[[np.ndarray], Minimum], best: Minimum) -> Minimum:
+    """Random steps, where a gradient misleads: at a kink, a jump or a cliff."""
+    rng, length = np.random.default_rng(0), 0.02
+    for _ in range(_MOST_POLISHING):
+        step = length * rng.normal(size=len(best.point))
+        trial = min(at(best.point + step), at(best.point - step), key=lambda found: found.value)
+        best, length = (trial, 2 * length) if trial.value < best.value else (best, 0.9 * length)
+        if length < _RESOLUTION:
+            return best._replace(converged=True)
+    return best

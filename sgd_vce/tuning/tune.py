@@ -1,0 +1,120 @@
+"""`tune`, and the targets that it knows by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..model import inputs
+from ..model.arrays import Array, cast, precision, to_numpy, under_transformation
+from ..model.problem import Problem
+from ..simulation import simulate
+from ..theory.bounds import recursive_bound
+from ..theory.constants import constants
+from ..theory.float64 import FLOAT64
+from ..theory.hypotheses import conclude
+from ..theory.moments import exact_moments, is_linearised
+from ..theory.theorem1 import mse_bound
+from .minimise import minimise
+from .region import Region, tunable, value_of
+
+Target = Callable[[Problem], Array]
+TARGETS = (
+    "mse_average",
+    "mse_last",
+    "mse_bound",
+    "recursive_bound",
+    "simulated_mse_average",
+    "simulated_mse_last",
+)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """`status` is "converged", "boundary", "unfinished", or "unchanged" if nothing was better."""
+
+    problem: Problem
+    values: dict[str, float]  # of the tuned hyperparameters
+    before: float
+    after: float
+    status: str
+    at_boundary: tuple[str, ...]
+    caveats: tuple[str, ...]
+
+
+def tune(
+    problem: Problem,
+    steps: int,
+    over: Any = None,
+    target: str | Target = "mse_average",
+    *,
+    burn_in: int = 0,
+    key: Array | None = None,
+    paths: int = 1024,
+) -> Tuning:
+    """Minimise a target at the horizon `steps`, within the region where the theorems apply.
+
+    Args:
+        problem: the start. The result is never worse.
+        steps: the horizon T.
+        over: names such as "step_size.D" and "error.rho". By default, all that the problem has.
+        target: a name from `TARGETS`, or a differentiable function of a problem.
+        burn_in: for the targets that average.
+        key: for the simulated targets, which use the same noise at every point.
+        paths: for the simulated targets.
+    """
+    if under_transformation():
+        raise ValueError("tune is a search on the host; call it outside jit, vmap and grad")
+    steps = inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS)
+    burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
+    names, key = tunable(problem, over), np.zeros(2, np.uint32) if key is None else key
+    with precision(FLOAT64):
+        start = cast(problem, FLOAT64)
+        function, caveats = _target(start, target, steps, burn_in, key, paths)
+        before = float(jax.jit(lambda: function(start))())
+        region = Region.of(start, names)
+        best, blocked = minimise(lambda point: function(region.problem_at(point)), region.start())
+        tuned = to_numpy(region.problem_at(best.point))
+        if not np.isfinite(best.value) and not np.isfinite(before):
+            function(tuned)  # Called plainly, it names a hypothesis that fails.
+            raise ValueError("target is not finite at any admissible point; try more steps")
+
+    at_boundary = tuple(name for name, stuck in zip(names, blocked, strict=True) if stuck)
+    result = partial(Tuning, before=before, caveats=caveats)
+    if before < best.value:
+        values = {name: float(value_of(problem, name)) for name in names}
+        return result(problem, values, after=before, status="unchanged", at_boundary=())
+    values = {name: float(value_of(tuned, name)) for name in names}
+    status = "unfinished" if not best.converged else "boundary" if at_boundary else "converged"
+    return result(tuned, values, after=best.value, status=status, at_boundary=at_boundary)
+
+
+def _target(
+    start: Problem, target: str | Target, steps: int, burn_in: int, key: Array, paths: int
+) -> tuple[Target, tuple[str, ...]]:
+    if callable(target):
+        own = inputs.function("target", target)
+
+        def checked(problem: Problem) -> Array:
+            value = jnp.squeeze(inputs.returned("target", own(problem), FLOAT64))
+            inputs.check_output("target", value, ())
+            return value
+
+        return checked, ()
+    if target not in TARGETS:
+        raise ValueError(f"target is {inputs.brief(target)}; use one of {', '.join(TARGETS)}")
+    name = target.removeprefix("simulated_")
+    if name != target:
+        run = partial(simulate, key=key, steps=steps, paths=paths, burn_in=burn_in, save_at=[])
+        return lambda problem: getattr(run(problem), name), ("the values are on the tuning noise",)
+    if name.endswith("bound"):
+        known = constants(start, None, None, None)  # once, as it may take a search
+        conclude("the bound", None, *known.hypotheses)
+        bound = mse_bound if name == "mse_bound" else recursive_bound
+        return partial(bound, t=steps, mu=known.mu, L=known.L, sigma2=known.sigma2), known.caveats
+    caveats = ("the values are those of the linearised problem",) * is_linearised(start)
+    return lambda problem: getattr(exact_moments(problem, steps, burn_in), name), caveats
