@@ -12,7 +12,13 @@ import sgd_vce as vce
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
 RESULTS = ("mse_last", "mse_average", "bias_average", "scaled_cov")
-CASES = json.loads((ROOT / "tests/data/moments.json").read_text())["cases"]
+
+
+def reference(name):
+    return json.loads((ROOT / f"tests/data/{name}.json").read_text())["cases"]
+
+
+CASES = reference("moments")
 
 # A correct engine fails one of a thousand z-scores with probability 1%.
 Z_LIMIT = stats.norm.isf(0.01 / 1000 / 2)

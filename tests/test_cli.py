@@ -35,6 +35,9 @@ def test_json_holds_what_python_gives_for_that_seed(tmp_path, capsys, dtype):
     run = vce.simulate(read_experiment(path).problem, jax.random.key(3), 1000, 64, dtype=dtype)
     for name in (name + suffix for name in RESULTS for suffix in ("", "_se")):
         assert cell[name] == getattr(run, name).tolist()
+    exact = vce.exact_moments(read_experiment(path).problem, 1000).mse_last
+    assert cell["z"]["mse_last"] == pytest.approx((run.mse_last - exact) / run.mse_last_se, 1e-4)
+    assert exact < cell["recursive_bound"] < cell["theorem1"]["value"]
     assert (cell["params"], cell["diverged"], errors) == ({}, 0, "")
     assert_close(np.array(cell["limit_covariance"]), LIMIT, 1e-12)
 
@@ -45,7 +48,8 @@ def test_the_table_shows_estimates_beside_the_limit(tmp_path, capsys):
     main(["run", str(path)])
     table = " ".join(capsys.readouterr().out.split())
     estimate = with_error(cell["scaled_cov"][0][1], cell["scaled_cov_se"][0][1])
-    assert f"scaled_cov[0, 1] {estimate} -1.469" in table
+    exact, z = (cell[name]["scaled_cov"][0][1] for name in ("exact", "z"))
+    assert f"scaled_cov[0, 1] {estimate} {exact:.4g} {z:+.1f} -1.469" in table
     assert (
         f"777 {with_error(*(cell['history'][k][0] for k in ('mse_last', 'mse_last_se')))}" in table
     )
@@ -60,6 +64,48 @@ def test_a_limit_that_does_not_apply_is_left_out(tmp_path, capsys, old, new, rea
     assert cell["limit_covariance"] is None
     assert reason in cell["limit_note"]
     assert cell["mse_average"] > 0
+
+
+def test_a_bound_that_does_not_apply_yet_says_from_when(tmp_path, capsys):
+    main(["run", str(write(tmp_path, "D = 1.0", "D = 0.1"))])
+    least = np.ceil((40 / (1.5 - 0.5**0.5)) ** 2.5)
+    assert f"no bound yet: it applies from t = {least:,.0f}" in capsys.readouterr().out
+
+
+def test_a_control_variate_beside_linearised_values(tmp_path, capsys):
+    path = write(
+        tmp_path,
+        '[objective]\nkind = "quadratic"',
+        "control_variate = true\n[objective]\nkind = 'logcosh'",
+    )
+    cell, _ = run_json(path, capsys)
+    assert cell["exact"]["linearised"]
+    assert cell["mse_last_se"] < 0.01 * cell["mse_last"]
+
+
+def test_check(tmp_path, capsys):
+    path = write(tmp_path, '"running_mean"', '"harmonic"\nc = 0.3')
+    assert main(["check", str(path), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["theorem1"], report["theorem2"]) == ("holds", "violated")
+    figures = {finding["name"]: finding["figure"] for finding in report["findings"]}
+    assert figures["mu"] == pytest.approx(1.5 - 0.5**0.5)
+    main(["check", str(path)])
+    assert "t^-0.6 form" in capsys.readouterr().out
+
+
+def test_tune(tmp_path, capsys):
+    path = write(tmp_path, '"running_mean"', '"harmonic"\nc = 3')
+    command = ["tune", str(path), "--over", "error.c", "--target", "MSE-last"]
+    assert main([*command, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    expected = vce.tune(read_experiment(path).problem, 1000, "c", "mse_last")
+    assert (result["values"], result["after"]) == (expected.values, expected.after)
+    main(command)
+    assert f"error.c 3 {expected.values['error.c']:.6g}" in " ".join(
+        capsys.readouterr().out.split()
+    )
+    assert main(["tune", str(path), "--over", "rho"]) == 2
 
 
 def test_divergence_is_reported(tmp_path, capsys):

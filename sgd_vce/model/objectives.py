@@ -56,7 +56,7 @@ class CentredObjective(AbstractObjective):
     """An objective written in e = θ − θ*, so that a large θ* costs no precision."""
 
     H: Array
-    minimizer: Array = 0.0
+    minimizer: Array
 
     def __init__(self, H: Any, minimizer: Any = None) -> None:
         self.H = inputs.symmetric("H", H)
@@ -72,6 +72,9 @@ class CentredObjective(AbstractObjective):
 class Quadratic(CentredObjective):
     """F(θ) = eᵀHe / 2 with e = θ − minimizer. The minimizer is 0 unless given."""
 
+    def __init__(self, H: Any, minimizer: Any = None) -> None:  # Type checkers would invent one.
+        super().__init__(H, minimizer)
+
     def __call__(self, theta: Array) -> Array:
         deviation = theta - self.minimizer
         return deviation @ matvec(self.H, deviation) / 2
@@ -86,7 +89,7 @@ class Quadratic(CentredObjective):
 class LogCosh(CentredObjective):
     """F(θ) = eᵀHe / 2 + weight · Σ log cosh e_i with e = θ − minimizer."""
 
-    weight: Array = 1.0
+    weight: Array
 
     def __init__(self, H: Any, minimizer: Any = None, weight: Any = 1.0) -> None:
         super().__init__(H, minimizer)

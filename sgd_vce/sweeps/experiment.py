@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..model import errors, gains, inputs, noise, objectives
 from ..model.problem import Problem, StepSize
@@ -48,7 +49,7 @@ _KINDS: dict[str, dict[str, Callable]] = {
 _DEFAULT_KINDS = {"noise": "gaussian"}
 _FUNCTION_KEYS = {"target", "gradient", "sampler", "gain", "scale", "W", "remainder"}
 _REQUIRED = ("steps", "paths", "theta1", "objective", "noise", "error", "step_size")
-_DEFAULTS = {"seed": 0, "burn_in": 0, "save_at": None, "dtype": "float32"}
+_DEFAULTS = {"seed": 0, "burn_in": 0, "save_at": None, "dtype": "float32", "control_variate": False}
 _TOP_KEYS = (*_REQUIRED, *_DEFAULTS)
 
 
@@ -59,10 +60,16 @@ class Experiment:
     problem: Problem
     seed: int
     dtype: str
-    steps: Any
+    steps: int
+    burn_in: int
     paths: Any
-    burn_in: Any
     save_at: Any
+    control_variate: Any
+
+    @property
+    def key(self) -> np.ndarray:
+        """The data of `jax.random.key(seed)`, which would compile before the checks have run."""
+        return np.array([0, self.seed], np.uint32)
 
 
 def read_experiment(path: Path) -> Experiment:
@@ -81,8 +88,10 @@ def read_experiment(path: Path) -> Experiment:
             theta1 = _build("theta1", GaussianStart, theta1, load)
         problem = Problem(**parts, theta1=theta1)
     seed = inputs.whole_number("seed", top["seed"], 0, 2**32 - 1)
-    options = (top[name] for name in ("steps", "paths", "burn_in", "save_at"))
-    return Experiment(problem, seed, dtype, *options)
+    steps = inputs.whole_number("steps", top["steps"], 1, inputs.MAX_STEPS)
+    burn_in = inputs.whole_number("burn_in", top["burn_in"], 0, steps - 1)
+    options = (top[name] for name in ("paths", "save_at", "control_variate"))
+    return Experiment(problem, seed, dtype, steps, burn_in, *options)
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from .linear import Innovations, start_moments, weights_between
 from .recursion import Legs, recur, whole_times
 
 _COLUMNS_AT_ONCE = 64
+_EPS, _TRUSTED = 2.0**-52, 1e-7
 
 
 class ExactMoments(Printed):
@@ -53,13 +54,14 @@ class _Moments(NamedTuple):
     s: Array
     ee: Array
     ss: Array
+    rounding: Array  # about how much of tr(ss) + ‖s‖² rounding may have made up
 
 
 @in_float64
 def exact_moments(problem: Problem, steps: Any, burn_in: int = 0) -> ExactMoments:
     """The moments at one horizon, or along a leading axis at many, in one pass.
 
-    Among many horizons, those within the burn-in have NaN for the average.
+    The average's moments are NaN within the burn-in, and where rounding has swamped them.
     """
     times = whole_times("steps", steps)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, int(times.max()) - 1)
@@ -89,7 +91,9 @@ def _results(rows: _Moments, counts: Array) -> tuple[Array, ...]:
         bias, scaled_cov = moments.s / n, (moments.ss + moments.ss.T) / (2 * n)
         averages = bias @ bias + scaled_cov.trace() / n, bias, scaled_cov
         mse_last = moments.e @ moments.e + moments.ee.trace()
-        return mse_last, *(jnp.where(count > 0, x, jnp.nan) for x in averages)
+        # An unstable start can swing e so far that its sum cancels to nothing but rounding.
+        trusted = moments.rounding <= _TRUSTED * averages[0] * n**2 + _EPS
+        return mse_last, *(jnp.where((count > 0) & trusted, x, jnp.nan) for x in averages)
 
     return jax.vmap(results)(rows, counts)
 
@@ -109,7 +113,8 @@ def _forward(system: _System, legs: Legs) -> _Moments:
         return eta, pull, drift, error.gain_at(t), 1.0 * (t > system.burn_in)
 
     def step(state: tuple, scheduled: tuple[Array, ...]) -> tuple:
-        (e, s, ee, ss), (y, v, ey, es, ys), (eta, pull, drift, gain, counted) = *state, scheduled
+        (e, s, ee, ss, rounding), (y, v, ey, es, ys) = state
+        eta, pull, drift, gain, counted = scheduled
 
         def contracted(x: Array) -> Array:
             return x - eta * jax.vmap(matvec, (None, 1), 1)(system.H, x)
@@ -122,10 +127,11 @@ def _forward(system: _System, legs: Legs) -> _Moments:
         y, v = (1 - gain) * y, (1 - gain) ** 2 * v + gain**2
         s, ss = s + counted * e, ss + counted * (es + es.T + ee)
         es, ys = es + counted * ee, (1 - gain) * ys + counted * ey.T
-        return _Moments(e, s, ee, ss), (y, v, ey, es, ys)
+        rounding += counted * _EPS * (ee.trace() + _EPS / _TRUSTED * e @ e)
+        return _Moments(e, s, ee, ss, rounding), (y, v, ey, es, ys)
 
     zero = jnp.zeros((p, p))
-    start = _Moments(system.start_mean, zero[0], system.start_cov, zero)
+    start = _Moments(system.start_mean, zero[0], system.start_cov, zero, zero[0, 0])
     hidden = system.innovations.initial_error(), zero[0, 0], zero, zero, zero
     return recur(schedule, step, (start, hidden), legs)[0]
 
@@ -161,6 +167,6 @@ def _backward(system: _System, horizons: Array, longest: int) -> _Moments:
         cov += of_start @ system.start_cov @ of_start.T
         deltas = jax.vmap(lambda t: jnp.broadcast_to(error.remainder_at(t, p), p))(times)
         mean = of_start @ system.start_mean + jnp.einsum("tip,tp->i", of_b, deltas)
-        return _Moments(mean[:p], mean[p:], cov[:p, :p], cov[p:, p:])
+        return _Moments(mean[:p], mean[p:], cov[:p, :p], cov[p:, p:], 0.0)
 
     return lax.map(at_horizon, horizons)

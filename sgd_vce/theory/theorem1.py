@@ -89,12 +89,12 @@ def theorem1_bound(
     setting = setting._replace(B=_combined(B_W, B_delta) if B is None else setting.B)
     a_n = _at_start(setting, totals, N) if a_n is None else a_n
 
-    terms = _terms(setting, a_n, times)
-    numbers = n, a_n, known.mu, known.L, known.sigma2, setting.B, B_W, B_delta, setting.beta
-    bound = jax.tree.map(jnp.asarray, Theorem1Bound(sum(terms), *terms, *numbers, known.caveats))
+    terms: tuple[Array, Array, Array] = _terms(setting, a_n, times)
+    used = known.mu, known.L, known.sigma2, setting.B, B_W, B_delta, setting.beta
+    bound = Theorem1Bound(sum(terms), *terms, n, a_n, *used, known.caveats)
     return conclude(
         "Theorem 1",
-        bound,
+        jax.tree.map(jnp.asarray, bound),
         step_size_hypothesis(problem),
         Hypothesis("strong convexity, mu > 0", known.mu > 0),
         Hypothesis("an error that vanishes, beta > 0", setting.beta > 0),

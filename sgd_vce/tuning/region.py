@@ -38,6 +38,7 @@ def tunable(problem: Problem, over: Any) -> tuple[str, ...]:
 class Region:
     problem: Problem
     names: tuple[str, ...]
+    steepest: float  # curvature at θ*
     step_range: tuple[float, float]
 
     @classmethod
@@ -46,7 +47,7 @@ class Region:
         curvatures = np.linalg.eigvalsh(hessian(problem)) if NAMES[0] in names else np.ones(1)
         D, steepest = float(problem.step_size.D), abs(curvatures).max() or 1.0
         flattest = max(curvatures[0], 1e-6 * steepest)
-        region = cls(problem, names, (min(1e-4 / steepest, D), max(1e3 / flattest, D)))
+        region = cls(problem, names, steepest, (min(1e-4 / steepest, D), max(1e3 / flattest, D)))
         for name in names:
             low, high = region._range(name, region.problem_at(np.zeros(len(names))))
             if low > high:

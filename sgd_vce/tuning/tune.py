@@ -79,6 +79,8 @@ def tune(
         region = Region.of(start, names)
         best, blocked = minimise(lambda point: function(region.problem_at(point)), region.start())
         tuned = to_numpy(region.problem_at(best.point))
+        if "step_size.D" in names and tuned.step_size.D * region.steepest > 2:
+            caveats += ("the first steps overshoot, so check by simulation if F is not quadratic",)
         if not np.isfinite(best.value) and not np.isfinite(before):
             function(tuned)  # Called plainly, it names a hypothesis that fails.
             raise ValueError("target is not finite at any admissible point; try more steps")

@@ -22,7 +22,7 @@ from .findings import Finding, Verdict, proved, searched
 
 _limits = partial(Finding, "weight_limits", (2,), "the weights have limits Gamma and K")
 _max_weight = partial(Finding, "max_weight", (2,), "max |K_Ts| / sqrt(T) -> 0")
-_remainder = partial(Finding, "remainder", (2,), "the sum of the remainder is o(sqrt(T))")
+_remainder = partial(Finding, "remainder", (2,), "sum of delta_t = o(sqrt(T))")
 
 _NEAR = 0.02  # how far a measured exponent may be from the true one
 _SIMULATED_PATHS, _SIMULATED_STEPS = 512, 2**13

@@ -12,7 +12,7 @@ from .findings import Finding, Verdict, searched
 
 _centred = partial(Finding, "centred", (1, 2), "the innovations are centred")
 _bounded = partial(Finding, "sigma2", (1, 2), "E|xi|^2 <= sigma2")
-_steady = partial(Finding, "eps", (1, 2), "eps is independent of the past, with one covariance")
+_steady = partial(Finding, "eps", (1, 2), "eps is independent, with one Q")
 _identical = partial(Finding, "iid", (2,), "(xi, eps) is i.i.d.")
 
 _DRAWS, _DIRECTIONS, _DISTANCES = 4096, 4, (0, 1 / 64, 1 / 16, 1 / 4, 1)

@@ -1,0 +1,126 @@
+from dataclasses import replace
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sgd_vce as vce
+
+from . import plain
+from .support import (
+    CASES,
+    RESULTS,
+    assert_close,
+    blocks,
+    case_problem,
+    random_covariance,
+    unit_problem,
+)
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_reference_moments(case):
+    horizons = [exact["steps"] for exact in case["at"]]
+    moments = vce.exact_moments(case_problem(case), horizons, case["problem"].get("burn_in", 0))
+    assert not moments.linearised
+    for name in RESULTS:
+        np.testing.assert_allclose(getattr(moments, name), [at[name] for at in case["at"]], 1e-10)
+
+
+P, Q, T, BURN_IN = 3, 2, 40, 7
+rng = np.random.default_rng(0)
+H, JOINT, START = (random_covariance(rng, size) for size in (P, P + Q, P))
+M, MEAN, DELTA = rng.normal(size=(P, Q)), rng.normal(size=P), rng.normal(size=P)
+times = np.arange(1.0, T + 1)[:, None, None]
+options = {"loading": M, "remainder": lambda t: DELTA / t}
+ERRORS = {
+    "custom gain": (
+        vce.CustomGain(lambda t: 1.5 / t, jnp.cos, initial=[1, -2], **options),
+        lambda eps: np.cos(times) * plain.tracked(eps, lambda t: 1.5 / t, np.array([1, -2])) @ M.T,
+    ),
+    "scalar weights": (
+        vce.Weights(lambda t, s: s / t**2, **options),
+        lambda eps: (times * eps).cumsum(0) / times**2 @ M.T,
+    ),
+    "matrix weights": (
+        vce.Weights(lambda t, s: jnp.sin(M * s) / t, remainder=options["remainder"]),
+        lambda eps: (eps @ np.sin(M * times).mT).cumsum(0) / times,
+    ),
+    "none": (vce.NoError(remainder=options["remainder"]), lambda eps: 0 * eps @ M.T),
+}
+
+
+@pytest.mark.parametrize("name", ERRORS)
+def test_against_the_response_to_each_innovation(name):
+    """Path 0 has no noise. Each other path has one unit impulse, in the start or the noise."""
+    error, signal = ERRORS[name]
+    impulses = np.eye(1 + P + T * (P + Q))[:, 1:]
+    theta1 = MEAN + impulses[:, :P] @ np.linalg.cholesky(START).T
+    noise = impulses[:, P:].reshape(-1, T, P + Q).swapaxes(0, 1) @ np.linalg.cholesky(JOINT).T
+    b = signal(noise[..., P:]) + DELTA / times
+    thetas = plain.iterates(lambda x: x @ H, theta1, 0.7, 0.62, noise[..., :P], b)
+
+    parts = vce.GaussianNoise(*blocks(JOINT, P)), error, vce.StepSize(0.7, 0.62)
+    problem = vce.Problem(vce.Quadratic(H), *parts, vce.GaussianStart(MEAN, START))
+    moments = vce.exact_moments(problem, [T, 5, 19], BURN_IN)
+    for row, t in [(0, T), (2, 19)]:
+        last, average = thetas[t - 1], thetas[BURN_IN:t].mean(0)
+        mses = [x[0] @ x[0] + ((x[1:] - x[0]) ** 2).sum() for x in (last, average)]
+        cov = (t - BURN_IN) * (average[1:] - average[0]).T @ (average[1:] - average[0])
+        assert_close([getattr(moments, n)[row] for n in RESULTS], [*mses, average[0], cov], 1e-11)
+    assert np.isnan(moments.mse_average[1])
+    assert np.isfinite(moments.mse_last[1])
+
+
+@pytest.mark.parametrize("C0", [0.0, 1.0])
+def test_gradients_at_repeated_eigenvalues_and_a_singular_covariance(C0):
+    noise = vce.GaussianNoise(np.eye(2), np.eye(2), C0 * np.eye(2))
+    problem = unit_problem(
+        objective=vce.Quadratic(np.eye(2)), noise=noise, error=vce.HarmonicGain(2)
+    )
+
+    @jax.jit
+    def mse(problem):
+        return vce.exact_moments(problem, 300).mse_average
+
+    slopes = jax.grad(mse)(problem)
+    chex.assert_tree_all_finite(slopes)
+    above, below = (jax.tree.map(lambda x, h=h: x * (1 + h), problem) for h in (1e-6, -1e-6))
+    along = sum(jax.tree.leaves(jax.tree.map(jnp.vdot, slopes, problem)))
+    assert along == pytest.approx((mse(above) - mse(below)) / 2e-6, rel=1e-6)
+
+
+def test_a_gradient_at_a_million_steps_needs_little_memory():
+    problem = unit_problem(objective=vce.Quadratic(np.eye(4)))
+    slope = jax.jit(jax.grad(lambda problem: vce.exact_moments(problem, 10**6).mse_average))
+    assert slope.lower(problem).compile().memory_analysis().temp_size_in_bytes < 50e6
+
+
+def test_moments_approach_the_limit():
+    problem = case_problem(CASES[6])
+    cov = vce.exact_moments(problem, [10**4, 10**5, 10**6]).scaled_cov
+    gaps = abs(np.asarray(cov) - np.asarray(vce.limit_covariance(problem))).max(axis=(1, 2))
+    # The leading correction is of order T^(α − 1).
+    assert gaps[1:] / gaps[:-1] == pytest.approx([10**-0.38] * 2, rel=0.15)
+
+
+def test_another_objective_is_linearised_and_labelled():
+    problem = unit_problem(objective=vce.LogCosh(1.0, minimizer=2.0))
+    moments = vce.exact_moments(problem, 50)
+    twin = vce.exact_moments(replace(problem, objective=vce.Quadratic(2.0, 2.0)), 50)
+    assert (moments.linearised, twin.linearised) == (True, False)
+    assert_close(jax.tree.leaves(moments), jax.tree.leaves(twin), 1e-12)
+
+
+def test_an_average_that_is_all_rounding_is_nan():
+    problem = unit_problem(step_size=vce.StepSize(30, 0.66), theta1=1)
+    assert np.isnan(vce.exact_moments(problem, 10**4).mse_average)
+
+
+def test_unknown_moments_are_refused():
+    with pytest.raises(vce.HypothesisError, match="state them as a GaussianStart"):
+        vce.exact_moments(unit_problem(theta1=jax.random.normal), 10)
