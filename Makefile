@@ -20,6 +20,7 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks speed
 	$(BIN)/python -m benchmarks scaling
+	$(BIN)/python -m benchmarks theory
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -28,6 +28,6 @@ def report(workloads: dict[str, Workload], rounds: int) -> None:
 
 def disagreement(one: Timing, other: Timing) -> float:
     """The larger z-score of the differences in the two mean squared errors."""
-    a, b = one.squared_errors, other.squared_errors
+    a, b = one.squared_errors(), other.squared_errors()
     se = np.sqrt(a.var(1) / a.shape[1] + b.var(1) / b.shape[1])
     return np.max(abs(a.mean(1) - b.mean(1)) / se)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ _runner: Runner
 class Call(NamedTuple):
     seconds: float
     peak_bytes: int
-    squared_errors: np.ndarray  # of the last and the averaged iterate, on each path
+    result: Any
 
 
 class Timing(NamedTuple):
@@ -31,7 +31,11 @@ class Timing(NamedTuple):
     seconds: float
     compile_seconds: float  # what the first call took beyond the best
     peak_bytes: int
-    squared_errors: np.ndarray
+    results: list  # of the timed calls
+
+    def squared_errors(self) -> np.ndarray:
+        """Of the last and the averaged iterate, on each path of each call."""
+        return np.hstack([np.square(iterates, dtype=float).sum(-1) for iterates in self.results])
 
 
 def interleaved(entries: dict[str, Entry], rounds: int) -> dict[str, Timing]:
@@ -56,11 +60,11 @@ def _prepare(contender: Callable[[Workload], Runner], workload: Workload) -> Non
 
 def _call(seed: int) -> Call:
     began = time.perf_counter()
-    iterates = _runner(seed)
+    result = _runner(seed)
     seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     unit = 1 if sys.platform == "darwin" else 1024
-    return Call(seconds, peak * unit, np.square(iterates, dtype=float).sum(-1))
+    return Call(seconds, peak * unit, result)
 
 
 def _summary(workload: Workload, first: Call, *timed: Call) -> Timing:
@@ -70,7 +74,7 @@ def _summary(workload: Workload, first: Call, *timed: Call) -> Timing:
         seconds=best,
         compile_seconds=max(first.seconds - best, 0),
         peak_bytes=timed[-1].peak_bytes,
-        squared_errors=np.hstack([call.squared_errors for call in timed]),
+        results=[call.result for call in timed],
     )
 
 

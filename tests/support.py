@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from scipy import stats
 
 import sgd_vce as vce
@@ -57,6 +58,11 @@ def random_covariance(rng, size, rank=None):
 def blocks(joint, p):
     """S, Q and C0."""
     return joint[:p, :p], joint[p:, p:], joint[:p, p:]
+
+
+def approx(expected, *tolerances, **named):
+    """`pytest.approx`, which cannot take JAX arrays."""
+    return pytest.approx(jax.tree.map(float, expected), *tolerances, **named)
 
 
 def assert_within_error(estimate, se, exact, name=""):

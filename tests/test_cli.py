@@ -14,7 +14,7 @@ from sgd_vce.cli import main
 from sgd_vce.cli.tables import with_error
 from sgd_vce.sweeps.experiment import read_experiment
 
-from .support import RESULTS, assert_close
+from .support import RESULTS, approx, assert_close
 from .test_experiment_file import QUADRATIC, write
 
 # 3 H⁻² for the file's H.
@@ -36,7 +36,7 @@ def test_json_holds_what_python_gives_for_that_seed(tmp_path, capsys, dtype):
     for name in (name + suffix for name in RESULTS for suffix in ("", "_se")):
         assert cell[name] == getattr(run, name).tolist()
     exact = vce.exact_moments(read_experiment(path).problem, 1000).mse_last
-    assert cell["z"]["mse_last"] == pytest.approx((run.mse_last - exact) / run.mse_last_se, 1e-4)
+    assert cell["z"]["mse_last"] == approx((run.mse_last - exact) / run.mse_last_se, 1e-4)
     assert exact < cell["recursive_bound"] < cell["theorem1"]["value"]
     assert (cell["params"], cell["diverged"], errors) == ({}, 0, "")
     assert_close(np.array(cell["limit_covariance"]), LIMIT, 1e-12)
@@ -89,7 +89,7 @@ def test_check(tmp_path, capsys):
     report = json.loads(capsys.readouterr().out)
     assert (report["theorem1"], report["theorem2"]) == ("holds", "violated")
     figures = {finding["name"]: finding["figure"] for finding in report["findings"]}
-    assert figures["mu"] == pytest.approx(1.5 - 0.5**0.5)
+    assert figures["mu"] == approx(1.5 - 0.5**0.5)
     main(["check", str(path)])
     assert "t^-0.6 form" in capsys.readouterr().out
 

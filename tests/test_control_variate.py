@@ -6,7 +6,7 @@ from scipy import stats
 
 import sgd_vce as vce
 
-from .support import KEY, RESULTS, assert_close, assert_within_error, unit_problem
+from .support import KEY, RESULTS, approx, assert_close, assert_within_error, unit_problem
 
 # It has a third derivative at θ*, so the twin misses a bias.
 SKEWED = unit_problem(
@@ -62,7 +62,7 @@ def test_its_gradient_matches_finite_differences(x64):
         run = vce.simulate(problem, KEY, 30, 16, burn_in=3, control_variate=True)
         return run.mse_average + run.scaled_cov.sum()
 
-    assert jax.grad(mse)(0.7) == pytest.approx((mse(0.700001) - mse(0.699999)) / 2e-6, rel=1e-6)
+    assert jax.grad(mse)(0.7) == approx((mse(0.700001) - mse(0.699999)) / 2e-6, rel=1e-6)
 
 
 def test_a_sampler_is_refused():

@@ -12,6 +12,7 @@ from . import plain
 from .support import (
     CASES,
     RESULTS,
+    approx,
     assert_close,
     blocks,
     case_problem,
@@ -91,7 +92,7 @@ def test_gradients_at_repeated_eigenvalues_and_a_singular_covariance(C0):
     chex.assert_tree_all_finite(slopes)
     above, below = (jax.tree.map(lambda x, h=h: x * (1 + h), problem) for h in (1e-6, -1e-6))
     along = sum(jax.tree.leaves(jax.tree.map(jnp.vdot, slopes, problem)))
-    assert along == pytest.approx((mse(above) - mse(below)) / 2e-6, rel=1e-6)
+    assert along == approx((mse(above) - mse(below)) / 2e-6, rel=1e-6)
 
 
 def test_a_gradient_at_a_million_steps_needs_little_memory():
@@ -105,7 +106,7 @@ def test_moments_approach_the_limit():
     cov = vce.exact_moments(problem, [10**4, 10**5, 10**6]).scaled_cov
     gaps = abs(np.asarray(cov) - np.asarray(vce.limit_covariance(problem))).max(axis=(1, 2))
     # The leading correction is of order T^(α − 1).
-    assert gaps[1:] / gaps[:-1] == pytest.approx([10**-0.38] * 2, rel=0.15)
+    assert gaps[1:] / gaps[:-1] == approx([10**-0.38] * 2, rel=0.15)
 
 
 def test_another_objective_is_linearised_and_labelled():

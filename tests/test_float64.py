@@ -53,9 +53,10 @@ def test_values_and_slopes_at_a_million_steps():
         return jnp.log(jnp.stack([*values, vce.column_sums(problem.error, 10**6, at=7)]))
 
     def with_slope(x):
-        return jax.jit(results)(x), jax.grad(lambda x: results(x).sum())(x)
+        values, pull_back = jax.vjp(results, x)
+        return values, pull_back(jnp.ones(6))
 
-    single = with_slope(np.array([0.2, 0.9, 1.0, 0.6]))
+    single = jax.jit(with_slope)(np.array([0.2, 0.9, 1.0, 0.6]))
     with jax.enable_x64(True):
-        double = with_slope(np.array([0.2, 0.9, 1.0, 0.6]))
+        double = jax.jit(with_slope)(np.array([0.2, 0.9, 1.0, 0.6]))
     assert_close(single, double, 1e-6)

@@ -10,7 +10,7 @@ from scipy import integrate
 import sgd_vce as vce
 
 from . import plain
-from .support import assert_close, blocks, random_covariance, reference, unit_problem
+from .support import approx, assert_close, blocks, random_covariance, reference, unit_problem
 
 pytestmark = pytest.mark.usefixtures("x64")
 T = 61
@@ -30,7 +30,7 @@ def test_reference_column_sums_and_their_slopes():
         value, slope = jax.value_and_grad(
             lambda c, case=case: vce.column_sums(vce.HarmonicGain(c), case["T"], at=case["s"])
         )(case["c"])
-        assert (value, slope) == pytest.approx((case["k"], case["dk_dc"]), rel=1e-11, abs=0)
+        assert (value, slope) == approx((case["k"], case["dk_dc"]), rel=1e-11, abs=0)
 
 
 @pytest.mark.parametrize("c", [Fraction(1, 4), Fraction(101, 2), Fraction(100), Fraction(1999, 2)])
@@ -53,7 +53,7 @@ def test_against_the_dense_matrix_of_weights(name):
     summary = vce.weight_summary(unit_problem(error=error, noise=vce.GaussianNoise(Q=2)), [9, T])
     expected = [2 * (k**2).mean(), k.mean(), abs(k).max(), ((k - 1) ** 2).mean(), 2 * w @ w]
     assert_close([x[1].item() for x in summary], expected, 1e-12)
-    assert summary.K[0].item() == pytest.approx(dense[:9].sum() / 9)
+    assert summary.K[0].item() == approx(dense[:9].sum() / 9)
 
 
 def test_matrix_weights_with_a_loading():
@@ -93,9 +93,9 @@ def test_the_limit_kernel(c):
     x = np.array([0.01, 0.3, 0.9])
     assert_close(vce.limit_kernel(c, x), vce.column_sums(vce.HarmonicGain(c), 1e9, x * 1e9), 1e-6)
     square = integrate.quad(lambda u: np.exp(-u) * vce.limit_kernel(c, np.exp(-u)) ** 2, 0, 200)
-    assert square[0] == pytest.approx(2 * c / (2 * c - 1), rel=1e-7)
+    assert square[0] == approx(2 * c / (2 * c - 1), rel=1e-7)
     difference = (vce.limit_kernel(c + 1e-5, 0.3) - vce.limit_kernel(c - 1e-5, 0.3)) / 2e-5
-    assert jax.grad(vce.limit_kernel)(c, 0.3) == pytest.approx(difference, rel=1e-7)
+    assert jax.grad(vce.limit_kernel)(c, 0.3) == approx(difference, rel=1e-7)
 
 
 def test_times_may_be_traced_and_are_checked():

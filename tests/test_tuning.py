@@ -6,7 +6,7 @@ import pytest
 
 import sgd_vce as vce
 
-from .support import KEY, unit_problem
+from .support import KEY, approx, unit_problem
 
 
 def power(a=0.2, rho=0.9, D=1.0, alpha=0.6):
@@ -19,16 +19,16 @@ def harmonic(c=2.0, D=1.0, alpha=0.6):
 
 def test_the_best_power_gain_is_at_the_boundary():
     result = vce.tune(power(), 10**4, over=["error.a", "error.rho"])
-    assert (1e4 * result.before, 1e4 * result.after) == pytest.approx((96.2, 2.04), rel=3e-3)
+    assert (1e4 * result.before, 1e4 * result.after) == approx((96.2, 2.04), rel=3e-3)
     assert (result.status, result.at_boundary) == ("boundary", ("error.a", "error.rho"))
-    assert vce.exact_moments(result.problem, 10**4).mse_average == pytest.approx(result.after)
+    assert vce.exact_moments(result.problem, 10**4).mse_average == approx(result.after)
     assert vce.check_assumptions(result.problem).theorem2 == "holds"
     assert result.problem.step_size.alpha == 0.6
 
 
 def test_the_best_c_for_the_last_iterate():
     result = vce.tune(harmonic(), 10**4, over="c", target="mse_last")
-    assert result.values == pytest.approx({"error.c": 1.013}, abs=5e-4)
+    assert result.values == approx({"error.c": 1.013}, abs=5e-4)
     assert (result.status, result.caveats) == ("converged", ())
     assert vce.tune(result.problem, 10**4, over="c", target="mse_last").after <= result.after
 
@@ -45,7 +45,7 @@ def test_it_is_within_a_hundredth_of_a_dense_grid(target):
     values = jax.jit(jax.vmap(value))(*np.array(list(grid)).T)
     result = vce.tune(harmonic(), 1000, over=["D", "alpha"], target=target)
     assert result.after < 1.01 * np.nanmin(values)
-    assert result.after == pytest.approx(value(*result.values.values()), rel=1e-4)
+    assert result.after == approx(value(*result.values.values()), rel=1e-4)
 
 
 @pytest.mark.parametrize("over", [["alpha"], ["rho"], ["alpha", "rho"]])
@@ -70,7 +70,7 @@ def test_a_simulated_target_uses_common_random_numbers():
 
     result = vce.tune(problem(3), 200, target="simulated_mse_last", over="c", key=KEY, paths=256)
     grid = [vce.simulate(problem(c), KEY, 200, 256).mse_last for c in np.linspace(0.6, 2, 29)]
-    assert result.after == pytest.approx(min(grid), rel=1e-3)
+    assert result.after == approx(min(grid), rel=1e-3)
     assert "linearised" in vce.tune(problem(3), 200, over="c").caveats[0]
 
 

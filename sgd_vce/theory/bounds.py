@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import equinox as eqx
+
 from ..model.arrays import Array, cast
 from ..model.problem import Problem
 from .constants import constants, warn_of
@@ -11,7 +13,6 @@ from .recursion import whole_times
 from .totals import Setting, initial_mse, totals_at
 
 
-@in_float64
 def recursive_bound(
     problem: Problem,
     t: Any,
@@ -26,12 +27,25 @@ def recursive_bound(
 
     It uses the exact E‖b_t‖², or B · t^−β if B is given.
     """
+    bound = _recursive_bound(problem, t, mu, L, sigma2, B, beta)
+    warn_of(bound.caveats)
+    return bound.value
+
+
+class _Bound(eqx.Module):
+    value: Array
+    caveats: tuple[str, ...] = eqx.field(static=True)
+
+
+@in_float64
+def _recursive_bound(
+    problem: Problem, t: Any, mu: Any, L: Any, sigma2: Any, B: Any, beta: Any
+) -> _Bound:
     problem, times = cast(problem, FLOAT64), whole_times("t", t)
     known = constants(problem, mu, L, sigma2)
     setting = Setting.of(problem, B, beta, known.mu, known.L, known.sigma2, initial_mse(problem))
     bound = conclude("the recursive bound", totals_at(setting, times).v, *known.hypotheses)
-    warn_of(known.caveats)
-    return bound
+    return _Bound(bound, known.caveats)
 
 
 @in_float64
