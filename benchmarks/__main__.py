@@ -3,7 +3,7 @@ import platform
 
 import jax
 
-from sgd_vce.engine.driver import default_threads
+from sgd_vce.engine.backend import cores
 
 from . import scaling, speed, theory
 from .workloads import WORKLOADS
@@ -15,7 +15,7 @@ parser.add_argument("--rounds", type=int, default=5, help="timed calls; the best
 arguments = parser.parse_args()
 
 device = jax.devices()[0].device_kind
-print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device} × {default_threads()}")
+print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device} × {cores()}")
 chosen = {name: WORKLOADS[name] for name in arguments.workloads}
 if arguments.benchmark == "theory":
     theory.report(arguments.rounds)

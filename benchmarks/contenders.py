@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sgd_vce as vce
-from sgd_vce.engine.driver import default_threads
+from sgd_vce.engine.backend import cores
 
 from .workloads import ALPHA, D, Workload
 
@@ -123,7 +123,7 @@ def numba(workload: Workload) -> Runner:
                     total[i] += theta[i]
 
     def run(seed: int) -> tuple[np.ndarray, np.ndarray]:
-        threads = default_threads()
+        threads = cores()
         last, totals = np.zeros((2, workload.paths, p), np.float32)
         shares = (np.array_split(array, threads) for array in (last, totals))
         with ThreadPoolExecutor(threads) as pool:

@@ -1,4 +1,4 @@
-"""What the theory saves: exact moments against paths, and the control variate against more paths."""
+"""What exact moments and the control variate save, against simulating more paths."""
 
 from collections.abc import Callable
 from functools import partial

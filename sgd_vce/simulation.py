@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from .control_variate import corrected, linearised_twin
+from .engine.backend import Backend
 from .engine.driver import Progress
 from .engine.plan import Plan
 from .engine.results import Run
@@ -30,6 +31,8 @@ def simulate(
     trajectories: int = 0,
     tile: int | None = None,
     threads: int | None = None,
+    devices: Any = None,
+    tuned_for: str | None = None,
     progress: Progress | None = None,
 ) -> Run:
     """Simulate θ_1, …, θ_steps on independent paths. Works under `jit`, `vmap` and `grad`.
@@ -48,6 +51,8 @@ def simulate(
         trajectories: keep the iterates of this many paths at the save times.
         tile: paths that are stepped together. It changes the speed, not the paths.
         threads: by default, one for each core. A traced call ignores it.
+        devices: by default, all the local ones. A traced call ignores it.
+        tuned_for: "cpu" or "accelerator", to shape the loops. By default, as the devices are.
         progress: called with (path-steps done, path-steps in all), first when compiling ends.
             A traced call ignores it.
     """
@@ -56,7 +61,8 @@ def simulate(
     if not isinstance(control_variate, bool):
         raise ValueError(f"control_variate is {inputs.brief(control_variate)}; give true or false")
     state = outline(problem, key, paths, burn_in, dtype, accumulator)
-    plan = partial(Plan, state, steps, save_at, tile=tile, threads=threads)
+    backend = Backend.of(devices, threads, tuned_for)
+    plan = partial(Plan, state, steps, save_at, tile=tile, backend=backend)
     checked = plan(statistic, trajectories)
     if not control_variate:
         return checked.run(start(problem, state), progress)

@@ -1,123 +1,136 @@
-"""Run the tiles from the host: a thread for each core, progress, and a prompt Ctrl-C."""
+"""Run the tiles from the host: on every core or device, with progress and a prompt Ctrl-C."""
 
-import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import cache
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from ..model.arrays import cast, precision, to_numpy
-from .fusion import TILE_COMPILER_OPTIONS
-from .loop import LEG, Course, Tile, blank_log, run_until
-from .records import Log
-from .state import Dynamics, Paths
+from ..model.arrays import precision, to_numpy
+from . import sharding
+from .backend import Backend
+from .cells import Cells, blank_log
+from .loop import LEG, Course, Tile
+from .records import Log, merge_logs
+from .state import Paths
 
 Progress = Callable[[int, int], object]
 
 _SECONDS_PER_CALL = 0.2
 _MOST_STEPS_PER_CALL = 2**30
 
+_pool = cache(ThreadPoolExecutor)
 
-def default_threads() -> int:
-    if jax.default_backend() != "cpu":
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+class Stretch(NamedTuple):
+    """From `start`, with `saved` rows of the log behind, to `stop`, where a leg ends."""
+
+    start: int
+    saved: int
+    stop: int
 
 
 def run_in_threads(
-    dynamics: Dynamics,
+    cells: Cells,
     course: Course,
     paths: Paths,
-    start: int,
+    stretch: Stretch,
     size: int,
-    threads: int,
+    backend: Backend,
     progress: Progress | None,
 ) -> tuple[Paths, Log]:
-    """Run every tile to the end, and merge the records in float64, in the order of the paths."""
-    paths, wanted = to_numpy(paths), course.recorder.trajectories
-    finished, kept, merged = jax.tree.map(np.empty_like, paths), [], None
-    with closing(_Job(dynamics, course, paths, start, size, progress).run(threads)) as tiles:
+    """Run every tile over the stretch. The log's rows for other times mean nothing."""
+    paths = to_numpy(paths)
+    finished = jax.tree.map(np.empty_like, paths)
+
+    def logs(tiles: Iterator[Tile]) -> Iterator[tuple[Log, int]]:
         for first, tile in zip(range(0, len(paths.index), size), tiles, strict=True):
             count = int(tile.count)
             for whole, part in zip(*map(jax.tree.leaves, (finished, tile.paths)), strict=True):
                 whole[..., first : first + count] = part[..., :count]
-            record = cast(tile.log.record, np.dtype(np.float64))
-            merged = record if merged is None else merged.merge(first, record, count)
-            if first <= wanted:
-                kept.append(tile.log.trajectories)
-    assert merged is not None
-    return finished, Log(merged, np.concatenate(kept, axis=-1)[..., :wanted])
+            yield tile.log, count
 
-
-_run_until = jax.jit(run_until, compiler_options=TILE_COMPILER_OPTIONS)
-_pool = cache(ThreadPoolExecutor)
+    with closing(_Job(cells, course, paths, stretch, size, backend, progress).run()) as tiles:
+        return finished, merge_logs(logs(tiles), course.recorder.trajectories)
 
 
 class _Job:
-    """Takes each tile through all its legs, in calls short enough to interrupt."""
+    """Takes a tile for each device through all its legs, in calls short enough to interrupt."""
 
     def __init__(
         self,
-        dynamics: Dynamics,
+        cells: Cells,
         course: Course,
         paths: Paths,
-        start: int,
+        stretch: Stretch,
         size: int,
+        backend: Backend,
         progress: Progress | None,
     ) -> None:
-        self.dynamics, self.course, self.paths = dynamics, course, paths
-        self.start, self.size, self.progress = start, size, progress
-        self.log = blank_log(dynamics, course, self._take(0))
+        self.paths, self.stretch, self.size = paths, stretch, size
+        self.backend, self.progress, self.dtype = backend, progress, cells.dtype
+        shapes = blank_log.eval_shape(cells, course, self._take(0))
+        self.log = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         # Compiled here, the program has the caller's JAX settings, which other threads do not see.
-        self.program = _run_until.lower(dynamics, course, self._tile(0), np.uint32(0)).compile()
+        self.program = sharding.compile_for(backend, cells, course, self._tiles(0))
         self.steps_per_call = LEG
         self.cancelled, self.lock = threading.Event(), threading.Lock()
-        self.done, self.work = 0, len(paths.index) * (int(course.save_at[-1]) - start)
+        self.done, self.work = 0, cells.count * len(paths.index) * (stretch.stop - stretch.start)
+        self.cell_count = cells.count
         self._report(0)
 
-    def run(self, threads: int) -> Generator[Tile, None, None]:
+    def run(self) -> Generator[Tile, None, None]:
         """Finished tiles, in order. Only a few are held at a time."""
-        pending: deque[Future[Tile]] = deque()
+        pending: deque[Future[list[Tile]]] = deque()
+        threads = self.backend.threads
         try:
-            for first in range(0, len(self.paths.index), self.size):
+            for first in range(0, len(self.paths.index), self.size * len(self.backend.devices)):
                 pending.append(_pool(threads).submit(self._finish, first))
                 if len(pending) > 4 * threads:
-                    yield pending.popleft().result()
+                    yield from pending.popleft().result()
             while pending:
-                yield pending.popleft().result()
+                yield from pending.popleft().result()
         finally:
             self.cancelled.set()
 
     def _take(self, first: int) -> Paths:
-        # The last tile repeats its last path. The repeats are left out of the statistics.
+        # Past the last path, a tile repeats it. The repeats are left out of the statistics.
         chosen = np.arange(first, first + self.size)
         return jax.tree.map(lambda x: x.take(chosen, -1, mode="clip"), self.paths)
 
-    def _tile(self, first: int) -> Tile:
-        count = np.int32(min(len(self.paths.index) - first, self.size))
-        return Tile(self._take(first), count, np.uint32(self.start), np.int32(0), self.log)
+    def _tiles(self, first: int) -> Tile:
+        def tile(first: int) -> Tile:
+            count = np.int32(np.clip(len(self.paths.index) - first, 0, self.size))
+            start, saved, _ = self.stretch
+            return Tile(self._take(first), count, np.uint32(start), np.int32(saved), self.log)
 
-    def _finish(self, first: int) -> Tile:
-        tile, t = self._tile(first), self.start
-        count = int(tile.count)
-        with precision(self.dynamics.dtype):
-            while int(tile.saved) < len(self.course.save_at) and not self.cancelled.is_set():
-                until, began = np.uint32(t + self.steps_per_call), time.perf_counter()
-                tile = self.program(self.dynamics, self.course, tile, until)
-                steps = int(tile.t) - t
+        return sharding.stacked(
+            [tile(first + k * self.size) for k in range(len(self.backend.devices))]
+        )
+
+    def _finish(self, first: int) -> list[Tile]:
+        tiles, (t, _, stop) = self._tiles(first), self.stretch
+        count = self.cell_count * int(tiles.count.sum())
+        with precision(self.dtype):
+            while not self.cancelled.is_set():
+                until, began = np.uint32(min(t + self.steps_per_call, stop)), time.perf_counter()
+                tiles = self.program(tiles, until)
+                steps = int(np.asarray(tiles.t)[0]) - t
                 t += steps
                 pace = steps / (time.perf_counter() - began)
                 self.steps_per_call = int(
                     np.clip(_SECONDS_PER_CALL * pace, 1, _MOST_STEPS_PER_CALL)
                 )
                 self._report(count * steps)
-        return to_numpy(tile)
+                if t == stop:
+                    break
+        return [tile for tile in sharding.unstacked(tiles) if tile.count]
 
     def _report(self, path_steps: int) -> None:
         with self.lock:

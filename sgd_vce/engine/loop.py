@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..model.arrays import Array, PyTree, Sum, Tree
+from ..model.arrays import Array, Sum, Tree
 from . import update
 from .divergence import escaped
 from .fusion import in_one_pass
@@ -33,6 +33,7 @@ class Course(eqx.Module):
     save_at: Array
     burn_in: Array
     recorder: Recorder
+    accelerated: bool = eqx.field(static=True)
 
 
 class Tile(NamedTuple):
@@ -53,24 +54,26 @@ def count_legs(start: int, save_at: np.ndarray, burn_in: int) -> int:
     return end // LEG - start // LEG + extra
 
 
-@partial(jax.jit, static_argnames=("count", "averaging"))
-def start_paths(dynamics: Dynamics, count: int, averaging: bool) -> Paths:
-    """Paths 0, …, count − 1 at t = 1."""
-    stream = BlockStream(dynamics.key, jnp.uint32(0), jnp.arange(count, dtype=jnp.uint32))
+@jax.jit
+def start_paths(dynamics: Dynamics, index: Array, averaging: Array) -> Paths:
+    """The paths with these indices, at t = 1."""
+    stream = BlockStream(dynamics.key, jnp.uint32(0), index)
     iterate = jax.vmap(partial(update.first, dynamics), -1, -1)(
         update.draws(dynamics, stream)[0],
         stream.keys(CHANNEL_START)[0],
         stream.normal(CHANNEL_START, dynamics.p)[0],
     )
     deviation, b = iterate.deviation.value, iterate.b
-    deviation_sum = Sum.of(deviation if averaging else jnp.zeros_like(deviation))
+    deviation_sum = Sum.of(jnp.where(averaging, deviation, 0))
     return Paths(stream.paths, iterate, deviation_sum, Sum.of(b), escaped(deviation, b))
 
 
 @partial(jax.jit, static_argnames="steps")
-def reserve(dynamics: Dynamics, error_state: PyTree, steps: int) -> PyTree:
-    grow = partial(dynamics.problem.error.reserve, steps=steps)
-    return jax.vmap(grow, -1, -1)(error_state)
+def reserve(dynamics: Dynamics, paths: Paths, steps: int) -> Paths:
+    """Make room for more steps, in an error whose state grows."""
+    grow = jax.vmap(partial(dynamics.problem.error.reserve, steps=steps), -1, -1)
+    grown = grow(paths.iterate.error_state)
+    return paths._replace(iterate=paths.iterate._replace(error_state=grown))
 
 
 @jax.jit
@@ -82,11 +85,12 @@ def blank_log(dynamics: Dynamics, course: Course, paths: Paths) -> Log:
 
 def run_until(dynamics: Dynamics, course: Course, tile: Tile, until: Array) -> Tile:
     """Run whole legs until the time `until` or the end, so that a driver can pace itself."""
-    return lax.while_loop(
-        lambda tile: (tile.t < until) & (tile.saved < len(course.save_at)),
-        partial(_leg, dynamics, course, reversible=False),
-        tile,
-    )
+
+    def unfinished(tile: Tile) -> Array:
+        due = (tile.t < until) | (tile.t == course.save_at[tile.saved])
+        return due & (tile.saved < len(course.save_at))
+
+    return lax.while_loop(unfinished, partial(_leg, dynamics, course, reversible=False), tile)
 
 
 def scan_legs(dynamics: Dynamics, course: Course, tile: Tile, legs: int) -> Tile:

@@ -10,15 +10,16 @@ import numpy as np
 
 from ..model import inputs
 from ..model.arrays import default_dtype, precision, under_transformation
-from ..model.errors import ErrorProcess
 from . import options
+from .backend import Backend
+from .cells import Cells
 from .divergence import DivergenceWarning, explain_divergence
-from .driver import Progress, default_threads, run_in_threads
+from .driver import Progress, Stretch, run_in_threads
 from .loop import Course, blank_log, count_legs, reserve
 from .records import Log, Recorder
 from .results import Run, summarise
 from .state import Paths, State
-from .tiling import choose_tile, run_in_one_program, size_in_bytes
+from .tiling import choose_tile, footprint, run_in_one_program, size_in_bytes
 
 # Ten times quicker than `device_put` for many small arrays.
 _on_device = jax.jit(lambda tree: tree)
@@ -35,7 +36,7 @@ class Plan:
         statistic: Callable | None,
         trajectories: int,
         tile: int | None,
-        threads: int | None,
+        backend: Backend,
     ) -> None:
         paths = state.paths.index.size
         self.steps, self.traced = steps, under_transformation()
@@ -44,9 +45,8 @@ class Plan:
             inputs.optional_function("statistic", statistic),
             inputs.whole_number("trajectories", trajectories, 0, paths),
         )
-        self.course = Course(self.save_at, np.uint32(state.burn_in), recorder)
-        threads = default_threads() if threads is None else threads
-        self.threads = inputs.whole_number("threads", threads, 1, options.MAX_THREADS)
+        self.course = Course(self.save_at, np.uint32(state.burn_in), recorder, backend.accelerated)
+        self.backend = backend
 
         with precision(state.dynamics.dtype):
             grown = self._with_room(state, reserve.eval_shape)
@@ -56,7 +56,7 @@ class Plan:
             inputs.check_memory(4 * size_in_bytes(grown), cause, "use fewer steps or paths")
         p, saves = state.dynamics.p, len(self.save_at)
         inputs.check_memory(
-            8 * self.threads * size_in_bytes(log.record),
+            8 * backend.workers * size_in_bytes(log.record),
             f"save_at has {saves} times, each with {p}×{p} covariances",
             "use fewer times (an empty save_at keeps only the last), or a shorter theta1",
         )
@@ -66,7 +66,10 @@ class Plan:
             "keep fewer, or use fewer times in save_at",
         )
 
-        tile = choose_tile(grown, 1 if self.traced else self.threads) if tile is None else tile
+        if tile is None:
+            workers = 1 if self.traced else backend.workers
+            with precision(state.dynamics.dtype):
+                tile = choose_tile(footprint(state.dynamics, grown), paths, workers, backend)
         self.tile = min(inputs.whole_number("tile", tile, 1, options.MAX_PATHS), paths)
 
     def run(self, state: State, progress: Progress | None) -> Run:
@@ -86,15 +89,14 @@ class Plan:
         return replace(run, **results | {"history": replace(results["history"], t=run.history.t)})
 
     def _execute(self, state: State, progress: Progress | None) -> tuple[Paths, Log]:
-        work = state.dynamics, self.course, self._with_room(state, reserve)
+        work = self.course, self._with_room(state, reserve)
         if self.traced:
             legs = count_legs(state.t, self.save_at, state.burn_in)
-            return run_in_one_program(*work, np.uint32(state.t), legs, self.tile)
-        return run_in_threads(*work, state.t, self.tile, self.threads, progress)
+            return run_in_one_program(state.dynamics, *work, np.uint32(state.t), legs, self.tile)
+        cells, stretch = Cells(state.dynamics), Stretch(state.t, 0, self.steps)
+        return run_in_threads(cells, *work, stretch, self.tile, self.backend, progress)
 
     def _with_room(self, state: State, reserve: Callable) -> Paths:
-        if type(state.dynamics.problem.error).reserve is ErrorProcess.reserve:
+        if not state.dynamics.problem.error.grows:
             return state.paths
-        iterate = state.paths.iterate
-        error_state = reserve(state.dynamics, iterate.error_state, self.steps - state.t)
-        return state.paths._replace(iterate=iterate._replace(error_state=error_state))
+        return reserve(state.dynamics, state.paths, self.steps - state.t)

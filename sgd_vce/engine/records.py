@@ -1,14 +1,15 @@
 """What is measured over the paths at a save time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ..model.arrays import Array, PyTree
+from ..model.arrays import Array, PyTree, cast
 from .moments import Moments
 from .state import Dynamics, Paths
 
@@ -53,6 +54,19 @@ class Log(NamedTuple):
 map_moments = partial(jax.tree.map, is_leaf=lambda node: isinstance(node, Moments))
 
 
+def merge_logs(parts: Iterable[tuple[Log, int]], trajectories: int) -> Log:
+    """One log from those of consecutive paths and their counts, merged in float64 on the host."""
+    merged, kept, total = None, [], 0
+    for log, count in parts:
+        record = cast(log.record, np.dtype(np.float64))
+        merged = record if merged is None else merged.merge(total, record, count)
+        if total <= trajectories:
+            kept.append(log.trajectories[..., :count])
+        total += count
+    assert merged is not None
+    return Log(merged, np.concatenate(kept, axis=-1)[..., :trajectories])
+
+
 class Recorder(eqx.Module):
     """The user's requests: a statistic, and how many trajectories."""
 
@@ -83,4 +97,5 @@ class Recorder(eqx.Module):
             statistic=jax.tree.map(moments, statistic),
             diverged=(paths.diverged & included).sum(dtype=jnp.int32),
         )
-        return Log(record, iterates[..., : self.trajectories])
+        # An empty array crashes the compiler of JAX 0.11 on several devices.
+        return Log(record, iterates[..., : max(self.trajectories, 1)])

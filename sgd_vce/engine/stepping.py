@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from ..model import inputs
@@ -11,6 +12,7 @@ from ..model.arrays import Array, cast, precision, to_numpy, under_transformatio
 from ..model.minimum import first_guess, minimizer
 from ..model.problem import Problem
 from . import options
+from .backend import Backend
 from .driver import Progress
 from .loop import start_paths
 from .plan import Plan
@@ -43,6 +45,8 @@ def advance(
     trajectories: int = 0,
     tile: int | None = None,
     threads: int | None = None,
+    devices: Any = None,
+    tuned_for: str | None = None,
     progress: Progress | None = None,
 ) -> Run:
     """Continue from `init` or `run.state` to the horizon `steps`, counted from t = 1.
@@ -51,7 +55,8 @@ def advance(
     """
     options.checked_dtype(state.dynamics.dtype)
     steps = inputs.whole_number("steps", steps, state.t, inputs.MAX_STEPS)
-    return Plan(state, steps, save_at, statistic, trajectories, tile, threads).run(state, progress)
+    backend = Backend.of(devices, threads, tuned_for)
+    return Plan(state, steps, save_at, statistic, trajectories, tile, backend).run(state, progress)
 
 
 def outline(
@@ -63,32 +68,40 @@ def outline(
     accumulator: Accumulator | None,
 ) -> State:
     """A state with θ* still blank, and shapes for paths: enough to check, not to run."""
-    if not isinstance(problem, Problem):
-        raise ValueError(f"problem is {inputs.brief(problem)}; give a Problem")
-    if not isinstance(accumulator, Accumulator | None):
-        raise ValueError(f"accumulator is {inputs.brief(accumulator)}; give an Accumulator")
+    dynamics = blank_dynamics(problem, key, dtype, accumulator)
     paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
-    dtype, (p, q) = options.checked_dtype(dtype), problem.dimensions
-    noise = problem.noise.prepare(p, q)
-    blank = np.zeros(p)
-    dynamics = cast(Dynamics(problem, blank, blank, noise, key_words(key), accumulator, q), dtype)
-    with precision(dtype):
-        shapes = start_paths.eval_shape(dynamics, paths, True)
+    with precision(dynamics.dtype):
+        shapes = start_paths.eval_shape(dynamics, jax.ShapeDtypeStruct((paths,), np.uint32), True)
     inputs.check_memory(4 * size_in_bytes(shapes), f"paths is {paths}", "use fewer paths")
     return State(dynamics, shapes, 1, burn_in)
 
 
-def start(problem: Problem, outline: State) -> State:
-    dtype = outline.dynamics.dtype
+def blank_dynamics(
+    problem: Problem, key: Array, dtype: Any, accumulator: Accumulator | None = None
+) -> Dynamics:
+    if not isinstance(problem, Problem):
+        raise ValueError(f"problem is {inputs.brief(problem)}; give a Problem")
+    if not isinstance(accumulator, Accumulator | None):
+        raise ValueError(f"accumulator is {inputs.brief(accumulator)}; give an Accumulator")
+    dtype, (p, q) = options.checked_dtype(dtype), problem.dimensions
+    noise, blank = problem.noise.prepare(p, q), np.zeros(p)
+    return cast(Dynamics(problem, blank, blank, noise, key_words(key), accumulator, q), dtype)
+
+
+def with_minimizer(blank: Dynamics, problem: Problem) -> Dynamics:
+    dtype = blank.dtype
     if under_transformation():
-        dynamics = replace(outline.dynamics, minimizer=minimizer(problem, dtype))
-    else:
-        start, centre = first_guess(problem), minimizer(problem, np.dtype(np.float64))
-        lost = (start - cast(start, dtype)) - (centre - cast(centre, dtype))
-        rounded = cast({"minimizer": centre, "start_rounding": lost}, dtype)
-        dynamics = replace(outline.dynamics, **rounded)
-    with precision(dtype):
-        paths = start_paths(dynamics, outline.paths.index.size, outline.burn_in == 0)
+        return replace(blank, minimizer=minimizer(problem, dtype))
+    start, centre = first_guess(problem), minimizer(problem, np.dtype(np.float64))
+    lost = (start - cast(start, dtype)) - (centre - cast(centre, dtype))
+    return replace(blank, **cast({"minimizer": centre, "start_rounding": lost}, dtype))
+
+
+def start(problem: Problem, outline: State) -> State:
+    dynamics = with_minimizer(outline.dynamics, problem)
+    index = np.arange(outline.paths.index.size, dtype=np.uint32)
+    with precision(dynamics.dtype):
+        paths = start_paths(dynamics, index, outline.burn_in == 0)
     if not under_transformation():
         paths = to_numpy(paths)
     return State(dynamics, paths, 1, outline.burn_in)

@@ -2,12 +2,14 @@
 
 from functools import partial
 from math import ceil
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ..model.arrays import Array, PyTree
+from .backend import Backend
 from .loop import Course, Tile, blank_log, scan_legs
 from .records import Log, Record
 from .state import Dynamics, Paths
@@ -23,11 +25,31 @@ def size_in_bytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def choose_tile(paths: Paths, workers: int) -> int:
+class Footprint(NamedTuple):
+    """The bytes that one path takes."""
+
+    state: int
+    scratch: int  # the gradient's largest intermediate, such as one number for each row of data
+
+
+def footprint(dynamics: Dynamics, paths: Paths) -> Footprint:
+    program = _gradient.trace(dynamics).jaxpr
+    largest = max((out.aval.size for step in program.eqns for out in step.outvars), default=0)
+    return Footprint(size_in_bytes(paths) // paths.index.size, largest * dynamics.dtype.itemsize)
+
+
+@jax.jit
+def _gradient(dynamics: Dynamics) -> Array:
+    return dynamics.problem.objective.grad_near(dynamics.minimizer, dynamics.minimizer)
+
+
+def choose_tile(path: Footprint, count: int, workers: int, backend: Backend) -> int:
     """The size that gives each worker the same number of near-equal tiles."""
-    count = paths.index.size
-    budget = _CPU_TILE_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_TILE_BYTES
-    largest = max(budget * count // size_in_bytes(paths), _SMALLEST_TILE)
+    if backend.accelerated:
+        budget = min((backend.device_bytes() or 2**62) // 16, _ACCELERATOR_TILE_BYTES)
+        largest = max(budget // sum(path), 1)
+    else:
+        largest = max(_CPU_TILE_BYTES // path.state, _SMALLEST_TILE)
     tiles = workers * ceil(count / (workers * largest))
     return min(_SIMD_PATHS * ceil(count / (tiles * _SIMD_PATHS)), count)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from ..model.arrays import Array
+from .wide_product import high_word
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_INCREMENTS = (0x9E3779B9, 0xBB67AE85)
@@ -25,10 +26,11 @@ _SQRT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
 def philox(key: Array, counter: Sequence[Array]) -> tuple[Array, ...]:
     """Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011): four words for a four-word counter."""
     x0, x1, x2, x3 = jnp.broadcast_arrays(*counter)
-    m0, m1 = (jnp.full_like(x0, np.uint32(multiplier)) for multiplier in _MULTIPLIERS)
+    m0, m1 = _MULTIPLIERS
     for round_ in range(_ROUNDS):
         k0, k1 = (key[i] + np.uint32(round_ * _KEY_INCREMENTS[i] % 2**32) for i in (0, 1))
-        x0, x1, x2, x3 = lax.mulhi(m1, x2) ^ x1 ^ k0, m1 * x2, lax.mulhi(m0, x0) ^ x3 ^ k1, m0 * x0
+        low0, low2 = np.uint32(m0) * x0, np.uint32(m1) * x2
+        x0, x1, x2, x3 = high_word(m1, x2) ^ x1 ^ k0, low2, high_word(m0, x0) ^ x3 ^ k1, low0
     return x0, x1, x2, x3
 
 

@@ -56,6 +56,10 @@ class ErrorProcess(Component):
         """Make room for `steps` more steps, for a process whose state grows."""
         return state
 
+    @property
+    def grows(self) -> bool:
+        return type(self).reserve is not ErrorProcess.reserve
+
     def weight_limits(self, alpha: Array) -> WeightLimits | None:
         """None where Γ and K have no known closed form."""
         return None

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ..engine.divergence import DivergenceWarning, explain_divergence
-from ..engine.driver import Progress, default_threads
+from ..engine.driver import Progress
 from ..engine.results import History
 from ..simulation import simulate
 from .experiment import Experiment
@@ -88,4 +88,4 @@ def run_cell(experiment: Experiment, progress: Progress) -> Cell:
 
 def _device() -> str:
     device = jax.local_devices()[0]
-    return f"CPU × {default_threads()}" if device.platform == "cpu" else device.device_kind
+    return f"CPU × {2}" if device.platform == "cpu" else device.device_kind

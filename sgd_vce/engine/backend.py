@@ -1,0 +1,60 @@
+"""Where a run executes. A back end chooses sizes and never changes the paths."""
+
+import os
+from typing import Any, NamedTuple
+
+import jax
+
+from ..model import inputs
+from .options import MAX_THREADS
+
+
+class Backend(NamedTuple):
+    devices: tuple[Any, ...]
+    threads: int
+    accelerated: bool  # whether loops and tiles are shaped for an accelerator
+
+    @classmethod
+    def of(cls, devices: Any = None, threads: Any = None, tuned_for: Any = None) -> "Backend":
+        devices = _checked_devices(devices)
+        on_cpu = devices[0].platform == "cpu"
+        if tuned_for not in (None, "cpu", "accelerator"):
+            raise ValueError(f"tuned_for is {inputs.brief(tuned_for)}; give cpu or accelerator")
+        if threads is None:
+            threads = cores() if on_cpu and len(devices) == 1 else 1
+        threads = inputs.whole_number("threads", threads, 1, MAX_THREADS)
+        return cls(devices, threads, tuned_for == "accelerator" if tuned_for else not on_cpu)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
+
+    @property
+    def workers(self) -> int:
+        """How many tiles are in progress at once."""
+        return self.threads * len(self.devices)
+
+    @property
+    def name(self) -> str:
+        if self.on_cpu:
+            return f"CPU × {self.workers}"
+        return f"{self.devices[0].device_kind} × {len(self.devices)}"
+
+    def device_bytes(self) -> int | None:
+        """The memory of one device, or None where it is the host's."""
+        return None if self.on_cpu else (self.devices[0].memory_stats() or {}).get("bytes_limit")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _checked_devices(devices: Any) -> tuple[Any, ...]:
+    if devices is None:
+        devices = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if devices is None or isinstance(devices, str):
+        return tuple(jax.local_devices(backend=devices))
+    chosen = tuple(devices) if isinstance(devices, list | tuple) else (devices,)
+    if not chosen or not all(isinstance(device, jax.Device) for device in chosen):
+        raise ValueError(f"devices is {inputs.brief(devices)}; give some of jax.local_devices()")
+    return tuple(dict.fromkeys(chosen))
