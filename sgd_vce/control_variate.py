@@ -4,64 +4,91 @@ Each estimate is the twin's exact value plus the mean difference between a path 
 coefficient is 1, not fitted, so the estimates stay unbiased and their errors are plain ones.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .engine.results import Run
-from .model.arrays import Array, default_dtype, precision, to_numpy, under_transformation
+from .engine.results import History, Run, Trajectories
+from .model.arrays import (
+    Array,
+    cast,
+    default_dtype,
+    on_host,
+    precision,
+    to_numpy,
+    under_transformation,
+)
 from .model.minimum import hessian, minimizer
 from .model.noise import IndependentNoise
 from .model.objectives import Quadratic
 from .model.problem import Problem
 from .theory.float64 import FLOAT64
-from .theory.linear import Innovations, check_start, root
+from .theory.linear import check_start, is_linear, root
 from .theory.moments import ExactMoments, exact_moments
 
 
-def linearised_twin(
-    problem: Problem, times: np.ndarray, burn_in: int
-) -> tuple[Problem, ExactMoments]:
+class Observed(NamedTuple):
+    history: History
+    trajectories: Trajectories  # of every path
+
+
+def check_linearisable(problem: Problem) -> None:
     if not isinstance(problem.noise, IndependentNoise):
         raise ValueError(
             "control_variate needs noise that does not depend on θ; give noise a built-in kind"
         )
+    if not is_linear(problem.error):
+        raise ValueError("control_variate needs a linear error; give a gain, or Weights")
     check_start(problem)
-    with precision(default_dtype() if under_transformation() else FLOAT64):
-        Innovations.of(problem)  # It refuses an error that is not linear.
-        twin = replace(problem, objective=Quadratic(hessian(problem), minimizer(problem)))
+
+
+def linearised_twin(problem: Problem) -> Problem:
+    check_linearisable(problem)
+    with on_host(), _widest_precision():
+        return replace(problem, objective=Quadratic(hessian(problem), minimizer(problem)))
+
+
+def known_moments(twin: Problem, times: np.ndarray, burn_in: int) -> ExactMoments:
+    with _widest_precision():
         exact = exact_moments(twin, times, burn_in)
-    return twin, exact if under_transformation() else to_numpy(exact)
+    return exact if under_transformation() else to_numpy(exact)
+
+
+def _widest_precision() -> AbstractContextManager:
+    return precision(default_dtype() if under_transformation() else FLOAT64)
 
 
 def corrected(run: Run, twin: Run, exact: ExactMoments, trajectories: int) -> Run:
     """Both runs have kept every trajectory. The result keeps as many as were asked for."""
-    dtype, history = run.state.dynamics.dtype, run.history
-    with precision(dtype):
-        estimates = _estimates(
-            run.trajectories,
-            twin.trajectories,
-            run.state.dynamics.minimizer,
-            exact,
-            (history.t - run.state.burn_in).astype(dtype),
-            history.diverged + twin.history.diverged,
-        )
+    ours, twins = (Observed(each.history, each.trajectories) for each in (run, twin))
+    history = corrected_history(ours, twins, exact, run.state.dynamics.minimizer, run.state.burn_in)
+    kept = jax.tree.map(lambda paths: paths[:trajectories], run.trajectories)
+    return replace(run, history=history, trajectories=kept)
+
+
+def corrected_history(
+    ours: Observed, twins: Observed, exact: ExactMoments, centre: Array, burn_in: int
+) -> History:
+    dtype, history = centre.dtype, ours.history
+    with precision(dtype), np.errstate(over="ignore"):
+        exact, averaged = cast(exact, dtype), (history.t - burn_in).astype(dtype)
+        estimates = _estimates(ours, twins, exact, averaged, centre)
     if dtype.itemsize > default_dtype().itemsize:
         estimates = to_numpy(estimates)
-    kept = jax.tree.map(lambda paths: paths[:trajectories], run.trajectories)
-    return replace(run, history=replace(history, **estimates), trajectories=kept)
+    return replace(history, **estimates)
 
 
 @jax.jit
 def _estimates(
-    ours: tuple, twins: tuple, centre: Array, exact: ExactMoments, averaged: Array, diverged: Array
+    run: Observed, twin: Observed, exact: ExactMoments, averaged: Array, centre: Array
 ) -> dict[str, Array]:
-    def at_time(ours: tuple, twins: tuple, exact: ExactMoments, n: Array, diverged: Array) -> dict:
+    def at_time(run: Observed, twin: Observed, exact: ExactMoments, n: Array) -> dict:
         # The NaN of an average in the burn-in must not reach a gradient.
-        ours, twins, exact = jax.tree.map(jnp.nan_to_num, (ours, twins, exact))
-        exact = jax.tree.map(lambda x: x.astype(centre.dtype), exact)
+        ours, twins = jax.tree.map(jnp.nan_to_num, (run.trajectories, twin.trajectories))
         # Squares are differenced as (x − y)(x + y), which does not cancel.
         last_gap, average_gap = (x - y for x, y in zip(ours, twins, strict=True))
         last_sum, average_sum = (x + y - 2 * centre[None] for x, y in zip(ours, twins, strict=True))
@@ -73,12 +100,15 @@ def _estimates(
         }
         estimates = {}
         for name, (difference, se) in differences.items():
-            defined = (diverged == 0) & ((n > 0) | (name == "mse_last"))
-            estimates[name] = jnp.where(defined, getattr(exact, name) + difference, jnp.nan)
-            estimates[f"{name}_se"] = jnp.where(defined, se, jnp.nan)
+            # A twin can overshoot where the problem does not. The plain estimate then stays.
+            plain, twins_own, known = (getattr(x, name) for x in (run.history, twin.history, exact))
+            usable = jnp.isfinite(plain + twins_own + known)
+            estimates[name] = jnp.where(usable, known + difference, plain)
+            estimates[f"{name}_se"] = jnp.where(usable, se, getattr(run.history, f"{name}_se"))
         return estimates
 
-    return jax.vmap(at_time, (1, 1, 0, 0, 0))(ours, twins, exact, averaged, diverged)
+    times: Any = Observed(0, 1)  # type: ignore[arg-type]
+    return jax.vmap(at_time, (times, times, 0, 0))(run, twin, exact, averaged)
 
 
 def _mean(samples: Array) -> tuple[Array, Array]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .control_variate import corrected, linearised_twin
+from .control_variate import corrected, known_moments, linearised_twin
 from .engine.backend import Backend
 from .engine.driver import Progress
 from .engine.plan import Plan
@@ -58,8 +58,7 @@ def simulate(
     """
     steps = inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
-    if not isinstance(control_variate, bool):
-        raise ValueError(f"control_variate is {inputs.brief(control_variate)}; give true or false")
+    inputs.flag("control_variate", control_variate)
     state = outline(problem, key, paths, burn_in, dtype, accumulator)
     backend = Backend.of(devices, threads, tuned_for)
     plan = partial(Plan, state, steps, save_at, tile=tile, backend=backend)
@@ -68,10 +67,11 @@ def simulate(
         return checked.run(start(problem, state), progress)
 
     plans = [plan(recorded, state.paths.index.size) for recorded in (statistic, None)]
-    twin, exact = linearised_twin(problem, checked.save_at, burn_in)
+    twin = linearised_twin(problem)
+    exact = known_moments(twin, checked.save_at, burn_in)
     states = start(problem, state), start(twin, outline(twin, key, paths, burn_in, dtype, None))
     run = plans[0].run(states[0], _half(progress, 0))
-    twin_run = plans[1].run(states[1], _half(progress, 1))
+    twin_run = plans[1].run(states[1], _half(progress, 1), warn=False)
     return corrected(run, twin_run, exact, checked.course.recorder.trajectories)
 
 

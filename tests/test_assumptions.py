@@ -114,6 +114,27 @@ def test_each_regime_of_beta(gain, scale, beta, names):
     assert report.theorem1 == "not refuted"
 
 
+def test_a_long_transient_does_not_pass_for_the_exponent():
+    gain = vce.CustomGain(lambda t: jnp.where(t == 1, 1, 0.1 * t**-0.7))
+    report = vce.check_assumptions(unit_problem(error=gain, step_size=vce.StepSize(1, 0.9)))
+    assert report["beta"].figure == pytest.approx(0.7, abs=0.03)
+    assert report.theorem2 == "suspect"
+
+
+@pytest.mark.parametrize(("S", "verdict"), [(None, "suspect"), (1e-6, "not refuted")])
+def test_a_rare_event_is_no_proof_of_a_bias(S, verdict):
+    def sampler(key, t, theta):
+        return (jax.random.uniform(key) < 1e-6) - 1e-6, 0.0
+
+    noise = vce.SampledNoise(sampler, S, S)
+    assert vce.check_assumptions(unit_problem(noise=noise))["centred"].verdict == verdict
+
+
+def test_an_understated_variance_is_suspect():
+    noise = vce.SampledNoise(lambda key, t, theta: tuple(10 * jax.random.normal(key, (2,))), 1, 1)
+    assert flagged(vce.check_assumptions(unit_problem(noise=noise))) == {"sigma2": "suspect"}
+
+
 def test_general_weights_and_a_slow_remainder():
     error = vce.Weights(lambda t, s: 1 / t, remainder=lambda t: t**-0.5)
     assert flagged(vce.check_assumptions(unit_problem(error=error))) == {"remainder": "suspect"}

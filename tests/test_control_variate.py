@@ -69,3 +69,13 @@ def test_a_sampler_is_refused():
     problem = unit_problem(noise=vce.SampledNoise(lambda key, t, x: (x, jnp.ones(1)), S=1, Q=1))
     with pytest.raises(ValueError, match="control_variate needs noise that does not depend"):
         vce.simulate(problem, KEY, 10, 4, control_variate=True)
+
+
+@pytest.mark.parametrize("D", [6, 20], ids=["swamped", "diverged"])
+def test_a_twin_that_overshoots_leaves_the_plain_estimates(D):
+    problem = unit_problem(objective=vce.LogCosh(0.3, weight=2.0), step_size=vce.StepSize(D, 0.6))
+    plain, reduced = (
+        vce.simulate(problem, KEY, 1000, 64, control_variate=c) for c in (False, True)
+    )
+    assert 0 < reduced.mse_average == plain.mse_average
+    assert reduced.mse_average_se == plain.mse_average_se

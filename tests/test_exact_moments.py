@@ -117,9 +117,14 @@ def test_another_objective_is_linearised_and_labelled():
     assert_close(jax.tree.leaves(moments), jax.tree.leaves(twin), 1e-12)
 
 
-def test_an_average_that_is_all_rounding_is_nan():
-    problem = unit_problem(step_size=vce.StepSize(30, 0.66), theta1=1)
-    assert np.isnan(vce.exact_moments(problem, 10**4).mse_average)
+@pytest.mark.parametrize("error", [vce.RunningMean(), vce.Weights(lambda t, s: 1 / t)])
+def test_an_average_that_is_all_rounding_is_nan(error):
+    def mse(D):
+        problem = unit_problem(error=error, step_size=vce.StepSize(D, 0.6), theta1=1)
+        return vce.exact_moments(problem, 1000).mse_average
+
+    assert np.isnan(mse(22))
+    assert mse(10) == approx(0.003016087, rel=1e-6)
 
 
 def test_unknown_moments_are_refused():

@@ -48,6 +48,20 @@ def test_it_is_within_a_hundredth_of_a_dense_grid(target):
     assert result.after == approx(value(*result.values.values()), rel=1e-4)
 
 
+def test_a_narrow_basin_is_found():
+    # D = 1 wipes out the far start in one step.
+    problem = unit_problem(step_size=vce.StepSize(0.5, 0.9), theta1=1e3)
+    assert vce.tune(problem, 100, "D", "mse_last").values == approx({"step_size.D": 1}, rel=1e-3)
+
+
+def test_the_tuned_average_is_well_clear_of_rounding():
+    tuned = vce.tune(harmonic(c=0.3), 1000, over=["D", "alpha"])
+    D, alpha = tuned.values.values()
+    bolder = vce.exact_moments(harmonic(0.3, 1.03 * D, alpha), 1000).mse_average
+    assert bolder == approx(tuned.after, rel=0.02)
+    assert "violate c > 1/2" in tuned.caveats[-1]
+
+
 @pytest.mark.parametrize("over", [["alpha"], ["rho"], ["alpha", "rho"]])
 def test_rho_stays_above_two_alpha_minus_one(over):
     def across_the_line(problem):

@@ -51,7 +51,7 @@ def cores() -> int:
 
 def _checked_devices(devices: Any) -> tuple[Any, ...]:
     if devices is None:
-        devices = jax.config.jax_default_device  # type: ignore[attr-defined]
+        devices = jax.config.jax_default_device
     if devices is None or isinstance(devices, str):
         return tuple(jax.local_devices(backend=devices))
     chosen = tuple(devices) if isinstance(devices, list | tuple) else (devices,)

@@ -72,7 +72,7 @@ class Plan:
                 tile = choose_tile(footprint(state.dynamics, grown), paths, workers, backend)
         self.tile = min(inputs.whole_number("tile", tile, 1, options.MAX_PATHS), paths)
 
-    def run(self, state: State, progress: Progress | None) -> Run:
+    def run(self, state: State, progress: Progress | None, warn: bool = True) -> Run:
         dtype = state.dynamics.dtype
         # The NaN of a diverged path is reported once, below, and not by each NumPy operation.
         with precision(dtype), np.errstate(all="ignore"):
@@ -80,7 +80,7 @@ class Plan:
             run = summarise(replace(state, paths=paths, t=self.steps), self.save_at, log)
         if self.traced:
             return run
-        if explanation := explain_divergence(run):
+        if warn and (explanation := explain_divergence(run)):
             warnings.warn(explanation, DivergenceWarning, stacklevel=3)
         if dtype.itemsize > default_dtype().itemsize:
             return run  # With x64 off, JAX would round float64 results at their first use.

@@ -1,7 +1,7 @@
 """Array helpers shared by the model, the engine and the theory."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -48,6 +48,19 @@ def precision(dtype: np.dtype) -> Iterator[None]:
     """Make `dtype` available, and keep accelerators from rounding matrix products below it."""
     x64 = dtype == np.float64 or default_dtype() == np.float64
     with jax.enable_x64(x64), jax.default_matmul_precision("highest"):
+        yield
+
+
+@contextmanager
+def on_host() -> Iterator[None]:
+    """Compute on the CPU. An accelerator is slow at long, small recursions, and at float64."""
+    platforms = jax.config.jax_platforms
+    stays = under_transformation() or jax.default_backend() == "cpu"
+    with (
+        nullcontext()
+        if stays or (platforms and "cpu" not in platforms)
+        else jax.default_device("cpu")
+    ):
         yield
 
 

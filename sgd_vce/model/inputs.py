@@ -119,6 +119,12 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
     return int(number)
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} is {brief(value)}; give true or false")
+    return value
+
+
 def function(name: str, value: Any) -> Callable:
     """A callable as a pytree. One that is a pytree already keeps its numbers as leaves."""
     if not callable(value):

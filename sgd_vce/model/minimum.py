@@ -14,6 +14,7 @@ from .arrays import (
     default_dtype,
     is_traced,
     namespace,
+    on_host,
     precision,
     under_transformation,
 )
@@ -46,7 +47,7 @@ def minimizer(problem: Problem, dtype: np.dtype | None = None) -> Array:
         return namespace(objective.minimizer).broadcast_to(cast(objective.minimizer, dtype), p)
     guess = first_guess(problem) if objective.minimizer is None else objective.minimizer
     working = dtype if under_transformation() else np.dtype(np.float64)
-    with precision(working):
+    with on_host(), precision(working):
         found = _find(*cast((objective, guess), working), p)
     if is_traced(found):
         return jnp.where(found.is_minimum & found.gradient_matches, found.theta, jnp.nan)
@@ -71,7 +72,12 @@ def hessian(problem: Problem) -> Array:
     """H = ∇²F(θ*), of shape (p, p)."""
     dtype = default_dtype()
     with precision(dtype):
-        return hessian_at(cast(problem.objective, dtype), minimizer(problem))
+        H = hessian_at(cast(problem.objective, dtype), minimizer(problem))
+    if not is_traced(H) and not np.isfinite(H).all():
+        raise ValueError(
+            "objective has no finite Hessian at its minimizer; write it without a norm or a root"
+        )
+    return H
 
 
 @jax.jit

@@ -16,7 +16,15 @@ import numpy as np
 from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ..model.arrays import Array, Tree, default_dtype, is_traced, precision, under_transformation
+from ..model.arrays import (
+    Array,
+    Tree,
+    default_dtype,
+    is_traced,
+    on_host,
+    precision,
+    under_transformation,
+)
 
 FLOAT64 = np.dtype(np.float64)
 Arguments = ParamSpec("Arguments")
@@ -36,7 +44,8 @@ def in_float64(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]
             return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, result)
 
         if dtype == FLOAT64 or not under_transformation():
-            return rounded()
+            with on_host():
+                return rounded()
         # Tracing finds every traced input, also one that a user's function closes over.
         program, shapes = jax.make_jaxpr(rounded, return_shape=True)()
         traced = [i for i, const in enumerate(program.consts) if is_traced(const)]

@@ -21,7 +21,7 @@ from .linear import Innovations, start_moments, weights_between
 from .recursion import Legs, recur, whole_times
 
 _COLUMNS_AT_ONCE = 64
-_EPS, _TRUSTED = 2.0**-52, 1e-7
+_EPS, _TRUSTED = 2.0**-52, 1e-5
 
 
 class ExactMoments(Printed):
@@ -144,15 +144,23 @@ def _backward(system: _System, horizons: Array, longest: int) -> _Moments:
     times, p = jnp.arange(1.0, longest + 1), len(M)
     joint = jnp.block([[S, C0], [C0.T, Q]])
 
+    curvatures = jnp.linalg.eigvalsh(lax.stop_gradient(jnp.atleast_2d(system.H)))
+    inputs_size = system.start_mean @ system.start_mean + system.start_cov.trace()
+    inputs_size += system.step_size(1.0) ** 2 * (S.trace() + system.innovations.variance())
+
     def at_horizon(T: Array) -> _Moments:
-        def back(later: Array, t: Array) -> tuple[Array, Array]:
+        def back(carry: tuple[Array, Array], t: Array) -> tuple[tuple, Array]:
             """From the coefficient of e_{t+1} to those of e_t and of ξ_{t+1} + b_t."""
-            drive = -system.step_size(t) * later
+            (later, squared_rounding), eta = carry, system.step_size(t)
+            squared_rounding *= ((1 - eta * curvatures) ** 2).max()
+            squared_rounding += _EPS**2 * (later[p:] ** 2).sum()
+            drive = -eta * later
             direct = jnp.stack([t == T, (t > system.burn_in) & (t <= T)])
             through = later + jax.vmap(matvec, (None, 0))(system.H, drive)
-            return through + jnp.kron(direct[:, None], jnp.eye(p)), drive
+            return (through + jnp.kron(direct[:, None], jnp.eye(p)), squared_rounding), drive
 
-        of_start, of_b = lax.scan(back, jnp.zeros((2 * p, p)), times, reverse=True)
+        nothing = jnp.zeros((2 * p, p)), jnp.zeros(())
+        (of_start, squared_rounding), of_b = lax.scan(back, nothing, times, reverse=True)
 
         @jax.checkpoint
         def of_eps(s: Array) -> Array:
@@ -167,6 +175,9 @@ def _backward(system: _System, horizons: Array, longest: int) -> _Moments:
         cov += of_start @ system.start_cov @ of_start.T
         deltas = jax.vmap(lambda t: jnp.broadcast_to(error.remainder_at(t, p), p))(times)
         mean = of_start @ system.start_mean + jnp.einsum("tip,tp->i", of_b, deltas)
-        return _Moments(mean[:p], mean[p:], cov[:p, :p], cov[p:, p:], 0.0)
+        size = squared_rounding * inputs_size * (mean[p:] @ mean[p:] + cov[p:, p:].trace())
+        return _Moments(
+            mean[:p], mean[p:], cov[:p, :p], cov[p:, p:], lax.stop_gradient(size) ** 0.5
+        )
 
     return lax.map(at_horizon, horizons)

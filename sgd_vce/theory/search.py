@@ -15,7 +15,8 @@ from ..model.objectives import AbstractObjective
 
 RADIUS = 256.0  # A little further, exp and cosh overflow once autodiff has squared them.
 _BALLS = 9  # Each has half the radius of the next.
-_SAMPLES, _CLIMBERS, _PROPOSALS, _ROUNDS = 1024, 8, 4, 32
+_SAMPLES, _CLIMBERS, _PROPOSALS = 1024, 8, 4
+_ROUNDS_PER_COORDINATE, _ROUNDS = 16, (32, 160)
 _SEGMENTS, _HALVINGS, _COARSE_HALVINGS = 32, 32, 24
 _ROUNDING = 1e-12
 
@@ -101,7 +102,8 @@ def _search_ball(objective: AbstractObjective, centre: Array, radius: Array, key
 
     values, chosen = lax.top_k(score(points).T, _CLIMBERS)
     start = Extreme(values, points[chosen])
-    climbers, _ = lax.scan(climb, start, jax.random.split(climb_key, _ROUNDS))
+    rounds = np.clip(_ROUNDS_PER_COORDINATE * len(centre), *_ROUNDS)
+    climbers, _ = lax.scan(climb, start, jax.random.split(climb_key, rounds))
     # The segments between the flattest and the steepest points cross any jump between them.
     spread = points[:: _SAMPLES // (2 * _SEGMENTS)].reshape(2, _SEGMENTS, -1)
     ends = jnp.hstack([climbers.witness, spread])

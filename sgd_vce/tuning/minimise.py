@@ -10,9 +10,9 @@ import optax
 
 from ..model.arrays import Array
 
-_SCAN_POINTS_PER_AXIS, _DESCENTS = 64, 3
+_SCAN_POINTS_PER_AXIS, _DESCENTS, _APART = 64, 4, 0.02
 _MOST_ITERATIONS, _MOST_HALVINGS, _MOST_POLISHING = 100, 12, 1000
-_FLAT, _RESOLUTION, _NEAR_FACE = 1e-5, 1e-5, 0.02
+_FLAT, _RESOLUTION, _ROUGH_RESOLUTION, _NEAR_FACE = 1e-5, 1e-5, 1e-3, 0.02
 
 
 class Minimum(NamedTuple):
@@ -21,34 +21,41 @@ class Minimum(NamedTuple):
     converged: bool
 
 
-def minimise(function: Callable[[Array], Array], start: np.ndarray) -> tuple[Minimum, np.ndarray]:
+def minimise(
+    function: Callable[[Array], Array], guesses: list[np.ndarray]
+) -> tuple[Minimum, np.ndarray]:
     """The minimum, and the axes on which it lies at a face or next to an infinite value."""
-    compiled = jax.jit(function)
+    compiled, size = jax.jit(function), len(guesses[0])
 
     def at(point: np.ndarray) -> Minimum:
         point = np.clip(point, 0, 1)
         value = float(compiled(point))
         return Minimum(point, np.inf if np.isnan(value) else value, False)
 
-    scanned = sorted(map(at, [start, *_spread(len(start))]), key=lambda found: found.value)
+    scanned = sorted(map(at, [*guesses, *_spread(size)]), key=lambda found: found.value)
     if not np.isfinite(scanned[0].value):
-        return scanned[0], np.zeros(len(start), bool)
+        return scanned[0], np.zeros(size, bool)
     scale = 1e-3 * abs(scanned[0].value) or 1.0
     # asinh is a logarithm that allows any sign. In angles, a face is an ordinary minimum.
     slope = jax.jit(jax.value_and_grad(lambda x: jnp.arcsinh(function(jnp.sin(x) ** 2) / scale)))
 
     def descended(origin: Minimum) -> Minimum:
         angles, converged = _lbfgs(slope, np.arcsin(np.clip(origin.point, 1e-3, 1 - 1e-3) ** 0.5))
-        return at(np.sin(angles) ** 2)._replace(converged=converged)
+        found = at(np.sin(angles) ** 2)._replace(converged=converged)
+        found = origin if origin.value < found.value - 1e-9 * abs(found.value) else found
+        found = found if np.isfinite(found.value) else origin
+        return found if found.converged else _polished(at, found, _ROUGH_RESOLUTION)
 
-    best = min(map(descended, scanned[:_DESCENTS]), key=lambda found: found.value)
-    if scanned[0].value < best.value - 1e-9 * abs(best.value):
-        best = scanned[0]
+    origins: list[Minimum] = []
+    for found in filter(lambda found: np.isfinite(found.value), scanned):
+        if all(abs(found.point - origin.point).max() > _APART for origin in origins):
+            origins.append(found)
+    best = min(map(descended, origins[:_DESCENTS]), key=lambda found: found.value)
     if not best.converged:
-        best = _polished(at, best)
+        best = _polished(at, best, _RESOLUTION)
 
-    blocked = np.zeros(len(start), bool)
-    for axis, unit in enumerate(np.eye(len(start))):
+    blocked = np.zeros(size, bool)
+    for axis, unit in enumerate(np.eye(size)):
         gap = best.point[axis].round() - best.point[axis]
         if abs(gap) < _NEAR_FACE and (face := at(best.point + gap * unit)).value <= best.value:
             best, gap = face._replace(converged=best.converged), 0
@@ -84,13 +91,13 @@ def _lbfgs(value_and_slope: Callable, x: np.ndarray) -> tuple[np.ndarray, bool]:
     return x, False
 
 
-def _polished(at: Callable[[np.ndarray], Minimum], best: Minimum) -> Minimum:
+def _polished(at: Callable[[np.ndarray], Minimum], best: Minimum, resolution: float) -> Minimum:
     """Random steps, where a gradient misleads: at a kink, a jump or a cliff."""
     rng, length = np.random.default_rng(0), 0.02
     for _ in range(_MOST_POLISHING):
         step = length * rng.normal(size=len(best.point))
         trial = min(at(best.point + step), at(best.point - step), key=lambda found: found.value)
         best, length = (trial, 2 * length) if trial.value < best.value else (best, 0.9 * length)
-        if length < _RESOLUTION:
-            return best._replace(converged=True)
+        if length < resolution:
+            return best._replace(converged=resolution == _RESOLUTION)
     return best

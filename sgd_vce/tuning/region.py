@@ -1,6 +1,6 @@
 """The admissible hyperparameters, as the image of a unit cube."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,11 +12,12 @@ from ..model import inputs
 from ..model.arrays import Array
 from ..model.gains import PowerGain
 from ..model.minimum import hessian
-from ..model.problem import Problem
+from ..model.problem import Problem, StepSize
 
 # α comes before ρ, whose range depends on it.
 NAMES = ("step_size.D", "step_size.alpha", "error.c", "error.a", "error.rho")
 _MARGIN = 1e-3  # from a strict inequality
+_MOST_OVERSHOOT = 1e5
 
 
 def value_of(problem: Problem, name: str) -> Array:
@@ -38,16 +39,19 @@ def tunable(problem: Problem, over: Any) -> tuple[str, ...]:
 class Region:
     problem: Problem
     names: tuple[str, ...]
-    steepest: float  # curvature at θ*
+    flattest: float  # curvature at θ*
+    steepest: float
     step_range: tuple[float, float]
 
     @classmethod
     def of(cls, problem: Problem, names: tuple[str, ...]) -> "Region":
         """D ranges from far too timid for the steepest direction to far too bold for any."""
-        curvatures = np.linalg.eigvalsh(hessian(problem)) if NAMES[0] in names else np.ones(1)
-        D, steepest = float(problem.step_size.D), abs(curvatures).max() or 1.0
-        flattest = max(curvatures[0], 1e-6 * steepest)
-        region = cls(problem, names, steepest, (min(1e-4 / steepest, D), max(1e3 / flattest, D)))
+        moves_steps = not set(NAMES[:2]).isdisjoint(names)
+        curvatures = np.linalg.eigvalsh(hessian(problem)) if moves_steps else np.zeros(1)
+        D, steepest = float(problem.step_size.D), float(abs(curvatures).max()) or 1.0
+        flattest = max(float(curvatures[0]), 1e-6 * steepest)
+        steps = min(1e-4 / steepest, D), max(1e3 / flattest, D)
+        region = cls(problem, names, flattest, steepest, steps)
         for name in names:
             low, high = region._range(name, region.problem_at(np.zeros(len(names))))
             if low > high:
@@ -65,12 +69,27 @@ class Region:
             problem = eqx.tree_at(partial(value_of, name=name), problem, value)
         return problem
 
-    def start(self) -> np.ndarray:
-        """The point nearest to the problem's own values."""
+    def guesses(self) -> list[np.ndarray]:
+        """The start, and narrow basins that a scan would miss."""
+        alpha, curvatures = float(self.problem.step_size.alpha), (self.flattest, self.steepest)
+        # Such a D wipes out a far start at step t. Near 4/μ, Theorem 1 applies early for any α.
+        steps = [(t**alpha / curvature, alpha) for t in (1, 2, 3) for curvature in curvatures]
+        steps += [(4 / self.flattest / 100 ** (1 - a), a) for a in (0.6, 0.8, 0.9, 0.98)]
+        others = [replace(self.problem, step_size=StepSize(*pair)) for pair in steps]
+        return [self._nearest(problem) for problem in (self.problem, *others)]
+
+    def overshoots(self, problem: Problem, steps: int) -> Array:
+        """Whether the first steps swing θ so far that its average would be lost to rounding."""
+        if set(NAMES[:2]).isdisjoint(self.names):
+            return False
+        factors = abs(1 - self.steepest * problem.step_size(jnp.arange(1.0, min(steps, 4096))))
+        return jnp.maximum(factors, 1).prod() > _MOST_OVERSHOOT
+
+    def _nearest(self, problem: Problem) -> np.ndarray:
         point = np.zeros(len(self.names))
         for i, name in enumerate(self.names):
             low, high = np.array(self._range(name, self.problem_at(point))) - _origin(name)
-            value = np.clip(value_of(self.problem, name) - _origin(name), low, high)
+            value = np.clip(value_of(problem, name) - _origin(name), low, high)
             point[i] = np.log(value / low) / (np.log(high / low) or 1)
         return point
 

@@ -1,6 +1,7 @@
 """`tune`, and the targets that it knows by name."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..model import inputs
-from ..model.arrays import Array, cast, precision, to_numpy, under_transformation
+from ..model.arrays import Array, cast, on_host, precision, to_numpy, under_transformation
 from ..model.problem import Problem
 from ..simulation import simulate
 from ..theory.bounds import recursive_bound
 from ..theory.constants import constants
 from ..theory.float64 import FLOAT64
-from ..theory.hypotheses import conclude
+from ..theory.hypotheses import conclude, step_size_hypothesis
 from ..theory.moments import exact_moments, is_linearised
 from ..theory.theorem1 import mse_bound
 from .minimise import minimise
@@ -72,15 +73,27 @@ def tune(
     steps = inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
     names, key = tunable(problem, over), np.zeros(2, np.uint32) if key is None else key
-    with precision(FLOAT64):
+    simulates = callable(target) or str(target).startswith("simulated")
+    with nullcontext() if simulates else on_host(), precision(FLOAT64):
         start = cast(problem, FLOAT64)
         function, caveats = _target(start, target, steps, burn_in, key, paths)
         before = float(jax.jit(lambda: function(start))())
         region = Region.of(start, names)
-        best, blocked = minimise(lambda point: function(region.problem_at(point)), region.start())
+
+        def value_at(point: Array) -> Array:
+            trial = region.problem_at(point)
+            averages = isinstance(target, str) and target.endswith("average")
+            return jnp.where(averages and region.overshoots(trial, steps), jnp.inf, function(trial))
+
+        best, blocked = minimise(value_at, region.guesses())
         tuned = to_numpy(region.problem_at(best.point))
         if "step_size.D" in names and tuned.step_size.D * region.steepest > 2:
             caveats += ("the first steps overshoot, so check by simulation if F is not quadratic",)
+        limits = tuned.error.weight_limits(tuned.step_size.alpha)
+        hypotheses = step_size_hypothesis(tuned), *(limits.hypotheses if limits else ())
+        caveats += tuple(
+            f"the fixed values violate {h.statement}" for h in hypotheses if not h.holds
+        )
         if not np.isfinite(best.value) and not np.isfinite(before):
             function(tuned)  # Called plainly, it names a hypothesis that fails.
             raise ValueError("target is not finite at any admissible point; try more steps")

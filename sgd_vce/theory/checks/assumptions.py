@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...model import inputs
-from ...model.arrays import cast, precision, under_transformation
+from ...model.arrays import cast, on_host, precision, under_transformation
 from ...model.minimum import NoMinimizerError, first_guess, minimizer
 from ...model.problem import Problem
 from ..float64 import FLOAT64
@@ -20,7 +20,7 @@ def check_assumptions(problem: Problem, *, radius: Any = RADIUS) -> Assumptions:
     if under_transformation():
         raise ValueError("check_assumptions gives verdicts, not arrays; call it outside jit")
     radius = float(inputs.scalar("radius", radius, above=0))
-    with precision(FLOAT64):
+    with on_host(), precision(FLOAT64):
         problem = cast(problem, FLOAT64)
         try:
             centre, found = minimizer(problem), True

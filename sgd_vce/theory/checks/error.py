@@ -51,7 +51,8 @@ def findings(problem: Problem, centre: np.ndarray) -> Iterator[Finding]:
     def exceeds(threshold: float) -> Verdict:
         return proved(beta > threshold + 1e-9) if exact else searched(beta <= threshold + _NEAR)
 
-    form = "" if beta >= 1 - _NEAR * (not exact) else f"Theorem 1 takes its t^-{beta:.3g} form"
+    slack = _NEAR * (not exact)
+    form = f"Theorem 1 takes its t^-{beta:.3g} form" if slack < beta < 1 - slack else ""
     yield Finding("beta", (1, 2), "E|b_t|^2 <= B t^-beta, beta > 0", exceeds(0), beta, form)
     threshold = max(0.5, 2 * alpha - 1)
     statement, detail = "beta > max(1/2, 2 alpha - 1)", f"against {threshold:.4g}"
@@ -74,8 +75,9 @@ def _measured(problem: Problem) -> tuple[float, list[Finding]]:
     """Compare the later half of a doubling sequence of horizons with the earlier half."""
     horizons = 2 ** np.arange(3, 13 if isinstance(problem.error, Weights) else 21)
     rows = jax.device_get(weight_summary(problem, horizons))
-    beta = _exponent(horizons, rows.error_cov.trace(axis1=1, axis2=2))
-    if beta > 1 + 5 * _NEAR and np.isfinite(beta):
+    variances = rows.error_cov.trace(axis1=1, axis2=2)
+    beta = _exponent(horizons, variances)
+    if beta > 1 + 5 * _NEAR and np.isfinite(beta) and _has_settled(variances):
         detail = "not needed, as beta > 1"
         return beta, [
             finding(Verdict.NOT_REFUTED, detail=detail) for finding in (_limits, _max_weight)
@@ -95,13 +97,23 @@ def _measured(problem: Problem) -> tuple[float, list[Finding]]:
 
 
 def _exponent(times: np.ndarray, sizes: np.ndarray) -> float:
-    """Minus the slope of log size against log time, leaving out the first third."""
-    times, sizes = times[len(times) // 3 :], sizes[len(times) // 3 :]
+    """Minus the slope of log size against log time, for doubling times.
+
+    A transient spoils the early slopes, and an oscillation the late ones.
+    """
+    first = -3 if _has_settled(sizes) else len(times) // 3
+    times, sizes = times[first:], sizes[first:]
     if not np.isfinite(sizes).all():
         return 0.0
     if not sizes[-1]:
         return np.inf
     return -float(np.polyfit(np.log(times[sizes > 0]), np.log(sizes[sizes > 0]), 1)[0])
+
+
+def _has_settled(sizes: np.ndarray) -> bool:
+    """Whether the last three doublings have one slope."""
+    with np.errstate(all="ignore"):
+        return np.ptp(np.diff(np.log2(sizes[-4:]))) < _NEAR
 
 
 def _remainder_exponent(problem: Problem) -> float:

@@ -42,16 +42,30 @@ def findings(problem: Problem, centre: np.ndarray, radius: float) -> Iterator[Fi
         index = np.unravel_index(values.argmax(), values.shape)
         return float(values[index]), points[index[:2]]
 
-    se = both.std(axis=3) / np.sqrt(_DRAWS) + 1e-12 * abs(both).max(axis=3) + 1e-300
-    z, witness = largest(abs(both.mean(axis=3)) / se)
-    verdict = Verdict.NOT_REFUTED if z < _Z_LIMIT else Verdict.VIOLATED
-    yield _centred(verdict, z, "the largest z-score of a sampled mean", witness)
+    # The draws may all have missed a rare event, which a stated variance includes.
+    stated = np.zeros(both.shape[-1])
+    if problem.noise.S is not None:
+        S, Q, _ = problem.noise.covariances(*problem.dimensions)
+        stated = np.concatenate([np.diag(S), np.diag(Q)])
+    spread, mean = np.maximum(both.std(axis=3), stated**0.5), abs(both.mean(axis=3))
+    constant = spread <= 1e-12 * mean
+    z, witness = largest(mean * np.sqrt(_DRAWS) / np.where(constant, np.inf, spread))
+    if z < _Z_LIMIT and mean[constant].any():
+        detail = "an entry took one value, not 0, in every draw"
+        yield _centred(Verdict.SUSPECT, None, detail, largest(mean * constant)[1])
+    else:
+        verdict = Verdict.NOT_REFUTED if z < _Z_LIMIT else Verdict.VIOLATED
+        yield _centred(verdict, z, "the largest z-score of a sampled mean", witness)
 
     squares = (xi**2).sum(axis=-1).mean(axis=-1)
     sigma2, witness = largest(squares)
     grows = sigma2 > 1.5 * squares[:-1, :, :-1].max()
     detail = "still growing with theta or t" if grows else f"sampled up to radius {radius:g}"
-    yield _bounded(searched(grows), sigma2, detail, witness)
+    understated = (
+        problem.noise.S is not None and squares[0].min() > 1.5 * stated[: len(centre)].sum()
+    )
+    detail = "above the trace of the stated S, even at the minimizer" if understated else detail
+    yield _bounded(searched(grows or understated), sigma2, detail, witness)
 
     for finding, draws in (_steady, eps), (_identical, both):
         varies = not np.allclose(draws, draws[:1, :1, :1], rtol=1e-9, atol=0)

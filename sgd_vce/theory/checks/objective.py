@@ -23,7 +23,10 @@ def findings(
     convex = known is not None and known.mu > 1e-14 * known.L
     if convex:
         yield _minimizer(Verdict.HOLDS)
-    elif not isinstance(objective, CentredObjective):  # Its θ* is stated, not found.
+    elif isinstance(objective, CentredObjective):  # Its θ* is stated, not found.
+        bounded_below = known is not None and known.mu >= -1e-14 * abs(known.L)
+        yield _minimizer(proved(bounded_below))
+    else:
         yield _minimizer(searched(not has_minimizer), detail="" if has_minimizer else "none found")
     if known is None:
         yield from _searched(objective, centre, radius)
