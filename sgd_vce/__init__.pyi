@@ -31,6 +31,12 @@ from .model.problem import StepSize as StepSize
 from .model.starts import GaussianStart as GaussianStart
 from .model.starts import SampledStart as SampledStart
 from .simulation import simulate as simulate
+from .sweeps.files import open_results as open_results
+from .sweeps.folder import DamagedBlockWarning as DamagedBlockWarning
+from .sweeps.sweep import sweep as sweep
+from .sweeps.team import SweepError as SweepError
+from .sweeps.team import Team as Team
+from .sweeps.team import connect as connect
 from .theory.bounds import cumulative_error_bound as cumulative_error_bound
 from .theory.bounds import recursive_bound as recursive_bound
 from .theory.checks.assumptions import check_assumptions as check_assumptions

@@ -11,11 +11,10 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.cli.tables import with_error
-from sgd_vce.sweeps.experiment import read_experiment
+from sgd_vce.formatting import with_error
 
 from .support import RESULTS, approx, assert_close
-from .test_experiment_file import QUADRATIC, write
+from .test_experiment_file import QUADRATIC, problem_in, write
 
 # 3 H⁻² for the file's H.
 LIMIT = np.array([[60, -72], [-72, 204]]) / 49
@@ -32,10 +31,10 @@ def run_json(path, capsys):
 def test_json_holds_what_python_gives_for_that_seed(tmp_path, capsys, dtype):
     path = write(tmp_path, "seed = 3", f"seed = 3\ndtype = '{dtype}'")
     cell, errors = run_json(path, capsys)
-    run = vce.simulate(read_experiment(path).problem, jax.random.key(3), 1000, 64, dtype=dtype)
+    run = vce.simulate(problem_in(path), jax.random.key(3), 1000, 64, dtype=dtype)
     for name in (name + suffix for name in RESULTS for suffix in ("", "_se")):
         assert cell[name] == getattr(run, name).tolist()
-    exact = vce.exact_moments(read_experiment(path).problem, 1000).mse_last
+    exact = vce.exact_moments(problem_in(path), 1000).mse_last
     assert cell["z"]["mse_last"] == approx((run.mse_last - exact) / run.mse_last_se, 1e-4)
     assert exact < cell["recursive_bound"] < cell["theorem1"]["value"]
     assert (cell["params"], cell["diverged"], errors) == ({}, 0, "")
@@ -99,7 +98,7 @@ def test_tune(tmp_path, capsys):
     command = ["tune", str(path), "--over", "error.c", "--target", "MSE-last"]
     assert main([*command, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    expected = vce.tune(read_experiment(path).problem, 1000, "c", "mse_last")
+    expected = vce.tune(problem_in(path), 1000, "c", "mse_last")
     assert (result["values"], result["after"]) == (expected.values, expected.after)
     main(command)
     assert f"error.c 3 {expected.values['error.c']:.6g}" in " ".join(

@@ -22,9 +22,12 @@ def test_python_examples_print_numbers(page, capsys):
 
 
 def test_the_documented_experiment_reads(tmp_path):
-    (text,) = examples(ROOT / "docs/experiment-file.md", "toml")
-    (tmp_path / "experiment.toml").write_text(text)
-    assert read_experiment(tmp_path / "experiment.toml").problem.error.c == 2
+    (text,), (sweep,) = (
+        examples(ROOT / f"docs/{x}.md", "toml") for x in ("experiment-file", "sweeps")
+    )
+    (tmp_path / "experiment.toml").write_text(text + sweep)
+    cells = read_experiment(tmp_path / "experiment.toml").grid.cells
+    assert (len(cells), cells[-1].problem.error.rho) == (12, 0.6)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

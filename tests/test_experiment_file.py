@@ -37,6 +37,10 @@ def write(folder, old="", new="", encoding="utf-8"):
     return path
 
 
+def problem_in(path):
+    return read_experiment(path).grid.cells[0].problem
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -52,10 +56,11 @@ def write(folder, old="", new="", encoding="utf-8"):
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, old, new):
-    experiment = read_experiment(write(tmp_path, old, new))
-    assert (experiment.steps, experiment.paths, experiment.seed) == (1000, 64, 3)
+    spec = read_experiment(write(tmp_path, old, new))
+    (cell,) = spec.grid.cells
+    assert (cell.steps, spec.paths, list(spec.key)) == (1000, 64, [0, 3])
     parts = vce.Quadratic([[2, 0.5], [0.5, 1]]), vce.GaussianNoise(), vce.RunningMean()
-    assert_close(experiment.problem, vce.Problem(*parts, vce.StepSize(1, 0.6), [1, 1]), 0)
+    assert_close(cell.problem, vce.Problem(*parts, vce.StepSize(1, 0.6), [1, 1]), 0)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +98,16 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, old, new):
         ("seed = 3", "burn_in = 1000", "burn_in is 1000"),
         ("seed = 3", "save_at = [2000]", "save_at is 2000"),
         ("seed = 3", "dtype = 'half'", "dtype is 'half'; use one of float32, float64"),
+        ("0.6", "0.6\n[sweep]\n'step_size.alhpa' = [1]", "did you mean alpha?"),
+        ("0.6", "0.6\n[sweep]\nseed = [1, 2]", "sweep.seed is not a known key"),
+        ("0.6", "0.6\n[sweep]\nsteps = 10", "the axis steps is 10; give a list"),
+        ("0.6", "0.6\n[sweep]\nsteps = []", "the axis steps is []; give a list"),
+        ("0.6", "0.6\n[sweep]\nsteps = [10, 1e1]", "the axis steps has 10 twice"),
+        ("0.6", "0.6\n[sweep]\nburn_in = [0, 1000]", "cell burn_in = 1000: burn_in is 1000"),
+        ("0.6", "0.6\n[sweep]\nerror.c = [1]", "cell error.c = 1: error.c is not a known key"),
+        ("0.6", "0.6\n[sweep]\nnoise.S = [1, -1]", "cell noise.S = -1: noise.S is not a cov"),
+        ("0.6", "0.6\n[sweep]\nnoise.S = [1, nan]", "noise.S is nan"),
+        ("0.6", "0.6\n[sweep]\nerror = ['none']", "error is 'none'; write it as the table"),
         (QUADRATIC, "kind = 'python'\ntarget = 'f'", "objective.target is 'f'; give \"file.py:"),
         (QUADRATIC, "kind = 'python'\ntarget = 'no.py:f'", "no.py, which is not a file"),
         (QUADRATIC, "kind = 'python'\ntarget = 'own.py:g'", "own.py has no such function"),
@@ -119,9 +134,9 @@ def test_unreadable_files(tmp_path):
 def test_functions_are_found_beside_the_file(tmp_path):
     (tmp_path / "own.py").write_text("def gain(t):\n    return 3 / t\n")
     path = write(tmp_path, '"running_mean"', '"custom"\ngain = "own.py:gain"')
-    assert read_experiment(path).problem.error.gain(2.0) == 1.5
+    assert problem_in(path).error.gain(2.0) == 1.5
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.name)
 def test_theorem_2_applies_to_each_example(path):
-    assert vce.limit_covariance(read_experiment(path).problem).trace() > 0
+    assert vce.limit_covariance(problem_in(path)).trace() > 0

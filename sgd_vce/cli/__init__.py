@@ -8,20 +8,23 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-_BAD_INPUT, _INTERRUPTED = 2, 130
+_STOPPED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 _SHOW_CURSOR = "\x1b[?25h"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     previous = signal.signal(signal.SIGINT, _interrupt)
-    try:
-        from . import commands  # It imports JAX, which --help need not wait for.
+    # These import JAX, which --help need not wait for.
+    from ..sweeps.team import SweepError
+    from . import commands
 
+    try:
         getattr(commands, arguments.pop("command"))(**arguments)
-    except ValueError as error:
-        print(" ".join(f"sgd-vce: {arguments['file']}: {error}".splitlines()), file=sys.stderr)
-        return _BAD_INPUT
+    except (ValueError, SweepError) as error:
+        source = f"{arguments['file']}: " if "file" in arguments else ""
+        print(" ".join(f"sgd-vce: {source}{error}".splitlines()), file=sys.stderr)
+        return _BAD_INPUT if isinstance(error, ValueError) else _STOPPED
     finally:
         signal.signal(signal.SIGINT, previous)
     return 0
@@ -40,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
         added.add_argument("--json", action="store_true", help="print JSON, not a table")
         return added
 
-    command("run", "simulate an experiment file, and show the estimates beside the theory")
+    _add_run_options(command("run", "simulate an experiment file or its sweep, beside the theory"))
     check = command("check", "judge each hypothesis of both theorems")
     check.add_argument("--radius", type=float, help="how far from the minimizer to search (256)")
     tune = command("tune", "find the best step size and gain at the file's horizon")
@@ -57,7 +60,24 @@ def _parser() -> argparse.ArgumentParser:
         help="mse_average (the default), mse_last, mse_bound, recursive_bound, "
         "simulated_mse_average or simulated_mse_last",
     )
+    summary = "draw a stored sweep as one HTML file"
+    report = commands.add_parser("report", help=summary, description=summary)
+    report.add_argument("folder", type=Path, metavar="DIR", help="the --out of a finished run")
+    report.add_argument("--output", type=Path, metavar="FILE", help="by default, DIR/report.html")
     return parser
+
+
+def _add_run_options(run: argparse.ArgumentParser) -> None:
+    run.add_argument("--out", type=Path, metavar="DIR", help="store the results, or resume, here")
+    run.add_argument(
+        "--checkpoint-seconds", type=float, default=30, metavar="S", help="between saves (30)"
+    )
+    team = run.add_argument_group("several machines, each given the same command")
+    team.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+    team.add_argument("--processes", type=int, metavar="N", help="how many there are")
+    team.add_argument("--process-id", type=int, metavar="K", help="this one's number, from 0")
+    team.add_argument("--bind", metavar="HOST:PORT", help="where process 0 listens, if elsewhere")
+    team.add_argument("--timeout", type=float, metavar="S", help="until a silent one is lost (30)")
 
 
 def _interrupt(*_: object) -> None:

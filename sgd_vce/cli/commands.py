@@ -1,69 +1,106 @@
 """What each command does."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from rich import progress
-from rich.console import Console
-
-from ..engine.driver import Progress
+from ..engine.backend import Backend
 from ..sweeps import spelling
-from ..sweeps.cell import run_cell
 from ..sweeps.experiment import read_experiment
+from ..sweeps.files import open_results
+from ..sweeps.folder import write_whole
+from ..sweeps.grid import Cell
+from ..sweeps.meter import metering
+from ..sweeps.runner import run_sweep
+from ..sweeps.spec import Spec
+from ..sweeps.team import Team, connect
 from ..theory.checks.assumptions import check_assumptions
 from ..tuning import tune as tuning
-from . import documents, tables
+from . import documents, results, tables
 
 
-def run(file: Path, json: bool) -> None:
-    with _working("Compiling") as report:
-        experiment = read_experiment(file)
-        cell = run_cell(experiment, report)
-    if not json:
-        tables.show_cell(cell, with_history=experiment.save_at is not None)
+def run(
+    file: Path, json: bool, out: Path | None, checkpoint_seconds: float, **cluster: Any
+) -> None:
+    team = _team({name: value for name, value in cluster.items() if value is not None})
+    with _tidy_output():
+        spec = team.agree(partial(read_experiment, file))
+        swept = run_sweep(spec, out, Backend.of(), team, None, checkpoint_seconds)
+    if not team.leads:
         return
-    print(documents.of_cell(cell))
-    if cell.divergence_note:
-        print(f"sgd-vce: {cell.divergence_note}", file=sys.stderr)
+    if json:
+        print(documents.of_results(swept, spec.grid))
+    else:
+        results.show(swept)
+    for line in results.failures(swept):
+        print(line, file=sys.stderr if json else sys.stdout)
+    if out and not json:
+        print(f"The results are in {out}; draw them with: sgd-vce report {out}")
+
+
+def report(folder: Path, output: Path | None) -> None:
+    from ..report.sweep import sweep_page  # Only this command waits for Matplotlib.
+
+    page = sweep_page(open_results(folder))
+    output = output or (folder if folder.is_dir() else folder.parent) / "report.html"
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--output is {output}; give a name that ends in .html")
+    write_whole(output, page.encode())
+    print(output)
 
 
 def check(file: Path, json: bool, radius: float | None) -> None:
-    with _working("Checking"):
-        check = partial(check_assumptions, read_experiment(file).problem)
-        report = check() if radius is None else check(radius=radius)
+    with _tidy_output(), metering("Checking"):
+        check = partial(check_assumptions, _only_cell(read_experiment(file)).problem)
+        verdicts = check() if radius is None else check(radius=radius)
     if json:
-        print(documents.of_assumptions(report))
+        print(documents.of_assumptions(verdicts))
     else:
-        tables.show_assumptions(report)
+        tables.show_assumptions(verdicts)
 
 
 def tune(file: Path, json: bool, over: list[str] | None, target: str) -> None:
     target = spelling.choice("--target", target, tuning.TARGETS)
     names = over and [name for listed in over for name in listed.replace(",", " ").split()]
-    with _working("Tuning"):
-        experiment = read_experiment(file)
-        options = {"burn_in": experiment.burn_in, "key": experiment.key, "paths": experiment.paths}
-        result = tuning.tune(experiment.problem, experiment.steps, names, target, **options)
+    with _tidy_output(), metering("Tuning"):
+        cell = _only_cell(spec := read_experiment(file))
+        result = tuning.tune(
+            cell.problem,
+            cell.steps,
+            names,
+            target,
+            burn_in=cell.burn_in,
+            key=spec.key,
+            paths=spec.paths,
+        )
     if json:
         print(documents.of_tuning(result, target))
     else:
-        tables.show_tuning(result, experiment, target)
+        tables.show_tuning(result, cell, target)
+
+
+def _team(given: dict[str, Any]) -> Team:
+    if not given:
+        return Team()
+    for name in {"coordinator", "processes", "process_id"} - given.keys():
+        option = name.replace("_", "-")
+        raise ValueError(f"--{option} is missing; give --coordinator, --processes and --process-id")
+    return connect(**given)
+
+
+def _only_cell(spec: Spec) -> Cell:
+    if len(spec.grid.cells) > 1:
+        raise ValueError("this command takes one problem; remove the [sweep] table")
+    return spec.grid.cells[0]
 
 
 @contextmanager
-def _working(description: str) -> Iterator[Progress]:
-    """Show progress on a terminal. A user's code may print, and the JSON must stay whole."""
-    bar = progress.Progress(
-        console=Console(file=sys.stderr), transient=True, disable=not sys.stderr.isatty()
-    )
-
-    def report(done: int, total: int) -> None:
-        stage = "Simulating" if done < total else "Computing the theory"
-        bar.update(task, description=stage, completed=done, total=total)
-
-    with redirect_stdout(sys.stderr), bar:
-        task = bar.add_task(description, total=None)
-        yield report
+def _tidy_output() -> Iterator[None]:
+    """A user's code may print, and the JSON must stay whole. A warning takes one line."""
+    with redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"sgd-vce: {message}")
+        yield

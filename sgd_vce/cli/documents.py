@@ -1,31 +1,64 @@
 """Results as strict JSON, in which NaN and inf are null."""
 
 import json
+from itertools import product
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
-from ..sweeps.cell import Cell
+from ..sweeps.dataset import ESTIMATES, EXACT, NOTES, THEOREM1_CONSTANTS, THEOREM1_TERMS
+from ..sweeps.grid import Grid
+from ..sweeps.views import cells_of, z_score
 from ..theory.checks.findings import Assumptions
 from ..tuning.tune import Tuning
 
-_WITH_EXACT_VALUES = ("mse_last", "mse_average", "bias_average", "scaled_cov")
-_ESTIMATES = (*_WITH_EXACT_VALUES, "mse_error", "error_sum_cov")
+_RUN = (
+    "paths",
+    "seed",
+    "dtype",
+    "device",
+    "compile_seconds",
+    "run_seconds",
+    "path_steps_per_second",
+)
 
 
-def of_cell(cell: Cell) -> str:
-    names = ["diverged", *(name + suffix for name in _ESTIMATES for suffix in ("", "_se"))]
-    history = {name: getattr(cell.history, name) for name in ("t", *names)}
-    exact, theorem1, z = cell.theory.exact, cell.theory.theorem1, None
-    document = {"params": {}, **{name: history[name][-1] for name in names}}
-    document |= {name: value for name, value in vars(cell).items() if name != "theory"}
-    document |= vars(cell.theory) | {"theorem1": theorem1 and vars(theorem1), "history": history}
-    if exact is not None:
-        at_end = {name: cell.exact(name) for name in _WITH_EXACT_VALUES}
-        document["exact"], history["exact"] = at_end | {"linearised": exact.linearised}, vars(exact)
-        z = {name: cell.z_score(name) for name in _WITH_EXACT_VALUES}
-    document |= {"z": z, "path_steps_per_second": cell.path_steps_per_second}
-    return _dumps({"cells": [document]})
+def of_results(results: xr.Dataset, grid: Grid) -> str:
+    points = product(*(axis.values for axis in grid.axes.values()))
+    run = {name: results.attrs[name] for name in _RUN}
+    run["control_variate"] = bool(results.attrs["control_variate"])
+    cells = [
+        {"params": dict(zip(grid.axes, point, strict=True))} | _of_cell(cell) | run
+        for point, cell in zip(points, cells_of(results), strict=True)
+    ]
+    return _dumps({"cells": cells})
+
+
+def _of_cell(cell: dict[str, Any]) -> dict[str, Any]:
+    def known(value: Any, figure: np.ndarray) -> Any:
+        return None if np.isnan(figure).all() else value
+
+    names = ["diverged", *(name + se for name in ESTIMATES for se in ("", "_se"))]
+    exact = {name: cell[f"exact_{name}"] for name in EXACT}
+    final, flag = (
+        {name: rows[-1] for name, rows in exact.items()},
+        {"linearised": cell["linearised"]},
+    )
+    theorem1 = {name: cell[f"theorem1_{name}"][-1] for name in THEOREM1_TERMS}
+    theorem1 = {"value": theorem1.pop("bound")} | theorem1
+    theorem1 |= {name: cell[f"theorem1_{name}"] for name in THEOREM1_CONSTANTS}
+    return {
+        **{name: cell[name][-1] for name in (*names, "recursive_bound")},
+        "exact": known(final | flag, exact["mse_last"]),
+        "z": known({name: z_score(cell, name) for name in EXACT}, exact["mse_last"]),
+        "limit_covariance": known(cell["limit_covariance"], cell["limit_covariance"]),
+        "theorem1": known(theorem1, theorem1["n"]),
+        **{name: cell[name] or None for name in NOTES},
+        **{name: cell[name] for name in ("steps", "burn_in")},
+        "history": {name: cell[name] for name in ("t", *names)}
+        | {"exact": known(exact | flag, exact["mse_last"])},
+    }
 
 
 def of_assumptions(report: Assumptions) -> str:

@@ -52,13 +52,6 @@ class Cells(eqx.Module):
         return partial(jax.vmap(one, (0, *in_axes), out_axes, axis_size=self.count), self.varied)
 
 
-def varying_leaves(members: Sequence[Dynamics]) -> PyTree:
-    def varies(first: Array, *others: Array) -> bool:
-        return not all(other is first or np.array_equal(other, first) for other in others)
-
-    return jax.tree.map(varies, *members)
-
-
 @partial(jax.jit, static_argnames="room")
 def start_paths(cells: Cells, index: Array, averaging: Array, room: int) -> Paths:
     def start(dynamics: Dynamics) -> Paths:

@@ -12,7 +12,7 @@ from ..model.objectives import CentredObjective
 from .state import Dynamics
 
 if TYPE_CHECKING:
-    from .results import Run
+    from .results import History, Run
 
 # One limit for both precisions. Its square, summed over a tile, still fits in float32.
 LIMIT = 1e15
@@ -36,10 +36,16 @@ def explain_divergence(run: "Run") -> str | None:
         first = np.argwhere(counts)[0, 0]
         member = jax.tree.map(lambda x: x[first], run)
         return f"in member {first} of the batch, {explain_divergence(member)}"
-    t = int(np.asarray(run.history.t)[counts > 0][0])
-    with precision(run.state.dynamics.dtype):
-        cause = _likely_cause(run.state.dynamics, t)
-    return f"{counts[-1]} of {len(run.diverged)} paths diverged, the first by t = {t}: {cause}"
+    return explanation(run.state.dynamics, run.history, len(run.diverged), run.state.burn_in)
+
+
+def explanation(dynamics: Dynamics, history: "History", paths: int, burn_in: int) -> str | None:
+    if not (counts := np.asarray(history.diverged)).any():
+        return None
+    t = int(np.asarray(history.t)[counts > 0][0])
+    with precision(dynamics.dtype):
+        cause = _likely_cause(dynamics, t)
+    return f"{counts[-1]} of {paths} paths diverged, the first by t = {t}: {cause}"
 
 
 def _likely_cause(dynamics: Dynamics, t: int) -> str:

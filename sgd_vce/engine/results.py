@@ -85,16 +85,19 @@ def summarise(state: State, save_at: np.ndarray, log: Log) -> Run:
         average=minimizer + paths.deviation_sum.value.T / averaged,
         diverged=paths.diverged,
         accumulated=jax.tree.map(lambda x: xp.moveaxis(x, -1, 0), paths.iterate.accumulated),
-        trajectories=Trajectories(*log.trajectories.transpose(1, 3, 0, 2)),
-        history=_history(state, save_at, log.record),
+        trajectories=trajectories_of(log.trajectories),
+        history=history_of(log.record, save_at, len(paths.index), state.burn_in, minimizer.dtype),
         state=state,
     )
 
 
-def _history(state: State, t: np.ndarray, record: Record) -> History:
-    xp, paths, dtype = namespace(record), len(state.paths.index), state.dynamics.dtype
-    t = t.astype(np.int64)
-    averaged = t - state.burn_in
+def trajectories_of(logged: Array) -> Trajectories:
+    return Trajectories(*logged.transpose(1, 3, 0, 2))
+
+
+def history_of(record: Record, t: np.ndarray, paths: int, burn_in: int, dtype: np.dtype) -> History:
+    xp, t = namespace(record), t.astype(np.int64)
+    averaged = t - burn_in
 
     def finished(rows: Array, defined: Array = True, factor: Array = 1.0) -> Array:
         column = (-1,) + (1,) * (rows.ndim - 1)

@@ -1,1 +1,1 @@
-"""Experiments described in a file: reading them and running them."""
+"""Grids of experiments: describing them, running them in blocks, and storing the results."""

@@ -1,97 +1,99 @@
-"""The experiment file. A table's keys are the arguments of the class that it builds."""
+"""The experiment file, with its optional [sweep] table."""
 
-import inspect
 import re
 import tomllib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..model import errors, gains, inputs, noise, objectives
-from ..model.problem import Problem, StepSize
-from ..model.starts import GaussianStart
-from . import spelling
+from ..model import inputs
+from ..model.problem import Problem
+from . import components, spelling
+from .components import OPTIONS, PARTS, TOP_KEYS
 from .functions import FunctionLoader
+from .grid import HORIZON_AXES, as_text, build_grid
+from .spec import Spec
 
 
-def _python_objective(
-    target: Callable, gradient: Callable | None = None, minimizer: Any = None
-) -> objectives.Objective:
-    return objectives.Objective(target, gradient, minimizer)
-
-
-_KINDS: dict[str, dict[str, Callable]] = {
-    "objective": {
-        "quadratic": objectives.Quadratic,
-        "logcosh": objectives.LogCosh,
-        "logistic": objectives.RidgeLogistic,
-        "python": _python_objective,
-    },
-    "noise": {
-        "gaussian": noise.GaussianNoise,
-        "rademacher": noise.RademacherNoise,
-        "student_t": noise.StudentTNoise,
-        "sampled": noise.SampledNoise,
-    },
-    "error": {
-        "none": errors.NoError,
-        "running_mean": gains.RunningMean,
-        "harmonic": gains.HarmonicGain,
-        "power": gains.PowerGain,
-        "custom": gains.CustomGain,
-        "weights": errors.Weights,
-    },
-}
-_DEFAULT_KINDS = {"noise": "gaussian"}
-_FUNCTION_KEYS = {"target", "gradient", "sampler", "gain", "scale", "W", "remainder"}
-_REQUIRED = ("steps", "paths", "theta1", "objective", "noise", "error", "step_size")
-_DEFAULTS = {"seed": 0, "burn_in": 0, "save_at": None, "dtype": "float32", "control_variate": False}
-_TOP_KEYS = (*_REQUIRED, *_DEFAULTS)
-
-
-@dataclass(frozen=True)
-class Experiment:
-    """A problem and the arguments of `simulate`, which checks those that are not typed here."""
-
-    problem: Problem
-    seed: int
-    dtype: str
-    steps: int
-    burn_in: int
-    paths: Any
-    save_at: Any
-    control_variate: Any
-
-    @property
-    def key(self) -> np.ndarray:
-        """The data of `jax.random.key(seed)`, which would compile before the checks have run."""
-        return np.array([0, self.seed], np.uint32)
-
-
-def read_experiment(path: Path) -> Experiment:
+def read_experiment(path: Path) -> Spec:
     """Raises ValueError, with one line that names the key and the remedy."""
-    top = _DEFAULTS | spelling.entries("", _parse(path), _TOP_KEYS)
-    tables = {name: _table(name, top[name]) for name in (*_KINDS, "step_size") if name in top}
+    top = OPTIONS | spelling.entries("", _parse(path), TOP_KEYS)
+    axes = _axes(components.table("sweep", top.get("sweep", {})))
     dtype = spelling.choice("dtype", top["dtype"], ("float32", "float64"))
-    load = FunctionLoader(path.parent)
+    load, built = FunctionLoader(path.parent), dict[tuple, Any]()
+
+    def part_at(name: str, values: dict[str, Any]) -> Any:
+        """Built once for all the cells that agree on it."""
+        own = {axis: x for axis, x in values.items() if axis.partition(".")[0] == name}
+        if (key := (name, *map(id, own.values()))) not in built:
+            built[key] = components.component(name, _changed(name, top.get(name, {}), own), load)
+        return built[key]
+
+    def problem_at(values: dict[str, Any]) -> Problem:
+        return Problem(**{name: part_at(name, values) for name in PARTS})
+
     # The constants in a user's file take the precision that is in force when it runs.
     with jax.enable_x64(dtype == "float64"):
-        parts = {name: _component(name, table, load) for name, table in tables.items()}
+        swept = {axis.partition(".")[0] for axis in axes}
+        for name in filter(lambda name: name in top and name not in swept, PARTS):
+            part_at(name, {})
         # Only now, as a key that seems to be missing may have strayed into a table.
-        spelling.require("", top, _REQUIRED)
-        theta1 = top["theta1"]
-        if isinstance(theta1, dict):
-            theta1 = _build("theta1", GaussianStart, theta1, load)
-        problem = Problem(**parts, theta1=theta1)
-    seed = inputs.whole_number("seed", top["seed"], 0, 2**32 - 1)
-    steps = inputs.whole_number("steps", top["steps"], 1, inputs.MAX_STEPS)
-    burn_in = inputs.whole_number("burn_in", top["burn_in"], 0, steps - 1)
-    options = (top[name] for name in ("paths", "save_at", "control_variate"))
-    return Experiment(problem, seed, dtype, steps, burn_in, *options)
+        spelling.require("", top | dict.fromkeys(swept), ("steps", "paths", *PARTS))
+        grid = build_grid(axes, problem_at, top.get("steps"), top["burn_in"])
+    # The data of `jax.random.key(seed)`, which would compile before the checks have run.
+    key = np.array([0, inputs.whole_number("seed", top["seed"], 0, 2**32 - 1)], np.uint32)
+    options = top["save_at"], dtype, top["control_variate"], top["theory"]
+    return Spec.of(grid, key, top["paths"], *options)
+
+
+def _changed(name: str, value: Any, swept: dict[str, Any]) -> Any:
+    """A part's table, with first the whole and then single keys replaced."""
+    value = swept.get(name, value)
+    keys = {axis.partition(".")[2]: x for axis, x in swept.items() if axis != name}
+    if not keys:
+        return value
+    value = {"mean": value} if name == "theta1" and not isinstance(value, dict) else value
+    return spelling.without(components.table(name, value), keys) | keys
+
+
+def _axes(table: dict[str, Any]) -> dict[str, Any]:
+    axes = {}
+    for written, values in _flattened(table):
+        part, dot, key = written.partition(".")
+        (name,) = spelling.entries("sweep.", {part: None}, PARTS if dot else PARTS + HORIZON_AXES)
+        if dot:
+            (key,) = spelling.entries(f"sweep.{name}.", {key: None}, components.keys_of(name))
+        if (axis := name + dot + key) in axes:
+            raise ValueError(f"sweep.{axis} is given twice; remove one")
+        axes[axis] = _labelled(axis, values)
+    return axes
+
+
+def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads error.c, with no quotes, as a table in a table."""
+    for key, value in table.items():
+        yield from (
+            _flattened(value, f"{prefix}{key}.")
+            if isinstance(value, dict)
+            else [(prefix + key, value)]
+        )
+
+
+def _labelled(axis: str, values: Any) -> Any:
+    """A table in a list may name itself with `label`."""
+    if not isinstance(values, list) or not all(isinstance(x, dict) for x in values):
+        return values
+    tables = [spelling.without(table, ["label"]) for table in values]
+    labels = [
+        str(spelling.entry(x, "label", as_text(table)))
+        for x, table in zip(values, tables, strict=True)
+    ]
+    for label in filter(lambda label: labels.count(label) > 1, labels):
+        raise ValueError(f"sweep.{axis} has {label} twice; remove one, or give each a label")
+    return dict(zip(labels, tables, strict=True))
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -109,35 +111,3 @@ def _parse(path: Path) -> dict[str, Any]:
             f"{line.strip()[:60]!r} is not valid TOML: {error}; "
             "give each key once, quote words, close brackets, and write numbers as 0.5 or 1e6"
         ) from None
-
-
-def _table(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{name} is {inputs.brief(value)}; write it as the table [{name}]")
-    return value
-
-
-def _component(name: str, table: dict[str, Any], load: FunctionLoader) -> Any:
-    if name == "step_size":
-        return _build(name, StepSize, table, load)
-    kind = spelling.entry(table, "kind", _DEFAULT_KINDS.get(name))
-    return _build(
-        name, _KINDS[name][spelling.choice(f"{name}.kind", kind, _KINDS[name])], table, load
-    )
-
-
-def _build(name: str, make: Callable, table: dict[str, Any], load: FunctionLoader) -> Any:
-    prefix, parameters = f"{name}.", inspect.signature(make).parameters
-    known = [*parameters, "kind"] if name in _KINDS else [*parameters]
-    arguments = spelling.entries(prefix, table, known, outer=_TOP_KEYS)
-    arguments.pop("kind", None)
-    spelling.require(
-        prefix, arguments, [p.name for p in parameters.values() if p.default is p.empty]
-    )
-    for key in sorted(_FUNCTION_KEYS & arguments.keys()):
-        arguments[key] = load(prefix + key, arguments[key])
-    try:
-        return make(**arguments)
-    except ValueError as error:
-        # A model's message begins with the argument's name.
-        raise ValueError(prefix + str(error).removeprefix(prefix)) from None

@@ -18,8 +18,15 @@ class FunctionLoader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.modules: dict[Path, dict[str, Any]] = {}
+        self.functions: dict[tuple[str, str], Callable] = {}
 
     def __call__(self, key: str, target: Any) -> Callable:
+        """The same object each time, so that cells which name one function compile once."""
+        if (key, str(target)) not in self.functions:
+            self.functions[key, str(target)] = self._load(key, target)
+        return self.functions[key, str(target)]
+
+    def _load(self, key: str, target: Any) -> Callable:
         file, _, name = (part.strip() for part in str(target).rpartition(":"))
         if not file.endswith(".py"):
             raise ValueError(f'{key} is {brief(target)}; give "file.py:function"')

@@ -35,6 +35,10 @@ def entry(table: Mapping[str, Any], name: str, default: Any) -> Any:
     return next((value for key, value in table.items() if _match(key, [name])), default)
 
 
+def without(table: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if not _match(key, names)}
+
+
 def entries(
     prefix: str, table: Mapping[str, Any], known: Collection[str], outer: Collection[str] = ()
 ) -> dict[str, Any]:

@@ -1,0 +1,21 @@
+"""Numbers as people read them."""
+
+import math
+
+
+def with_error(value: float, se: float) -> str:
+    """A value and its standard error, both rounded to the error's second digit."""
+    if not math.isfinite(value):
+        return "n/a"
+    if not 0 < se < math.inf:
+        return f"{value:.6g} ± {'0' if se == 0 else 'n/a'}"
+    exponent = math.floor(math.log10(max(abs(value), se)))
+    exponent = 0 if -3 < exponent < 5 else exponent
+    value, se = value / 10**exponent, se / 10**exponent
+    decimals = min(max(1 - math.floor(math.log10(se)), 0), 9)
+    pair = f"{value:.{decimals}f} ± {se:.{decimals}f}"
+    return f"({pair})e{exponent}" if exponent else pair
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    return "" if value is None or math.isnan(value) else f"{value:.{digits}g}"

@@ -1,0 +1,120 @@
+"""The page of a sweep: its curves and heat maps through its best cell, and its table."""
+
+import json
+from collections.abc import Iterator
+from itertools import combinations, islice
+
+import matplotlib
+import numpy as np
+import xarray as xr
+
+from ..formatting import number, with_error
+from ..model.inputs import brief
+from ..sweeps.dataset import NOTES
+from ..sweeps.grid import as_text, where
+from ..sweeps.views import axes_of, cells_of
+from . import figures
+from .page import Picture, Section, Table, render
+
+_MOST_CURVES, _MOST_PLANES, _MOST_ROWS = 8, 10, 2000
+_CURVES = (
+    "Dots are estimates, with two standard errors each way. Lines are the exact moments, or those "
+    "of the linearised problem; with neither, they join the dots. Dotted lines are limits. n is "
+    "the number of iterates averaged."
+)
+
+
+def sweep_page(results: xr.Dataset) -> str:
+    axes, best = axes_of(results), _best(results)
+    point = where({name: results[name].values[k] for name, k in best.items()})
+    through = f"The figures pass through the cell with the least MSE of the average: {point}. "
+    with matplotlib.rc_context(figures.STYLE):
+        curves, maps = list(_curves(results, best)), list(_heat_maps(results, best))
+    sections = [Section("Against time", through * bool(axes) + _CURVES, curves)]
+    if maps:
+        sections.append(Section("Over two axes", "At the horizon. Grey has no estimate.", maps))
+    return render("sgd_vce sweep", [*sections, _cells(results), _provenance(results)])
+
+
+def _best(results: xr.Dataset) -> dict[str, int]:
+    errors = results.mse_average.sel(t=results.steps).transpose(*axes_of(results)).fillna(np.inf)
+    index = np.unravel_index(errors.values.argmin(), errors.shape)
+    return dict(zip(axes_of(results), map(int, index), strict=True))
+
+
+def _held(results: xr.Dataset, best: dict[str, int], *free: str) -> tuple[xr.Dataset, str]:
+    fixed = {name: k for name, k in best.items() if name not in free}
+    point = where({name: results[name].values[k] for name, k in fixed.items()})
+    return results.isel(fixed), point and f", at {point}"
+
+
+def _curves(results: xr.Dataset, best: dict[str, int]) -> Iterator[Picture]:
+    # A shorter horizon would only draw the start of the same curve.
+    axes = [name for name in best if name != "steps"]
+    if not axes:
+        yield Picture.of(figures.curves([results.isel(best)], None), "The errors against time.")
+    for axis in axes:
+        line, held = _held(results, best, axis)
+        shown = np.union1d(figures.evenly(line.sizes[axis], _MOST_CURVES), best[axis])
+        some = "Each" if len(shown) == line.sizes[axis] else "Some"
+        cells = [line.isel({axis: k}) for k in shown]
+        yield Picture.of(figures.curves(cells, axis), f"{some} of {axis}{held}.")
+
+
+def _heat_maps(results: xr.Dataset, best: dict[str, int]) -> Iterator[Picture]:
+    for rows, columns in islice(combinations(best, 2), _MOST_PLANES):
+        plane, held = _held(results, best, rows, columns)
+        figure = figures.heat_maps(plane.sel(t=plane.steps), rows, columns)
+        yield Picture.of(figure, f"{rows} against {columns}{held}.")
+
+
+def _cells(results: xr.Dataset) -> Section:
+    axes = axes_of(results)
+
+    def row(cell: dict) -> list[str]:
+        entries = [as_text(cell[name]) for name in axes]
+        for name, factor in ("mse_last", 1), ("mse_average", cell["steps"] - cell["burn_in"]):
+            value, se, exact = (
+                factor * cell[x.format(name)][-1] for x in ("{}", "{}_se", "exact_{}")
+            )
+            entries += (
+                with_error(value, se),
+                number(exact) + " (linearised)" * int(cell["linearised"]),
+            )
+        bounds = (number(cell[name][-1]) for name in ("theorem1_bound", "recursive_bound"))
+        notes = "; ".join(
+            f"{name.removesuffix('_note')}: {cell[name]}" for name in NOTES if cell[name]
+        )
+        return [*entries, number(cell["limit_covariance"].trace()), *bounds, notes]
+
+    headers = (
+        "mse_last",
+        "exact",
+        "n × mse_average",
+        "exact",
+        "limit",
+        "Theorem 1",
+        "recursive bound",
+    )
+    rows = [row(cell) for cell in islice(cells_of(results), _MOST_ROWS)]
+    more = f" These are the first {len(rows):,}; summary.csv has all." * (
+        results.p.size > len(rows)
+    )
+    text = f"Each at its horizon. The two bounds are on mse_last.{more}"
+    return Section("The cells", text, table=Table([*axes, *headers, "notes"], rows))
+
+
+def _provenance(results: xr.Dataset) -> Section:
+    spec = json.loads(results.attrs["spec"])
+    run = {name: spec[name] for name in ("steps", "burn_in")} | results.attrs
+    rows = [
+        (name, number(x) if isinstance(x, float) else str(x))
+        for name, x in run.items()
+        if name != "spec"
+    ]
+    rows += [
+        (name, x if isinstance(x, str) else brief(x))
+        for name, x in spec["problem"].items()
+        if " " not in name
+    ]
+    return Section("The run, and its first cell", table=Table(("", "value"), rows))

@@ -1,0 +1,170 @@
+"""A spec as JSON, and how two of them differ.
+
+A user's function cannot be stored, so its values at fixed points stand for it.
+"""
+
+from collections.abc import Iterator
+from hashlib import sha256
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..model.arrays import Array, cast, on_host, precision
+from ..model.errors import NoError, Weights
+from ..model.gains import GainProcess
+from ..model.inputs import brief
+from ..model.minimum import minimizer
+from ..model.noise import IndependentNoise
+from ..model.objectives import LogCosh, Quadratic, RidgeLogistic
+from ..model.problem import Problem
+from ..model.starts import GaussianStart, RandomStart
+from ..theory.float64 import FLOAT64
+from .grid import where
+from .spec import Spec
+
+_LARGEST_LISTED = 10_000  # A larger array is described by its hash.
+_PROBED = " at fixed points"
+_PROBES, _TOLERANCE = 16, 1e-6  # The tolerance lets another machine round otherwise.
+
+
+def describe(spec: Spec) -> dict[str, Any]:
+    """The first cell in full, and each cell by what it changes."""
+    cells, problems = spec.grid.cells, {}
+    with on_host(), precision(FLOAT64):
+        first = _of_problem(cells[0].problem, spec)
+        for cell in cells:
+            if id(cell.problem) not in problems:
+                own = dict.fromkeys(first) | _of_problem(cell.problem, spec)
+                problems[id(cell.problem)] = {k: x for k, x in own.items() if x != first.get(k)}
+    return {
+        "axes": [[name, axis.labels] for name, axis in spec.grid.axes.items()],
+        "steps": sorted({cell.steps for cell in cells}),
+        "burn_in": sorted({cell.burn_in for cell in cells}),
+        "seed": int(spec.key[0]) << 32 | int(spec.key[1]),
+        "paths": spec.paths,
+        "save_at": spec.times.tolist(),
+        "dtype": spec.dtype.name,
+        "control_variate": spec.control_variate,
+        "theory": spec.theory,
+        "problem": first,
+        "cells": [problems[id(cell.problem)] for cell in cells],
+    }
+
+
+def difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    """The first thing that has changed, in words."""
+    return next(_differences(old, new), None)
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    before, now = dict(old["axes"]), dict(new["axes"])
+    yield from _changes({"the list of axes": list(before)}, {"the list of axes": list(now)})
+    yield from (f"the axis {change}" for change in _changes(before, now))
+    yield from _changes(
+        *({k: x[k] for k in new if k not in ("problem", "cells")} for x in (old, new))
+    )
+    yield from _changes(old["problem"], new["problem"])
+    shape = [len(labels) for labels in now.values()]
+    for index, was, own in zip(np.ndindex(*shape), old["cells"], new["cells"], strict=True):
+        if was != own:
+            point = {name: now[name][k] for name, k in zip(now, index, strict=True)}
+            changes = _changes(old["problem"] | was, new["problem"] | own)
+            yield from (f"in the cell {where(point)}, {change}" for change in changes)
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    for name in old | new:
+        was: Any = old.get(name)
+        now: Any = new.get(name)
+        if name.endswith(_PROBED):
+            if not _agree(was, now):
+                yield f"{name.removesuffix(_PROBED)} gives other values{_PROBED}"
+        elif was != now:
+            # Two long lists may differ only where `brief` leaves them out.
+            while brief(was) == brief(now) and isinstance(was, list) and len(was) == len(now):
+                k = next(k for k in range(len(was)) if was[k] != now[k])
+                name, was, now = f"{name}[{k}]", was[k], now[k]
+            yield f"{name} was {brief(was)} and is now {brief(now)}"
+
+
+def _agree(old: Any, new: Any) -> bool:
+    if np.shape(old) != np.shape(new):
+        return False
+    was, now = np.array(old, float), np.array(new, float)
+    scale = np.nan_to_num(abs(was)).max(axis=-1, keepdims=True)
+    return np.isclose(was, now, rtol=0, atol=_TOLERANCE * scale, equal_nan=True).all()
+
+
+def _of_problem(problem: Problem, spec: Spec) -> dict[str, Any]:
+    described = dict(entry for name, part in vars(problem).items() for entry in _parts(name, part))
+    if any(_owns_code(problem).values()):
+        times = np.geomspace(1, max(spec.times[-1], 2), _PROBES).round()
+        probed = _probe(cast(problem, FLOAT64), minimizer(problem), times)
+        for name, rows in jax.device_get(probed).items():
+            described[name + _PROBED] = np.where(np.isfinite(rows), rows, np.array(None)).tolist()
+    return described
+
+
+def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, eqx.Module):
+        yield name, type(value).__name__
+        for field, part in vars(value).items():
+            yield from _parts(f"{name}.{field}", part)
+    elif eqx.is_array_like(value):
+        array = np.asarray(value)
+        digest = sha256(array.tobytes()).hexdigest() if array.size > _LARGEST_LISTED else None
+        yield name, {"shape": list(array.shape), "sha256": digest} if digest else array.tolist()
+    elif isinstance(value, str):
+        yield name, value
+    elif value is not None:
+        yield name, "a function" if callable(value) else type(value).__name__
+        for k, leaf in enumerate(filter(eqx.is_array_like, jax.tree.leaves(value))):
+            yield from _parts(f"{name}[{k}]", leaf)
+
+
+def _owns_code(problem: Problem) -> dict[str, bool]:
+    """Which parts are more than their numbers."""
+    error, start = problem.error, problem.theta1
+    built_in_error = type(error).__module__ in (NoError.__module__, GainProcess.__module__)
+    return {
+        "objective": type(problem.objective) not in (Quadratic, LogCosh, RidgeLogistic),
+        "noise": not isinstance(problem.noise, IndependentNoise),
+        "error": not built_in_error or any(map(callable, vars(error).values())),
+        "theta1": isinstance(start, RandomStart) and type(start) is not GaussianStart,
+    }
+
+
+@jax.jit
+def _probe(problem: Problem, centre: Array, times: Array) -> dict[str, Array]:
+    """A row for each of some times, and of some points from near θ* to far from it."""
+    (p, q), error, owns = problem.dimensions, problem.error, _owns_code(problem)
+    waves = np.sin(np.arange(1, 1 + _PROBES * (p + q)) ** 2).reshape(_PROBES, -1)
+    thetas = centre[None] + np.geomspace(1e-2, 1e3, _PROBES)[:, None] * waves[:, :p]
+    words = jnp.arange(2 * _PROBES, dtype=np.uint32).reshape(-1, 2)
+    keys = jax.random.wrap_key_data(words, impl="threefry2x32")
+
+    def errors() -> Array:
+        if isinstance(error, GainProcess):
+            return jax.vmap(lambda t: jnp.stack([t * error.gain_at(t), error.scale_at(t)]))(times)
+        if isinstance(error, Weights):
+            row = jax.vmap(lambda t, share: error.weight(t, jnp.ceil(share * t)), (None, 0))
+            return jax.vmap(row, (0, None))(times, np.array([1e-10, 0.1, 0.5, 0.9, 0.99, 1]))
+        state = error.reserve(error.init(jnp.zeros(q), centre, keys[0]), _PROBES)
+        inputs = times, waves[:, p:], thetas, keys
+        return jax.lax.scan(lambda state, x: error.step(state, *x), state, inputs)[1]
+
+    probed = {}
+    if owns["objective"]:
+        probed["the objective's gradient"] = jax.vmap(problem.objective.grad)(thetas)
+    if owns["noise"]:
+        draw = jax.vmap(lambda *x: jnp.concatenate(problem.noise.innovation(None, *x)))
+        probed["the noise's sampler"] = draw(keys, times, thetas)
+    if owns["error"]:
+        probed["the error"] = errors()
+        probed["the error's remainder"] = jax.vmap(lambda t: error.remainder_at(t, p))(times)
+    if owns["theta1"]:
+        probed["theta1's sampler"] = jax.vmap(problem.theta1.sample)(keys, waves[:, :p])
+    return {name: rows.reshape(len(rows), -1) for name, rows in probed.items()}

@@ -1,0 +1,124 @@
+"""A grid: the product of some axes, with a problem and a horizon in each cell."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..model import inputs
+from ..model.problem import Problem
+
+MAX_CELLS = 100_000
+HORIZON_AXES = ("steps", "burn_in")
+
+
+class Axis(NamedTuple):
+    values: list
+    labels: list  # numbers where the values are, and otherwise text
+
+
+class Cell(NamedTuple):
+    problem: Problem
+    steps: int
+    burn_in: int
+    point: dict[str, Any]  # its label on each axis
+
+
+class Grid(NamedTuple):
+    axes: dict[str, Axis]
+    cells: list[Cell]  # the last axis varies fastest
+
+
+def build_grid(
+    listed: Mapping[str, Any],
+    problem_at: Callable[[dict[str, Any]], Problem],
+    steps: Any,
+    burn_in: Any,
+    reads: Collection[str] = (),
+) -> Grid:
+    """`problem_at` gets the swept values, but of the horizon's axes only those that it `reads`."""
+    axes = {name: _axis(name, values) for name, values in listed.items()}
+    if (count := prod(len(axis.values) for axis in axes.values())) > MAX_CELLS:
+        raise ValueError(
+            f"the sweep has {count:,} cells; shorten its axes to {MAX_CELLS:,} at most"
+        )
+    shaping = [name for name in axes if name not in HORIZON_AXES or name in reads]
+    # Cells that differ only in their horizon get one problem, and so one simulation.
+    problems: dict[tuple, Problem] = {}
+    cells = []
+    for picks in product(*(zip(*axis, strict=True) for axis in axes.values())):
+        values, point = ({name: x[k] for name, x in zip(axes, picks, strict=True)} for k in (0, 1))
+        with naming_cell(point):
+            T = inputs.whole_number("steps", values.get("steps", steps), 1, inputs.MAX_STEPS)
+            left_out = inputs.whole_number("burn_in", values.get("burn_in", burn_in), 0, T - 1)
+            if (key := tuple(point[name] for name in shaping)) not in problems:
+                problems[key] = problem_at({name: values[name] for name in shaping})
+        cells.append(Cell(problems[key], T, left_out, point))
+    return Grid(axes, cells)
+
+
+def where(point: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} = {as_text(label)}" for name, label in point.items())
+
+
+@contextmanager
+def naming_cell(point: Mapping[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if point:
+            raise ValueError(f"in the cell {where(point)}: {error}") from error
+        raise
+
+
+def _axis(name: str, listed: Any) -> Axis:
+    listed = np.asarray(listed).tolist() if hasattr(listed, "shape") else listed
+    if isinstance(listed, str) or not np.iterable(listed) or not (values := list(listed)):
+        raise ValueError(f"the axis {name} is {inputs.brief(listed)}; give a list of values")
+    labels: list
+    if name in HORIZON_AXES:
+        labels = values = [inputs.whole_number(name, x, 0, inputs.MAX_STEPS) for x in values]
+    elif isinstance(listed, Mapping):
+        labels, values = [str(label) for label in listed], list(listed.values())
+    elif all(np.isscalar(x) and not isinstance(x, str) for x in map(_unwrapped, values)):
+        labels = [float(inputs.numbers(name, x, 0)) for x in values]
+    else:
+        labels = [as_text(x) for x in values]
+        # Two functions or two large matrices may look alike.
+        labels = [f"{x} #{k}" if labels.count(x) > 1 else x for k, x in enumerate(labels, 1)]
+    for k, label in enumerate(labels):
+        if label in labels[:k]:
+            raise ValueError(f"the axis {name} has {as_text(label)} twice; remove one")
+        if "\0" in str(label):
+            raise ValueError(f"the axis {name} has the label {label!r}; remove its null character")
+    return Axis(values, labels)
+
+
+def _unwrapped(value: Any) -> Any:
+    return np.asarray(value).tolist() if hasattr(value, "shape") else value
+
+
+def as_text(value: Any) -> str:
+    """A value as it labels an axis: 0.6, [1, 2], HarmonicGain(c=2), or a file's harmonic(c=2)."""
+    value = _unwrapped(value)
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    if isinstance(value, list | tuple):
+        entries = [*map(as_text, value[:4]), *["..."] * (len(value) > 4)]
+        return f"[{', '.join(entries)}]"
+    if dataclasses.is_dataclass(value) and not hasattr(value, "function"):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if np.array_equal(fields.get("loading", 0), 1):
+            del fields["loading"]
+        return as_text({"kind": type(value).__name__} | fields)
+    if isinstance(value, dict):
+        given = [f"{k}={as_text(x)}" for k, x in value.items() if k != "kind" and x is not None]
+        kind, arguments = value.get("kind", ""), ", ".join(given)
+        return f"{kind}({arguments})" if kind and arguments else str(kind or arguments)
+    if inner := getattr(value, "func", None) or getattr(value, "function", None):
+        return as_text(inner)
+    return getattr(value, "__name__", type(value).__name__) if callable(value) else str(value)

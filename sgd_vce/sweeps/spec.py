@@ -1,0 +1,46 @@
+"""Everything that decides a sweep's numbers, checked."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..engine import options
+from ..engine.stream import key_words
+from ..model import inputs
+from .grid import Cell, Grid
+
+
+class Spec(NamedTuple):
+    grid: Grid
+    key: np.ndarray
+    paths: int
+    times: np.ndarray  # the save times of all cells; each has those up to its horizon
+    dtype: np.dtype
+    control_variate: bool
+    theory: bool
+
+    @classmethod
+    def of(
+        cls,
+        grid: Grid,
+        key: Any,
+        paths: Any,
+        save_at: Any,
+        dtype: Any,
+        control_variate: Any,
+        theory: Any,
+    ) -> "Spec":
+        horizons = np.array([cell.steps for cell in grid.cells], np.uint32)
+        times = np.union1d(options.save_times(save_at, 1, int(horizons.max())), horizons)
+        paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
+        flags = inputs.flag("control_variate", control_variate), inputs.flag("theory", theory)
+        if control_variate and not theory:
+            raise ValueError("control_variate needs the exact moments; leave theory true")
+        return cls(grid, key_words(key), paths, times, options.checked_dtype(dtype), *flags)
+
+    @property
+    def trajectories(self) -> int:
+        return self.paths if self.control_variate else 0
+
+    def times_of(self, cell: Cell) -> np.ndarray:
+        return self.times[self.times <= cell.steps]

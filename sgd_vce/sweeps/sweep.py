@@ -1,0 +1,121 @@
+"""`sweep`: a grid of experiments from Python."""
+
+import dataclasses
+import inspect
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from ..engine.backend import Backend
+from ..engine.divergence import DivergenceWarning
+from ..model import inputs
+from ..model.arrays import Array, under_transformation
+from ..model.problem import Problem
+from .grid import build_grid
+from .runner import CHECKPOINT_SECONDS, run_sweep
+from .spec import Spec
+from .team import Team
+
+
+def sweep(
+    problem: Problem | Callable[..., Problem],
+    key: Array,
+    axes: Mapping[str, Any],
+    *,
+    steps: int | None = None,
+    paths: int,
+    burn_in: int = 0,
+    dtype: Any = None,
+    save_at: Any = None,
+    control_variate: bool = False,
+    theory: bool = True,
+    out: str | PathLike | None = None,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    devices: Any = None,
+    tuned_for: str | None = None,
+    team: Team | None = None,
+    progress: bool | None = None,
+) -> xr.Dataset:
+    """Simulate every cell of a grid on the same noise, and set the theory beside each.
+
+    Args:
+        problem: the problem that the axes change, or a function that takes axes by name.
+        key: a JAX key, for all the cells.
+        axes: a list, or a dict with labels as keys, for each name such as "error.c" or "error".
+        steps: the horizon T, unless it is an axis.
+        theory: also compute the exact moments, the limit and the bounds.
+        out: a folder for the results. The same call resumes in it.
+        checkpoint_seconds: about the most work that a kill can lose.
+        team: from `connect`, to share the work with other processes.
+        progress: show a bar. By default it shows on a terminal and in a notebook.
+
+    The other arguments are those of `simulate`.
+    """
+    if under_transformation():
+        raise ValueError("sweep runs on the host; under jit, vmap and grad, use simulate")
+    if not isinstance(axes, Mapping) or not all(isinstance(name, str) for name in axes):
+        raise ValueError(f"axes is {inputs.brief(axes)}; give a dict such as {{'error.c': [1, 2]}}")
+    reads = _arguments_of(problem, axes)
+
+    def problem_at(values: dict[str, Any]) -> Problem:
+        base = problem(**{name: values[name] for name in reads}) if callable(problem) else problem
+        if not isinstance(base, Problem):
+            raise ValueError(f"problem gives {inputs.brief(base)}; give a Problem")
+        return _changed(base, {name: x for name, x in values.items() if name not in reads})
+
+    def check() -> tuple[Spec, Backend]:
+        grid = build_grid(axes, problem_at, steps, burn_in, reads)
+        spec = Spec.of(grid, key, paths, save_at, dtype, control_variate, theory)
+        return spec, Backend.of(devices, None, tuned_for)
+
+    team, folder = team or Team(), None if out is None else Path(out).expanduser()
+    spec, backend = team.agree(check)
+    results = run_sweep(spec, folder, backend, team, progress, checkpoint_seconds)
+    if failed := int((results.divergence_note != "").sum()):
+        message = f"{failed} of {results.p.size} cells lack estimates; divergence_note says why"
+        warnings.warn(message, DivergenceWarning, stacklevel=2)
+    return results
+
+
+def _arguments_of(build: Any, axes: Mapping[str, Any]) -> list[str]:
+    """The axes that a function takes."""
+    if not callable(build):
+        return []
+    parameters = inspect.signature(build).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    reads = [name for name in axes if name in parameters or (takes_any and name.isidentifier())]
+    try:
+        inspect.signature(build).bind(**dict.fromkeys(reads))
+    except TypeError as error:
+        raise ValueError(f"problem is a function that is {error}; give it an axis") from None
+    return reads
+
+
+def _changed(component: Any, changes: dict[str, Any], prefix: str = "") -> Any:
+    """Build it again with new values at dotted names, so that its checks run again."""
+    known = (
+        [x.name for x in dataclasses.fields(component)]
+        if dataclasses.is_dataclass(component)
+        else []
+    )
+    whole, inner = {}, defaultdict[str, dict[str, Any]](dict)
+    for name, value in changes.items():
+        field, _, rest = name.partition(".")
+        if field not in known:
+            owner = type(component).__name__ if known else prefix[:-1]
+            choices = ", ".join(prefix + each for each in known) or prefix[:-1]
+            raise ValueError(f"{prefix}{name} is not a part of {owner}; sweep one of {choices}")
+        if rest:
+            inner[field][rest] = value
+        else:
+            whole[field] = value
+    for field, nested in inner.items():
+        whole[field] = _changed(
+            whole.get(field, getattr(component, field)), nested, f"{prefix}{field}."
+        )
+    return dataclasses.replace(component, **whole) if whole else component

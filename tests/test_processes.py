@@ -1,0 +1,177 @@
+"""Real processes: killed, on several devices, and together on the loopback interface."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import sgd_vce as vce
+from sgd_vce.cli import main
+
+from .support import ROOT, assert_close
+
+EXPERIMENT = """
+steps = 400_000
+paths = 333
+theta1 = 1.0
+theory = false
+objective = { kind = "quadratic", H = 1.0 }
+noise = {}
+error = { kind = "harmonic" }
+step_size = { D = 1.0, alpha = 0.6 }
+sweep.error.c = [1, 2]
+"""
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared")
+    (folder / "experiment.toml").write_text(EXPERIMENT)
+    assert main(["run", str(folder / "experiment.toml"), "--out", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture
+def launch(shared, tmp_path):
+    """Start `sgd-vce run` on `tmp_path`. A cache spares each process the compiling."""
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(shared / "cache"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_PLATFORMS": "cpu",
+    }
+
+    def start(*options, file=shared / "experiment.toml"):
+        command = [sys.executable, "-m", "sgd_vce", "run", file, "--out", tmp_path]
+        process = stack.enter_context(
+            subprocess.Popen(
+                list(map(str, [*command, "--checkpoint-seconds", 0.02, *options])),
+                env=os.environ | cache,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+        )
+        stack.callback(process.kill)
+        return process
+
+    with ExitStack() as stack:
+        yield start
+
+
+def team_options(size):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    common = "--coordinator", address, "--bind", address, "--processes", size, "--timeout", 3
+    return [(*common, "--process-id", rank) for rank in range(size)]
+
+
+def stored_time(folder):
+    try:
+        with open(folder / "blocks/paths-0-0", "rb") as file:
+            file.seek(32)
+            return int(np.load(file)["t"])
+    except FileNotFoundError:
+        return 0
+
+
+def wait_for_a_checkpoint(folder, process):
+    before = stored_time(folder)
+    while stored_time(folder) == before:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.005)
+
+
+def ending(process):
+    errors = process.communicate(timeout=300)[1]
+    assert "Traceback" not in errors
+    return process.returncode, errors
+
+
+def assert_same_estimates(folder, shared):
+    ours, straight = vce.open_results(folder), vce.open_results(shared)
+    for name in "mse_last", "mse_average_se", "scaled_cov", "error_sum_cov_se":
+        np.testing.assert_allclose(ours[name], straight[name], rtol=1e-4)
+
+
+def test_sigkill_at_random_moments_and_a_second_run(tmp_path, shared, launch, capsys):
+    times, command = [], ["run", str(shared / "experiment.toml"), "--out", str(tmp_path)]
+    for delay in np.random.default_rng(0).uniform(0, 0.05, 3):
+        wait_for_a_checkpoint(tmp_path, process := launch())
+        time.sleep(delay)
+        process.send_signal(signal.SIGSTOP)
+        assert main(command) == 1
+        assert "another run is writing" in capsys.readouterr().err
+        process.kill()
+        assert ending(process)[0] == -signal.SIGKILL
+        times.append(stored_time(tmp_path))
+    assert 0 < times[0] < times[1] < times[2] < 400_000
+    assert main(command) == 0
+    xr.testing.assert_equal(vce.open_results(tmp_path), vce.open_results(shared))
+
+
+def test_a_lost_process_stops_the_other_and_any_team_resumes(tmp_path, shared, launch):
+    for victim, message in (1, "process 1 has stopped"), (0, "process 0 has stopped|task died"):
+        team = [launch(*options) for options in team_options(2)]
+        wait_for_a_checkpoint(tmp_path, team[0])
+        team.pop(victim).kill()
+        status, errors = ending(team[0])
+        assert status != 0
+        assert any(words in errors for words in message.split("|")), errors
+    assert 0 < stored_time(tmp_path) < 400_000
+    team = [launch(*options, "--checkpoint-seconds", 1) for options in team_options(3)]
+    assert [ending(process)[0] for process in team] == [0, 0, 0]
+    assert_same_estimates(tmp_path, shared)
+    assert "2 processes" in vce.open_results(tmp_path).device
+
+
+def test_processes_with_different_experiments_both_say_so(tmp_path, shared, launch):
+    (tmp_path / "other.toml").write_text(EXPERIMENT.replace("D = 1.0", "D = 2.0"))
+    first, second = team_options(2)
+    for process in launch(*first), launch(*second, file=tmp_path / "other.toml"):
+        status, errors = ending(process)
+        assert status == 2
+        assert "step_size.D was 1.0 and is now 2.0" in errors
+
+
+def test_four_devices_give_the_results_of_one(tmp_path):
+    script = """
+import sys, jax, numpy as np, sgd_vce as vce
+from tests.support import KEY, unit_problem
+assert len(jax.devices()) == 4
+problem, found = unit_problem(theta1=[1.0, 2.0]), {}
+for name, devices in ("one", jax.devices()[3:]), ("four", None):
+    run = vce.simulate(problem, KEY, 300, 37, trajectories=20, devices=devices)
+    swept = vce.sweep(
+        problem, KEY, {"noise.S": [1, 2]}, steps=300, paths=101, theory=False, devices=devices
+    )
+    arrays = run.last, run.scaled_cov_se, run.trajectories.average, swept.mse_average
+    found |= {f"{name}{k}": array for k, array in enumerate(arrays)}
+assert swept.device == "CPU × 4"
+np.savez(sys.argv[1], **found)
+"""
+    variables = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-c", script, tmp_path / "found.npz"]
+    subprocess.run(command, env=variables, cwd=ROOT, check=True, timeout=300)
+    found = np.load(tmp_path / "found.npz")
+    for k in range(4):
+        assert_close(found[f"four{k}"], found[f"one{k}"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--processes", "2", "--process-id", "0"], "--coordinator is missing"),
+        (["--coordinator", "127.0.0.1", "--processes", "2", "--process-id", "0"], "give host:port"),
+        (["--coordinator", "127.0.0.1:1", "--processes", "2", "--process-id", "2"], "from 0 to 1"),
+    ],
+)
+def test_an_incomplete_team_is_refused(capsys, options, message):
+    assert main(["run", "absent.toml", *options]) == 2
+    assert message in capsys.readouterr().err

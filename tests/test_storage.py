@@ -1,0 +1,220 @@
+import csv
+import errno
+import json
+import os
+import shutil
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import jax
+import numpy as np
+import pytest
+import xarray as xr
+
+import sgd_vce as vce
+from sgd_vce.cli import main
+from sgd_vce.sweeps import blocks
+from sgd_vce.sweeps.batches import Limits
+from sgd_vce.sweeps.folder import Folder
+
+from .support import KEY, ROOT, approx, assert_close, unit_problem
+
+PROBLEM = unit_problem(error=vce.HarmonicGain(2.0), theta1=1.0)
+STORED = ROOT / "tests/data/format-1"
+LABELS = ['=HYPERLINK("x")', "<script>alert(1)</script> $\\bad{$ _ρ,漢\n"]
+
+
+@pytest.fixture(autouse=True)
+def two_blocks(monkeypatch):
+    monkeypatch.setattr(Limits, "of", lambda backend: Limits(32, 2**15))
+
+
+def run(out, problem=PROBLEM, axes=None, **options):
+    """It saves after every leg, so each of its two blocks is written four times."""
+    options = {"steps": 1000, "paths": 700, "checkpoint_seconds": 1e-9, "theory": False} | options
+    return vce.sweep(problem, KEY, axes or {"error.c": [1, 2]}, out=out, **options)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def stretches(monkeypatch):
+    """The starts of the stretches that are simulated."""
+    starts, original = [], blocks.run_in_threads
+
+    def recorded(cells, course, paths, stretch, *rest):
+        starts.append(stretch.start)
+        return original(cells, course, paths, stretch, *rest)
+
+    monkeypatch.setattr(blocks, "run_in_threads", recorded)
+    return starts
+
+
+def test_plain_xarray_opens_the_results_and_a_rerun_changes_nothing(tmp_path, stretches):
+    results = run(tmp_path, theory=True)
+    with xr.open_dataset(tmp_path / "results.nc") as stored:
+        xr.testing.assert_identical(stored.load(), results)
+    assert (stored.seed, stored.dtype, stored.jax_version) == (0, "float32", jax.__version__)
+    assert json.loads(stored.spec)["cells"] == [{}, {"error.c": 2}]
+    before, simulated = contents(tmp_path), len(stretches)
+    xr.testing.assert_identical(run(tmp_path, theory=True), results)
+    assert (contents(tmp_path), len(stretches)) == (before, simulated)
+    xr.testing.assert_equal(results, run(None, theory=True))
+
+
+@pytest.mark.parametrize("writes", range(11))
+def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch, stretches, writes):
+    straight, room = run(None), iter(range(writes))
+
+    def sync(descriptor):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as full:
+        full.setattr(os, "fsync", sync)
+        with pytest.raises(vce.SweepError, match="No space left on device"):
+            run(tmp_path)
+    assert list(tmp_path.rglob("*.part")) == []
+    stretches.clear()
+    xr.testing.assert_equal(run(tmp_path), straight)
+    assert stretches == ([1, 256, 512, 768] * 2)[max(writes - 1, 0) :]
+    assert (tmp_path / "summary.csv").exists()
+
+
+@pytest.mark.parametrize("damage", ["truncated", "empty", "another's"])
+def test_only_a_damaged_block_is_computed_again(tmp_path, stretches, damage):
+    straight, (first, second) = run(tmp_path), sorted(tmp_path.glob("blocks/*"))
+    (tmp_path / "results.nc").unlink()
+    wrong = {"truncated": first.read_bytes()[:-99], "empty": b"", "another's": second.read_bytes()}
+    first.write_bytes(wrong[damage])
+    stretches.clear()
+    with pytest.warns(vce.DamagedBlockWarning, match=first.name):
+        xr.testing.assert_equal(run(tmp_path), straight)
+    assert stretches == [1, 256, 512, 768]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("results.nc", "delete it"), ("spec.json", "damaged or not a sweep's")]
+)
+def test_a_damaged_result_or_spec_is_left_alone(tmp_path, name, message):
+    run(tmp_path)
+    os.truncate(tmp_path / name, 300)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        run(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_folder_in_use_or_with_someone_elses_results(tmp_path):
+    with Folder(tmp_path).lock, pytest.raises(vce.SweepError, match="another run is writing"):
+        run(tmp_path)
+    (tmp_path / "summary.csv").write_text("mine")
+    with pytest.raises(ValueError, match="choose a new folder"):
+        run(tmp_path)
+    assert (tmp_path / "summary.csv").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"paths": 701}, "paths was 700 and is now 701"),
+        ({"steps": 2000}, r"steps was \[1000\] and is now \[2000\]"),
+        ({"dtype": "float64"}, "dtype was 'float32'"),
+        (
+            {"axes": {"error.c": [1, 3]}},
+            r"the axis error.c was \[1.0, 2.0\] and is now \[1.0, 3.0\]",
+        ),
+        ({"axes": {"step_size.D": [1, 2]}}, "the list of axes was"),
+        (
+            {"problem": replace(PROBLEM, theta1=1 + 1e-12)},
+            "theta1 was 1.0 and is now 1.000000000001",
+        ),
+        ({"problem": replace(PROBLEM, noise=vce.RademacherNoise())}, "noise was 'GaussianNoise'"),
+    ],
+)
+def test_a_changed_spec_is_refused_by_name(tmp_path, change, message):
+    run(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        run(tmp_path, **change)
+    assert contents(tmp_path) == before
+
+
+def test_a_users_functions_are_known_by_their_values(tmp_path):
+    def stored(ridge=1.0, late=1.0, spread=1.0):
+        def build(shift):
+            noise = vce.SampledNoise(lambda key, t, theta: (spread * jax.random.normal(key), 1.0))
+            error = vce.CustomGain(lambda t: jax.numpy.where(t > 5, late, 1) / t)
+            objective = vce.Objective(lambda theta: ridge * theta @ theta / 2, minimizer=0.0)
+            return unit_problem(objective=objective, noise=noise, error=error)
+
+        return run(tmp_path, build, {"shift": [0]}, steps=10, paths=8)
+
+    xr.testing.assert_identical(stored(), stored())
+    changes = {
+        "ridge": "the objective's gradient",
+        "late": "the error",
+        "spread": "the noise's sampler",
+    }
+    for name, part in changes.items():
+        with pytest.raises(ValueError, match=f"{part} gives other values at fixed points"):
+            stored(**{name: 1.0001})
+
+
+def test_a_stored_folder_of_format_1_opens_whole(tmp_path, capsys):
+    folder = shutil.copytree(STORED, tmp_path / "stored")
+    results, plain = vce.open_results(folder), xr.load_dataset(folder / "results.nc")
+    for name in plain.variables:
+        xr.testing.assert_identical(results[name], plain[name])
+    cell = results.sel({"error": "harmonic(c=2)", "step_size.D": 1, "t": 300})
+    run = vce.simulate(PROBLEM, jax.random.key(7), 300, 64)
+    assert_close(cell.mse_average.values, run.mse_average)
+    assert cell.exact_mse_last == approx(vce.exact_moments(PROBLEM, 300).mse_last)
+
+    (folder / "results.nc").unlink()
+    assert main(["run", str(folder / "experiment.toml"), "--out", str(folder)]) == 0
+    rebuilt = vce.open_results(folder)
+    xr.testing.assert_allclose(rebuilt[list(plain)], plain)
+    assert rebuilt.run_seconds == plain.run_seconds, "the stored blocks were not used"
+
+
+def test_results_of_a_later_format_or_of_none_are_refused(tmp_path, capsys):
+    assert main(["report", str(tmp_path)]) == 2
+    assert "give a sweep's folder" in capsys.readouterr().err
+    vce.open_results(STORED).assign_attrs(format_version=2).to_netcdf(tmp_path / "results.nc")
+    with pytest.raises(ValueError, match="upgrade sgd_vce"):
+        vce.open_results(tmp_path)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+def test_labels_stay_text_in_the_report_and_the_summary(tmp_path):
+    gains = dict(zip(LABELS, map(vce.HarmonicGain, (1, 2)), strict=True))
+    with pytest.warns(vce.DivergenceWarning):
+        results = run(tmp_path, axes={"error": gains, "step_size.D": [1, 1e3]}, paths=64)
+    with open(tmp_path / "summary.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["error"] for row in rows[::2]] == ["'" + LABELS[0], LABELS[1]]
+    assert float(rows[2]["mse_last"]) == results.mse_last[1, 0, -1]
+    assert (rows[1]["mse_last"], rows[1]["diverged"]) == ("", "64")
+
+    assert main(["report", str(tmp_path)]) == 0
+    page = Page((tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert set(LABELS) <= set(page.texts)
+    assert "script" not in dict(page.tags)
+    sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
+    assert [source[:18] for source in sources] == ["data:image/svg+xml"] * 3
+    assert np.isin(["Against time", "Over two axes"], page.texts).all()

@@ -1,0 +1,139 @@
+import json
+from dataclasses import replace
+from itertools import product
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sgd_vce as vce
+from sgd_vce.cli import main
+from sgd_vce.sweeps.batches import Limits
+
+from .support import KEY, RESULTS, approx, assert_close, unit_problem
+from .test_experiment_file import write
+
+ESTIMATES = [name + se for name in (*RESULTS, "mse_error", "error_sum_cov") for se in ("", "_se")]
+HARMONIC = unit_problem(error=vce.HarmonicGain(2.0), theta1=1.0)
+
+
+def assert_as_alone(cell, problem, paths, **options):
+    steps, p = int(cell.steps), problem.p
+    cell = cell.sel(t=slice(steps), i=slice(p - 1), j=slice(p - 1))
+    run = vce.simulate(
+        problem, KEY, steps, paths, int(cell.burn_in), save_at=cell.t.values, **options
+    )
+    for name in ESTIMATES:
+        assert_close(cell[name].values, getattr(run.history, name), 2e-4)
+
+
+def test_each_cell_equals_its_experiment_alone(monkeypatch):
+    # Three blocks of paths, and two batches, of which one is filled up with a repeat.
+    monkeypatch.setattr(Limits, "of", lambda backend: Limits(2, 2**15))
+    axes = {"error.c": [0.3, 1, 2], "steps": [300, 777], "burn_in": [0, 100]}
+    results = vce.sweep(HARMONIC, KEY, axes, paths=1001, save_at=[1, 50])
+    assert results.mse_last.dims == (*axes, "t")
+    assert results.mse_last.sel(steps=300, t=777).isnull().all()
+    for point in product(*axes.values()):
+        cell = results.sel(dict(zip(axes, point, strict=True)))
+        problem, (_, steps, burn_in) = replace(HARMONIC, error=vce.HarmonicGain(point[0])), point
+        assert_as_alone(cell, problem, 1001)
+        exact = vce.exact_moments(problem, steps, burn_in).scaled_cov
+        assert_close(cell.exact_scaled_cov.sel(t=steps).values, exact)
+    final = results.sel({"steps": 777, "t": 777, "burn_in": 0, "i": 0, "j": 0})
+    assert_close(final.limit_covariance.values, np.array([np.nan, 3, 7 / 3]))
+    assert "c > 1/2" in final.limit_note.values[0]
+    assert final.theorem1_bound[2] == approx(vce.mse_bound(HARMONIC, 777))
+    assert final.recursive_bound[2] == approx(vce.recursive_bound(HARMONIC, 777))
+
+
+def test_whole_components_with_other_sizes_and_a_cell_that_diverges():
+    errors = [vce.PowerGain(1, 0.6), vce.Weights(lambda t, s: 1 / t)]
+    objectives = {
+        "line": vce.Quadratic(1.0),
+        "steep": vce.Quadratic(1e3),
+        "plane": vce.Quadratic(np.eye(2)),
+    }
+    with pytest.warns(vce.DivergenceWarning, match="2 of 6 cells"):
+        results = vce.sweep(
+            HARMONIC,
+            KEY,
+            {"error": errors, "objective": objectives},
+            steps=40,
+            paths=32,
+            theory=False,
+        )
+    assert list(results.error.values) == ["PowerGain(a=1, rho=0.6)", "Weights(W=<lambda>)"]
+    steep = results.sel(objective="steep", t=40)
+    assert list(steep.diverged) == [32, 32]
+    assert steep.mse_last.isnull().all()
+    assert "step_size.D" in steep.divergence_note.values[0]
+    assert results.bias_average.sel(objective="line", i=1).isnull().all()
+    for k, name in (0, "plane"), (1, "line"):
+        problem = replace(HARMONIC, error=errors[k], objective=objectives[name])
+        assert_as_alone(results.isel(error=k).sel(objective=name), problem, 32)
+
+
+def test_a_function_builds_the_cells_and_one_structure_compiles_once(compilations, monkeypatch):
+    monkeypatch.setattr(Limits, "of", lambda backend: Limits(3, 2**20))
+
+    def on_the_line(alpha, delta):
+        gain = vce.PowerGain(1.0, 2 * alpha - 1 + delta)
+        return unit_problem(error=gain, step_size=vce.StepSize(1.0, alpha))
+
+    axes = {"alpha": np.array([0.75, 0.8]), "delta": [0.05, 0.1, 0.2, 0.25], "steps": [20, 70]}
+    results = vce.sweep(on_the_line, KEY, axes, paths=48, theory=False)
+    assert sum("on_one_device" in each["fun_name"] for each in compilations) == 1
+    assert_as_alone(results.sel(alpha=0.8, delta=0.25, steps=70), on_the_line(0.8, 0.25), 48)
+
+
+def test_a_users_number_is_an_axis_with_a_control_variate():
+    def objective(shift, theta):
+        return theta @ theta / 2 + jnp.logaddexp(theta - shift, 0).sum()
+
+    def build(shift):
+        return unit_problem(objective=vce.Objective(jax.tree_util.Partial(objective, shift)))
+
+    options = {"control_variate": True, "dtype": "float64"}
+    results = vce.sweep(build, KEY, {"shift": [0.0, 3.0]}, steps=200, paths=40, **options)
+    assert results.linearised.all()
+    assert "not proved" in results.theorem1_note.values[0]
+    assert_as_alone(results.sel(shift=3), build(3.0), 40, **options)
+
+
+def test_a_files_sweep_as_people_type_it(tmp_path, capsys):
+    sweep = """0.6
+        [Sweep]
+        Error = [{kind = "running-mean"}, {Kind = "harmonic", c = 1, label = "c/t"}]
+        Step-Size.d = [1, 100]
+    """
+    assert main(["run", str(write(tmp_path, "0.6", sweep)), "--json"]) == 0
+    output, errors = capsys.readouterr()
+    cells = json.loads(output, parse_constant=pytest.fail)["cells"]
+    assert cells[3]["params"] == {"error": {"Kind": "harmonic", "c": 1}, "step_size.D": 100}
+    assert [cell["diverged"] for cell in cells] == [0, 64, 0, 64]
+    assert cells[0]["mse_last"] == approx(cells[2]["mse_last"]), "the cells share their noise"
+    assert "No estimates at error = c/t, step_size.D = 100" in errors
+    main(["run", str(tmp_path / "experiment.toml")])
+    assert "running-mean 100 n/a n/a" in " ".join(capsys.readouterr().out.split())
+    assert main(["check", str(tmp_path / "experiment.toml")]) == 2
+
+
+@pytest.mark.parametrize(
+    ("problem", "axes", "message"),
+    [
+        (HARMONIC, {"error.rho": [1]}, "not a part of HarmonicGain; sweep one of .*error.c"),
+        (HARMONIC, {"paths": [1]}, "paths is not a part of Problem"),
+        (HARMONIC, {"error.c": [1, -1]}, "in the cell error.c = -1: c is -1"),
+        (HARMONIC, {"error.c": range(400), "noise.S": range(400)}, "160,000 cells"),
+        (HARMONIC, [1, 2], "give a dict"),
+        (lambda alpha: HARMONIC, {"aplha": [1]}, "missing a required argument: 'alpha'"),
+        (lambda t: HARMONIC, {"t": [1]}, "the axis t has the name of a result"),
+        (lambda x: None, {"x": [1]}, "problem gives None"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_compiling(problem, axes, message, compilations):
+    with pytest.raises(ValueError, match=message):
+        vce.sweep(problem, np.zeros(2, np.uint32), axes, steps=10, paths=8)
+    assert compilations == []
