@@ -84,7 +84,7 @@ def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def _labelled(axis: str, values: Any) -> Any:
     """A table in a list may name itself with `label`."""
-    if not isinstance(values, list) or not all(isinstance(x, dict) for x in values):
+    if not isinstance(values, list) or set(map(type, values)) != {dict}:
         return values
     tables = [spelling.without(table, ["label"]) for table in values]
     labels = [
