@@ -1,4 +1,4 @@
-"""The engine's compiler tricks for a CPU.
+"""The engine's compiler tricks for a CPU. Those for an accelerator are in `laps` and `entrywise`.
 
 XLA:CPU emits a loop for each output and repeats the work that the outputs share, so the four
 words of a Philox call would cost four calls. A variadic `reduce` is the one operation whose outputs
@@ -24,8 +24,6 @@ TILE_COMPILER_OPTIONS = {
 
 def in_one_pass(tree: Tree) -> Tree:
     """The identity. Leaves of one shape and dtype are computed in one loop."""
-    if jax.default_backend() != "cpu":
-        return tree
     leaves, structure = jax.tree.flatten(tree)
     groups = defaultdict(list)
     for position, leaf in enumerate(leaves):

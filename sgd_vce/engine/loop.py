@@ -2,7 +2,8 @@
 
 Steps come in blocks of four, which share their generator calls, and blocks come in legs. A leg ends
 at a multiple of LEG, at a save time or at the end of the burn-in. It adds up its own iterates in
-plain arithmetic and folds that short sum into the compensated totals.
+plain arithmetic and folds that short sum into the compensated totals. On an accelerator,
+`laps` takes a leg's blocks many at a time.
 """
 
 from collections.abc import Callable
@@ -17,12 +18,12 @@ import numpy as np
 from jax import lax
 
 from ..model.arrays import Array, Sum, Tree
-from . import update
+from . import laps, update
 from .divergence import escaped
 from .fusion import in_one_pass
 from .records import Log, Recorder
 from .state import Dynamics, Paths
-from .stream import BLOCK, CHANNEL_START, BlockStream
+from .stream import BLOCK, CHANNEL_START, BlockStream, count_blocks
 
 LEG = 256
 
@@ -90,7 +91,15 @@ def run_until(dynamics: Dynamics, course: Course, tile: Tile, until: Array) -> T
         due = (tile.t < until) | (tile.t == course.save_at[tile.saved])
         return due & (tile.saved < len(course.save_at))
 
-    return lax.while_loop(unfinished, partial(_leg, dynamics, course, reversible=False), tile)
+    def to_next_save(tile: Tile) -> Tile:
+        """One record for many legs: XLA:GPU would turn `_leg`'s branch into work at every leg."""
+        end = jnp.minimum(until, course.save_at[tile.saved])
+        advance = partial(_advanced, dynamics, course, reversible=False)
+        tile = lax.while_loop(lambda tile: tile.t < end, advance, tile)
+        return _logged(course, tile, _row(dynamics, course, tile))
+
+    leg = partial(_leg, dynamics, course, reversible=False)
+    return lax.while_loop(unfinished, to_next_save if course.accelerated else leg, tile)
 
 
 def scan_legs(dynamics: Dynamics, course: Course, tile: Tile, legs: int) -> Tile:
@@ -119,19 +128,48 @@ def _bounded_loop(
 
 
 def _leg(dynamics: Dynamics, course: Course, tile: Tile, reversible: bool) -> Tile:
-    paths, start, next_save = tile.paths, tile.t, course.save_at[tile.saved]
-    stop = jnp.minimum((start // LEG + 1) * LEG, next_save)
+    tile = _advanced(dynamics, course, tile, reversible)
+    row = lax.cond(
+        tile.t == course.save_at[tile.saved],
+        lambda: _row(dynamics, course, tile),
+        lambda: jax.tree.map(lambda rows: jnp.zeros_like(rows[0]), tile.log),
+    )
+    return _logged(course, tile, row)
+
+
+def _row(dynamics: Dynamics, course: Course, tile: Tile) -> Log:
+    included = jnp.arange(len(tile.paths.index)) < tile.count
+    return course.recorder(dynamics, tile.paths, included, tile.t, course.burn_in)
+
+
+def _logged(course: Course, tile: Tile, row: Log) -> Tile:
+    """Write the next row. Before its save time it is a draft, which a later one replaces."""
+    log = jax.tree.map(lambda rows, new: rows.at[tile.saved].set(new), tile.log, row)
+    complete = tile.t == course.save_at[tile.saved]
+    return tile._replace(saved=tile.saved + complete.astype(jnp.int32), log=log)
+
+
+def _advanced(dynamics: Dynamics, course: Course, tile: Tile, reversible: bool) -> Tile:
+    """The tile at the end of its next leg."""
+    paths, start = tile.paths, tile.t
+    stop = jnp.minimum((start // LEG + 1) * LEG, course.save_at[tile.saved])
     averaging = start >= course.burn_in
     stop = jnp.where(averaging, stop, jnp.minimum(stop, course.burn_in))
 
-    blocks = jnp.where(stop > start, (stop - 1) // BLOCK - start // BLOCK + 1, 0)
-    block = partial(_block, dynamics, paths.index, start, stop)
+    def repeat(body: Callable[[Array, Tree], Tree], carry: Tree, blocks: int) -> Tree:
+        """Cover the leg with a body that takes so many blocks."""
+        count, most = (count_blocks(start, stop) + blocks - 1) // blocks, LEG // (BLOCK * blocks)
+        if reversible:
+            return _bounded_loop(body, carry, count, most)
+        first = jnp.uint32(0)
+        return body(first, carry) if most == 1 else lax.fori_loop(first, count, body, carry)
+
     zeros = jnp.zeros_like(paths.iterate.b)
     carry = (paths.iterate, zeros, zeros)
     iterate, deviation_sum, error_sum = (
-        _bounded_loop(block, carry, blocks, LEG // BLOCK)
-        if reversible
-        else lax.fori_loop(jnp.uint32(0), blocks, block, carry)
+        laps.run(dynamics, paths.index, start, stop, carry, repeat)
+        if course.accelerated
+        else repeat(partial(_block, dynamics, paths.index, start, stop), carry, 1)
     )
     paths = Paths(
         paths.index,
@@ -140,15 +178,7 @@ def _leg(dynamics: Dynamics, course: Course, tile: Tile, reversible: bool) -> Ti
         paths.error_sum.add(error_sum),
         paths.diverged | escaped(iterate.deviation.value, iterate.b, deviation_sum / LEG),
     )
-
-    included = jnp.arange(len(paths.index)) < tile.count
-    row = lax.cond(
-        stop == next_save,
-        lambda: course.recorder(dynamics, paths, included, stop, course.burn_in),
-        lambda: jax.tree.map(lambda rows: jnp.zeros_like(rows[0]), tile.log),
-    )
-    log = jax.tree.map(lambda rows, new: rows.at[tile.saved].set(new), tile.log, row)
-    return Tile(paths, tile.count, stop, tile.saved + (stop == next_save).astype(jnp.int32), log)
+    return tile._replace(paths=paths, t=stop)
 
 
 def _block(

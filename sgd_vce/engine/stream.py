@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..model.arrays import Array, namespace
+from ..model.arrays import Array, Tree, namespace
 from ..model.inputs import brief
 from . import variates
 from .fusion import in_one_pass
@@ -33,30 +33,40 @@ def key_words(key: Any) -> Array:
     return namespace(words).asarray(words)
 
 
+def count_blocks(start: Array, stop: Array) -> Array:
+    """How many blocks the steps from time `start` to time `stop` draw on."""
+    return (stop > start) * ((stop - 1) // BLOCK - start // BLOCK + 1)
+
+
 class BlockStream(NamedTuple):
     """One block's random numbers. Each method returns four arrays, with paths on the last axis."""
 
     key: Array
     block: Array
     paths: Array
+    accelerated: bool = False
 
     def words(self, channel: int, size: int, call: int = 0) -> tuple[Array, ...]:
         coordinates = jnp.arange(size, dtype=jnp.uint32)[:, None]
         use = np.uint32(_CALLS_PER_CHANNEL * channel + call)
         # The first round multiplies words 0 and 2, which are the same for all paths.
-        return in_one_pass(variates.philox(self.key, (self.block, self.paths, coordinates, use)))
+        return self._fused(variates.philox(self.key, (self.block, self.paths, coordinates, use)))
 
     def normal(self, channel: int, size: int) -> list[Array]:
         a, b, c, d = self.words(channel, size)
-        return in_one_pass([*variates.normal_pair(a, b), *variates.normal_pair(c, d)])
+        return self._fused([*variates.normal_pair(a, b), *variates.normal_pair(c, d)])
 
     def signs(self, channel: int, size: int) -> list[Array]:
         return [variates.sign(word) for word in self.words(channel, size)]
 
     def student_t(self, channel: int, size: int, df: Array) -> list[Array]:
         calls = zip(*(self.words(channel, size, call) for call in range(3)), strict=True)
-        return in_one_pass([variates.student_t(a, b, c, df) for a, b, c in calls])
+        return self._fused([variates.student_t(a, b, c, df) for a, b, c in calls])
 
     def keys(self, channel: int) -> list[Array]:
         words = self.words(channel, 2, call=_CALLS_PER_CHANNEL - 1)
         return [jax.random.wrap_key_data(pair.T, impl="threefry2x32") for pair in words]
+
+    def _fused(self, arrays: Tree) -> Tree:
+        """XLA:GPU fills several outputs in one kernel unasked."""
+        return arrays if self.accelerated else in_one_pass(arrays)

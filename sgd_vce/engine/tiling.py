@@ -16,7 +16,8 @@ from .state import Dynamics, Paths
 
 # A CPU tile's state, with the noise of a block, should stay in the L2 cache.
 _CPU_TILE_BYTES = 96 * 2**10
-_ACCELERATOR_TILE_BYTES = 2**28
+_ACCELERATOR_TILE_BYTES = 2**30
+_LAP_STATES = 16  # A path's state with the noise of a lap, as a multiple of the state.
 _SMALLEST_TILE = 256
 _SIMD_PATHS = 16
 
@@ -47,7 +48,7 @@ def choose_tile(path: Footprint, count: int, workers: int, backend: Backend) -> 
     """The size that gives each worker the same number of near-equal tiles."""
     if backend.accelerated:
         budget = min((backend.device_bytes() or 2**62) // 16, _ACCELERATOR_TILE_BYTES)
-        largest = max(budget // sum(path), 1)
+        largest = max(budget // (_LAP_STATES * path.state + path.scratch), 1)
     else:
         largest = max(_CPU_TILE_BYTES // path.state, _SMALLEST_TILE)
     tiles = workers * ceil(count / (workers * largest))
