@@ -4,7 +4,7 @@ VENV ?= .venv
 FILE ?= examples/running_mean.toml
 BIN = $(VENV)/bin
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench gpu-check
 
 run: $(VENV)/.has-core
 	$(BIN)/sgd-vce run $(FILE)
@@ -21,6 +21,13 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks speed
 	$(BIN)/python -m benchmarks scaling
 	$(BIN)/python -m benchmarks theory
+	$(BIN)/python -m benchmarks sweeps
+
+# A GPU machine may have no network, so this one first tries $(PYTHON) as it is.
+gpu-check:
+	@if $(PYTHON) -c 'import benchmarks.gpu_check' 2>/dev/null; then python='$(PYTHON)'; else \
+	    $(MAKE) $(VENV)/.has-$(if $(shell command -v nvidia-smi),cuda,core) && python='$(BIN)/python'; \
+	fi && "$$python" -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

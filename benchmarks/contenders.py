@@ -31,6 +31,11 @@ def engine(workload: Workload, **options: str) -> Runner:
 
 
 def textbook_jax(workload: Workload) -> Runner:
+    program = textbook_program(workload)
+    return lambda seed: jax.device_get(program(jax.random.key(seed)))
+
+
+def textbook_program(workload: Workload) -> jax.stages.Wrapped:
     """`jit(vmap(scan))`, with `fold_in` and `normal` at each step."""
     H, factor, schedule = _constants(workload)
     p = workload.p
@@ -52,8 +57,7 @@ def textbook_jax(workload: Workload) -> Runner:
         (theta, _, total), _ = jax.lax.scan(step, start, (times, schedule))
         return theta, total / workload.steps
 
-    paths = jax.jit(lambda key: jax.vmap(path)(jax.random.split(key, workload.paths)))
-    return lambda seed: jax.device_get(paths(jax.random.key(seed)))
+    return jax.jit(lambda key: jax.vmap(path)(jax.random.split(key, workload.paths)))
 
 
 def numpy(workload: Workload) -> Runner:

@@ -1,0 +1,208 @@
+"""Check an accelerator's results against the CPU and the exact moments, and then time it.
+
+It is one process, since JAX claims most of a card's memory for each.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from sgd_vce import Problem, Run, StepSize, exact_moments, simulate
+
+from .contenders import textbook_program
+from .timing import print_header, print_row
+from .workloads import WORKLOADS, Workload
+
+_PATHS, _SMALL_PATHS, _SMALL_STEPS = (4096, 65_536, 10**6), (256, 20_000), 300
+_MOST_TEXTBOOK_WORK = 10**10  # paths × steps × p
+_MOST_ROUNDS, _SECONDS_TO_REPEAT = 5, 2
+_LAST_START = 400  # seconds after which no timing starts, so that all ends within 8 minutes
+
+_TOLERANCE = 1e-4  # of an array's largest entry
+_Z_LIMIT = 5.5  # A correct engine fails one of 4000 z-scores with probability 0.02%.
+_MOMENTS = ("mse_last", "mse_average", "bias_average", "scaled_cov")
+
+_TIMED = """
+Rates are million path-steps a second, in the best of up to five calls after the first. sgd_vce is a
+whole `simulate` call, and "stepping" leaves out its start and its summary on the host. Textbook JAX
+keeps no statistics, leaves its results on the device, and takes fewer steps in the largest runs."""
+
+
+class Trial:
+    """One workload on the device under test, and what its results should be."""
+
+    def __init__(self, name: str, workload: Workload, device: Any, tuned_for: str | None) -> None:
+        self.name, self.workload, self.problem = name, workload, workload.problem()
+        self.device, self.tuned_for, self.first_seconds = device, tuned_for, 0.0
+        with jax.default_device(_cpu()):
+            run = _simulate(self.problem, workload, devices="cpu")
+            self.on_cpu = jax.device_get((run.last, run.average, run.history))
+            self.exact = None
+            if not workload.log_cosh:
+                self.exact = jax.device_get(exact_moments(self.problem, workload.steps))
+
+    def check(self) -> list[str]:
+        began = time.perf_counter()
+        run = jax.device_get(self._run(self.workload))
+        self.first_seconds = time.perf_counter() - began
+        gap = largest_gap((run.last, run.average, run.history), self.on_cpu)
+        return _judged(self.name, gap, self._z_score(run), show=True)
+
+    def time(self, paths: int) -> list[str]:
+        """Print a row. More paths are also a sharper check, so return the faults."""
+        workload, stamps, stepping = self.workload._replace(paths=paths), [], []
+
+        def engine() -> Run:
+            stamps.clear()
+            run = self._run(workload, progress=lambda *_: stamps.append(time.perf_counter()))
+            stepping.append(stamps[-1] - stamps[0])
+            return run
+
+        run, first, best = _timed(engine)
+        shared = self.workload.paths
+        first = self.first_seconds if paths == shared else first
+        gap = largest_gap((run.last[:shared], run.average[:shared]), self.on_cpu[:2])
+        z = self._z_score(run)
+
+        steps = min(workload.steps, max(_MOST_TEXTBOOK_WORK // (paths * workload.p), 2))
+        textbook = textbook_program(workload._replace(steps=steps))
+        with jax.default_device(self.device):
+            *_, textbook_best = _timed(lambda: textbook(jax.random.key(0)))
+
+        work, textbook_rate = paths * (workload.steps - 1), paths * (steps - 1) / textbook_best
+        rates = (f"{rate / 1e6:.1f}" for rate in (work / best, work / min(stepping), textbook_rate))
+        ratio, compiling = f"{work / best / textbook_rate:.1f}", f"{max(first - best, 0):.1f}"
+        print_row([self.name, paths, *rates, ratio, f"{workload.steps}, {steps}", compiling])
+        return _judged(f"{self.name} at {paths} paths", gap, z)
+
+    def _run(self, workload: Workload, **options: Any) -> Run:
+        with jax.default_device(self.device):
+            return _simulate(self.problem, workload, tuned_for=self.tuned_for, **options)
+
+    def _z_score(self, run: Run) -> float | None:
+        if self.exact is None:
+            return None
+        gaps = (abs(getattr(run, name) - getattr(self.exact, name)) for name in _MOMENTS)
+        errors = (getattr(run, f"{name}_se") for name in _MOMENTS)
+        return np.max([np.max(gap / se) for gap, se in zip(gaps, errors, strict=True)])
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    began, options = time.perf_counter(), _parser().parse_args(argv)
+    device = _cpu() if options.small else _accelerator()
+    tuned_for = "accelerator" if options.small else None
+    sizes = sorted(options.paths or (_SMALL_PATHS if options.small else _PATHS))
+    note = ", with the accelerator's settings: these times say nothing of a GPU" * options.small
+    print(f"JAX {jax.__version__} on {device.device_kind}{note}\n")
+
+    print_header("", "largest gap to the CPU", "largest z-score against the exact moments")
+    trials, faults = [], []
+    for name in options.workloads:
+        workload = WORKLOADS[name]._replace(paths=sizes[0])
+        workload = workload._replace(steps=_SMALL_STEPS) if options.small else workload
+        trials.append(Trial(name, workload, device, tuned_for))
+        faults += trials[-1].check()
+    if not options.no_gradient:
+        gradients = _gradient(device, tuned_for), _gradient(_cpu(), "cpu")
+        faults += _judged("gradient of W1", largest_gap(*gradients), None, show=True)
+    _stop_on(faults)
+
+    print()
+    rates = "sgd_vce", "stepping", "textbook JAX", "sgd_vce is faster by"
+    print_header("", "paths", *rates, "steps of each", "compile, s")
+    for paths in sizes:
+        for trial in trials:
+            if time.perf_counter() - began < _LAST_START:
+                faults += trial.time(paths)
+            else:
+                print_row([trial.name, paths, "skipped: out of time"])
+    print(_TIMED)
+    _stop_on(faults)
+    print(f"\nAll results agree. That took {time.perf_counter() - began:.0f} s.")
+
+
+def largest_gap(actual: Any, expected: Any) -> float:
+    """Relative to the largest entry of each array. A NaN anywhere gives NaN."""
+
+    def gap(a: Any, b: Any) -> float:
+        a, b = np.asarray(a, float), np.asarray(b, float)
+        return abs(a - b).max() / (abs(b).max() or 1)
+
+    return np.max(jax.tree.leaves(jax.tree.map(gap, actual, expected)))
+
+
+def _judged(name: str, gap: float, z: float | None, show: bool = False) -> list[str]:
+    if show:
+        print_row([name, f"{gap:.1e}", "" if z is None else f"{z:.1f}"])
+    faults = []
+    if not gap <= _TOLERANCE:
+        faults.append(f"{name} differs from the CPU by {gap:.1e}")
+    if z is not None and not z <= _Z_LIMIT:
+        faults.append(f"{name} is {z:.1f} standard errors from the exact moments")
+    return faults
+
+
+def _stop_on(faults: list[str]) -> None:
+    if faults:
+        raise SystemExit("\n".join(["MISMATCH", *faults]))
+
+
+def _simulate(problem: Problem, workload: Workload, **options: Any) -> Run:
+    return simulate(problem, jax.random.key(0), workload.steps, workload.paths, **options)
+
+
+def _gradient(device: Any, tuned_for: str | None) -> StepSize:
+    """Through a traced call, which is another program than a plain call's."""
+    problem = WORKLOADS["W1"].problem()
+
+    def loss(step_size: StepSize) -> jax.Array:
+        changed, key = replace(problem, step_size=step_size), jax.random.key(0)
+        return simulate(changed, key, 300, 256, 33, save_at=[], tuned_for=tuned_for).mse_last
+
+    with jax.default_device(device):
+        return jax.device_get(jax.jit(jax.grad(loss))(problem.step_size))
+
+
+def _timed(call: Callable[[], Any]) -> tuple[Any, float, float]:
+    """The result, the seconds of the first call, and those of the best later one."""
+    seconds: list[float] = []
+    while len(seconds) <= _MOST_ROUNDS and sum(seconds[1:]) < _SECONDS_TO_REPEAT:
+        began = time.perf_counter()
+        result = jax.block_until_ready(call())
+        seconds.append(time.perf_counter() - began)
+    return jax.device_get(result), seconds[0], min(seconds[1:])
+
+
+def _cpu() -> Any:
+    return jax.local_devices(backend="cpu")[0]
+
+
+def _accelerator() -> Any:
+    # JAX_PLATFORMS=cuda would hide the CPU, which gives the reference.
+    if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
+        jax.config.update("jax_platforms", f"{platforms},cpu")
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        raise SystemExit(
+            f"JAX {jax.__version__} finds no GPU or TPU here, so nothing was checked. "
+            "`make gpu-check ARGS=--small` rehearses the check on the CPU."
+        )
+    return device
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument("--small", action="store_true", help="rehearse on the CPU, at small sizes")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--paths", nargs="+", type=int, help="the path counts to time")
+    parser.add_argument("--no-gradient", action="store_true", help="skip the gradient's check")
+    return parser
+
+
+if __name__ == "__main__":
+    main()
