@@ -82,7 +82,7 @@ class Trial:
 
     def _run(self, workload: Workload, **options: Any) -> Run:
         with jax.default_device(self.device):
-            return _simulate(self.problem, workload, tuned_for=self.tuned_for, **options)
+            return _simulate(self.problem, workload, threads=1, tuned_for=self.tuned_for, **options)
 
     def _z_score(self, run: Run) -> float | None:
         if self.exact is None:
@@ -107,9 +107,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         workload = workload._replace(steps=_SMALL_STEPS) if options.small else workload
         trials.append(Trial(name, workload, device, tuned_for))
         faults += trials[-1].check()
-    if not options.no_gradient:
-        gradients = _gradient(device, tuned_for), _gradient(_cpu(), "cpu")
-        faults += _judged("gradient of W1", largest_gap(*gradients), None, show=True)
+    gradients = _gradient(device, tuned_for), _gradient(_cpu(), "cpu")
+    faults += _judged("gradient of W1", largest_gap(*gradients), None, show=True)
     _stop_on(faults)
 
     print()
@@ -200,7 +199,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--small", action="store_true", help="rehearse on the CPU, at small sizes")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--paths", nargs="+", type=int, help="the path counts to time")
-    parser.add_argument("--no-gradient", action="store_true", help="skip the gradient's check")
     return parser
 
 

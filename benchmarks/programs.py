@@ -45,7 +45,7 @@ def engine_program(
         traced = program.trace(batch, plan.course, tiles, np.uint32(0))
         iterate = state.paths.iterate
         layout = laps.choose_layout(
-            state.dynamics, state.paths.index, (iterate, iterate.b, iterate.b)
+            state.dynamics, state.paths.index, (iterate, iterate.b, iterate.b), reversible=False
         )
 
     stops = np.union1d([1, *plan.save_at], np.arange(LEG, steps, LEG))

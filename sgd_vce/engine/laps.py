@@ -34,27 +34,38 @@ _MOST_LONG_LAP_VARIATES = 2**23
 class Layout(NamedTuple):
     lap: int  # in blocks
     burst: int  # in blocks
+    unroll: int  # bursts in an iteration of the loop
     split: bool  # whether a step runs entry by entry
 
 
-def choose_layout(dynamics: Dynamics, index: Array, carry: Carry) -> Layout:
+def choose_layout(dynamics: Dynamics, index: Array, carry: Carry, reversible: bool) -> Layout:
     """From the operations in one path's step. The arguments need only have shapes."""
     draw = jax.eval_shape(_draws, dynamics, jnp.uint32(0), index)[0]
     one_path = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), (carry, draw))
     step = jax.make_jaxpr(_step)(dynamics, *[jnp.uint32(0)] * 3, *one_path)
     operations = entrywise.count_operations(step)
     if operations > _MOST_STEP_OPERATIONS:
-        return Layout(_SHORT_LAP, burst=1, split=False)
-    fitting = (burst for burst in _BURSTS if BLOCK * burst * operations <= _MOST_BURST_OPERATIONS)
+        return Layout(_SHORT_LAP, burst=1, unroll=1, split=False)
     small = BLOCK * _LONG_LAP * index.size * (dynamics.p + dynamics.q) <= _MOST_LONG_LAP_VARIATES
-    return Layout(_LONG_LAP if small else _MEDIUM_LAP, next(fitting, 1), split=True)
+    lap = _LONG_LAP if small else _MEDIUM_LAP
+    if reversible:  # The derivative of a longer body is slow to compile.
+        return Layout(lap, burst=1, unroll=1, split=True)
+    fitting = (burst for burst in _BURSTS if BLOCK * burst * operations <= _MOST_BURST_OPERATIONS)
+    # The loop's counter is a kernel too, which two bursts share.
+    return Layout(lap, burst=next(fitting, 1), unroll=2, split=True)
 
 
 def run(
-    dynamics: Dynamics, index: Array, start: Array, stop: Array, carry: Carry, repeat: Repeat
+    dynamics: Dynamics,
+    index: Array,
+    start: Array,
+    stop: Array,
+    carry: Carry,
+    repeat: Repeat,
+    reversible: bool,
 ) -> Carry:
     """Take the steps t → t + 1 with start ≤ t < stop. `repeat` covers the leg with laps."""
-    layout = choose_layout(dynamics, index, carry)
+    layout = choose_layout(dynamics, index, carry, reversible)
     one_step, clock_axis = partial(_step, dynamics, start, stop), None
     if layout.split:
         # Each path keeps its own time: arithmetic on a shared one would be a kernel of its own.
@@ -76,8 +87,7 @@ def run(
         blocks = first + jnp.arange(layout.lap, dtype=jnp.uint32).reshape(-1, layout.burst)
         draws = jax.vmap(jax.vmap(lambda block: _draws(dynamics, block, index)))(blocks)
         t = jnp.full(index.shape if layout.split else (), BLOCK * first)
-        # Two bursts pass the state to and fro. One alone would have to copy it.
-        return lax.scan(burst, (t, carry), draws, unroll=1 + layout.split)[0][1]
+        return lax.scan(burst, (t, carry), draws, unroll=layout.unroll)[0][1]
 
     carry = repeat(lap, carry, layout.lap)
     return jax.vmap(entrywise.joined, -1, -1)(carry) if layout.split else carry

@@ -167,7 +167,7 @@ def _advanced(dynamics: Dynamics, course: Course, tile: Tile, reversible: bool) 
     zeros = jnp.zeros_like(paths.iterate.b)
     carry = (paths.iterate, zeros, zeros)
     iterate, deviation_sum, error_sum = (
-        laps.run(dynamics, paths.index, start, stop, carry, repeat)
+        laps.run(dynamics, paths.index, start, stop, carry, repeat, reversible)
         if course.accelerated
         else repeat(partial(_block, dynamics, paths.index, start, stop), carry, 1)
     )
