@@ -30,6 +30,12 @@ from .model.problem import Problem as Problem
 from .model.problem import StepSize as StepSize
 from .model.starts import GaussianStart as GaussianStart
 from .model.starts import SampledStart as SampledStart
+from .plots.estimates import plot_axis as plot_axis
+from .plots.estimates import plot_heat_map as plot_heat_map
+from .plots.estimates import plot_history as plot_history
+from .plots.paths import plot_kernel as plot_kernel
+from .plots.paths import plot_normality as plot_normality
+from .plots.paths import plot_trajectories as plot_trajectories
 from .simulation import simulate as simulate
 from .sweeps.files import open_results as open_results
 from .sweeps.folder import DamagedBlockWarning as DamagedBlockWarning

@@ -1,6 +1,10 @@
-"""Numbers as people read them."""
+"""Numbers as people and programs read them."""
 
+import json
 import math
+from typing import Any
+
+import numpy as np
 
 
 def with_error(value: float, se: float) -> str:
@@ -19,3 +23,18 @@ def with_error(value: float, se: float) -> str:
 
 def number(value: float | None, digits: int = 4) -> str:
     return "" if value is None or math.isnan(value) else f"{value:.{digits}g}"
+
+
+def strict_json(document: dict[str, Any]) -> str:
+    """NaN and inf become null."""
+    return json.dumps(_plain(document), allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(entry) for name, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(entry) for entry in value]
+    if isinstance(value, float | np.generic | np.ndarray):
+        return np.where(np.isfinite(value), value, np.array(None)).tolist()
+    return value

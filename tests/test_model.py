@@ -127,3 +127,17 @@ def test_numpy_constants_serve_in_both_precisions(fn):
     problem = unit_problem(objective=vce.Objective(fn), theta1=[1, 1])
     assert_close(vce.limit_covariance(problem), np.diag([3, 1 / 3]))
     assert jax.jit(jax.grad(fn))(jnp.ones(2)).tolist() == [1, 3]
+
+
+def test_a_table_in_a_partial_can_be_indexed_by_what_is_traced():
+    def pick(table, key, *_):
+        return table[jax.random.randint(key, (), 0, len(table))]
+
+    table, partial = np.array([[3.0], [3.0]]), jax.tree_util.Partial
+    problem = unit_problem(
+        noise=vce.SampledNoise(partial(lambda *x: (0 * pick(*x), pick(*x)), table)),
+        error=vce.Weights(partial(lambda w, t, s: w[s.astype(int) - 1], np.array([1.0, 2.0]))),
+        theta1=partial(pick, table),
+    )
+    run = vce.simulate(problem, jax.random.key(0), 2, 1)
+    assert (run.last[0, 0], run.mse_error) == (3 - (3 + 3), (3 + 6) ** 2)

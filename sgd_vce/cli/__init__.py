@@ -20,14 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     from . import commands
 
     try:
-        getattr(commands, arguments.pop("command"))(**arguments)
+        return getattr(commands, arguments.pop("command"))(**arguments) or 0
     except (ValueError, SweepError) as error:
         source = f"{arguments['file']}: " if "file" in arguments else ""
         print(" ".join(f"sgd-vce: {source}{error}".splitlines()), file=sys.stderr)
         return _BAD_INPUT if isinstance(error, ValueError) else _STOPPED
     finally:
         signal.signal(signal.SIGINT, previous)
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,6 +63,12 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help=summary, description=summary)
     report.add_argument("folder", type=Path, metavar="DIR", help="the --out of a finished run")
     report.add_argument("--output", type=Path, metavar="FILE", help="by default, DIR/report.html")
+    summary = "check every claim of the theory, and write a report"
+    replicate = commands.add_parser("replicate", help=summary, description=summary)
+    replicate.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
+    replicate.add_argument("--scale", default="default", help="default, or full for a GPU")
+    replicate.add_argument("--only", nargs="+", action="extend", metavar="ID", help="these claims")
+    replicate.add_argument("--seed", type=int, default=0, help="for all the noise (0)")
     return parser
 
 

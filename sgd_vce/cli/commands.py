@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.backend import Backend
+from ..model.inputs import whole_number
 from ..sweeps import spelling
 from ..sweeps.experiment import read_experiment
 from ..sweeps.files import open_results
@@ -43,7 +44,7 @@ def run(
 
 
 def report(folder: Path, output: Path | None) -> None:
-    from ..report.sweep import sweep_page  # Only this command waits for Matplotlib.
+    from ..report.sweep import sweep_page  # The other commands need not wait for Matplotlib.
 
     page = sweep_page(open_results(folder))
     output = output or (folder if folder.is_dir() else folder.parent) / "report.html"
@@ -51,6 +52,24 @@ def report(folder: Path, output: Path | None) -> None:
         raise ValueError(f"--output is {output}; give a name that ends in .html")
     write_whole(output, page.encode())
     print(output)
+
+
+def replicate(out: Path, scale: str, only: list[str] | None, seed: int) -> int:
+    from ..replication import run as replication
+
+    known = [*replication.CLAIMS, *replication.EXPLORATIONS]
+    ids = list(dict.fromkeys(spelling.choice("--only", name, known) for name in only or known))
+    scale = spelling.choice("--scale", scale, replication.SCALES)
+    seed = whole_number("--seed", seed, 0, 2**32 - 1)
+
+    def finished(outcome: dict[str, Any]) -> None:
+        verdict = {True: "passed", False: "FAILED", None: "explored"}[outcome.get("passed")]
+        print(f"{verdict:<9}{outcome['id']:<21}{outcome['title']}", flush=True)
+
+    claims = replication.replicate(out, scale, seed, ids, finished)["claims"]
+    passed = sum(claim["passed"] for claim in claims)
+    print(f"{passed} of {len(claims)} claims passed. The report is {out / 'report.html'}")
+    return int(passed < len(claims))
 
 
 def check(file: Path, json: bool, radius: float | None) -> None:

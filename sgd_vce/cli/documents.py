@@ -1,12 +1,12 @@
 """Results as strict JSON, in which NaN and inf are null."""
 
-import json
 from itertools import product
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from ..formatting import strict_json
 from ..sweeps.dataset import ESTIMATES, EXACT, NOTES, THEOREM1_CONSTANTS, THEOREM1_TERMS
 from ..sweeps.grid import Grid
 from ..sweeps.views import cells_of, z_score
@@ -32,7 +32,7 @@ def of_results(results: xr.Dataset, grid: Grid) -> str:
         {"params": dict(zip(grid.axes, point, strict=True))} | _of_cell(cell) | run
         for point, cell in zip(points, cells_of(results), strict=True)
     ]
-    return _dumps({"cells": cells})
+    return strict_json({"cells": cells})
 
 
 def _of_cell(cell: dict[str, Any]) -> dict[str, Any]:
@@ -63,23 +63,11 @@ def _of_cell(cell: dict[str, Any]) -> dict[str, Any]:
 
 def of_assumptions(report: Assumptions) -> str:
     findings = [vars(finding) for finding in report.findings]
-    return _dumps({"theorem1": report.theorem1, "theorem2": report.theorem2, "findings": findings})
+    return strict_json(
+        {"theorem1": report.theorem1, "theorem2": report.theorem2, "findings": findings}
+    )
 
 
 def of_tuning(tuning: Tuning, target: str) -> str:
     fields = {name: value for name, value in vars(tuning).items() if name != "problem"}
-    return _dumps({"target": target, **fields})
-
-
-def _dumps(document: dict[str, Any]) -> str:
-    return json.dumps(_plain(document), allow_nan=False)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _plain(entry) for name, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(entry) for entry in value]
-    if isinstance(value, float | np.generic | np.ndarray):
-        return np.where(np.isfinite(value), value, np.array(None)).tolist()
-    return value
+    return strict_json({"target": target, **fields})

@@ -11,6 +11,7 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType, Simp
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .arrays import default_dtype
@@ -27,9 +28,10 @@ class Pinned:
 
     function: Callable
     constants: tuple[Hashable, ...]
+    bound: int = 0  # leading arguments that come from a `Partial`
 
     @classmethod
-    def of(cls, function: Callable) -> "Pinned":
+    def of(cls, function: Callable, bound: int = 0) -> "Pinned":
         constants: list[Hashable] = []
 
         def note(value: Any) -> Any:
@@ -40,15 +42,22 @@ class Pinned:
             return value
 
         _Walk(note)(function)
-        return cls(function, tuple(constants))
+        return cls(function, tuple(constants), bound)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        # Outside `jit` those are NumPy arrays, which a traced number cannot index.
+        own, keywords = jax.tree.map(_as_jax, (arguments[: self.bound], keywords))
+        arguments = own + arguments[self.bound :]
         if default_dtype() != np.float64:
             return self.function(*arguments, **keywords)
         # JAX remembers each NumPy array at the precision in which it first met it, and fails
         # when x64 has been switched since. It has never met a new view.
         viewed = _Walk(lambda x: x.view() if isinstance(x, np.ndarray) else x)(self.function)
         return viewed(*arguments, **keywords)
+
+
+def _as_jax(value: Any) -> Any:
+    return jnp.asarray(value.view()) if isinstance(value, np.ndarray) else value
 
 
 @dataclass(frozen=True, eq=False)

@@ -130,7 +130,8 @@ def function(name: str, value: Any) -> Callable:
     if not callable(value):
         raise ValueError(f"{name} is {brief(value)}; give a function")
     if isinstance(value, Partial):
-        pinned = value.func if isinstance(value.func, Pinned) else Pinned.of(value.func)
+        known = isinstance(value.func, Pinned)
+        pinned = value.func if known else Pinned.of(value.func, len(value.args))
         return Partial(pinned, *value.args, **value.keywords)
     leaves = jax.tree.leaves(value)
     if all(eqx.is_array_like(leaf) for leaf in leaves):

@@ -4,28 +4,41 @@ import warnings
 from base64 import b64encode
 from collections.abc import Sequence
 from io import BytesIO
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
+import matplotlib
+from matplotlib import mathtext
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+
+STYLE: Any = {"font.size": 9, "legend.fontsize": "small"}
+# In an SVG, the browser's fonts draw the text, so a label may be in any script.
+_SAVING: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "savefig.dpi": 130}
+
+
+class Link(NamedTuple):
+    text: str
+    anchor: str
+
+
+class Verdict(NamedTuple):
+    passed: bool
 
 
 class Table(NamedTuple):
     headers: Sequence[str]
-    rows: Sequence[Sequence[str]]
+    rows: Sequence[Sequence[str | Link | Verdict]]
 
 
 class Picture(NamedTuple):
-    svg: str  # in base 64, for an <img>, in which nothing can run
+    svg: bytes
     caption: str
 
-    @classmethod
-    def of(cls, figure: Figure, caption: str) -> "Picture":
-        buffer = BytesIO()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text.
-            figure.savefig(buffer, format="svg", metadata={"Date": None})
-        return cls(b64encode(buffer.getvalue()).decode(), caption)
+    @property
+    def source(self) -> str:
+        """For an <img>, in which nothing can run."""
+        return "data:image/svg+xml;base64," + b64encode(self.svg).decode()
 
 
 class Section(NamedTuple):
@@ -33,6 +46,27 @@ class Section(NamedTuple):
     text: str = ""
     pictures: Sequence[Picture] = ()
     table: Table | None = None
+    formulas: Sequence[Picture] = ()
+    command: str = ""
+    anchor: str = ""
+
+
+def saved(figure: Figure, form: str) -> bytes:
+    buffer = BytesIO()
+    with warnings.catch_warnings(), matplotlib.rc_context(STYLE | _SAVING):
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(buffer, format=form)
+    figure.set_layout_engine("none")  # Another format need not work the layout out again.
+    return buffer.getvalue()
+
+
+def formula(latex: str) -> Picture:
+    """Typeset as outlines, which need no script and no font."""
+    buffer, font = BytesIO(), FontProperties(size=14, math_fontfamily="cm")
+    mathtext.math_to_image(
+        "$" + latex.replace(r"\frac", r"\dfrac") + "$", buffer, font, format="svg"
+    )
+    return Picture(buffer.getvalue(), latex)
 
 
 def render(title: str, sections: Sequence[Section]) -> str:

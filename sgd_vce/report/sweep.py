@@ -1,24 +1,26 @@
 """The page of a sweep: its curves and heat maps through its best cell, and its table."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import combinations, islice
 
 import matplotlib
 import numpy as np
 import xarray as xr
+from matplotlib.figure import Figure
 
 from ..formatting import number, with_error
 from ..model.inputs import brief
+from ..plots.estimates import plot_heat_map, plot_history
+from ..plots.style import evenly
 from ..sweeps.dataset import NOTES
 from ..sweeps.grid import as_text, where
 from ..sweeps.views import axes_of, cells_of
-from . import figures
-from .page import Picture, Section, Table, render
+from .page import STYLE, Picture, Section, Table, render, saved
 
-_MOST_CURVES, _MOST_PLANES, _MOST_ROWS = 8, 10, 2000
+_MOST_CURVES, _MOST_PLANES, _MOST_ROWS = 7, 10, 2000
 _CURVES = (
-    "Dots are estimates, with two standard errors each way. Lines are the exact moments, or those "
+    "Dots are estimates, in bands of two standard errors. Lines are the exact moments, or those "
     "of the linearised problem; with neither, they join the dots. Dotted lines are limits. n is "
     "the number of iterates averaged."
 )
@@ -28,7 +30,7 @@ def sweep_page(results: xr.Dataset) -> str:
     axes, best = axes_of(results), _best(results)
     point = where({name: results[name].values[k] for name, k in best.items()})
     through = f"The figures pass through the cell with the least MSE of the average: {point}. "
-    with matplotlib.rc_context(figures.STYLE):
+    with matplotlib.rc_context(STYLE):
         curves, maps = list(_curves(results, best)), list(_heat_maps(results, best))
     sections = [Section("Against time", through * bool(axes) + _CURVES, curves)]
     if maps:
@@ -52,20 +54,30 @@ def _curves(results: xr.Dataset, best: dict[str, int]) -> Iterator[Picture]:
     # A shorter horizon would only draw the start of the same curve.
     axes = [name for name in best if name != "steps"]
     if not axes:
-        yield Picture.of(figures.curves([results.isel(best)], None), "The errors against time.")
+        yield _both(plot_history, results.isel(best), "The errors against time.")
     for axis in axes:
         line, held = _held(results, best, axis)
-        shown = np.union1d(figures.evenly(line.sizes[axis], _MOST_CURVES), best[axis])
+        shown = np.union1d(evenly(line.sizes[axis], _MOST_CURVES), best[axis])
         some = "Each" if len(shown) == line.sizes[axis] else "Some"
-        cells = [line.isel({axis: k}) for k in shown]
-        yield Picture.of(figures.curves(cells, axis), f"{some} of {axis}{held}.")
+        yield _both(plot_history, line.isel({axis: shown}), f"{some} of {axis}{held}.")
 
 
 def _heat_maps(results: xr.Dataset, best: dict[str, int]) -> Iterator[Picture]:
     for rows, columns in islice(combinations(best, 2), _MOST_PLANES):
         plane, held = _held(results, best, rows, columns)
-        figure = figures.heat_maps(plane.sel(t=plane.steps), rows, columns)
-        yield Picture.of(figure, f"{rows} against {columns}{held}.")
+        yield _both(plot_heat_map, plane, f"{rows} against {columns}{held}.")
+
+
+def _both(plot: Callable, results: xr.Dataset, caption: str) -> Picture:
+    """The last iterate's error beside the average's."""
+    figure = Figure((10, 3.8), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    plot(results, "mse_last", ax=left)
+    plot(results, "mse_average", power=1, ax=right)
+    if legend := left.get_legend():
+        legend.remove()
+        right.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    return Picture(saved(figure, "svg"), caption)
 
 
 def _cells(results: xr.Dataset) -> Section:

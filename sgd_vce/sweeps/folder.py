@@ -37,10 +37,10 @@ class Folder:
         # The system releases it when a process dies, so a killed run leaves no stale lock.
         self.lock = filelock.FileLock(path / ".lock", blocking=False)
 
-    def claim(self, spec: dict[str, Any], limits: dict[str, int]) -> dict[str, int]:
-        """Lock the folder for this spec, and return the limits with which its sweep began."""
+    def acquire(self, *subfolders: str) -> None:
         try:
-            (self.path / "blocks").mkdir(parents=True, exist_ok=True)
+            for name in subfolders:
+                (self.path / name).mkdir(parents=True, exist_ok=True)
             self.lock.acquire()
         except filelock.Timeout:
             raise SweepError(
@@ -48,6 +48,18 @@ class Folder:
             ) from None
         except OSError as error:
             raise SweepError(f"{self.path} cannot be used as a folder: {error.strerror}") from None
+
+    @contextmanager
+    def locked(self, *subfolders: str) -> Iterator[None]:
+        self.acquire(*subfolders)
+        try:
+            yield
+        finally:
+            self.release()
+
+    def claim(self, spec: dict[str, Any], limits: dict[str, int]) -> dict[str, int]:
+        """Lock the folder for this spec, and return the limits with which its sweep began."""
+        self.acquire("blocks")
         manifest = self._manifest()
         if manifest is None:
             manifest = {"format_version": FORMAT_VERSION, "limits": limits, "spec": spec}

@@ -1,0 +1,1 @@
+"""Each claim of the theory, checked by simulation and by exact computation."""

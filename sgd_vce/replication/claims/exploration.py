@@ -1,0 +1,107 @@
+"""Past the theorems: measurements with no predictions, and so with no verdicts."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+import sgd_vce as vce
+
+from ...plots.style import REFERENCE, band
+from ..checks import Check
+from ..lab import Lab, claim, mean_and_se, unit_problem
+
+_GAINS = {
+    "running mean": vce.HarmonicGain(1.0),
+    "c = 0.6": vce.HarmonicGain(0.6),
+    "c = 4": vce.HarmonicGain(4.0),
+    "a = 1, ρ = 0.55": vce.PowerGain(1.0, 0.55),
+    "a = 0.2, ρ = 0.9": vce.PowerGain(0.2, 0.9),
+}
+
+
+@claim("Which gain wins at which horizon")
+def gains_by_horizon(lab: Lab, left: Axes, right: Axes) -> list[Check]:
+    """Both power gains have the best limit, 2. One is near it after a thousand steps, and the other
+    is the worst of all at any horizon that one would run. For the last iterate, the order differs.
+
+    H = S = Q = D = 1, α = 0.6, θ₁ = θ*. Dots are simulated, and lines are exact.
+    """
+    results = lab.sweep(
+        "gains", unit_problem(vce.NoError()), {"error": _GAINS}, paths=lab.scale.paths // 4
+    )
+    T, results = (
+        np.unique(np.geomspace(10, lab.scale.exact_steps, 41).round()),
+        results.sel(t=slice(10, None)),
+    )
+    for name, gain in _GAINS.items():
+        cell, exact, t = (
+            results.sel(error=name),
+            vce.exact_moments(unit_problem(gain), T),
+            results.t,
+        )
+        for ax, estimate, power in (left, "mse_average", 1), (right, "mse_last", 0.6):
+            value, se = (cell[x] * t**power for x in (estimate, f"{estimate}_se"))
+            colour = band(ax, t, value, se, name, line=[])
+            ax.loglog(T, getattr(exact, estimate) * T**power, color=colour, linewidth=1)
+    left.axhline(2, **REFERENCE)
+    left.set(xlabel="T", ylabel="T × MSE of the average")
+    right.set(xlabel="T", ylabel=r"$T^\alpha$ × MSE of the last iterate")
+    right.legend()
+    return []
+
+
+@claim("Across the line ρ = 2α − 1")
+def across_the_line(lab: Lab, left: Axes, right: Axes) -> list[Check]:
+    """Theorem 2 covers the cells above the line, where T × MSE tends to 2. At this horizon nothing
+    changes abruptly on crossing it. What costs is an exponent near 1, on either side.
+
+    H = S = Q = D = 1, θ₁ = θ*, and the power gain with a = 1.
+    """
+    values = np.linspace(0.55, 0.95, 5).round(2)
+    axes = {"error.rho": values, "step_size.alpha": values}
+    results = lab.sweep(
+        "line", unit_problem(vce.PowerGain(1.0, 0.6)), axes, paths=lab.scale.paths // 4
+    )
+    vce.plot_heat_map(results, "mse_average", power=1, ax=left)
+    ends = np.array([0.75, 1.0])
+    left.autoscale(False)
+    left.plot((ends - 0.55) / 0.1, (2 * ends - 1 - 0.55) / 0.1, color="#D55E00", linewidth=2)
+    vce.plot_axis(results, "error.rho", "mse_average", power=1, ax=right).axhline(2, **REFERENCE)
+    return []
+
+
+@claim("How often the usual intervals cover")
+def coverage(lab: Lab, left: Axes, right: Axes) -> list[Check]:
+    """The textbook interval ignores the error, and S + Q counts it once. Both fall short of 95% as
+    Q grows. The intervals here use the true variances, so estimating them plays no part.
+
+    H = S = D = 1, α = 0.6, θ₁ = θ*, with a running mean and with the gain t^−0.6.
+    """
+    sizes = np.array([0.01, 0.1, 0.3, 1, 3, 10])
+    for ax, error, title in (
+        (left, vce.RunningMean(), "running mean"),
+        (right, vce.PowerGain(1.0, 0.6), "power gain"),
+    ):
+        problems = [unit_problem(error, noise=vce.GaussianNoise(1.0, Q)) for Q in sizes]
+        averages = np.hstack(
+            [lab.simulate(x, paths=lab.scale.paths // 4).average for x in problems]
+        )
+        variances = {"textbook, S": np.ones(len(sizes)), "S + Q": 1 + sizes}
+        if title == "running mean":
+            variances["S + 2Q"] = 1 + 2 * sizes
+        for name, variance in variances.items():
+            band(
+                ax,
+                sizes,
+                *mean_and_se(abs(averages) <= 1.96 * np.sqrt(variance / lab.scale.steps)),
+                name,
+            )
+        ax.axhline(0.95, **REFERENCE)
+        ax.set(
+            xscale="log",
+            xlabel="Q / S",
+            ylabel="coverage of a 95% interval",
+            title=title,
+            ylim=(0.25, 1),
+        )
+        ax.legend()
+    return []
