@@ -96,7 +96,7 @@ class TendsTo(Equal):
         )
 
     def basis(self, z: float) -> str:
-        rates = " or ".join(f"T^−{rate:.3g}" for rate in np.unique(self.rate))
+        rates = " or ".join(dict.fromkeys(f"T^−{rate:.3g}" for rate in np.unique(self.rate)))
         return f"the rate {rates}" + (f" + {z:.1f} standard errors" if np.any(self.se) else "")
 
     def random_comparisons(self) -> int:

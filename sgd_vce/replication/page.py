@@ -33,7 +33,7 @@ def replication_page(document: dict[str, Any], pictures: dict[str, bytes]) -> st
     if explorations:
         sections += [Section("Exploration", _EXPLORATION)]
         sections += [_section(each, pictures[each["id"]]) for each in explorations]
-    return render("SGD with a vanishing, correlated error: the claims, checked", sections)
+    return render("SGD with a vanishing, correlated error: the claims, checked", sections, True)
 
 
 def _section(outcome: dict[str, Any], svg: bytes) -> Section:

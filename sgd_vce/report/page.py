@@ -1,5 +1,6 @@
 """A page of sections. Everything that goes in is text, and is escaped."""
 
+import re
 import warnings
 from base64 import b64encode
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
+from markupsafe import Markup, escape
 from matplotlib import mathtext
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
@@ -69,7 +71,18 @@ def formula(latex: str) -> Picture:
     return Picture(buffer.getvalue(), latex)
 
 
-def render(title: str, sections: Sequence[Section]) -> str:
+def render(title: str, sections: Sequence[Section], indices: bool = False) -> str:
+    """With `indices`, ^ and _ raise and lower what follows. It is not for a user's text."""
     loader = jinja2.PackageLoader(__package__, ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    environment.filters["prose"] = _with_indices if indices else escape
     return environment.get_template("page.html").render(title=title, sections=sections)
+
+
+def _with_indices(text: str) -> Markup:
+    def placed(match: re.Match) -> str:
+        tag, index = "sup" if match[1] == "^" else "sub", match[2] or match[3] or match[4]
+        return f"<{tag}>{index}</{tag}>"
+
+    index = r"\(((?:[^()]|\([^()]*\))*)\)|\{([^}]*)\}|(−?[\w.]*\w)"
+    return Markup(re.sub(rf"([\^_])(?:{index})", placed, escape(text)))

@@ -17,7 +17,10 @@ from . import (
 
 
 def _claims_in(module: ModuleType) -> list[Claim]:
-    return [value for value in vars(module).values() if isinstance(value, Claim)]
+    """A setting of "As in" another claim becomes that claim's."""
+    claims = [value for value in vars(module).values() if isinstance(value, Claim)]
+    settings = {f"As in {claim.id}.": claim.setting for claim in claims}
+    return [claim._replace(setting=settings.get(claim.setting, claim.setting)) for claim in claims]
 
 
 _MODULES = theorem1, theorem2, identities, running_mean, harmonic, sharp, regimes, edges

@@ -59,9 +59,7 @@ def only_in_probability(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     )
     second_moment, chance = 2 - harmonic_number(t) / t, 1 / (np.floor(np.sqrt(t)) + 1)
     band(left, t, large, large_se, line=chance)
-    left.set(
-        xscale="log", xlabel="T", ylabel=r"chance that the sum exceeds $\sqrt{T}$", ylim=(0, None)
-    )
+    left.set(xscale="log", xlabel="T", ylabel="chance that the sum exceeds √T", ylim=(0, None))
     band(right, t, square, square_se, line=second_moment)
     right.axhline(2, **REFERENCE)
     right.set(xscale="log", xlabel="T", ylabel="mean square of the sum / T", ylim=(0, None))
@@ -103,7 +101,7 @@ def not_normal(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     vce.plot_normality(scores, label="the average", ax=left)
     right.semilogx(T, largest, "o-")
     right.axhline(2, **REFERENCE)
-    right.set(xlabel="T", ylabel=r"largest weight / $\sqrt{T}$", ylim=(0, 2.2))
+    right.set(xlabel="T", ylabel="largest weight / √T", ylim=(0, 2.2))
     return [
         TendsTo(
             "the largest weight / √T",
@@ -137,7 +135,7 @@ def below_the_bound(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     results = results.sel(C0=slice(0))
     final, below = results.isel(t=-1, i=0, j=0), CORRELATIONS < -0.5
     vce.plot_axis(results, "C0", "scaled_cov", ax=left).axvline(-0.5, **REFERENCE)
-    vce.plot_history(results, "scaled_cov", ax=right).set_xlim(10, None)
+    vce.plot_history(results.sel(t=slice(10, None)), "scaled_cov", ax=right).set_ylim(0)
     left.axhline(2, label="S + Q", **REFERENCE)
     left.legend()
     floored = Rival("never below S + Q", final.exact_scaled_cov.clip(2))

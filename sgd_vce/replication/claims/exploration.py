@@ -56,7 +56,7 @@ def across_the_line(lab: Lab, left: Axes, right: Axes) -> list[Check]:
 
     H = S = Q = D = 1, θ₁ = θ*, and the power gain with a = 1.
     """
-    values = np.linspace(0.55, 0.95, 5).round(2)
+    values = np.linspace(0.55, 0.95, 9).round(2)
     axes = {"error.rho": values, "step_size.alpha": values}
     results = lab.sweep(
         "line", unit_problem(vce.PowerGain(1.0, 0.6)), axes, paths=lab.scale.paths // 4
@@ -64,8 +64,9 @@ def across_the_line(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     vce.plot_heat_map(results, "mse_average", power=1, ax=left)
     ends = np.array([0.75, 1.0])
     left.autoscale(False)
-    left.plot((ends - 0.55) / 0.1, (2 * ends - 1 - 0.55) / 0.1, color="#D55E00", linewidth=2)
-    vce.plot_axis(results, "error.rho", "mse_average", power=1, ax=right).axhline(2, **REFERENCE)
+    left.plot((ends - 0.55) / 0.05, (2 * ends - 1 - 0.55) / 0.05, color="#D55E00", linewidth=2)
+    some = results.isel({"step_size.alpha": slice(None, None, 2)})
+    vce.plot_axis(some, "error.rho", "mse_average", power=1, ax=right).axhline(2, **REFERENCE)
     return []
 
 

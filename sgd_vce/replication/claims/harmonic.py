@@ -95,7 +95,7 @@ def start_forgotten(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     vce.plot_history(results, "bias_average", power=0.5, ax=left)
     right.loglog(T, -bias, "o-", label="exact")
     right.loglog(T, -bias[-1] * (T / T[-1]) ** (0.5 - c), label="$T^{1/2-c}$", **REFERENCE)
-    right.set(xlabel="T", ylabel=r"$\sqrt{T}$ × size of the bias")
+    right.set(xlabel="T", ylabel="√T × size of the bias")
     right.legend()
     at_once = Rival("z₀ is forgotten at once", 0)
     return [
@@ -145,7 +145,7 @@ def trade_off(lab: Lab, left: Axes, right: Axes) -> list[Check]:
         left.plot(fine, limit(fine), color=points[0].get_color(), linewidth=1)
     left.set(xlabel="c", ylabel="multiples of Q; lines are limits")
     left.legend()
-    vce.plot_history(results, "scaled_cov", ax=right).set_xlim(10, None)
+    vce.plot_history(results.sel(t=slice(10, None)), "scaled_cov", ax=right)
     follows = Rival("the cost follows the error's size", sizes(GAINS))
     return [
         Equal("simulated t E[b²]", size, one_step[:, row], se=size_se),

@@ -45,7 +45,7 @@ def _run(lab: Lab) -> vce.Run:
 
     def sizes(path: vce.Snapshot) -> dict:
         sums = path.accumulated
-        return {name: abs(sums[name]) / jnp.sqrt(path.t) for name in ("edges", "bend", "noise")}
+        return {name: sums[name] ** 2 / path.t for name in ("edges", "bend", "noise")}
 
     names = "e b xi total middle edges noise mispaired bend errors weighted innovations"
     problem = unit_problem(GAIN, objective=objective, step_size=vce.StepSize(D, ALPHA), theta1=1.0)
@@ -109,7 +109,7 @@ def decomposition(lab: Lab, left: Axes, right: Axes) -> list[Check]:
         band(
             right, history.t[1:], history.statistic[name][1:], history.statistic_se[name][1:], label
         )
-    right.set(xscale="log", yscale="log", xlabel="T", ylabel="mean size of the term")
+    right.set(xscale="log", yscale="log", xlabel="T", ylabel="mean square of the term")
     right.legend()
 
     def vanishes(name: str, label: str, rate: float) -> Check:
@@ -122,6 +122,6 @@ def decomposition(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     mispaired = Rival("ξ_t in place of ξ_{t+1}", rest - sums["mispaired"])
     return [
         Equal("the identity, on each path", total, rest - sums["noise"], rival=mispaired),
-        vanishes("edges", "E|A_T|", (1 - ALPHA) / 2),
-        vanishes("bend", "the remainder's mean size", ALPHA - 0.5),
+        vanishes("edges", "the mean square of A_T", 1 - ALPHA),
+        vanishes("bend", "the mean square of the remainder", 2 * ALPHA - 1),
     ]

@@ -123,7 +123,7 @@ def mse_bound(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """It holds for any adapted error with E‖b‖² ≤ B/t. It is not tight: where H = μI, it tends to
     8 times the truth.
 
-    The three problems of one-step.
+    As in one-step.
     """
     checks: list[Check] = []
     for name, (problem, run, known, _) in _cases(lab).items():
@@ -141,7 +141,7 @@ def mse_bound(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     slack = vce.mse_bound(problem, T) / exact
     right.semilogx(T, slack, "o-")
     right.axhline(8, **REFERENCE)
-    right.set(xlabel="t", ylabel="bound / exact MSE, for the quadratic", ylim=(0, None))
+    right.set(xlabel="t", ylabel="bound / exact MSE, for the quadratic", ylim=(0, 10))
     tight = Rival("a tight bound", 1)
     return [
         *checks,
@@ -159,7 +159,7 @@ def rate(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """An error of mean square B/t is of lower order than the noise. The MSE falls like t^−α, with
     the constant of ordinary SGD, on a nonlinear objective too.
 
-    The three problems of one-step.
+    As in one-step.
     """
     cases, T = _cases(lab), lab.horizons
     limits = np.array([D * SIGMA2 / (2 * case.curvature) for case in cases.values()])
@@ -204,7 +204,7 @@ def paths_converge(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """Not only the mean: the largest squared error of any path, at any time in a decade, tends to
     0. It is of order t^−α but for a logarithm, so the check allows t^−0.6.
 
-    The three problems of one-step.
+    As in one-step.
     """
     cases, ends = _cases(lab), decades(10, lab.scale.steps)
     vce.plot_trajectories(cases["log cosh, adapted"].run, ax=left)

@@ -128,7 +128,7 @@ def normality(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """Whitened by its exact covariance, the average Z is a standard normal pair, though the
     innovations are random signs or heavy-tailed. So its confidence ellipses cover as stated.
 
-    The two problems of covariance.
+    As in covariance.
     """
     checks: list[Check] = []
     levels, order = np.array([0.1, 0.3, 0.5, 0.7, 0.9, 0.95]), ("T^−α", lab.scale.steps**-ALPHA)

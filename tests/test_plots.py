@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import sgd_vce as vce
+
+from .support import KEY, ROOT, assert_close, unit_problem
+
+RESULTS = vce.open_results(ROOT / "tests/data/format-1")
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_a_runs_history_with_its_band(ax):
+    run = vce.simulate(unit_problem(theta1=1.0), KEY, 1000, 64, burn_in=10, trajectories=3)
+    assert vce.plot_history(run, power=1, ax=ax) is ax
+    assert_close(ax.lines[0].get_ydata()[-1], 990 * run.mse_average)
+    heights = [y for x, y in ax.collections[0].get_paths()[0].vertices if x == 1000]
+    assert_close(np.ptp(heights), 4 * 990 * run.mse_average_se)
+    assert len(vce.plot_trajectories(run, ax=Figure().subplots()).lines) == 1 + 3
+
+
+def test_a_sweeps_cells_with_exact_values_and_limits(ax):
+    results = RESULTS.sel({"step_size.D": 1})
+    dots, exact, limit = vce.plot_history(results, "scaled_cov", ax=ax).lines[3:]
+    assert dots.get_label() == "error = harmonic(c=2)"
+    assert_close(exact.get_ydata(), results.exact_scaled_cov[1, :, 0, 0].values)
+    assert_close(limit.get_ydata()[0], 7 / 3)
+
+
+def test_an_axis_and_a_heat_map_show_the_horizon(ax):
+    final = RESULTS.mse_last.sel(t=300).values
+    assert_close(
+        vce.plot_axis(RESULTS, "error", "mse_last", ax=ax).lines[0].get_ydata(), final[:, 0]
+    )
+    image = vce.plot_heat_map(RESULTS, "mse_last", ax=Figure().subplots()).images[0]
+    assert_close(image.get_array().filled(np.nan), final)
+
+
+def test_a_kernel_and_a_density(ax):
+    x, k = vce.plot_kernel(vce.HarmonicGain(2.0), 10**6, ax=ax).lines[0].get_data()
+    assert_close(k, 2 * (1 - x))
+    scores = np.random.default_rng(0).normal(size=10**6)
+    normal, measured = vce.plot_normality(scores, ax=Figure().subplots()).lines
+    assert_close(measured.get_ydata(), normal.get_ydata(), 0.015)
+
+
+def test_bad_requests(ax):
+    with pytest.raises(ValueError, match="give one of mse_last"):
+        vce.plot_history(RESULTS, "mse", ax=ax)
+    with pytest.raises(ValueError, match=r"give one of error, step_size\.D"):
+        vce.plot_axis(RESULTS, "D", ax=ax)
+    with pytest.raises(ValueError, match="until two are left"):
+        vce.plot_heat_map(RESULTS.isel(error=0), ax=ax)

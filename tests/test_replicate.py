@@ -1,0 +1,95 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from sgd_vce.cli import main
+from sgd_vce.replication.checks import Equal
+from sgd_vce.replication.claims import CLAIMS, EXPLORATIONS
+from sgd_vce.replication.lab import SCALES, Scale
+from sgd_vce.report.page import formula
+
+# It reports what the browser made of the page, in the title.
+PROBE = """<script>onload = () => document.title = JSON.stringify({
+  images: [...document.images].map(image => image.naturalWidth),
+  targets: [...document.links].map(link => document.querySelector(link.hash).innerText),
+  overflow: document.documentElement.scrollWidth > innerWidth,
+  first: document.querySelector("table").innerText,
+})</script>"""
+
+
+def replicate(folder, *options):
+    status = main(["replicate", "--out", str(folder), *options])
+    return status, json.loads((folder / "claims.json").read_text(), parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """Replaces a claim by one that fails on odd seeds, and lists the seeds that it ran with."""
+    seeds = []
+
+    def run(lab, left, right):
+        seeds.append(lab.seed)
+        return [Equal("the seed's parity", lab.seed % 2, 0)]
+
+    monkeypatch.setitem(CLAIMS, "abel", CLAIMS["abel"]._replace(run=run))
+    return seeds
+
+
+def test_a_failed_claim_sets_the_status_and_a_finished_one_is_kept(tmp_path, drawn):
+    for seed, status in (0, 0), (1, 1), (0, 0):
+        ended, document = replicate(tmp_path, "--only", "Abel", "--seed", str(seed))
+        (claim,) = document["claims"]
+        assert (ended, claim["id"], claim["passed"]) == (status, "abel", not status)
+        assert ("✗ failed" in (tmp_path / "report.html").read_text(encoding="utf-8")) == status
+    assert drawn == [0, 1]
+    assert (tmp_path / "figures/abel.pdf").read_bytes().startswith(b"%PDF")
+    assert (tmp_path / "figures/abel.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--only", "kernal"], "did you mean kernel?"),
+        (["--scale", "huge"], "use one of default, full"),
+        (["--seed", "-1"], "--seed is -1"),
+    ],
+)
+def test_bad_options(tmp_path, capsys, options, message):
+    assert main(["replicate", "--out", str(tmp_path), *options]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_every_formula_can_be_typeset():
+    pictures = [formula(latex) for claim in CLAIMS.values() for latex in claim.formulas]
+    assert len(pictures) >= len(CLAIMS)
+    assert all(b"<path" in picture.svg for picture in pictures)
+
+
+@pytest.mark.slow
+def test_the_report_in_a_browser(tmp_path, monkeypatch):
+    browser = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
+    if browser is None:
+        pytest.skip("it needs Chromium or Chrome on the PATH")
+    monkeypatch.setitem(SCALES, "default", Scale(4096, 1000, 10**4))
+    _, document = replicate(tmp_path, "--only", "abel", "across-the-line")
+    assert "passed" not in document["explorations"][0]
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert EXPLORATIONS["across-the-line"].title[1:] in page
+    assert re.findall(r'(?:src|href)="(?!data:|#)|<script|<link', page) == []
+    (tmp_path / "probed.html").write_text(page + PROBE, encoding="utf-8")
+    flags = [
+        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+        *("--disable-background-networking", "--disable-component-update"),
+        *("--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"),
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]
+    command = [browser, *flags, "--dump-dom", (tmp_path / "probed.html").as_uri()]
+    shown = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
+    seen = json.loads(re.search("<title>(.*?)</title>", shown.stdout)[1])
+    assert [width > 200 for width in seen["images"]] == [True] * 3
+    assert (seen["targets"], seen["overflow"]) == ([CLAIMS["abel"].title], False)
+    assert "✓ passed" in seen["first"]
