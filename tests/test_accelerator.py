@@ -60,6 +60,7 @@ def assert_same_as_on_a_cpu(problem, steps, burn_in, **options):
 
 def test_small_steps_give_the_same_results_at_any_boundaries(layouts, monkeypatch):
     monkeypatch.setattr(laps, "_MOST_LONG_LAP_VARIATES", 0)  # several laps a leg, as in a big tile
+    monkeypatch.setattr(laps, "_MOST_BURST_OPERATIONS", 0)  # quicker to compile
     for steps, burn_in, save_at in [
         (3, 0, [1, 2]),
         (257, 255, [4, 256]),
