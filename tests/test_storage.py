@@ -107,6 +107,15 @@ def test_a_damaged_result_or_spec_is_left_alone(tmp_path, name, message):
     assert contents(tmp_path) == before
 
 
+def test_another_sweeps_results_are_not_taken_for_these(tmp_path, capsys):
+    run(tmp_path)
+    shutil.copy(STORED / "results.nc", tmp_path)
+    with pytest.raises(ValueError, match="is another sweep's"):
+        run(tmp_path)
+    assert main(["report", str(tmp_path / "summary.csv")]) == 2
+    assert "delete" not in capsys.readouterr().err
+
+
 def test_a_folder_in_use_or_with_someone_elses_results(tmp_path):
     with Folder(tmp_path).lock, pytest.raises(vce.SweepError, match="another run is writing"):
         run(tmp_path)
@@ -143,18 +152,26 @@ def test_a_changed_spec_is_refused_by_name(tmp_path, change, message):
 
 
 def test_a_users_functions_are_known_by_their_values(tmp_path):
-    def stored(ridge=1.0, late=1.0, spread=1.0):
+    def stored(ridge=1.0, centre=1.0, late=1.0, spread=1.0, pace=1.0):
+        class Paced(vce.StepSize):
+            def __call__(self, t):
+                return pace * super().__call__(t)
+
         def build(shift):
             noise = vce.SampledNoise(lambda key, t, theta: (spread * jax.random.normal(key), 1.0))
             error = vce.CustomGain(lambda t: jax.numpy.where(t > 5, late, 1) / t)
-            objective = vce.Objective(lambda theta: ridge * theta @ theta / 2, minimizer=0.0)
-            return unit_problem(objective=objective, noise=noise, error=error)
+            objective = vce.Objective(lambda theta: ridge * ((theta - centre) ** 2).sum())
+            return unit_problem(
+                objective=objective, noise=noise, error=error, step_size=Paced(0.5, 0.6)
+            )
 
         return run(tmp_path, build, {"shift": [0]}, steps=10, paths=8)
 
     xr.testing.assert_identical(stored(), stored())
     changes = {
         "ridge": "the objective's gradient",
+        "centre": "the objective's gradient",
+        "pace": "the step size",
         "late": "the error",
         "spread": "the noise's sampler",
     }

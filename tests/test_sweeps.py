@@ -10,6 +10,7 @@ import pytest
 import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.sweeps.batches import Limits
+from sgd_vce.sweeps.grid import build_grid
 
 from .support import KEY, RESULTS, approx, assert_close, unit_problem
 from .test_experiment_file import write
@@ -96,10 +97,40 @@ def test_a_users_number_is_an_axis_with_a_control_variate():
         return unit_problem(objective=vce.Objective(jax.tree_util.Partial(objective, shift)))
 
     options = {"control_variate": True, "dtype": "float64"}
-    results = vce.sweep(build, KEY, {"shift": [0.0, 3.0]}, steps=200, paths=40, **options)
+    results = vce.sweep(build, KEY, {"shift": [0, 3]}, steps=200, paths=40, **options)
     assert results.linearised.all()
     assert "not proved" in results.theorem1_note.values[0]
     assert_as_alone(results.sel(shift=3), build(3.0), 40, **options)
+
+
+def test_a_users_process_and_an_objective_with_no_hessian():
+    class Counting(vce.ErrorProcess):
+        power: int
+
+        def init(self, eps, theta, key):
+            return 0
+
+        def step(self, state, t, eps, theta, key):
+            return state + eps**2, eps / t**self.power
+
+    cubic = vce.Objective(lambda x: jnp.linalg.norm(x) ** 3 + x @ x / 2, minimizer=0.0)
+    cubic = replace(cubic, gradient=lambda x: (3 * jnp.linalg.norm(x) + 1) * x)
+    problem = unit_problem(objective=cubic, error=Counting(1), theta1=np.ones(3))
+    axes = {"step_size.D": [0.01, 5], "error.power": [1, 2]}
+    with pytest.warns(vce.DivergenceWarning, match="2 of 4 cells"):
+        results = vce.sweep(problem, KEY, axes, steps=50, paths=16, theory=False)
+    assert (results.mse_last[0, :, -1] < 3).all()
+
+
+def test_the_cells_hold_one_copy_of_a_data_set():
+    X, y = np.random.default_rng(0).normal(size=(50, 2)), np.arange(50) % 2
+
+    def problem_at(values):
+        return unit_problem(objective=vce.RidgeLogistic(X, y, **values))
+
+    first, *_, last = build_grid({"ridge": [1, 2, 3]}, problem_at, 10, 0).cells
+    assert first.problem.objective.X is last.problem.objective.X
+    assert last.problem.objective.ridge == 3
 
 
 def test_a_files_sweep_as_people_type_it(tmp_path, capsys):
@@ -107,16 +138,21 @@ def test_a_files_sweep_as_people_type_it(tmp_path, capsys):
         [Sweep]
         Error = [{kind = "running-mean"}, {Kind = "harmonic", c = 1, label = "c/t"}]
         Step-Size.d = [1, 100]
+        burn_in = [5]
     """
     assert main(["run", str(write(tmp_path, "0.6", sweep)), "--json"]) == 0
     output, errors = capsys.readouterr()
     cells = json.loads(output, parse_constant=pytest.fail)["cells"]
-    assert cells[3]["params"] == {"error": {"Kind": "harmonic", "c": 1}, "step_size.D": 100}
+    assert cells[3]["params"] == {
+        "error": {"Kind": "harmonic", "c": 1},
+        "step_size.D": 100,
+        "burn_in": 5,
+    }
     assert [cell["diverged"] for cell in cells] == [0, 64, 0, 64]
     assert cells[0]["mse_last"] == approx(cells[2]["mse_last"]), "the cells share their noise"
     assert "No estimates at error = c/t, step_size.D = 100" in errors
     main(["run", str(tmp_path / "experiment.toml")])
-    assert "running-mean 100 n/a n/a" in " ".join(capsys.readouterr().out.split())
+    assert "running-mean 100 5 n/a n/a" in " ".join(capsys.readouterr().out.split())
     assert main(["check", str(tmp_path / "experiment.toml")]) == 2
 
 

@@ -22,11 +22,8 @@ def show(results: xr.Dataset) -> None:
     console, cells, run = new_console(), list(cells_of(results)), results.attrs
     reduced = ", with a control variate" if run["control_variate"] else ""
     steps = "" if "steps" in results.dims else f" of {int(results.steps):,} steps"
-    burn_in = (
-        f", burn-in {int(results.burn_in):,}"
-        if results.burn_in.size == 1 and results.burn_in
-        else ""
-    )
+    fixed = 0 if "burn_in" in results.dims else int(results.burn_in)
+    burn_in = f", burn-in {fixed:,}" if fixed else ""
     each = f"{len(cells):,} cells, each with " if axes_of(results) else ""
     console.print(f"{each}{run['paths']:,} paths{steps}{burn_in}, seed {run['seed']}{reduced}")
     for part in _of_sweep(cells, axes_of(results)) if each else _of_cell(cells[0]):

@@ -56,7 +56,8 @@ def _likely_cause(dynamics: Dynamics, t: int) -> str:
         if _amplification(times, 1 - gains) > 1e4:
             return f"the gain reaches {abs(gains).max():.3g}; keep it between 0 and 2"
 
-    curvatures = np.linalg.eigvalsh(jax.hessian(problem.objective.__call__)(dynamics.minimizer))
+    H = jax.hessian(problem.objective.__call__)(dynamics.minimizer)
+    curvatures = np.linalg.eigvalsh(np.where(np.isfinite(H).all(), H, 0))
     if curvatures[0] < 0:
         return f"the Hessian has the eigenvalue {curvatures[0]:.3g}; make the objective convex"
     products = np.asarray(problem.step_size(times)) * curvatures[-1]

@@ -19,6 +19,7 @@ from .arrays import (
     under_transformation,
 )
 from .inputs import brief
+from .memory import remembered
 from .objectives import AbstractObjective, CentredObjective
 from .problem import Problem
 from .starts import GaussianStart, RandomStart
@@ -92,6 +93,7 @@ def first_guess(problem: Problem) -> Array:
     return 0.0 if isinstance(start, RandomStart) else start
 
 
+@remembered
 @partial(jax.jit, static_argnames="p")
 def _find(objective: AbstractObjective, guess: Array, p: int) -> _Finding:
     """A given minimizer is polished too: its rounding would pass for the iterates' bias."""

@@ -20,7 +20,8 @@ from ..engine.state import Dynamics
 from ..engine.stepping import blank_dynamics, with_minimizer
 from ..engine.tiling import Footprint, footprint, size_in_bytes
 from ..model import inputs
-from ..model.arrays import PyTree, precision
+from ..model.arrays import PyTree, precision, to_numpy
+from ..model.memory import Sharing, structure_of
 from .grid import naming_cell
 from .spec import Spec
 
@@ -81,7 +82,7 @@ def check_cells(spec: Spec) -> None:
         if spec.control_variate:
             with naming_cell(cell.point):
                 check_linearisable(cell.problem)
-        if (key := (_structure(cell.problem), cell.steps)) not in seen:
+        if (key := (structure_of(cell.problem), cell.steps)) not in seen:
             seen.add(key)
             with naming_cell(cell.point):
                 dynamics = blank_dynamics(cell.problem, spec.key, spec.dtype)
@@ -92,17 +93,14 @@ def check_cells(spec: Spec) -> None:
 
 def simulations_of(spec: Spec) -> list[Simulation]:
     simulations: dict[tuple, Simulation] = {}
-    firsts: dict[PyTree, Dynamics] = {}
+    shared = Sharing()
     for index, cell in enumerate(spec.grid.cells):
         for is_twin in (False, True)[: 1 + spec.control_variate]:
             if (key := (id(cell.problem), cell.burn_in, is_twin)) not in simulations:
                 with naming_cell(cell.point):
                     problem = linearised_twin(cell.problem) if is_twin else cell.problem
                     own = with_minimizer(blank_dynamics(problem, spec.key, spec.dtype), problem)
-                # Equal arrays become one object, so a data set is held once and not in each cell.
-                first = firsts.setdefault(_structure(own), own)
-                own = jax.tree.map(lambda a, b: a if np.array_equal(a, b) else b, first, own)
-                simulations[key] = Simulation(own, cell.burn_in, is_twin)
+                simulations[key] = Simulation(shared(to_numpy(own)), cell.burn_in, is_twin)
             simulations[key].cells.append(index)
             simulations[key].steps = max(simulations[key].steps, cell.steps)
     return list(simulations.values())
@@ -111,7 +109,7 @@ def simulations_of(spec: Spec) -> list[Simulation]:
 def batches_of(simulations: list[Simulation], spec: Spec, limits: Limits) -> Iterator[Batch]:
     structures = defaultdict(list)
     for simulation in simulations:
-        structures[_structure(simulation.dynamics)].append(simulation)
+        structures[structure_of(simulation.dynamics)].append(simulation)
     for alike in structures.values():
         members = (simulation.dynamics for simulation in alike)
         varying = jax.tree.map(lambda first, *rest: any(x is not first for x in rest), *members)
@@ -148,8 +146,3 @@ def _sizes(simulation: Simulation, spec: Spec) -> tuple[Footprint, int]:
 
 def _room(simulation: Simulation) -> int:
     return simulation.steps - 1 if simulation.dynamics.problem.error.grows else 0
-
-
-def _structure(tree: PyTree) -> tuple:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, *map(np.shape, leaves)

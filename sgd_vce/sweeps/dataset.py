@@ -22,7 +22,7 @@ THEOREM1_CONSTANTS = ("n", "a_n", "mu", "L", "sigma2", "B", "B_W", "B_delta", "b
 NOTES = ("divergence_note", "exact_note", "limit_note", "theorem1_note", "recursive_bound_note")
 
 # Each variable's dimensions after those of the grid, and its value where nothing is known.
-_VARIABLES: dict[str, tuple[tuple[str, ...], Any]] = {
+VARIABLES: dict[str, tuple[tuple[str, ...], Any]] = {
     **{name + se: (dims, np.nan) for name, dims in ESTIMATES.items() for se in ("", "_se")},
     "diverged": (("t",), 0),
     **{f"exact_{name}": (dims, np.nan) for name, dims in EXACT.items()},
@@ -41,7 +41,7 @@ class Sheet:
 
     def __init__(self, spec: Spec) -> None:
         self.spec, cells = spec, spec.grid.cells
-        for name in spec.grid.axes.keys() & {*_VARIABLES, "t", "i", "j"}:
+        for name in spec.grid.axes.keys() & {*VARIABLES, "t", "i", "j"}:
             raise ValueError(f"the axis {name} has the name of a result; rename it")
         p = max(
             problem.p for problem in {id(cell.problem): cell.problem for cell in cells}.values()
@@ -59,7 +59,7 @@ class Sheet:
         )
         self.arrays = {
             name: np.full((len(cells), *map(self.sizes.__getitem__, dims)), blank)
-            for name, (dims, blank) in _VARIABLES.items()
+            for name, (dims, blank) in VARIABLES.items()
         }
 
     def fill(self, cell: int, values: Mapping[str, Any]) -> None:
@@ -73,7 +73,7 @@ class Sheet:
         axes, first = self.spec.grid.axes, self.spec.grid.cells[0]
         shape = [len(axis.labels) for axis in axes.values()]
         variables = {
-            name: ((*axes, *_VARIABLES[name][0]), array.reshape([*shape, *array.shape[1:]]))
+            name: ((*axes, *VARIABLES[name][0]), array.reshape([*shape, *array.shape[1:]]))
             for name, array in self.arrays.items()
         }
         coordinates = {

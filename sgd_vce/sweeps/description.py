@@ -1,7 +1,4 @@
-"""A spec as JSON, and how two of them differ.
-
-A user's function cannot be stored, so its values at fixed points stand for it.
-"""
+"""A spec as JSON, and how two of them differ."""
 
 from collections.abc import Iterator
 from hashlib import sha256
@@ -9,25 +6,19 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ..model.arrays import Array, cast, on_host, precision
-from ..model.errors import NoError, Weights
-from ..model.gains import GainProcess
+from ..model.arrays import on_host, precision
 from ..model.inputs import brief
-from ..model.minimum import minimizer
-from ..model.noise import IndependentNoise
-from ..model.objectives import LogCosh, Quadratic, RidgeLogistic
 from ..model.problem import Problem
-from ..model.starts import GaussianStart, RandomStart
 from ..theory.float64 import FLOAT64
+from .fingerprint import fingerprint
 from .grid import where
 from .spec import Spec
 
 _LARGEST_LISTED = 10_000  # A larger array is described by its hash.
 _PROBED = " at fixed points"
-_PROBES, _TOLERANCE = 16, 1e-6  # The tolerance lets another machine round otherwise.
+_TOLERANCE = 1e-6  # It lets another machine round otherwise.
 
 
 def describe(spec: Spec) -> dict[str, Any]:
@@ -100,11 +91,8 @@ def _agree(old: Any, new: Any) -> bool:
 
 def _of_problem(problem: Problem, spec: Spec) -> dict[str, Any]:
     described = dict(entry for name, part in vars(problem).items() for entry in _parts(name, part))
-    if any(_owns_code(problem).values()):
-        times = np.geomspace(1, max(spec.times[-1], 2), _PROBES).round()
-        probed = _probe(cast(problem, FLOAT64), minimizer(problem), times)
-        for name, rows in jax.device_get(probed).items():
-            described[name + _PROBED] = np.where(np.isfinite(rows), rows, np.array(None)).tolist()
+    for name, rows in fingerprint(problem, int(spec.times[-1])).items():
+        described[name + _PROBED] = np.where(np.isfinite(rows), rows, np.array(None)).tolist()
     return described
 
 
@@ -123,48 +111,3 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, "a function" if callable(value) else type(value).__name__
         for k, leaf in enumerate(filter(eqx.is_array_like, jax.tree.leaves(value))):
             yield from _parts(f"{name}[{k}]", leaf)
-
-
-def _owns_code(problem: Problem) -> dict[str, bool]:
-    """Which parts are more than their numbers."""
-    error, start = problem.error, problem.theta1
-    built_in_error = type(error).__module__ in (NoError.__module__, GainProcess.__module__)
-    return {
-        "objective": type(problem.objective) not in (Quadratic, LogCosh, RidgeLogistic),
-        "noise": not isinstance(problem.noise, IndependentNoise),
-        "error": not built_in_error or any(map(callable, vars(error).values())),
-        "theta1": isinstance(start, RandomStart) and type(start) is not GaussianStart,
-    }
-
-
-@jax.jit
-def _probe(problem: Problem, centre: Array, times: Array) -> dict[str, Array]:
-    """A row for each of some times, and of some points from near θ* to far from it."""
-    (p, q), error, owns = problem.dimensions, problem.error, _owns_code(problem)
-    waves = np.sin(np.arange(1, 1 + _PROBES * (p + q)) ** 2).reshape(_PROBES, -1)
-    thetas = centre[None] + np.geomspace(1e-2, 1e3, _PROBES)[:, None] * waves[:, :p]
-    words = jnp.arange(2 * _PROBES, dtype=np.uint32).reshape(-1, 2)
-    keys = jax.random.wrap_key_data(words, impl="threefry2x32")
-
-    def errors() -> Array:
-        if isinstance(error, GainProcess):
-            return jax.vmap(lambda t: jnp.stack([t * error.gain_at(t), error.scale_at(t)]))(times)
-        if isinstance(error, Weights):
-            row = jax.vmap(lambda t, share: error.weight(t, jnp.ceil(share * t)), (None, 0))
-            return jax.vmap(row, (0, None))(times, np.array([1e-10, 0.1, 0.5, 0.9, 0.99, 1]))
-        state = error.reserve(error.init(jnp.zeros(q), centre, keys[0]), _PROBES)
-        inputs = times, waves[:, p:], thetas, keys
-        return jax.lax.scan(lambda state, x: error.step(state, *x), state, inputs)[1]
-
-    probed = {}
-    if owns["objective"]:
-        probed["the objective's gradient"] = jax.vmap(problem.objective.grad)(thetas)
-    if owns["noise"]:
-        draw = jax.vmap(lambda *x: jnp.concatenate(problem.noise.innovation(None, *x)))
-        probed["the noise's sampler"] = draw(keys, times, thetas)
-    if owns["error"]:
-        probed["the error"] = errors()
-        probed["the error's remainder"] = jax.vmap(lambda t: error.remainder_at(t, p))(times)
-    if owns["theta1"]:
-        probed["theta1's sampler"] = jax.vmap(problem.theta1.sample)(keys, waves[:, :p])
-    return {name: rows.reshape(len(rows), -1) for name, rows in probed.items()}

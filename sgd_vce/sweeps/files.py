@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from .dataset import NOTES
+from .dataset import NOTES, VARIABLES
 from .folder import MANIFEST, RESULTS, check_version
 from .views import axes_of, cells_of
 
@@ -56,10 +56,12 @@ def from_netcdf(content: bytes, source: Path) -> xr.Dataset:
     try:
         results = xr.load_dataset(BytesIO(content), engine="h5netcdf")
     except (OSError, ValueError, KeyError, RuntimeError):
-        raise ValueError(
-            f"{source} is damaged; delete it and run the sweep again, to rebuild it from the blocks"
-        ) from None
+        stored = source.name == RESULTS and source.with_name(MANIFEST).exists()
+        remedy = "delete it, and the same run rebuilds it" if stored else "give a sweep's folder"
+        raise ValueError(f"{source} is damaged or not netCDF; {remedy}") from None
     check_version(source, results.attrs.get("format_version"))
+    for name in sorted(VARIABLES.keys() - results.keys()):
+        raise ValueError(f"{source} has no {name}; give a sweep's whole results")
     return results
 
 
@@ -67,7 +69,8 @@ def as_csv(results: xr.Dataset) -> bytes:
     """A row for each cell, at its own horizon."""
     names, text = list(dict.fromkeys((*axes_of(results), *_SCALARS))), StringIO()
     writer, constants = csv.writer(text), [results.attrs[name] for name in _ATTRIBUTES]
-    writer.writerow(["cell", *names, "limit_trace", *_ATTRIBUTES])
+    first, *last = (f"{x}_" if x in names else x for x in ("cell", "limit_trace", *_ATTRIBUTES))
+    writer.writerow([first, *names, *last])
     for number, cell in enumerate(cells_of(results)):
         finals = (np.ravel(cell[name])[-1] for name in names)
         writer.writerow(

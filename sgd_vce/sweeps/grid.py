@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..model import inputs
+from ..model.memory import Sharing
 from ..model.problem import Problem
 
 MAX_CELLS = 100_000
@@ -49,14 +50,14 @@ def build_grid(
     shaping = [name for name in axes if name not in HORIZON_AXES or name in reads]
     # Cells that differ only in their horizon get one problem, and so one simulation.
     problems: dict[tuple, Problem] = {}
-    cells = []
+    cells, shared = [], Sharing()
     for picks in product(*(zip(*axis, strict=True) for axis in axes.values())):
         values, point = ({name: x[k] for name, x in zip(axes, picks, strict=True)} for k in (0, 1))
         with naming_cell(point):
             T = inputs.whole_number("steps", values.get("steps", steps), 1, inputs.MAX_STEPS)
             left_out = inputs.whole_number("burn_in", values.get("burn_in", burn_in), 0, T - 1)
             if (key := tuple(point[name] for name in shaping)) not in problems:
-                problems[key] = problem_at({name: values[name] for name in shaping})
+                problems[key] = shared(problem_at({name: values[name] for name in shaping}))
         cells.append(Cell(problems[key], T, left_out, point))
     return Grid(axes, cells)
 
@@ -81,11 +82,13 @@ def _axis(name: str, listed: Any) -> Axis:
         raise ValueError(f"the axis {name} is {inputs.brief(listed)}; give a list of values")
     labels: list
     if name in HORIZON_AXES:
+        if isinstance(listed, Mapping):
+            raise ValueError(f"the axis {name} is labelled by its numbers; give a list of them")
         labels = values = [inputs.whole_number(name, x, 0, inputs.MAX_STEPS) for x in values]
     elif isinstance(listed, Mapping):
         labels, values = [str(label) for label in listed], list(listed.values())
-    elif all(np.isscalar(x) and not isinstance(x, str) for x in map(_unwrapped, values)):
-        labels = [float(inputs.numbers(name, x, 0)) for x in values]
+    elif all(type(_unwrapped(x)) in (int, float) for x in values):
+        labels = [float(x) for x in values]
     else:
         labels = [as_text(x) for x in values]
         # Two functions or two large matrices may look alike.

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from rich.console import Console
 from rich.progress import Progress
@@ -27,8 +28,9 @@ class Meter:
 
 @contextmanager
 def metering(description: str, shown: bool | None = None) -> Iterator[Meter]:
-    """By default it shows on a terminal and in a notebook."""
+    """By default it shows on a terminal, and in a notebook that has widgets."""
     console = Console(stderr=True, force_terminal=shown or None)
-    shown = sys.stderr.isatty() or console.is_jupyter if shown is None else shown
+    if shown is None:
+        shown = sys.stderr.isatty() or (console.is_jupyter and bool(find_spec("ipywidgets")))
     with Progress(console=console, transient=True, redirect_stdout=False, disable=not shown) as bar:
         yield Meter(bar, description)

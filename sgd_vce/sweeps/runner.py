@@ -36,7 +36,7 @@ def run_sweep(
     with team.watching(), metering("Preparing", progress) as meter:
         sheet, simulations, description = team.agree(partial(_prepare, spec))
         with open_store(out, description, Limits.of(backend), team) as store:
-            if (results := store.finished()) is not None:
+            if (results := store.finished(description)) is not None:
                 return results
             meter.begin("Simulating", sum(spec.paths * (each.steps - 1) for each in simulations))
             runner = BlockRunner(spec, backend, team, store, meter, checkpoint_seconds)

@@ -35,13 +35,15 @@ class Store:
         if folder := self.folder:
             self.team.leader(lambda: folder.save_block(name, content, packed))
 
-    def finished(self) -> xr.Dataset | None:
+    def finished(self, description: dict[str, Any]) -> xr.Dataset | None:
         if (folder := self.folder) is None:
             return None
         if not self.team.leader(lambda: b"yes" * (folder.path / RESULTS).exists()):
             return None
         content = self.team.leader(lambda: folder.read(RESULTS))
         results = files.from_netcdf(content, folder.path / RESULTS)
+        if change := difference(json.loads(results.attrs["spec"]), description):
+            raise ValueError(f"{folder.path / RESULTS} is another sweep's: {change}; move it away")
         self.finish(results)
         return results
 

@@ -156,13 +156,17 @@ def connect(
     # The first would open more ports, and the second would swallow SIGTERM.
     jax.config.update("jax_cpu_collectives_implementation", None)
     jax.config.update("jax_enable_preemption_service", False)
-    jax.distributed.initialize(
-        coordinator,
-        processes,
-        process_id,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=bind,
-        heartbeat_timeout_seconds=int(3 * timeout),
-    )
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=bind,
+            heartbeat_timeout_seconds=int(3 * timeout),
+        )
+    except jax.errors.JaxRuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise SweepError(f"cannot join at {coordinator}: {reason}; is its port free?") from None
     jax.local_devices()  # The processes start their back ends together.
     return Team(processes, process_id, timeout)

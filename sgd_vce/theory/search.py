@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from ..model.arrays import Array
+from ..model.memory import remembered
 from ..model.minimum import hessian_at
 from ..model.objectives import AbstractObjective
 
@@ -61,6 +62,7 @@ def widens(extreme: Extreme, factor: float) -> Array:
     return (values.max() > factor * values[:-2].max()) | (values.max() > 1e100)
 
 
+@remembered
 @jax.jit
 def search(objective: AbstractObjective, centre: Array, radius: Array) -> Search:
     """Points at which the derivatives are NaN are passed over."""
