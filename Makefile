@@ -1,16 +1,23 @@
 # Each target sets up what it needs in $(VENV), from nothing but $(PYTHON).
 PYTHON ?= python3
 VENV ?= .venv
-FILE ?= examples/running_mean.toml
+OUT ?= replication
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test lint bench gpu-check
+.PHONY: run test test-all lint notebooks bench gpu-check
 
 run: $(VENV)/.has-core
-	$(BIN)/sgd-vce run $(FILE)
+	$(BIN)/sgd-vce replicate --out $(OUT)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-all: $(VENV)/.has-test
+	$(PYTEST)
+
+notebooks: $(VENV)/.has-notebooks
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute notebooks/*.ipynb
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -41,7 +41,7 @@ def engine_program(
         tiles = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((len(devices), *x.shape), x.dtype), tile
         )
-        program, _ = sharding._programs(devices)
+        program, _ = sharding.programs_for(devices)
         traced = program.trace(batch, plan.course, tiles, np.uint32(0))
         iterate = state.paths.iterate
         layout = laps.choose_layout(

@@ -145,7 +145,7 @@ def covariance(problem, key):
 @pytest.mark.parametrize("name", ["W3", "W4"])
 def test_a_plain_call_lowers_in_float32_with_exact_products(name, monkeypatch):
     def lower_and_stop(backend, *arguments):
-        assert_precise(sharding._programs(backend.devices)[0], *arguments, np.uint32(0))
+        assert_precise(sharding.programs_for(backend.devices)[0], *arguments, np.uint32(0))
         raise InterruptedError
 
     monkeypatch.setattr(sharding, "compile_for", lower_and_stop)

@@ -5,7 +5,7 @@ import pytest
 
 import sgd_vce as vce
 
-from .support import KEY, RESULTS, unit_problem
+from .support import KEY, RESULTS, approx, unit_problem
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -22,6 +22,19 @@ def test_divergence_is_counted_and_explained(parts, cause, dtype):
         run = vce.simulate(unit_problem(**parts), KEY, 5000, 8, dtype=dtype)
     assert run.diverged.all()
     assert np.isfinite(run.history.mse_last[1])
+
+
+def test_an_average_lost_to_rounding_is_never_reported():
+    def run(D, **options):
+        problem = unit_problem(step_size=vce.StepSize(D, 0.6), theta1=1.0)
+        return vce.simulate(problem, KEY, 1000, 256, save_at=[], **options)
+
+    with pytest.warns(vce.DivergenceWarning, match="float32 loses the average"):
+        lost = run(14)
+    assert np.isnan([lost.mse_average, lost.scaled_cov[0, 0]]).all()
+    assert 0 < lost.mse_last < 1
+    assert 0 < run(14, burn_in=100).mse_average < 0.01
+    assert run(14, dtype="float64").mse_average == approx(run(9).mse_average, rel=0.02)
 
 
 def test_statistics_are_never_taken_over_the_survivors():

@@ -13,6 +13,7 @@ def examples(page, language):
     return re.findall(f"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p, "python")], ids=lambda p: p.name)
 def test_python_examples_print_numbers(page, capsys):
     exec("\n".join(examples(page, "python")), {"__name__": __name__})

@@ -1,14 +1,18 @@
 import json
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import xarray as xr
 
 import sgd_vce as vce
 from sgd_vce.cli import main
+from sgd_vce.engine.stepping import outline
+from sgd_vce.engine.tiling import footprint
 from sgd_vce.sweeps.batches import Limits
 from sgd_vce.sweeps.grid import build_grid
 
@@ -47,6 +51,12 @@ def test_each_cell_equals_its_experiment_alone(monkeypatch):
     assert "c > 1/2" in final.limit_note.values[0]
     assert final.theorem1_bound[2] == approx(vce.mse_bound(HARMONIC, 777))
     assert final.recursive_bound[2] == approx(vce.recursive_bound(HARMONIC, 777))
+
+
+def test_the_accelerators_loop_in_stretches_gives_the_same_cells(tmp_path):
+    run = partial(vce.sweep, HARMONIC, KEY, {"error.c": [1, 2]}, steps=600, paths=32, theory=False)
+    shaped = run(tuned_for="accelerator", out=tmp_path, checkpoint_seconds=1e-9)
+    xr.testing.assert_allclose(shaped, run(), rtol=1e-4)
 
 
 def test_whole_components_with_other_sizes_and_a_cell_that_diverges():
@@ -120,6 +130,13 @@ def test_a_users_process_and_an_objective_with_no_hessian():
     with pytest.warns(vce.DivergenceWarning, match="2 of 4 cells"):
         results = vce.sweep(problem, KEY, axes, steps=50, paths=16, theory=False)
     assert (results.mse_last[0, :, -1] < 3).all()
+
+
+def test_a_jitted_gradients_scratch_is_counted():
+    X = np.ones((5000, 2))
+    objective = vce.Objective(jnp.sum, jax.jit(lambda theta: jnp.tanh(X @ theta) @ X))
+    state = outline(unit_problem(objective=objective, theta1=[0, 0]), KEY, 1, 0, None, None)
+    assert footprint(state.dynamics, state.paths).scratch >= 4 * len(X)
 
 
 def test_the_cells_hold_one_copy_of_a_data_set():

@@ -17,7 +17,7 @@ from .loop import Course, Tile
 from .records import Log
 from .state import Dynamics, Paths
 
-_PATH_AXES = Paths(None, 0, 0, 0, 0)  # type: ignore[arg-type]
+_PATH_AXES = Paths(None, 0, 0, 0, 0, 0)  # type: ignore[arg-type]
 _TILE_AXES = Tile(_PATH_AXES, None, None, None, 0)  # type: ignore[arg-type]
 
 

@@ -1,4 +1,4 @@
-"""When a path counts as diverged, and the likely reason."""
+"""When a path counts as diverged, or an average as lost, and the likely reason."""
 
 from typing import TYPE_CHECKING
 
@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 
 # One limit for both precisions. Its square, summed over a tile, still fits in float32.
 LIMIT = 1e15
+_ROUNDING_SHARE = 0.02  # of the sum of the iterates
 
 
 class DivergenceWarning(RuntimeWarning):
-    """Some paths diverged, so the run's statistics are NaN."""
+    """Some paths diverged, or swung too far to be averaged, so those statistics are NaN."""
 
 
 def escaped(*vectors: Array) -> Array:
@@ -27,25 +28,44 @@ def escaped(*vectors: Array) -> Array:
     return ~jnp.all(jnp.stack([abs(vector) < LIMIT for vector in vectors]), axis=(0, 1))
 
 
+def swamped(last: Array, average: Array, peak: Array, count: Array, dtype: np.dtype) -> Array:
+    """From mean squares: whether the iterates' sum has cancelled down to their peak's rounding."""
+    total = average + last / np.maximum(count, 1).astype(last.dtype) ** 2
+    rounding = peak * (np.finfo(dtype).eps / np.maximum(count, 1)).astype(last.dtype) ** 2
+    return (rounding > _ROUNDING_SHARE**2 * total) & (average > 0)
+
+
 def explain_divergence(run: "Run") -> str | None:
-    """How many paths diverged, by when, and the likely cause. None if none did."""
-    counts = np.asarray(run.history.diverged)
-    if not counts.any():
+    """How many paths diverged, by when, and the likely cause. None if all is well."""
+    lacking = _lacks_estimates(run.history, run.state.burn_in)
+    if not lacking.any():
         return None
-    if counts.ndim > 1:
-        first = np.argwhere(counts)[0, 0]
+    if lacking.ndim:
+        first = np.argwhere(lacking)[0, 0]
         member = jax.tree.map(lambda x: x[first], run)
         return f"in member {first} of the batch, {explain_divergence(member)}"
     return explanation(run.state.dynamics, run.history, len(run.diverged), run.state.burn_in)
 
 
 def explanation(dynamics: Dynamics, history: "History", paths: int, burn_in: int) -> str | None:
-    if not (counts := np.asarray(history.diverged)).any():
+    if not _lacks_estimates(history, burn_in):
         return None
+    if not (counts := np.asarray(history.diverged)).any():
+        return (
+            f"the first steps overshoot so far that {dynamics.dtype} loses the average; "
+            "lower step_size.D, or leave them out with a burn_in"
+        )
     t = int(np.asarray(history.t)[counts > 0][0])
     with precision(dynamics.dtype):
         cause = _likely_cause(dynamics, t)
     return f"{counts[-1]} of {paths} paths diverged, the first by t = {t}: {cause}"
+
+
+def _lacks_estimates(history: "History", burn_in: int) -> np.ndarray:
+    diverged, t, mse = (
+        np.asarray(x)[..., -1] for x in (history.diverged, history.t, history.mse_average)
+    )
+    return (diverged > 0) | (np.isnan(mse) & (t > burn_in))
 
 
 def _likely_cause(dynamics: Dynamics, t: int) -> str:

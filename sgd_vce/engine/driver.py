@@ -75,10 +75,11 @@ class _Job:
     ) -> None:
         self.paths, self.stretch, self.size = paths, stretch, size
         self.backend, self.progress, self.dtype = backend, progress, cells.dtype
-        shapes = blank_log.eval_shape(cells, course, self._take(0))
+        shapes = blank_log.eval_shape(cells, course, jax.tree.map(self._shaped, paths))
         self.log = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         # Compiled here, the program has the caller's JAX settings, which other threads do not see.
-        self.program = sharding.compile_for(backend, cells, course, self._tiles(0))
+        self.first_tiles = self._tiles(0)
+        self.program = sharding.compile_for(backend, cells, course, self.first_tiles)
         self.steps_per_call = LEG
         self.cancelled, self.lock = threading.Event(), threading.Lock()
         self.done, self.work = 0, cells.count * len(paths.index) * (stretch.stop - stretch.start)
@@ -99,7 +100,12 @@ class _Job:
         finally:
             self.cancelled.set()
 
+    def _shaped(self, whole: np.ndarray) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*whole.shape[:-1], self.size), whole.dtype)
+
     def _take(self, first: int) -> Paths:
+        if first + self.size <= len(self.paths.index):
+            return jax.tree.map(lambda x: x[..., first : first + self.size], self.paths)
         # Past the last path, a tile repeats it. The repeats are left out of the statistics.
         chosen = np.arange(first, first + self.size)
         return jax.tree.map(lambda x: x.take(chosen, -1, mode="clip"), self.paths)
@@ -115,7 +121,7 @@ class _Job:
         )
 
     def _finish(self, first: int) -> list[Tile]:
-        tiles, (t, _, stop) = self._tiles(first), self.stretch
+        tiles, (t, _, stop) = self._tiles(first) if first else self.first_tiles, self.stretch
         count = self.cell_count * int(tiles.count.sum())
         with precision(self.dtype):
             while not self.cancelled.is_set():

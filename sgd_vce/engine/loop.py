@@ -1,9 +1,9 @@
 """The time loop over one tile of paths.
 
 Steps come in blocks of four, which share their generator calls, and blocks come in legs. A leg ends
-at a multiple of LEG, at a save time or at the end of the burn-in. It adds up its own iterates in
-plain arithmetic and folds that short sum into the compensated totals. On an accelerator,
-`laps` takes a leg's blocks many at a time.
+at a multiple of LEG, at a few early times, at a save time or at the end of the burn-in. It adds up
+its own iterates in plain arithmetic and folds that short sum into the compensated totals. On an
+accelerator, `laps` takes a leg's blocks many at a time.
 """
 
 from collections.abc import Callable
@@ -26,6 +26,7 @@ from .state import Dynamics, Paths
 from .stream import BLOCK, CHANNEL_START, BlockStream, count_blocks
 
 LEG = 256
+_EARLY_STOPS = (2, 5, 10, 20, 50, 100, 200)  # They catch first steps that overshoot.
 
 
 class Course(eqx.Module):
@@ -50,7 +51,7 @@ class Tile(NamedTuple):
 def count_legs(start: int, save_at: np.ndarray, burn_in: int) -> int:
     """The legs from `start` to the last save time. Saving at `start` is a leg of no steps."""
     end = int(save_at[-1])
-    stops = set(save_at.tolist()) | ({burn_in} if start < burn_in < end else set())
+    stops = set(save_at.tolist()) | {t for t in (burn_in, *_EARLY_STOPS) if start < t < end}
     extra = sum(stop % LEG != 0 or stop == start for stop in stops)
     return end // LEG - start // LEG + extra
 
@@ -66,7 +67,12 @@ def start_paths(dynamics: Dynamics, index: Array, averaging: Array) -> Paths:
     )
     deviation, b = iterate.deviation.value, iterate.b
     deviation_sum = Sum.of(jnp.where(averaging, deviation, 0))
-    return Paths(stream.paths, iterate, deviation_sum, Sum.of(b), escaped(deviation, b))
+    diverged, peak = escaped(deviation, b), _squared_norm(deviation_sum.value)
+    return Paths(stream.paths, iterate, deviation_sum, Sum.of(b), diverged, peak)
+
+
+def _squared_norm(vectors: Array) -> Array:
+    return (lax.stop_gradient(vectors) ** 2).sum(axis=0)
 
 
 @partial(jax.jit, static_argnames="steps")
@@ -154,7 +160,8 @@ def _advanced(dynamics: Dynamics, course: Course, tile: Tile, reversible: bool) 
     paths, start = tile.paths, tile.t
     stop = jnp.minimum((start // LEG + 1) * LEG, course.save_at[tile.saved])
     averaging = start >= course.burn_in
-    stop = jnp.where(averaging, stop, jnp.minimum(stop, course.burn_in))
+    for t in course.burn_in, *_EARLY_STOPS:
+        stop = jnp.where(start < t, jnp.minimum(stop, t), stop)
 
     def repeat(body: Callable[[Array, Tree], Tree], carry: Tree, blocks: int) -> Tree:
         """Cover the leg with a body that takes so many blocks."""
@@ -177,6 +184,7 @@ def _advanced(dynamics: Dynamics, course: Course, tile: Tile, reversible: bool) 
         paths.deviation_sum.add(jnp.where(averaging, deviation_sum, 0)),
         paths.error_sum.add(error_sum),
         paths.diverged | escaped(iterate.deviation.value, iterate.b, deviation_sum / LEG),
+        jnp.where(averaging, jnp.maximum(paths.peak, _squared_norm(iterate.deviation.value)), 0),
     )
     return tile._replace(paths=paths, t=stop)
 

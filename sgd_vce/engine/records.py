@@ -31,7 +31,7 @@ class Record(NamedTuple):
     Like quantities are stacked, as each array costs a kernel to write and a transfer to read.
     """
 
-    squared_norms: Moments  # of e_t, its average, and b_t
+    squared_norms: Moments  # of e_t, its average, b_t, and e at its peak
     vectors: Moments  # of the average of e_t, and the sum of b_t
     statistic: PyTree
     diverged: Array
@@ -92,7 +92,9 @@ class Recorder(eqx.Module):
             return Moments.of(x.astype(b.dtype), included, joint)
 
         record = Record(
-            squared_norms=moments((jnp.stack([last, average, b]) ** 2).sum(1)),
+            squared_norms=moments(
+                jnp.vstack([(jnp.stack([last, average, b]) ** 2).sum(1), paths.peak])
+            ),
             vectors=moments(jnp.stack([average, error_sum]), joint=True),
             statistic=jax.tree.map(moments, statistic),
             diverged=(paths.diverged & included).sum(dtype=jnp.int32),

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from ..model.arrays import Array, PyTree, namespace
+from .divergence import swamped
 from .moments import Estimate
 from .records import Log, Record, map_moments
 from .state import State
@@ -15,7 +16,8 @@ from .state import State
 class History(eqx.Module):
     """Estimates over the paths, one row for each save time. `_se` marks a standard error.
 
-    A row is NaN if a path had diverged by its time. Averages are NaN during the burn-in.
+    A row is NaN if a path had diverged by its time. Averages are NaN during the burn-in, and
+    where rounding has swamped them.
     """
 
     t: Array
@@ -112,14 +114,16 @@ def history_of(record: Record, t: np.ndarray, paths: int, burn_in: int, dtype: n
     squares = record.squared_norms.estimate_mean(paths)
     means = record.vectors.estimate_mean(paths)
     covariances = record.vectors.estimate_covariance(paths)
+    last, average, _, peak = squares.value.T
+    known = (averaged > 0) & ~swamped(last, average, peak, averaged, dtype)
     return History(
         t=t,
         diverged=record.diverged,
         **fields("mse_last", squares, 0),
-        **fields("mse_average", squares, 1, averaged > 0),
+        **fields("mse_average", squares, 1, known),
         **fields("mse_error", squares, 2),
-        **fields("bias_average", means, 0, averaged > 0),
-        **fields("scaled_cov", covariances, 0, averaged > 0, averaged),
+        **fields("bias_average", means, 0, known),
+        **fields("scaled_cov", covariances, 0, known, averaged),
         **fields("error_sum_cov", covariances, 1, True, 1 / t),
         statistic=map_moments(lambda m: finished(m.mean), record.statistic),
         statistic_se=map_moments(lambda m: finished(m.estimate_mean(paths).se), record.statistic),

@@ -30,13 +30,13 @@ def compile_for(
     backend: Backend, cells: Cells, course: Course, tiles: Tile
 ) -> Callable[[Tile, Array], Tile]:
     """`run_until` for stacked tiles. The constants go to the devices once."""
-    program, copy = _programs(backend.devices)
+    program, copy = programs_for(backend.devices)
     constants = copy(to_numpy((cells, course)))
     return partial(program.lower(*constants, tiles, np.uint32(0)).compile(), *constants)
 
 
 @cache
-def _programs(devices: tuple[Any, ...]) -> tuple[Any, Callable]:
+def programs_for(devices: tuple[Any, ...]) -> tuple[Any, Callable]:
     def on_one_device(cells: Cells, course: Course, tiles: Tile, until: Array) -> Tile:
         tile = run_until(cells, course, jax.tree.map(lambda x: x[0], tiles), until)
         return jax.tree.map(lambda x: x[None], tile)

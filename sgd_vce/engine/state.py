@@ -71,6 +71,7 @@ class Paths(NamedTuple):
     deviation_sum: Sum  # after the burn-in
     error_sum: Sum
     diverged: Array
+    peak: Array  # the largest ‖e_t‖² in `deviation_sum`, among those at which a leg ended
 
 
 class State(eqx.Module):

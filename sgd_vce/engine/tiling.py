@@ -2,11 +2,12 @@
 
 from functools import partial
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 from ..model.arrays import Array, PyTree
 from .backend import Backend
@@ -34,9 +35,14 @@ class Footprint(NamedTuple):
 
 
 def footprint(dynamics: Dynamics, paths: Paths) -> Footprint:
-    program = _gradient.trace(dynamics).jaxpr
-    largest = max((out.aval.size for step in program.eqns for out in step.outvars), default=0)
+    largest = _largest_result(_gradient.trace(dynamics).jaxpr)
     return Footprint(size_in_bytes(paths) // paths.index.size, largest * dynamics.dtype.itemsize)
+
+
+def _largest_result(program: Any) -> int:
+    inner = (each for step in program.eqns for each in jaxprs_in_params(step.params))
+    sizes = (getattr(out.aval, "size", 0) for step in program.eqns for out in step.outvars)
+    return max([0, *sizes, *map(_largest_result, inner)])
 
 
 @jax.jit
