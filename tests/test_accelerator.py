@@ -190,6 +190,7 @@ def test_launches_are_counted_through_loops():
         count_work(NESTED_LOOPS)
 
 
+@pytest.mark.slow
 def test_gpu_check_passes_with_long_laps_and_a_gradient(capsys, layouts):
     gpu_check.main(["--small", "--workloads", "W1", "--paths", "200"])
     output = capsys.readouterr().out

@@ -71,6 +71,7 @@ def test_a_bound_that_does_not_apply_yet_says_from_when(tmp_path, capsys):
     assert f"no bound yet: it applies from t = {least:,.0f}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_control_variate_beside_linearised_values(tmp_path, capsys):
     path = write(
         tmp_path,
@@ -93,6 +94,7 @@ def test_check(tmp_path, capsys):
     assert "t^-0.6 form" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_tune(tmp_path, capsys):
     path = write(tmp_path, '"running_mean"', '"harmonic"\nc = 3')
     command = ["tune", str(path), "--over", "error.c", "--target", "MSE-last"]
@@ -116,6 +118,7 @@ def test_divergence_is_reported(tmp_path, capsys):
     assert "64 of 64 paths diverged" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_users_prints_stay_out_of_the_json(tmp_path, capsys):
     (tmp_path / "own.py").write_text(
         "def f(x):\n    print('hello')\n    return (x - 2) @ (x - 2)\n"

@@ -55,6 +55,7 @@ def test_a_quadratic_gets_its_exact_moments():
     assert run.mse_last_se == 0
 
 
+@pytest.mark.slow
 def test_its_gradient_matches_finite_differences(x64):
     @jax.jit
     def mse(D):

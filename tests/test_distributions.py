@@ -86,6 +86,7 @@ def test_a_random_start_is_independent_of_the_noise(theta1, mean, cov):
     assert_within_error(history.scaled_cov[1], history.scaled_cov_se[1], expected)
 
 
+@pytest.mark.slow
 def test_standard_errors_match_the_spread_over_keys():
     problem, repeats = case_problem(CASES[6], partial(vce.StudentTNoise, df=12)), 2000
 

@@ -44,6 +44,7 @@ def test_no_transformation_loses_the_precision(name):
     assert value == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_values_and_slopes_at_a_million_steps():
     def results(x):
         problem = unit_problem(error=vce.PowerGain(x[0], x[1]), step_size=vce.StepSize(x[2], x[3]))

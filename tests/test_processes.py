@@ -116,6 +116,7 @@ def test_sigkill_at_random_moments_and_a_second_run(tmp_path, shared, launch, ca
     xr.testing.assert_equal(vce.open_results(tmp_path), vce.open_results(shared))
 
 
+@pytest.mark.slow
 def test_a_lost_process_stops_the_other_and_any_team_resumes(tmp_path, shared, launch):
     for victim, message in (1, "process 1 has stopped"), (0, "process 0 has stopped|task died"):
         team = [launch(*options) for options in team_options(2)]
@@ -131,6 +132,7 @@ def test_a_lost_process_stops_the_other_and_any_team_resumes(tmp_path, shared, l
     assert "2 processes" in vce.open_results(tmp_path).device
 
 
+@pytest.mark.slow
 def test_processes_with_different_experiments_both_say_so(tmp_path, shared, launch):
     (tmp_path / "other.toml").write_text(EXPERIMENT.replace("D = 1.0", "D = 2.0"))
     first, second = team_options(2)
@@ -140,6 +142,7 @@ def test_processes_with_different_experiments_both_say_so(tmp_path, shared, laun
         assert "step_size.D was 1.0 and is now 2.0" in errors
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_results_of_one(tmp_path):
     script = """
 import sys, jax, numpy as np, sgd_vce as vce

@@ -31,7 +31,7 @@ def two_blocks(monkeypatch):
 
 def run(out, problem=PROBLEM, axes=None, **options):
     """It saves after every leg, so each of its two blocks is written four times."""
-    options = {"steps": 1000, "paths": 700, "checkpoint_seconds": 1e-9, "theory": False} | options
+    options = {"steps": 1000, "paths": 600, "checkpoint_seconds": 1e-9, "theory": False} | options
     return vce.sweep(problem, KEY, axes or {"error.c": [1, 2]}, out=out, **options)
 
 
@@ -128,7 +128,7 @@ def test_a_folder_in_use_or_with_someone_elses_results(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"paths": 701}, "paths was 700 and is now 701"),
+        ({"paths": 601}, "paths was 600 and is now 601"),
         ({"steps": 2000}, r"steps was \[1000\] and is now \[2000\]"),
         ({"dtype": "float64"}, "dtype was 'float32'"),
         (

@@ -53,12 +53,14 @@ def test_each_cell_equals_its_experiment_alone(monkeypatch):
     assert final.recursive_bound[2] == approx(vce.recursive_bound(HARMONIC, 777))
 
 
+@pytest.mark.slow
 def test_the_accelerators_loop_in_stretches_gives_the_same_cells(tmp_path):
     run = partial(vce.sweep, HARMONIC, KEY, {"error.c": [1, 2]}, steps=600, paths=32, theory=False)
     shaped = run(tuned_for="accelerator", out=tmp_path, checkpoint_seconds=1e-9)
     xr.testing.assert_allclose(shaped, run(), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_whole_components_with_other_sizes_and_a_cell_that_diverges():
     errors = [vce.PowerGain(1, 0.6), vce.Weights(lambda t, s: 1 / t)]
     objectives = {
@@ -99,6 +101,7 @@ def test_a_function_builds_the_cells_and_one_structure_compiles_once(compilation
     assert_as_alone(results.sel(alpha=0.8, delta=0.25, steps=70), on_the_line(0.8, 0.25), 48)
 
 
+@pytest.mark.slow
 def test_a_users_number_is_an_axis_with_a_control_variate():
     def objective(shift, theta):
         return theta @ theta / 2 + jnp.logaddexp(theta - shift, 0).sum()

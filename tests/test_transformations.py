@@ -70,6 +70,7 @@ def test_gradients_match_finite_differences(x64, build, point):
     assert gradient == pytest.approx(expected, rel=1e-4, abs=1e-8)
 
 
+@pytest.mark.slow
 def test_a_gradient_with_x64_off_is_a_problem_of_slopes():
     def loss(problem):
         return vce.simulate(problem, KEY, 300, 64).mse_average
@@ -102,6 +103,7 @@ def test_memory_is_flat_in_the_horizon():
     assert long < 1.1 * short
 
 
+@pytest.mark.slow
 def test_a_gradients_memory_grows_like_the_square_root_of_the_horizon():
     short, long = (scratch_bytes(jax.grad, steps) for steps in (10**6, 10**8))
     assert long < 10 * short

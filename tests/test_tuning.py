@@ -34,6 +34,7 @@ def test_the_best_c_for_the_last_iterate():
 
 
 @pytest.mark.parametrize("target", ["mse_average", "mse_last", "mse_bound", "recursive_bound"])
+@pytest.mark.slow
 def test_it_is_within_a_hundredth_of_a_dense_grid(target):
     def value(D, alpha):
         problem = harmonic(D=D, alpha=alpha)
@@ -78,6 +79,7 @@ def test_a_start_that_beats_every_admissible_point_is_kept():
     assert (result.status, result.after, result.problem) == ("unchanged", result.before, start)
 
 
+@pytest.mark.slow
 def test_a_simulated_target_uses_common_random_numbers():
     def problem(c):
         return unit_problem(objective=vce.LogCosh(1.0), error=vce.HarmonicGain(c), theta1=2)

@@ -35,7 +35,7 @@ def key_words(key: Any) -> Array:
 
 def count_blocks(start: Array, stop: Array) -> Array:
     """How many blocks the steps from time `start` to time `stop` draw on."""
-    return (stop > start) * ((stop - 1) // BLOCK - start // BLOCK + 1)
+    return jnp.where(stop > start, (stop - 1) // BLOCK - start // BLOCK + 1, 0)
 
 
 class BlockStream(NamedTuple):
