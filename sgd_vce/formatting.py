@@ -36,5 +36,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(entry) for entry in value]
     if isinstance(value, float | np.generic | np.ndarray):
-        return np.where(np.isfinite(value), value, np.array(None)).tolist()
+        return np.where(np.isfinite(np.asarray(value)), value, np.array(None)).tolist()
     return value

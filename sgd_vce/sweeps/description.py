@@ -86,7 +86,7 @@ def _agree(old: Any, new: Any) -> bool:
         return False
     was, now = np.array(old, float), np.array(new, float)
     scale = np.nan_to_num(abs(was)).max(axis=-1, keepdims=True)
-    return np.isclose(was, now, rtol=0, atol=_TOLERANCE * scale, equal_nan=True).all()
+    return bool(np.isclose(was, now, rtol=0, atol=_TOLERANCE * scale, equal_nan=True).all())
 
 
 def _of_problem(problem: Problem, spec: Spec) -> dict[str, Any]:
