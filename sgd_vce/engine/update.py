@@ -43,8 +43,10 @@ def following(dynamics: Dynamics, minimizer: Array, now: Iterate, t: Array, draw
     """θ_{t+1} = θ_t − η_t [∇F(θ_t) + ξ_{t+1} + b_t], and then b_{t+1} from ε_{t+1}."""
     problem, deviation = dynamics.problem, now.deviation
     theta = minimizer + deviation.value
-    xi, eps = problem.noise.innovation(dynamics.prepared_noise, draw.noise, t + 1, theta)
     gradient = problem.objective.grad_near(minimizer, deviation.value)
+    xi, eps = problem.noise.innovation_given(
+        dynamics.prepared_noise, draw.noise, t + 1, theta, gradient + now.b, now.error_state
+    )
     deviation = deviation.add(-problem.step_size(t) * (gradient + xi + now.b))
     theta = minimizer + deviation.value
     return _take_in(dynamics, now._replace(deviation=deviation), t + 1, theta, xi, eps, draw)

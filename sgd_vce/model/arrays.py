@@ -116,3 +116,6 @@ class Sum(NamedTuple):
         term = term + self.lost
         value = self.value + term
         return Sum(value, term - (value - self.value))
+
+    def distance_to(self, x: Array) -> Array:
+        return (x - self.value) - self.lost

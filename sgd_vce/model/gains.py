@@ -127,6 +127,19 @@ class CustomGain(GainProcess):
         )
 
 
+def check_gain(error: object) -> None:
+    if not isinstance(error, GainProcess):
+        raise ValueError(f"error is {inputs.brief(error)}; give a gain, such as RunningMean()")
+
+
+def check_tracking_gain(error: GainProcess) -> None:
+    """ν_t estimates ν* only as a plain weighted mean."""
+    check_gain(error)
+    scaled = type(error).scale_at is not GainProcess.scale_at
+    if error.remainder or (error.scale if isinstance(error, CustomGain) else scaled):
+        raise ValueError("error has a scale or a remainder; give a plain gain to track a nuisance")
+
+
 def _evaluate(name: str, schedule: Callable, t: Array) -> Array:
     value = inputs.returned(name, schedule(t), t.dtype)
     inputs.check_output(name, value, ())

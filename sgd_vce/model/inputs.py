@@ -159,6 +159,16 @@ def check_output(name: str, output: Any, *shapes: tuple[int, ...]) -> None:
         raise ValueError(f"{name} returns shape {output.shape}; make it return shape {expected}")
 
 
+def failure(call: Callable) -> Exception | None:
+    """What a user's code raises when it is traced, if anything."""
+    try:
+        with np.errstate(all="ignore"):
+            jax.eval_shape(call)
+    except Exception as error:
+        return error
+    return None
+
+
 def check_memory(needed: int, cause: str, remedy: str) -> None:
     """Refuse work that would not fit on the host, or on the device if it is traced."""
     available = psutil.virtual_memory().available

@@ -91,6 +91,12 @@ class Noise(Component):
     ) -> tuple[Array, Array]:
         """(ξ_t, ε_t) on one path, whose latest iterate is `theta`."""
 
+    def innovation_given(
+        self, prepared: PyTree, draw: PyTree, t: Array, theta: Array, drift: Array, error: PyTree
+    ) -> tuple[Array, Array]:
+        """The same for t > 1, for noise that also depends on ∇F + b and on the error's state."""
+        return self.innovation(prepared, draw, t, theta)
+
 
 class IndependentNoise(Noise):
     """I.i.d. innovations: the Cholesky factor of their covariance times unit variates."""

@@ -180,21 +180,12 @@ class Objective(AbstractObjective):
 
     def check_fits(self, p: int, stated: bool) -> None:
         """JAX would clamp an index and broadcast a constant, and so hide a θ that is too short."""
-        error = _failure(lambda: self.fn(np.ones(p)))
+        error = inputs.failure(lambda: self.fn(np.ones(p)))
         if isinstance(error and (error.__cause__ or error), IndexError):
             raise ValueError(f"objective.fn reads past θ's {p} entries; lengthen theta1") from error
-        if not stated and _failure(lambda: self.fn(jnp.ones(_ODD_SIZE))):
+        if not stated and inputs.failure(lambda: self.fn(jnp.ones(_ODD_SIZE))):
             jax.eval_shape(lambda: self(jnp.ones(p)))  # A fault at every size speaks for itself.
             raise ValueError("objective.fn has a fixed size; give theta1 as a vector of that size")
-
-
-def _failure(call: Callable) -> Exception | None:
-    try:
-        with np.errstate(all="ignore"):
-            jax.eval_shape(call)
-    except Exception as error:
-        return error
-    return None
 
 
 def _extreme_eigenvalues(matrix: Array) -> tuple[Array, Array]:

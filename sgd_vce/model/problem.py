@@ -25,6 +25,11 @@ class StepSize(Component):
         return self.D * t**-self.alpha
 
 
+def check_step_size(step_size: object) -> None:
+    if not isinstance(step_size, StepSize):
+        raise ValueError(f"step_size is {inputs.brief(step_size)}; give a StepSize(D, alpha)")
+
+
 def _start(theta1: Any) -> Array | RandomStart:
     if isinstance(theta1, RandomStart):
         return theta1

@@ -1,0 +1,74 @@
+"""How often `fit`'s 95% intervals cover: with its defaults, and for each method across gains."""
+
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import sgd_vce as vce
+from sgd_vce.inference.fit import METHODS
+
+from .populations import POPULATIONS, Population
+from .timing import print_header, print_row
+
+ROWS = 20_000
+GAINS = {
+    "default": None,
+    "running mean": vce.RunningMean(),
+    "4/t": vce.HarmonicGain(4),
+    "t^−0.8": vce.PowerGain(1, 0.8),
+}
+
+
+class Coverage(NamedTuple):
+    """For each coefficient. A refused fit counts as a miss."""
+
+    share: np.ndarray
+    width: np.ndarray  # over the offline interval's
+    refused: int
+
+
+def measure(
+    population: Population, replications: int, methods: tuple = ("exact",), **options: Any
+) -> dict[str, Coverage]:
+    rng, intervals = np.random.default_rng(0), []
+    for _ in range(replications):
+        try:
+            result = vce.fit(population.model, population.draw(rng, ROWS), **options)
+        except vce.FitError:
+            continue
+        intervals.append([result.conf_int(0.95, method) for method in methods])
+    lower, upper = np.moveaxis(intervals, -1, 0)
+    shares = ((lower <= population.theta) & (population.theta <= upper)).sum(axis=0) / replications
+    offline = 2 * NormalDist().inv_cdf(0.975) * population.offline / np.sqrt(ROWS)
+    widths, refused = (upper - lower).mean(axis=0) / offline, replications - len(intervals)
+    return {method: Coverage(shares[i], widths[i], refused) for i, method in enumerate(methods)}
+
+
+def standard_error(share: float, replications: int) -> float:
+    return np.sqrt(share * (1 - share) / replications)
+
+
+def report(replications: int) -> None:
+    slack, missed = 3 * standard_error(0.95, replications), []
+    print_header("population", "coverage, %", "width over offline", "refused")
+    for name, make in POPULATIONS.items():
+        share, width, refused = measure(make(), replications)["exact"]
+        spans = (
+            f"{100 * share.min():.1f}–{100 * share.max():.1f}",
+            f"{width.min():.2f}–{width.max():.2f}",
+        )
+        print_row([name, *spans, refused])
+        too_wide = name.startswith(("randhie", "fair")) and width.max() > 1.2
+        if too_wide or share.min() < 0.94 - slack or share.max() > 0.96 + slack:
+            missed.append(name)
+
+    print_header("\npopulation", "gain", *METHODS, "exact width")
+    for name in "control variate", "randhie, logistic":
+        for gain, error in GAINS.items():
+            found = measure(POPULATIONS[name](), replications, METHODS, error=error)
+            worst = (each.share[abs(each.share - 0.95).argmax()] for each in found.values())
+            cells = (f"{100 * x:.1f} ± {100 * standard_error(x, replications):.1f}" for x in worst)
+            print_row([name, gain, *cells, f"{found['exact'].width.max():.2f}"])
+    if missed:
+        raise SystemExit(f"coverage or width is off its target for: {'; '.join(missed)}")

@@ -1,0 +1,101 @@
+"""The θ at which a sample's mean gradient vanishes, and coordinates that whiten its Hessian."""
+
+import numpy as np
+
+from .sample import Point, Sample
+from .source import FitError, Source
+
+_MOST_STEPS, _MOST_HALVINGS = 60, 60
+_SINGULAR = 1e-13  # an eigenvalue of the Hessian, scaled to a unit diagonal
+_SOLVED = 1e-8  # the mean gradient, relative to one row's
+
+
+def solve(sample: Sample, source: Source) -> Point:
+    """From θ_1, or else from 0: a start in the wrong units can leave no curvature to follow."""
+    try:
+        return _solve_from(source.theta1, sample, source.names)
+    except FitError as from_theta1:
+        if not source.theta1.any():
+            raise
+        try:
+            return _solve_from(0 * source.theta1, sample, source.names)
+        except FitError:
+            raise from_theta1 from None
+
+
+def resolution(point: Point) -> np.ndarray:
+    """A distance in each whitened coordinate that is well above θ's rounding."""
+    return 1e-11 * abs(np.linalg.inv(point.basis)) @ abs(point.theta) + 1e-150
+
+
+def check_symmetric(H: np.ndarray, skew_squares: np.ndarray, n: int) -> None:
+    """A row's Jacobian may be asymmetric, but not their mean."""
+    allowed = 7 * np.sqrt(skew_squares / n) + 0.01 * np.sqrt(
+        abs(np.outer(H.diagonal(), H.diagonal()))
+    )
+    if (abs(H - H.T) > allowed).any():
+        raise ValueError(
+            "the mean of gradient is not the gradient of any loss, as its Jacobian in θ is not "
+            "symmetric; such mean fields are out of scope"
+        )
+
+
+def _solve_from(theta: np.ndarray, sample: Sample, names: list[str]) -> Point:
+    p = len(theta)
+    point, was_regular = Point(theta, sample.nu, np.zeros((p, p))), False
+    for _ in range(_MOST_STEPS):
+        raw = point._replace(basis=np.eye(p))
+        H = sample.jacobians(raw)[0]
+        if not np.isfinite(H).all() or not np.isfinite(sample.noise(raw).mean).all():
+            raise FitError(
+                f"the gradient, its slope or the statistic is not finite at θ = {point.theta}; "
+                "check the model's logarithms, roots and divisions, or change theta1"
+            )
+        # Where the loss falls for ever, the gradient vanishes too, but H keeps shrinking.
+        steady = np.allclose(point.basis.T @ (H + H.T) @ point.basis / 2, np.eye(p), atol=0.05)
+        basis, curvatures, flat = _whitening(H)
+        point, was_regular = point._replace(basis=basis), was_regular or not flat.any()
+        noise = sample.noise(point)
+        gradient, spread = noise.mean[:p], np.sqrt(noise.covariance.diagonal()[:p])
+        rounding = 1e-14 * abs(basis.T) @ abs(H) @ abs(point.theta)
+        solved = (abs(gradient) <= _SOLVED * spread + rounding).all()
+        if solved and (steady or curvatures[0] <= _SINGULAR):
+            break
+        point = point._replace(theta=_descend(sample, point, gradient))
+
+    check_symmetric(H, sample.hessian_squares(raw)[1], sample.n)
+    if solved and steady:
+        return point
+    if flat.any() and not was_regular:
+        involved = [name for name, weight in zip(names, flat, strict=True) if weight > 1e-6]
+        raise FitError(
+            f"the Hessian is singular in {', '.join(involved)}: columns are collinear or all "
+            "zero, or the loss has no curvature; drop a column, or centre one that barely varies"
+        )
+    cause = (
+        "it curves downwards there; check the gradient's sign, or change theta1"
+        if curvatures[0] < -1e-6
+        else "the labels may be all alike, or be separated by a column"
+    )
+    raise FitError(
+        f"Newton's method finds no minimum of the loss, up to θ = {point.theta}: {cause}"
+    )
+
+
+def _whitening(H: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """L with Lᵀ|H|L = I, zero where H is flat; the curvatures; and each entry's flat share."""
+    scale = np.sqrt(np.where(H.diagonal() == 0, 1, abs(H.diagonal())))
+    curvatures, axes = np.linalg.eigh((H + H.T) / 2 / scale / scale[:, None])
+    flat = abs(curvatures) <= _SINGULAR
+    lengths = np.sqrt(np.where(flat, np.inf, abs(curvatures)))
+    return axes / lengths / scale[:, None], curvatures, (axes[:, flat] ** 2).sum(axis=1)
+
+
+def _descend(sample: Sample, point: Point, gradient: np.ndarray) -> np.ndarray:
+    """There may be no loss to evaluate, but a convex one falls if these two slopes sum below 0."""
+    step = -gradient
+    for _ in range(_MOST_HALVINGS):
+        if sample.gradients(point, np.array([step / 2, step])).sum(axis=0) @ step <= 0:
+            return point.theta + point.basis @ step
+        step = step / 2
+    return point.theta

@@ -1,0 +1,172 @@
+"""The engine's iteration as optax transformations, over pytrees of parameters."""
+
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ..model import inputs
+from ..model.arrays import Array, PyTree, Sum, cast
+from ..model.gains import GainProcess, check_gain
+from ..model.problem import StepSize, check_step_size
+
+Kind = TypeVar("Kind")
+
+
+class StepState(NamedTuple):
+    t: Array
+
+
+class RoundingState(NamedTuple):
+    lost: PyTree
+
+
+class AverageState(NamedTuple):
+    t: Array
+    mean: PyTree  # of `Sum`s
+
+
+class NuisanceState(NamedTuple):
+    t: Array
+    tracked: PyTree  # of `Sum`s
+    nuisance: PyTree
+
+
+def scale_by_step_size(step_size: StepSize) -> optax.GradientTransformation:
+    """Multiply update t by −D · t^−α, counting from t = 1."""
+    check_step_size(step_size)
+
+    def update(updates: PyTree, state: StepState, params: PyTree = None) -> tuple:
+        def scaled(gradient: Array) -> Array:
+            dtype = _widened(gradient).dtype
+            eta = cast(step_size, dtype)(state.t.astype(dtype))
+            return (-eta * gradient.astype(dtype)).astype(gradient.dtype)
+
+        return jax.tree.map(scaled, jax.tree.map(jnp.asarray, updates)), StepState(_next(state.t))
+
+    return optax.GradientTransformation(lambda params: StepState(_first_time()), update)
+
+
+def carry_rounding() -> optax.GradientTransformation:
+    """Add to the next update what `optax.apply_updates` will round off this one.
+
+    Without it a float32 parameter stops moving once its steps fall below half of its last digit.
+    """
+
+    def init(params: PyTree) -> RoundingState:
+        return RoundingState(jax.tree.map(lambda x: jnp.zeros_like(_widened(x)), params))
+
+    def update(updates: PyTree, state: RoundingState, params: PyTree = None) -> tuple:
+        def representable(x: Array, wanted: Array) -> Array:
+            info, x = jnp.finfo(jnp.result_type(x)), _widened(x)
+            return jax.lax.reduce_precision(x + wanted, info.nexp, info.nmant) - x
+
+        wanted = jax.tree.map(lambda u, lost: u.astype(lost.dtype) + lost, updates, state.lost)
+        taken = jax.tree.map(representable, _required(params, "carry_rounding"), wanted)
+        taken = jax.tree.map(lambda new, old: new.astype(old.dtype), taken, updates)
+        lost = jax.tree.map(lambda want, took: want - took.astype(want.dtype), wanted, taken)
+        return taken, RoundingState(lost)
+
+    return optax.GradientTransformation(init, update)
+
+
+def polyak_average(burn_in: int = 0) -> optax.GradientTransformation:
+    """Average θ_t over t > burn_in, where θ_1 is given to `init`. Put it last in a chain."""
+    burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
+
+    def init(params: PyTree) -> AverageState:
+        return AverageState(_first_time(), jax.tree.map(lambda x: Sum.of(_widened(x)), params))
+
+    def update(updates: PyTree, state: AverageState, params: PyTree = None) -> tuple:
+        t, skipped = _next(state.t), jnp.uint32(burn_in)
+        count = jnp.maximum(t, skipped + 1) - skipped
+
+        def averaged(x: Array, mean: Sum) -> Sum:
+            x = _widened(x)
+            moved = mean.add(mean.distance_to(x) / count.astype(x.dtype))
+            return jax.tree.map(lambda a, b: jnp.where(count == 1, a, b), Sum.of(x), moved)
+
+        following = optax.apply_updates(_required(params, "polyak_average"), updates)
+        return updates, AverageState(t, jax.tree.map(averaged, following, state.mean))
+
+    return optax.GradientTransformation(init, update)
+
+
+def track_nuisance(error: GainProcess, first: PyTree) -> optax.GradientTransformationExtraArgs:
+    """Track the `statistic=` of each update with a gain. `first` is the first row's statistic.
+
+    The updates pass through. The gain's loading and remainder are left to your gradient.
+    """
+    check_gain(error)
+
+    def take_in(t: Array, statistic: PyTree, tracked: PyTree) -> NuisanceState:
+        def step(x: Array, z: Sum) -> tuple[Sum, Array]:
+            dtype = z.value.dtype
+            if jnp.shape(x) != z.value.shape:
+                raise ValueError(
+                    f"statistic has shape {jnp.shape(x)}, but first has {z.value.shape}; "
+                    "make them agree"
+                )
+            return cast(error, dtype).step(z, t.astype(dtype), jnp.asarray(x, dtype), None, None)
+
+        pairs = jax.tree.map(step, statistic, tracked)
+        tracked, nuisance = jax.tree.transpose(
+            jax.tree.structure(statistic), jax.tree.structure((Sum(0, 0), 0)), pairs
+        )
+        return NuisanceState(t, tracked, nuisance)
+
+    def init(params: PyTree) -> NuisanceState:
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(_widened(x)), first)
+        before = jax.tree.map(lambda x: cast(error, x.dtype).init(x, None, None), zeros)
+        return take_in(_first_time(), first, before)
+
+    def update(updates: PyTree, state: NuisanceState, params: PyTree = None, **extra: Any) -> tuple:
+        if "statistic" not in extra:
+            raise ValueError("track_nuisance needs the row's statistic; pass update statistic=")
+        return updates, take_in(_next(state.t), extra["statistic"], state.tracked)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def averaged_sgd(step_size: StepSize, burn_in: int = 0) -> optax.GradientTransformationExtraArgs:
+    """`scale_by_step_size`, `carry_rounding` and `polyak_average`, chained."""
+    return optax.chain(scale_by_step_size(step_size), carry_rounding(), polyak_average(burn_in))
+
+
+def averaged_params(state: PyTree) -> PyTree:
+    """θ̄_t, from an optimiser's state. Within the burn-in it is θ_t."""
+    mean = _only(AverageState, state, "polyak_average").mean
+    return jax.tree.map(lambda x: x.value, mean, is_leaf=lambda x: isinstance(x, Sum))
+
+
+def tracked_nuisance(state: PyTree) -> PyTree:
+    """ν_t, from an optimiser's state: the value for the next gradient."""
+    return _only(NuisanceState, state, "track_nuisance").nuisance
+
+
+def _only(kind: type[Kind], state: PyTree, maker: str) -> Kind:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    found = [node for node in nodes if isinstance(node, kind)]
+    if len(found) != 1:
+        raise ValueError(f"state holds {len(found)} of {maker}; give a state that holds one")
+    return found[0]
+
+
+def _required(params: PyTree, user: str) -> PyTree:
+    if params is None:
+        raise ValueError(f"{user} needs the parameters; call update(updates, state, params)")
+    return params
+
+
+def _widened(x: Array) -> Array:
+    """At least float32, and not weakly typed, so that a state keeps its type through a scan."""
+    return jnp.asarray(x, jnp.float64 if jnp.result_type(x) == jnp.float64 else jnp.float32)
+
+
+def _first_time() -> Array:
+    """An integer, as float32 stops counting at 2²⁴."""
+    return jnp.ones((), jnp.uint32)
+
+
+_next = optax.safe_increment
