@@ -29,6 +29,9 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks scaling
 	$(BIN)/python -m benchmarks theory
 	$(BIN)/python -m benchmarks sweeps
+	$(BIN)/python -m benchmarks fit
+	$(BIN)/python -m benchmarks coverage
+	$(BIN)/python -m benchmarks methods
 
 # A GPU machine may have no network, so this one first tries $(PYTHON) as it is.
 gpu-check:

@@ -9,17 +9,23 @@ from sgd_vce.engine.backend import cores
 from .workloads import WORKLOADS
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("benchmark", choices=["speed", "scaling", "theory", "sweeps", "launches"])
+parser.add_argument(
+    "benchmark",
+    choices=["speed", "scaling", "theory", "sweeps", "launches", "fit", "coverage", "methods"],
+)
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
 parser.add_argument("--rounds", type=int, default=5, help="timed calls; the best one counts")
+parser.add_argument("--replications", type=int, default=2000, help="of a coverage study")
 arguments = parser.parse_args()
 
 device = jax.devices()[0].device_kind
 print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device} × {cores()}")
 chosen = {name: WORKLOADS[name] for name in arguments.workloads}
 report = import_module(f"benchmarks.{arguments.benchmark}").report
-if arguments.benchmark in ("theory", "sweeps"):
+if arguments.benchmark in ("theory", "sweeps", "fit"):
     report(arguments.rounds)
+elif arguments.benchmark in ("coverage", "methods"):
+    report(arguments.replications)
 elif arguments.benchmark == "launches":
     report(chosen)
 else:

@@ -1,4 +1,4 @@
-"""How often `fit`'s 95% intervals cover: with its defaults, and for each method across gains."""
+"""How often `fit`'s 95% intervals cover with its defaults."""
 
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -6,18 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import sgd_vce as vce
-from sgd_vce.inference.fit import METHODS
 
 from .populations import POPULATIONS, Population
 from .timing import print_header, print_row
 
 ROWS = 20_000
-GAINS = {
-    "default": None,
-    "running mean": vce.RunningMean(),
-    "4/t": vce.HarmonicGain(4),
-    "t^−0.8": vce.PowerGain(1, 0.8),
-}
 
 
 class Coverage(NamedTuple):
@@ -62,13 +55,5 @@ def report(replications: int) -> None:
         too_wide = name.startswith(("randhie", "fair")) and width.max() > 1.2
         if too_wide or share.min() < 0.94 - slack or share.max() > 0.96 + slack:
             missed.append(name)
-
-    print_header("\npopulation", "gain", *METHODS, "exact width")
-    for name in "control variate", "randhie, logistic":
-        for gain, error in GAINS.items():
-            found = measure(POPULATIONS[name](), replications, METHODS, error=error)
-            worst = (each.share[abs(each.share - 0.95).argmax()] for each in found.values())
-            cells = (f"{100 * x:.1f} ± {100 * standard_error(x, replications):.1f}" for x in worst)
-            print_row([name, gain, *cells, f"{found['exact'].width.max():.2f}"])
     if missed:
         raise SystemExit(f"coverage or width is off its target for: {'; '.join(missed)}")

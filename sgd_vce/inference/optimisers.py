@@ -29,7 +29,7 @@ class AverageState(NamedTuple):
 
 class NuisanceState(NamedTuple):
     t: Array
-    tracked: PyTree  # of `Sum`s
+    tracked: list[Sum]
     nuisance: PyTree
 
 
@@ -99,8 +99,9 @@ def track_nuisance(error: GainProcess, first: PyTree) -> optax.GradientTransform
     The updates pass through. The gain's loading and remainder are left to your gradient.
     """
     check_gain(error)
+    leaves, structure = jax.tree.flatten(first)
 
-    def take_in(t: Array, statistic: PyTree, tracked: PyTree) -> NuisanceState:
+    def take_in(t: Array, statistic: PyTree, tracked: list[Sum]) -> NuisanceState:
         def step(x: Array, z: Sum) -> tuple[Sum, Array]:
             dtype = z.value.dtype
             if jnp.shape(x) != z.value.shape:
@@ -110,15 +111,15 @@ def track_nuisance(error: GainProcess, first: PyTree) -> optax.GradientTransform
                 )
             return cast(error, dtype).step(z, t.astype(dtype), jnp.asarray(x, dtype), None, None)
 
-        pairs = jax.tree.map(step, statistic, tracked)
-        tracked, nuisance = jax.tree.transpose(
-            jax.tree.structure(statistic), jax.tree.structure((Sum(0, 0), 0)), pairs
+        given = structure.flatten_up_to(statistic)
+        stepped = [step(x, z) for x, z in zip(given, tracked, strict=True)]
+        return NuisanceState(
+            t, [z for z, _ in stepped], structure.unflatten(nu for _, nu in stepped)
         )
-        return NuisanceState(t, tracked, nuisance)
 
     def init(params: PyTree) -> NuisanceState:
-        zeros = jax.tree.map(lambda x: jnp.zeros_like(_widened(x)), first)
-        before = jax.tree.map(lambda x: cast(error, x.dtype).init(x, None, None), zeros)
+        zeros = (jnp.zeros_like(_widened(x)) for x in leaves)
+        before = [cast(error, x.dtype).init(x, None, None) for x in zeros]
         return take_in(_first_time(), first, before)
 
     def update(updates: PyTree, state: NuisanceState, params: PyTree = None, **extra: Any) -> tuple:

@@ -42,11 +42,11 @@ class Order(NamedTuple):
         variances = squares / n - means**2 + 1e-9 * squares / n + 1e-300
         drifts = abs(self.batches.wander()).max(axis=0).reshape(2, -1) / np.sqrt(variances)
         echo = abs(lagged - n * means[0] ** 2) / np.sqrt(lagged_squares + n * variances[0] ** 2)
-        for failed, symptom in (
-            (drifts[0] > BRIDGE_LIMIT, "the mean of {} drifts along the rows, as in a sorted file"),
-            (drifts[1] > BRIDGE_LIMIT, "the spread of {} drifts along the rows"),
-            (echo > Z_LIMIT, "{} is correlated from one row to the next"),
+        for excess, symptom in (
+            (drifts[0] / BRIDGE_LIMIT, "the mean of {} drifts along the rows, as in a sorted file"),
+            (drifts[1] / BRIDGE_LIMIT, "the spread of {} drifts along the rows"),
+            (echo / Z_LIMIT, "{} is correlated from one row to the next"),
         ):
-            if failed.any():
-                cause = symptom.format(layout.labels()[failed.argmax()])
+            if excess.max() > 1:
+                cause = symptom.format(layout.labels()[excess.argmax()])
                 raise FitError(f"the run has not settled: {cause}; {REMEDY}")

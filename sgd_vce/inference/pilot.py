@@ -92,8 +92,8 @@ def _examined(sample: Sample, source: Source) -> Pilot:
         reach = abs(point.basis @ axes[:, -1]) / np.linalg.norm(point.basis, axis=1)
         raise FitError(
             f"too few rows: about {sample.n / kurtoses[-1]:.0f} carry the information on "
-            f"{source.names[reach.argmax()]}, and {_ROWS_A_DIRECTION} are needed; pool rare "
-            "categories, tame outliers, or use fewer coefficients"
+            f"{source.names[reach.argmax()]}, and {_ROWS_A_DIRECTION} are needed; look for a rare "
+            "category, outliers, or labels that are separated by a column"
         )
     loading = np.block([[np.eye(p), 0 * M], [0 * H, M]])
     noise = loading @ covariance @ loading.T

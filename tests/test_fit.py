@@ -1,0 +1,255 @@
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import sgd_vce as vce
+from benchmarks import coverage
+from benchmarks.populations import POPULATIONS, centring, control_variate, real
+from sgd_vce.inference.descent import Schedule
+from sgd_vce.inference.fit import on_cpu_in_float64
+from sgd_vce.inference.shuffle import shuffled
+from sgd_vce.inference.variance import covariances
+
+from .support import Z_LIMIT, assert_close, assert_within_error, blocks, random_covariance
+
+LEAST_SQUARES = vce.PlugInModel(loss=lambda theta, _, row: (row[0] @ theta - row[1]) ** 2 / 2)
+CENTRED = vce.CentredRegression()
+
+
+def regression(n=5000, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, 2)) @ [[1, 0.5], [0, 2]] + 1
+    return X, X @ [1, -2] + rng.normal(size=n)
+
+
+def chunked(data, size):
+    return (tuple(part[i : i + size] for part in data) for i in range(0, len(data[0]), size))
+
+
+def outcome(result):
+    methods = "exact", "sandwich", "random_scaling", "batch_means"
+    return result.covariance, [result.conf_int(method=method) for method in methods]
+
+
+def test_the_average_and_the_baselines_are_those_of_a_plain_loop():
+    (X, y), T, burn_in = regression(3000), 3000, 1500
+    gain, step = vce.HarmonicGain(3), vce.StepSize(0.4, 0.7)
+    result = vce.fit(CENTRED, (X, y), step_size=step, error=gain, burn_in=burn_in, shuffle=False)
+
+    nu = X[:256].mean(axis=0)
+    design = np.c_[np.ones(256), X[:256] - nu]
+    theta, inverse = np.linalg.lstsq(design, y[:256])[0], np.linalg.inv(design.T @ design / 256)
+    path = []
+    for t in range(257, T + 1):
+        x = np.r_[1, X[t - 1] - nu]
+        theta = theta - 0.4 * (t - 1) ** -0.7 * inverse @ x * (x @ theta - y[t - 1])
+        nu = nu + 3 / t * (X[t - 1] - nu)
+        path += [theta] * (t > burn_in)
+    mean, n = np.mean(path, axis=0), len(path)
+    assert_close(result.average, mean, 1e-10)
+    radius = 6.747 * np.sqrt((np.cumsum(path - mean, axis=0) ** 2).sum(axis=0) / n**3)
+    assert_close(np.diff(result.conf_int(method="random_scaling"))[:, 0], 2 * radius, 1e-4)
+    means = np.reshape(path[: n // 32 * 32], (-1, 32, 3)).mean(axis=1)
+    radius = stats.t.ppf(0.975, len(means) - 1) * stats.sem(means)
+    assert_close(np.diff(result.conf_int(method="batch_means"))[:, 0], 2 * radius, 0.01)
+
+
+def random_system(seed):
+    rng = np.random.default_rng(seed)
+    return random_covariance(rng, 2) + 0.3 * np.eye(2), random_covariance(rng, 4)
+
+
+@pytest.mark.parametrize("gain", [vce.RunningMean(), vce.PowerGain(0.8, 0.6)])
+def test_the_variance_is_that_of_the_dense_linear_map(gain):
+    (H, noise), pilot, burn_in, T = random_system(0), 5, 9, 40
+    xi, eps = np.eye(4 * T).reshape(T, 2, 2, -1).swapaxes(0, 1)
+    y = eps[:pilot].mean(axis=0)
+    e, total = -np.linalg.solve(H, xi[:pilot].mean(axis=0) + y), 0
+    a, rho = gain.power_law()
+    for t in range(pilot + 1, T + 1):
+        e = e - 0.5 * (t - 1) ** -0.6 * (H @ e + xi[t - 1] + y)
+        y = y + a * t**-rho * (eps[t - 1] - y)
+        total += e * (t > burn_in) / (T - burn_in)
+    with on_cpu_in_float64():
+        found = covariances(H, noise, Schedule(vce.StepSize(0.5, 0.6), gain, burn_in), pilot, T)
+    known = noise * np.outer([1, 1, 0, 0], [1, 1, 0, 0])
+    assert_close(
+        found, tuple(total @ np.kron(np.eye(T), x) @ total.T for x in (noise, known)), 1e-12
+    )
+
+
+def test_the_variance_is_that_of_exact_moments_once_the_pilot_is_forgotten(x64):
+    (H, noise), schedule = (
+        random_system(1),
+        Schedule(vce.StepSize(1, 0.6), vce.PowerGain(1, 0.6), 3000),
+    )
+    noises = vce.GaussianNoise(*blocks(noise, 2))
+    problem = vce.Problem(vce.Quadratic(H), noises, schedule.error, schedule.step_size, 0)
+    exact = vce.exact_moments(problem, 10_000, 3000).scaled_cov / 7000
+    assert_close(covariances(H, noise, schedule, 10, 10_000)[0], exact, 1e-9)
+
+
+def test_with_no_nuisance_it_is_averaged_sgd_with_the_usual_variance():
+    X, y = regression(50_000)
+    result = vce.fit(LEAST_SQUARES, (X, y), [0, 0])
+    assert result.nuisance is None
+    assert_close(result.estimate, result.average, 1e-12)
+    assert_close(result.covariance, np.linalg.inv(X.T @ X), 0.05)
+    assert_close(np.diff(result.conf_int()), np.diff(result.conf_int(method="sandwich")), 0.02)
+    assert not result.nuisance_share.any()
+
+
+def test_a_running_mean_causes_two_thirds_of_the_variance():
+    data = control_variate().draw(np.random.default_rng(0), 200_000)
+    result = vce.fit(vce.ControlVariateMean(), data, error=vce.RunningMean())
+    assert result.nuisance_share == pytest.approx([2 / 3], abs=0.01)
+    assert_close(result.nuisance, [data[2].mean()], 1e-12)
+    lower, upper = result.conf_int(0.8)[0]
+    assert (upper - lower) / 2 == pytest.approx(1.2815516 * result.standard_error[0])
+
+
+def test_chunks_and_updates_equal_one_call():
+    data = regression()
+    whole = outcome(vce.fit(CENTRED, data, shuffle=False))
+    assert_close(outcome(vce.fit(CENTRED, chunked(data, 77))), whole, 1e-9)
+    assert_close(outcome(vce.fit(CENTRED, [(data[0][:0], data[1][:0]), data])), whole, 1e-9)
+    head, middle, tail = chunked(data, 1700)
+    first = vce.fit(CENTRED, head, shuffle=False)
+    for _ in range(2):
+        continued = first.update(middle).update(chunked(tail, 1)).update(iter([]))
+        assert_close(outcome(continued), whole, 1e-9)
+    assert (first.rows, continued.rows) == (1700, 5000)
+
+
+def test_a_second_call_compiles_nothing(compilations):
+    def call(n, seed, **options):
+        result = vce.fit(vce.AggregatedLinear(), regression(n, seed), **options)
+        return result.update(regression(100)).summary(), outcome(result)
+
+    call(3000, 0)
+    compilations.clear()
+    call(7001, 1, step_size=vce.StepSize(0.2, 0.6), error=vce.PowerGain(0.5, 0.7), burn_in=999)
+    assert compilations == []
+
+
+def test_memory_does_not_grow_with_the_rows():
+    def peak(data):
+        tracemalloc.start()
+        vce.fit(CENTRED, data).conf_int()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    vce.fit(CENTRED, regression()).conf_int()
+    assert peak(regression(400_000)) < 1.2 * peak(regression(50_000))
+    short, long = (peak(regression(5000, seed) for seed in range(n)) for n in (10, 80))
+    assert long < 1.2 * short
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e3, 0), (1, 1e3), (1e-8, 0), (1, 1e5)])
+def test_units_do_not_matter(scale, shift):
+    X, y = real("fair").draw(np.random.default_rng(0), 6000)
+    change = np.eye(4)
+    change[0, 3], change[3, 3] = shift, scale
+    plain, changed = (vce.fit(vce.AggregatedLogistic(), (x, y), 1) for x in (X, X @ change))
+    back = change @ changed.estimate, np.sqrt(np.diag(change @ changed.covariance @ change.T))
+    assert abs((back[0] - plain.estimate) / plain.standard_error).max() < 0.01
+    assert back[1] == pytest.approx(plain.standard_error, rel=0.01)
+
+
+def test_a_file_sorted_by_its_label_is_shuffled():
+    population = real("fair")
+    X, y = population.draw(np.random.default_rng(0), 20_000)
+    result = vce.fit(population.model, (X[y.argsort()], np.sort(y)))
+    assert_within_error(result.estimate, result.standard_error, population.theta)
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 1000, 2**14, 2**14 + 1])
+def test_the_shuffle_is_a_permutation(n):
+    order = shuffled(np.arange(n), n, 0)
+    assert sorted(order) == list(range(n))
+    assert list(shuffled(np.arange(n // 2, n), n, 0)) == list(order[n // 2 :])
+
+
+def test_the_shuffle_mixes_like_a_random_order():
+    n = 5000
+    orders = np.array([shuffled(np.arange(n), n, seed) for seed in range(400)])
+    for values in orders / n - 0.5, orders % 2 - 0.5:
+        values = values / values.std()
+        for z in values[:, : n // 2].sum(1) * 2, (values[:, 1:] * values[:, :-1]).sum(1):
+            assert_within_error(np.mean(z**2) / n, np.sqrt(2 / 400), 1)
+
+
+def test_tables_keep_their_names():
+    X, y = regression()
+    table = pd.DataFrame({"id": range(5000), "größe": X[:, 0], "age": X[:, 1], "y": y, "note": "a"})
+    features, plain = table[["größe", "age"]], vce.fit(LEAST_SQUARES, (X, y), [0, 0])
+    result = vce.fit(LEAST_SQUARES, (features, table.y), [0, 0])
+    assert (plain.names, result.names) == (["theta[0]", "theta[1]"], ["größe", "age"])
+    assert vce.fit(CENTRED, (features, table[["y"]])).names == ["intercept", "größe", "age"]
+    row = next(line for line in repr(result.summary(0.9)).splitlines() if line.startswith("age"))
+    assert float(row.split()[5]) == pytest.approx(result.conf_int(0.9)[1, 0], abs=1e-3)
+    assert list(result.to_frame().estimate) == list(plain.estimate)
+
+    by_name = vce.PlugInModel(
+        loss=lambda theta, _, row: (theta[0] * row["größe"] + theta[1] * row["age"] - row["y"]) ** 2
+    )
+    named = vce.fit(by_name, table, {"a": 0, "b": 0})
+    assert named.names == ["a", "b"]
+    assert_close(outcome(named), outcome(plain), 1e-9)
+
+
+def test_a_csv_file_streams(tmp_path):
+    X, y = regression()
+    text = "".join(f"{a:.17g},{b:.17g}\n" for a, b in zip(X[:, 1].round(), y, strict=True))
+    (tmp_path / "rows.csv").write_text("x,y\n" + text)
+    model = vce.PlugInModel(loss=lambda theta, _, row: (theta[0] * row["x"] - row["y"]) ** 2)
+    with pd.read_csv(tmp_path / "rows.csv", chunksize=700) as chunks:
+        streamed = vce.fit(model, chunks, 0)
+    whole = vce.fit(model, {"y": y, "x": jnp.asarray(X[:, 1].round())}, 0, shuffle=False)
+    assert_close(outcome(streamed), outcome(whole), 1e-9)
+
+
+def test_rows_with_no_noise_give_the_exact_answer():
+    X, _ = regression()
+    result = vce.fit(LEAST_SQUARES, (X, X @ [1, -2]), [0, 0])
+    assert_close(result.conf_int(), np.array([[1, 1], [-2, -2]]), 1e-12)
+
+
+def test_x64_and_strict_promotion_change_nothing():
+    plain = outcome(vce.fit(CENTRED, regression()))
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"):
+        assert_close(outcome(vce.fit(CENTRED, regression())), plain, 1e-12)
+
+
+@pytest.mark.slow
+def test_the_bias_of_a_bending_gradient_is_corrected():
+    population, rng = centring(10), np.random.default_rng(0)
+    fits = [
+        vce.fit(population.model, population.draw(rng, 10_000), error=vce.PowerGain(1, 0.6))
+        for _ in range(200)
+    ]
+    raw = np.array([(each.average[1] - 10) / each.standard_error[1] for each in fits])
+    corrected = np.array([(each.estimate[1] - 10) / each.standard_error[1] for each in fits])
+    assert raw.mean() < -1
+    assert_within_error(corrected.mean(), stats.sem(corrected), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["randhie, logistic", "fair, linear", "centring, slope 10"])
+def test_default_intervals_cover(name):
+    share, width, refused = coverage.measure(POPULATIONS[name](), 400)["exact"]
+    assert abs(share - 0.95).max() < Z_LIMIT * coverage.standard_error(0.95, 400)
+    assert (refused, width.max() < 1.2) == (0, True)
+
+
+@pytest.mark.slow
+def test_the_exact_interval_covers_where_the_sandwich_does_not():
+    found = coverage.measure(control_variate(), 200, ("exact", "sandwich"), error=vce.RunningMean())
+    for method, share in ("exact", 0.95), ("sandwich", 2 * stats.norm.cdf(1.96 / 3**0.5) - 1):
+        assert_within_error(found[method].share, coverage.standard_error(share, 200), share)
