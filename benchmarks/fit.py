@@ -19,7 +19,7 @@ _PEER |= {"learning_rate": "invscaling", "eta0": 0.3, "power_t": 0.55}
 def report(rounds: int) -> None:
     rng = np.random.default_rng(0)
     X = rng.normal(size=(ROWS, 5))
-    y, labels = X @ THETA + rng.normal(size=ROWS), 1.0 * (X @ THETA > rng.logistic(size=ROWS))
+    y, labels = X @ THETA + rng.normal(size=ROWS), 1.0 * (rng.logistic(size=ROWS) < X @ THETA)
     plain = vce.PlugInModel(lambda theta, _, row: row[0] * ((row[0] * theta).sum() - row[1]))
 
     def ours(model: vce.PlugInModel, y: np.ndarray) -> Callable:

@@ -80,9 +80,11 @@ def test_outside_results_are_reproduced(kind):
     assert len(cases) == 2
     for case in cases:
         lower, upper = np.asarray(run.accumulated[case["method"]].conf_int())[:, 0].T
-        for name, found in ("coverage", (lower < 0.2) & (upper > 0.2)), ("length", upper - lower):
+        radius, gap = (upper - lower) / 2, abs((upper + lower) / 2 - 0.2)
+        if case["method"] == "batch means":  # The outside lengths fit a normal quantile.
+            radius *= stats.norm.ppf(0.975) / stats.t.ppf(0.975, isqrt(n) - 1)
+        for name, found in ("coverage", gap < radius), ("length", 2 * radius):
             se = found.std() * np.sqrt(1 / paths + 1 / theirs)
-            print(kind, case["method"], name, found.mean(), case[name], se)
             assert abs(found.mean() - case[name]) < Z_LIMIT * se
 
 

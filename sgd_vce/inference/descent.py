@@ -92,7 +92,7 @@ def _advance(
 ) -> tuple[Carry, Array]:
     t = (before + 1 + jnp.arange(rows.length(block))).astype(float)
     real = jnp.arange(len(t)) < count
-    counted = real & (t > schedule.burn_in.astype(float))
+    counted = real & (t > jnp.asarray(schedule.burn_in, float))
     etas = jnp.where(real, jax.vmap(schedule.step_size.__call__)(t - 1), 0)
     gains = jnp.where(real, jax.vmap(schedule.error.gain_at)(t), 0)
     eps = jax.vmap(lambda row: model.phi(row, float) - point.nu)(block)
@@ -107,9 +107,9 @@ def _advance(
         theta, counts = given
         return jax.tree.map(lambda a, b: jnp.where(counts, a, b), scaling.add(theta), scaling), None
 
-    last, (u, z, gradients) = lax.scan(step, carry[:2], (block, eps, etas, gains))
-    thetas = jnp.vstack([u[1:], last[0]]) @ point.basis.T
+    (last_u, last_z), (u, z, gradients) = lax.scan(step, carry[:2], (block, eps, etas, gains))
+    thetas = jnp.vstack([u[1:], last_u]) @ point.basis.T
     scaling, _ = lax.scan(scale, carry.scaling, (thetas, counted))
     jacobians = summed_jacobians(model, point, u, z, block, counted)
     jacobians = jax.tree.map(jnp.add, carry.jacobians, jacobians)
-    return Carry(*last, scaling, jacobians), jnp.hstack([u, z, gradients, eps])
+    return Carry(last_u, last_z, scaling, jacobians), jnp.hstack([u, z, gradients, eps])

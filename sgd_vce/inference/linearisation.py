@@ -101,7 +101,7 @@ class Linearisation:
         check_tracking_gain(error)
         if self.model.statistic is None:
             return NoError()
-        changes = {"loading": self.M}
+        changes: dict[str, Any] = {"loading": self.M}
         if hasattr(error, "initial"):
             changes["initial"] = (0.0 if error.initial is None else error.initial) - self.nu
         return replace(error, **changes)

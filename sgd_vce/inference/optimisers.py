@@ -99,7 +99,7 @@ def track_nuisance(error: GainProcess, first: PyTree) -> optax.GradientTransform
     The updates pass through. The gain's loading and remainder are left to your gradient.
     """
     check_gain(error)
-    leaves, structure = jax.tree.flatten(first)
+    structure: Any = jax.tree.structure(first)
 
     def take_in(t: Array, statistic: PyTree, tracked: list[Sum]) -> NuisanceState:
         def step(x: Array, z: Sum) -> tuple[Sum, Array]:
@@ -118,7 +118,7 @@ def track_nuisance(error: GainProcess, first: PyTree) -> optax.GradientTransform
         )
 
     def init(params: PyTree) -> NuisanceState:
-        zeros = (jnp.zeros_like(_widened(x)) for x in leaves)
+        zeros = (jnp.zeros_like(_widened(x)) for x in jax.tree.leaves(first))
         before = [cast(error, x.dtype).init(x, None, None) for x in zeros]
         return take_in(_first_time(), first, before)
 

@@ -41,7 +41,8 @@ class Order(NamedTuple):
         # The floor is for a constant column, or the |d| of a fair coin: mere rounding.
         variances = squares / n - means**2 + 1e-9 * squares / n + 1e-300
         drifts = abs(self.batches.wander()).max(axis=0).reshape(2, -1) / np.sqrt(variances)
-        echo = abs(lagged - n * means[0] ** 2) / np.sqrt(lagged_squares + n * variances[0] ** 2)
+        scale = np.hypot(np.sqrt(lagged_squares), np.sqrt(n) * variances[0])
+        echo = abs(lagged - n * means[0] ** 2) / scale
         for excess, symptom in (
             (drifts[0] / BRIDGE_LIMIT, "the mean of {} drifts along the rows, as in a sorted file"),
             (drifts[1] / BRIDGE_LIMIT, "the spread of {} drifts along the rows"),

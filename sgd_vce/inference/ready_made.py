@@ -14,6 +14,9 @@ from .plug_in import PlugInModel
 
 
 class _Regression(PlugInModel):
+    def __init__(self, gradient: Callable, statistic: Callable) -> None:
+        super().__init__(gradient, statistic)
+
     def coefficients(self, columns: list[str]) -> list[str]:
         return columns
 

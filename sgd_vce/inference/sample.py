@@ -136,7 +136,8 @@ def _remainders(model: PlugInModel, point: Point, factor: Array, block: PyTree) 
     """Second differences, which unlike a third derivative of the loss also see a kink."""
 
     def at(offset: Array) -> Array:
-        return _by_row(model, point, *jnp.split(offset, [len(point.theta)]), block)
+        u, z = jnp.split(offset, [len(point.theta)])
+        return _by_row(model, point, u, z, block)
 
     centre = at(jnp.zeros(len(factor)))
 
