@@ -40,6 +40,14 @@ def test_a_limit_needs_the_right_value_and_rate(limit, rate, passes):
     assert TendsTo("", 3 + T**-0.5, limit, horizons=T, rate=rate).passes(4) == passes
 
 
+@pytest.mark.parametrize("rate", [0.05, 0.15, 1])
+def test_a_gap_that_stops_shrinking_fails_at_any_rate(rate):
+    T = 10.0 ** np.arange(7)
+    assert TendsTo("", T**-rate, 0, horizons=T, rate=rate).passes(4)
+    assert not TendsTo("", np.minimum(T, 1e4) ** -rate, 0, horizons=T, rate=rate).passes(4)
+    assert not TendsTo("", T**-rate, 1e6, horizons=T, rate=rate).passes(4)
+
+
 @pytest.mark.parametrize("kind", [Equal, AtMost])
 def test_nan_never_passes(kind):
     assert not kind("", [1, np.nan], 1, se=1).passes(4)

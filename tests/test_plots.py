@@ -31,6 +31,20 @@ def test_a_sweeps_cells_with_exact_values_and_limits(ax):
     assert_close(limit.get_ydata()[0], 7 / 3)
 
 
+@pytest.mark.parametrize("times", [100, slice(0, 100)])
+def test_selections_of_times_and_entries(times, ax):
+    selected, expected = RESULTS.sel(t=times, i=0, j=0), RESULTS.mse_last.sel(t=100).values
+    assert_close(
+        vce.plot_heat_map(selected, "mse_last", ax=ax).images[0].get_array().data, expected
+    )
+    line = vce.plot_axis(selected, "error", "mse_last", ax=Figure().subplots()).lines[0]
+    assert_close(line.get_ydata(), expected[:, 0])
+    line = vce.plot_history(selected, power=1, ax=Figure().subplots()).lines[0]
+    assert_close(
+        line.get_ydata()[-1], RESULTS.mse_average.sel(t=100)[0, 0] * (100 - RESULTS.burn_in)
+    )
+
+
 def test_an_axis_and_a_heat_map_show_the_horizon(ax):
     final = RESULTS.mse_last.sel(t=300).values
     assert_close(

@@ -50,6 +50,24 @@ def test_a_failed_claim_sets_the_status_and_a_finished_one_is_kept(tmp_path, dra
     assert (tmp_path / "figures/abel.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_report_gathers_one_seeds_claims_and_mends_a_damaged_one(tmp_path, drawn, monkeypatch):
+    monkeypatch.setitem(CLAIMS, "rate", CLAIMS["rate"]._replace(run=CLAIMS["abel"].run))
+    replicate(tmp_path, "--only", "abel")
+    assert [x["id"] for x in replicate(tmp_path, "--only", "rate")[1]["claims"]] == ["rate", "abel"]
+    next(tmp_path.glob("work/*/abel.pdf")).unlink()
+    next(tmp_path.glob("work/*/rate.json")).write_text("{")
+    assert (replicate(tmp_path, "--only", "abel", "rate")[0], drawn) == (0, [0] * 4)
+    replicate(tmp_path, "--only", "abel", "--seed", "2")
+    assert {path.stem for path in (tmp_path / "figures").iterdir()} == {"abel"}
+
+
+def test_another_report_is_not_overwritten(tmp_path, capsys):
+    (tmp_path / "report.html").write_text("mine")
+    assert main(["replicate", "--out", str(tmp_path)]) == 2
+    assert "not a replication's" in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -90,6 +108,6 @@ def test_the_report_in_a_browser(tmp_path, monkeypatch):
     command = [browser, *flags, "--dump-dom", (tmp_path / "probed.html").as_uri()]
     shown = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
     seen = json.loads(re.search("<title>(.*?)</title>", shown.stdout)[1])
-    assert [width > 200 for width in seen["images"]] == [True] * 3
+    assert [width > 200 for width in seen["images"]] == [True] * 5
     assert (seen["targets"], seen["overflow"]) == ([CLAIMS["abel"].title], False)
     assert "✓ passed" in seen["first"]

@@ -68,7 +68,8 @@ def replicate(out: Path, scale: str, only: list[str] | None, seed: int) -> int:
 
     claims = replication.replicate(out, scale, seed, ids, finished)["claims"]
     passed = sum(claim["passed"] for claim in claims)
-    print(f"{passed} of {len(claims)} claims passed. The report is {out / 'report.html'}")
+    tally = f"{passed} of {len(claims)} claims passed. " if claims else ""
+    print(f"{tally}The report is {out / 'report.html'}")
     return int(passed < len(claims))
 
 

@@ -36,7 +36,7 @@ def plot_history(
 ) -> Axes:
     """An estimate against t, with a band of two standard errors, for a run or each cell of a sweep.
 
-    A sweep adds its exact values as lines, and its limits as dotted ones.
+    A sweep adds its exact or linearised values as lines, and its limits as dotted ones.
 
     Args:
         name: one of the estimates.
@@ -70,10 +70,10 @@ def plot_axis(
     ax: Axes | None = None,
 ) -> Axes:
     """An estimate at the horizon against one axis of a sweep, with a line for each other cell."""
-    ax, axes = prepared(ax), axes_of(results)
+    axes = axes_of(results := _as_dataset(results))
     if axis not in axes:
-        raise ValueError(f"axis is {brief(axis)}; give one of {', '.join(axes)}")
-    series, x = _series(results, name, power, entry).sel(t=results.steps), results[axis].values
+        raise ValueError(f"axis is {brief(axis)}; give a sweep, and one of its axes: {axes}")
+    ax, series, x = prepared(ax), _final(results, name, power, entry), results[axis].values
     if x.dtype.kind in "OU":
         ax.set_xticks(np.arange(len(x)), [plain_text(each) for each in x])
         x = np.arange(len(x))
@@ -94,9 +94,9 @@ def plot_heat_map(
     ax: Axes | None = None,
 ) -> Axes:
     """An estimate at the horizon over a sweep's two axes, the first of them upwards."""
-    if len(axes := axes_of(results)) != 2:
+    if len(axes := axes_of(results := _as_dataset(results))) != 2:
         raise ValueError(f"results has the axes {axes}; select with .sel until two are left")
-    final = _series(results, name, power, entry).value.sel(t=results.steps)
+    final = _final(results, name, power, entry).value
     ax, values = prepared(ax), final.transpose(*axes).values
     known = values[np.isfinite(values)]
     norm = LogNorm() if known.size and known.max() > 10 * known.min() > 0 else Normalize()
@@ -120,7 +120,12 @@ def plot_heat_map(
 
 def _as_dataset(results: Run | xr.Dataset) -> xr.Dataset:
     if isinstance(results, xr.Dataset):
-        return results
+        # A selection may have left one time, or one entry, as a scalar.
+        return results.expand_dims(
+            [x for x in "tij" if x in results.coords and x not in results.dims]
+        )
+    if not isinstance(results, Run) or results.history.t.ndim != 1:
+        raise ValueError("results is neither one run nor a sweep's Dataset; give one of those")
     variables = {
         name + se: (dims, np.asarray(getattr(results.history, name + se)))
         for name, dims in ESTIMATES.items()
@@ -139,13 +144,22 @@ def _series(results: xr.Dataset, name: str, power: float, entry: Any) -> xr.Data
     if "limit_covariance" in results and (name, power) == ("scaled_cov", 0):
         limit = results.limit_covariance
     if "limit_covariance" in results and (name, power) == ("mse_average", 1):
-        limit = results.limit_covariance.sel(j=results.i).sum("i", min_count=1)
+        whole = results.sizes["i"] == results.sizes["j"] >= results.p.max()
+        limit = (
+            results.limit_covariance.sel(j=results.i).sum("i", min_count=1) if whole else unknown
+        )
     exact = results.get(f"exact_{name}", results[name] * np.nan)
     rows = {"value": results[name], "se": results[f"{name}_se"], "exact": exact}
     series = xr.Dataset({key: row * factor for key, row in rows.items()} | {"limit": limit})
     return series.isel(
         dict(zip("ij", np.broadcast_to(entry, 2), strict=True)), missing_dims="ignore"
     )
+
+
+def _final(results: xr.Dataset, name: str, power: float, entry: Any) -> xr.Dataset:
+    """At each cell's horizon, or else at the last time that a selection has kept."""
+    last = results.t.where(results.t <= results.steps, results.t.min()).max("t")
+    return _series(results, name, power, entry).sel(t=last)
 
 
 def _cells(series: xr.Dataset, axes: list[str]) -> Iterator[tuple[str, xr.Dataset]]:

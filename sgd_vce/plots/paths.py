@@ -18,8 +18,9 @@ def plot_trajectories(run: Run, *, ax: Axes | None = None) -> Axes:
         raise ValueError("run has no trajectories; call simulate with trajectories=10, say")
     ax, history = prepared(ax), run.history
     deviations = np.asarray(run.trajectories.last) - np.asarray(run.state.dynamics.minimizer)
-    band(ax, history.t, history.mse_last, history.mse_last_se, "mean over all paths")
-    ax.plot(history.t, (deviations**2).sum(axis=2).T, color="0.6", linewidth=0.5, zorder=0)
+    mean, each = (np.where(x > 0, x, np.nan) for x in (history.mse_last, (deviations**2).sum(2).T))
+    band(ax, history.t, mean, history.mse_last_se, "mean over all paths")
+    ax.plot(history.t, each, color="0.6", linewidth=0.5, zorder=0)
     ax.set(xscale="log", yscale="log", xlabel="t", ylabel="squared error of the last iterate")
     ax.legend(fontsize="small")
     return ax
@@ -27,7 +28,9 @@ def plot_trajectories(run: Run, *, ax: Axes | None = None) -> Axes:
 
 def plot_normality(scores: Any, *, label: str | None = None, ax: Axes | None = None) -> Axes:
     """The density of standardised values, one for each path, beside the standard normal's."""
-    ax, edges, scores = prepared(ax), np.linspace(-4, 4, 33), np.ravel(scores)
+    if np.isnan(scores := np.ravel(scores)).any():
+        raise ValueError("scores has NaN, as diverged paths give; plot a run that has none")
+    ax, edges = prepared(ax), np.linspace(-4, 4, 33)
     centres, width = (edges[1:] + edges[:-1]) / 2, edges[1] - edges[0]
     if not ax.has_data():
         normal = np.diff([erf(edge / 2**0.5) / 2 for edge in edges]) / width

@@ -72,8 +72,8 @@ class AtMost(Equal):
 class TendsTo(Equal):
     """The gap to a limit shrinks like T^−rate. The last axis of `measured` is over `horizons`.
 
-    The constant is read off the horizons that are at least 100 times shorter than the last, and
-    doubled for the terms of lower order. A wrong limit leaves a gap that does not shrink.
+    The constant is read at the last horizon that is 100 times shorter, and doubled for the terms
+    of lower order. At a slow rate that would excuse a gap that stays, so half the rate must show.
     """
 
     relation = "→"
@@ -90,10 +90,10 @@ class TendsTo(Equal):
     def tolerance(self, z: float) -> np.ndarray:
         gaps, ratios = self._gaps(), np.asarray(self.horizons) / np.asarray(self.horizons)[-1]
         margins = z * np.broadcast_to(self.se, gaps.shape)
-        projected = (gaps + margins) * ratios ** np.asarray(self.rate)[..., None]
-        return np.ravel(
-            2 * projected[..., ratios <= 0.01].max(axis=-1) + margins[..., -1] + ROUNDING
-        )
+        early = np.flatnonzero(ratios <= 0.01)[-1]
+        shrunk = ratios[early] ** np.asarray(self.rate)
+        projected = (gaps + margins)[..., early] * np.minimum(2 * shrunk, np.sqrt(shrunk))
+        return np.ravel(projected + margins[..., -1] + ROUNDING)
 
     def basis(self, z: float) -> str:
         rates = " or ".join(dict.fromkeys(f"T^−{rate:.3g}" for rate in np.unique(self.rate)))

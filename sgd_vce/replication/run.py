@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from hashlib import sha256
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -45,28 +47,34 @@ def examine(claim: Claim, lab: Lab) -> tuple[dict[str, Any], Figure]:
 def replicate(
     out: Path, scale: str, seed: int, ids: Iterable[str], finished: Callable[[dict], object]
 ) -> dict[str, Any]:
-    """Write report.html, claims.json and figures/, and return the content of claims.json."""
+    """Run these ids, and report all that have finished at this scale and seed, in any call."""
     folder, work = Folder(out), f"work/{scale}-{seed}-{_code_digest()}"
-    lab, outcomes, pictures = Lab(SCALES[scale], seed, out / work), [], {}
+    for name in "report.html", "claims.json":
+        if (out / name).exists() and not (out / "work").is_dir():
+            raise ValueError(f"{out / name} is not a replication's; choose another folder")
+    lab, everything = Lab(SCALES[scale], seed, out / work), CLAIMS | EXPLORATIONS
     with folder.locked("figures", work):
         for name in ids:
-            if folder.read(f"{work}/{name}.json") is None:
-                outcome, figure = examine((CLAIMS | EXPLORATIONS)[name], lab)
-                for form in _FORMATS:
-                    folder.write(f"{work}/{name}.{form}", saved(figure, form))
-                command = (
+            if (outcome := _kept(folder, f"{work}/{name}")) is None:
+                outcome, figure = examine(everything[name], lab)
+                outcome["command"] = (
                     f"sgd-vce replicate --only {name} --scale {scale} --seed {seed} --out redo"
                 )
-                folder.write(
-                    f"{work}/{name}.json", strict_json(outcome | {"command": command}).encode()
-                )
-            text, pictures[name], *figures = (
-                (out / work / f"{name}.{form}").read_bytes() for form in ("json", *_FORMATS)
-            )
-            for form, content in zip(_FORMATS[1:], figures, strict=True):
-                folder.write(f"figures/{name}.{form}", content)
-            outcomes.append(json.loads(text))
-            finished(outcomes[-1])
+                for form in _FORMATS:
+                    folder.write(f"{work}/{name}.{form}", saved(figure, form))
+                folder.write(f"{work}/{name}.json", strict_json(outcome).encode())
+            finished(outcome)
+
+        kept = {name: each for name in everything if (each := _kept(folder, f"{work}/{name}"))}
+        for name, form in product(everything, _FORMATS[1:]):
+            if name in kept:
+                folder.write(f"figures/{name}.{form}", (out / work / f"{name}.{form}").read_bytes())
+            else:  # It may be another seed's.
+                (out / f"figures/{name}.{form}").unlink(missing_ok=True)
+        outcomes, pictures = (
+            kept.values(),
+            {x: (out / work / f"{x}.svg").read_bytes() for x in kept},
+        )
         document = {
             "claims": [each for each in outcomes if each["id"] in CLAIMS],
             "explorations": [each for each in outcomes if each["id"] in EXPLORATIONS],
@@ -80,9 +88,16 @@ def replicate(
     return document
 
 
+def _kept(folder: Folder, stem: str) -> dict[str, Any] | None:
+    """A finished outcome, if it and its figures are all there."""
+    if all((folder.path / f"{stem}.{form}").is_file() for form in _FORMATS):
+        with suppress(ValueError):
+            return json.loads(folder.read(f"{stem}.json") or b"")
+    return None
+
+
 def _code_digest() -> str:
     """A verdict is reused only by the code that reached it."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return sha256(b"".join([jax.__version__.encode(), *map(Path.read_bytes, sources)])).hexdigest()[
-        :8
-    ]
+    code = b"".join([jax.__version__.encode(), *map(Path.read_bytes, sources)])
+    return sha256(code).hexdigest()[:8]

@@ -134,7 +134,9 @@ def below_the_bound(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     results, exact = correlated(lab)
     results = results.sel(C0=slice(0))
     final, below = results.isel(t=-1, i=0, j=0), CORRELATIONS < -0.5
-    vce.plot_axis(results, "C0", "scaled_cov", ax=left).axvline(-0.5, **REFERENCE)
+    vce.plot_axis(results, "C0", "scaled_cov", ax=left).axvline(
+        -0.5, color="0.6", lw=1, label="C0 = −Q/2"
+    )
     vce.plot_history(results.sel(t=slice(10, None)), "scaled_cov", ax=right).set_ylim(0)
     left.axhline(2, label="S + Q", **REFERENCE)
     left.legend()

@@ -64,28 +64,40 @@ def across_the_line(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     vce.plot_heat_map(results, "mse_average", power=1, ax=left)
     ends = np.array([0.75, 1.0])
     left.autoscale(False)
-    left.plot((ends - 0.55) / 0.05, (2 * ends - 1 - 0.55) / 0.05, color="#D55E00", linewidth=2)
+    left.plot(
+        (ends - 0.55) / 0.05,
+        (2 * ends - 1 - 0.55) / 0.05,
+        color="#D55E00",
+        lw=2,
+        label="ρ = 2α − 1",
+    )
+    left.set(xlabel="α", ylabel="ρ")
+    left.legend(loc="lower left")
     some = results.isel({"step_size.alpha": slice(None, None, 2)})
     vce.plot_axis(some, "error.rho", "mse_average", power=1, ax=right).axhline(2, **REFERENCE)
+    right.set(xlabel="ρ")
     return []
 
 
 @claim("How often the usual intervals cover")
 def coverage(lab: Lab, left: Axes, right: Axes) -> list[Check]:
-    """The textbook interval ignores the error, and S + Q counts it once. Both fall short of 95% as
-    Q grows. The intervals here use the true variances, so estimating them plays no part.
+    """The textbook interval ignores the error, and S + Q counts it once, which is right for the
+    power gain and too little for the running mean. Those use the true variances. Random scaling
+    estimates its own, and assumes partial sums that are Brownian, as a running mean's are not.
 
     H = S = D = 1, α = 0.6, θ₁ = θ*, with a running mean and with the gain t^−0.6.
     """
     sizes = np.array([0.01, 0.1, 0.3, 1, 3, 10])
+    scaling = vce.Accumulator(vce.RandomScaling.empty(1), lambda sums, step: sums.add(step.theta))
     for ax, error, title in (
         (left, vce.RunningMean(), "running mean"),
         (right, vce.PowerGain(1.0, 0.6), "power gain"),
     ):
         problems = [unit_problem(error, noise=vce.GaussianNoise(1.0, Q)) for Q in sizes]
-        averages = np.hstack(
-            [lab.simulate(x, paths=lab.scale.paths // 4).average for x in problems]
-        )
+        runs = [lab.simulate(x, paths=lab.scale.paths // 4, accumulator=scaling) for x in problems]
+        averages = np.hstack([run.average for run in runs])
+        intervals = np.hstack([run.accumulated.conf_int() for run in runs])
+        band(ax, sizes, *mean_and_se(intervals.prod(axis=-1) < 0), "random scaling")
         variances = {"textbook, S": np.ones(len(sizes)), "S + Q": 1 + sizes}
         if title == "running mean":
             variances["S + 2Q"] = 1 + 2 * sizes

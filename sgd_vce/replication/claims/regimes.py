@@ -30,6 +30,11 @@ class Witness(NamedTuple):
     def scale(self, t: Array) -> Array:
         return t**self.growth * (self.level + self.wave * jnp.sin(jnp.log(t)))
 
+    def size(self, T: np.ndarray) -> np.ndarray:
+        """E b_T² · T^β in the limit."""
+        tracking = self.a / 2 if 0 < self.rho < 1 else 1
+        return tracking * (self.level + self.wave * np.sin(np.log(T))) ** 2
+
     def error(self) -> vce.CustomGain:
         return vce.CustomGain(Partial(Witness.gain, self), Partial(Witness.scale, self))
 
@@ -41,6 +46,7 @@ def _oscillation(T: np.ndarray) -> np.ndarray:
 
 
 BOUNDED = Witness(0.0, 0.0, growth=-0.5)
+_BETAS = np.array([1.5, 1, 0.75, 0.75, 0.75, 0.75])
 # Each with the form of Γ_T that has a limit, that limit, and the rate.
 _WITNESSES: dict[str, tuple[Witness, str, Callable, float, float]] = {
     "β = 1.5, negligible": (Witness(1.0, 1.0, growth=-0.25), "Γ_T", lambda G, T: G, 0, 0.5),
@@ -75,8 +81,8 @@ def regimes(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     β < 1 anything can happen: four errors with one β have sums that vanish, settle, diverge and
     oscillate.
 
-    Q = 1. The gains and scales are 1/t and t^−0.25; only a first gain, and t^−0.5; 1 and t^−0.375;
-    t^−0.75 and 1; 1/t and t^0.125; and t^−0.75 and 2 + sin log t.
+    H = S = Q = D = 1 and α = 0.6. The gains and scales are 1/t and t^−0.25; only a first gain, and
+    t^−0.5; 1 and t^−0.375; t^−0.75 and 1; 1/t and t^0.125; and t^−0.75 and 2 + sin log t.
     """
     errors = {name: witness.error() for name, (witness, *_) in _WITNESSES.items()}
     results = lab.sweep("regimes", unit_problem(vce.NoError()), {"error": errors})
@@ -100,7 +106,13 @@ def regimes(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     rows = np.array([summary.error_cov[:, 0, 0] for summary in summaries])
     independent = Rival("T times the last error's variance", rows * T)
     at_end = Gamma[:, np.searchsorted(T, lab.scale.steps)]
+    sizes = rows * T ** _BETAS[:, None] / [witness.size(T) for witness, *_ in _WITNESSES.values()]
+    by_beta = [(np.arange(1, T[0] + 1) ** (-beta / 2)).sum() ** 2 / T[0] for beta in _BETAS[:3]]
+    downstream, usual = vce.exact_moments(problems[0], T).scaled_cov[:, 0, 0], Rival("S + Q", 2)
     return [
+        TendsTo("T^β E[b²] over its constant", sizes, np.ones(len(sizes)), horizons=T, rate=0.25),
+        Equal("the bound at T = 100, where E[b²] is t^−β", bounds[:3, 0], by_beta),
+        TendsTo("β = 1.5: T Var of the average", downstream, 1, horizons=T, rate=0.4, rival=usual),
         Equal("simulated Γ_T", final.error_sum_cov, at_end, se=final.error_sum_cov_se),
         AtMost("Γ_T against Minkowski's bound", Gamma, bounds, rival=independent),
         AtMost("the bound for β = 1, against 4B", bounds[1], 4),

@@ -47,7 +47,8 @@ def sum_of_squares(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     )
     flatness = np.array([vce.weight_summary(build(k), _SHORT).flatness for k in range(_TABLES)])
     dense = (tables @ tables.mT).sum(axis=(1, 2)) / _SHORT  # the sum of every Cov(b_t, b_u)
-    band(left, flatness, results.error_sum_cov, results.error_sum_cov_se, line=1 + flatness)
+    x, ordered = np.sort(flatness), results.isel(table=flatness.argsort())
+    band(left, x, ordered.error_sum_cov, ordered.error_sum_cov_se, line=1 + x)
     left.axhline(1, **REFERENCE)
     left.set(xlabel="variance of the column sums", ylabel=r"$\Gamma_T / Q$")
     for k in 0, _TABLES // 2, _TABLES - 1:
@@ -152,6 +153,7 @@ def power_gain(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     right.axhline(1, **REFERENCE)
     right.set_title("exact values are dashed")
     left.legend()
+    variances = np.array([vce.exact_moments(build(x), T).scaled_cov[:, 0, 0] for x in EXPONENTS])
     rates, scaled = 1 - EXPONENTS, sizes * T ** EXPONENTS[:, None]
     return [
         Equal("simulated Γ_T", final.error_sum_cov, Gamma[:, row], se=final.error_sum_cov_se),
@@ -172,5 +174,19 @@ def power_gain(lab: Lab, left: Axes, right: Axes) -> list[Check]:
             rate=rates,
             rival=Rival("an error of order 1/t", 0 * ones),
         ),
-        TendsTo("the largest weight / √T", largest, 0 * ones, horizons=T, rate=rates / 2),
+        TendsTo("the largest weight / √T", largest, 0 * ones, horizons=T, rate=0.5),
+        Equal(
+            "simulated T Var of the average",
+            final.scaled_cov,
+            variances[:, row],
+            se=final.scaled_cov_se,
+        ),
+        TendsTo(
+            "exact T Var of the average",
+            variances,
+            2 * ones,
+            horizons=T,
+            rate=np.minimum(rates, 0.4),
+            rival=Rival("S + 2Q, as for a running mean", 3 * ones),
+        ),
     ]

@@ -69,13 +69,14 @@ def covariance(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """The error vanishes, yet it adds Γ and two cross terms to the usual S. This needs no Gaussian
     noise, no quadratic objective, no p = q and no invertible covariance.
 
-    p = 2 and q = 3, with a joint covariance of rank 3; D = 0.7, α = 0.6, θ₁ = θ*. A quadratic with
-    random signs and a running mean; and log cosh with Student t noise (df = 9) and the gain 2/t.
+    H = [[2, 0.5], [0.5, 1]], the loading is [[1, 0, 0.5], [0, 1, −0.5]], D = 0.7, α = 0.6, θ₁ = θ*.
+    From three unit variates, ξ = (u, 0.5u + v) and ε = (0.6u + 0.8w, 0.8w − 0.6v, w). A quadratic
+    with random signs and a running mean; and log cosh with Student t (df = 9) and the gain 2/t.
     """
     checks: list[Check] = []
     upper = np.triu_indices(2)
     for ax, (name, case) in zip((left, right), _cases(lab).items(), strict=True):
-        history = case.run.history
+        history, source = case.run.history, "linearised" if case.approximation else "exact"
         for i, j in zip(*upper, strict=True):
             colour = band(
                 ax,
@@ -89,7 +90,7 @@ def covariance(lab: Lab, left: Axes, right: Axes) -> list[Check]:
         ax.set(
             xscale="log",
             xlabel="T",
-            ylabel="T × covariance; exact dashed, limit dotted",
+            ylabel=f"T × covariance; {source} dashed, limit dotted",
             title=name,
         )
         order = (
@@ -108,7 +109,7 @@ def covariance(lab: Lab, left: Axes, right: Axes) -> list[Check]:
                 rival=usual,
             ),
             TendsTo(
-                f"exact: {name}",
+                f"{source}: {name}",
                 case.exact[:, *upper].T,
                 case.limit[upper],
                 horizons=lab.horizons,
@@ -116,7 +117,7 @@ def covariance(lab: Lab, left: Axes, right: Axes) -> list[Check]:
                 rival=usual,
             ),
         ]
-    left.legend()
+    left.legend(loc="upper left", framealpha=0.5)
     return checks
 
 
@@ -125,8 +126,8 @@ def covariance(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     r"\mathrm{P}(\Vert Z\Vert^2 \leq r) = 1 - e^{-r/2}, \qquad \mathrm{E}|Z_i| = \sqrt{2/\pi}",
 )
 def normality(lab: Lab, left: Axes, right: Axes) -> list[Check]:
-    """Whitened by its exact covariance, the average Z is a standard normal pair, though the
-    innovations are random signs or heavy-tailed. So its confidence ellipses cover as stated.
+    """Whitened by the covariance of its linearisation, the average Z is a standard normal pair,
+    though the innovations are random signs or heavy-tailed. So confidence ellipses cover as stated.
 
     As in covariance.
     """
