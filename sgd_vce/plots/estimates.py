@@ -72,7 +72,9 @@ def plot_axis(
     """An estimate at the horizon against one axis of a sweep, with a line for each other cell."""
     axes = axes_of(results := _as_dataset(results))
     if axis not in axes:
-        raise ValueError(f"axis is {brief(axis)}; give a sweep, and one of its axes: {axes}")
+        raise ValueError(
+            f"axis is {brief(axis)}; give one of {', '.join(axes) or 'a sweep’s axes'}"
+        )
     ax, series, x = prepared(ax), _final(results, name, power, entry), results[axis].values
     if x.dtype.kind in "OU":
         ax.set_xticks(np.arange(len(x)), [plain_text(each) for each in x])
@@ -120,10 +122,14 @@ def plot_heat_map(
 
 def _as_dataset(results: Run | xr.Dataset) -> xr.Dataset:
     if isinstance(results, xr.Dataset):
-        # A selection may have left one time, or one entry, as a scalar.
-        return results.expand_dims(
-            [x for x in "tij" if x in results.coords and x not in results.dims]
-        )
+        if "t" in results.dims:
+            return results
+        timed = [
+            name
+            for name in results.data_vars
+            if str(name).removeprefix("exact_").removesuffix("_se") in ESTIMATES
+        ]
+        return results.drop_vars([*timed, "t"]).merge(results[timed].expand_dims("t"))
     if not isinstance(results, Run) or results.history.t.ndim != 1:
         raise ValueError("results is neither one run nor a sweep's Dataset; give one of those")
     variables = {
@@ -144,7 +150,7 @@ def _series(results: xr.Dataset, name: str, power: float, entry: Any) -> xr.Data
     if "limit_covariance" in results and (name, power) == ("scaled_cov", 0):
         limit = results.limit_covariance
     if "limit_covariance" in results and (name, power) == ("mse_average", 1):
-        whole = results.sizes["i"] == results.sizes["j"] >= results.p.max()
+        whole = results.sizes.get("i", 0) == results.sizes.get("j", 0) >= results.p.max()
         limit = (
             results.limit_covariance.sel(j=results.i).sum("i", min_count=1) if whole else unknown
         )

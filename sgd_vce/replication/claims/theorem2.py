@@ -117,7 +117,7 @@ def covariance(lab: Lab, left: Axes, right: Axes) -> list[Check]:
                 rival=usual,
             ),
         ]
-    left.legend(loc="upper left", framealpha=0.5)
+    right.legend()
     return checks
 
 
