@@ -14,7 +14,7 @@ ROWS = 20_000
 
 
 class Coverage(NamedTuple):
-    """For each coefficient. A refused fit counts as a miss."""
+    """For each coefficient. Refused fits are counted apart."""
 
     share: np.ndarray
     width: np.ndarray  # over the offline interval's
@@ -22,7 +22,7 @@ class Coverage(NamedTuple):
 
 
 def measure(
-    population: Population, replications: int, methods: tuple = ("exact",), **options: Any
+    population: Population, replications: int, methods: tuple = ("corrected",), **options: Any
 ) -> dict[str, Coverage]:
     rng, intervals = np.random.default_rng(0), []
     for _ in range(replications):
@@ -32,7 +32,7 @@ def measure(
             continue
         intervals.append([result.conf_int(0.95, method) for method in methods])
     lower, upper = np.moveaxis(intervals, -1, 0)
-    shares = ((lower <= population.theta) & (population.theta <= upper)).sum(axis=0) / replications
+    shares = ((lower <= population.theta) & (population.theta <= upper)).mean(axis=0)
     offline = 2 * NormalDist().inv_cdf(0.975) * population.offline / np.sqrt(ROWS)
     widths, refused = (upper - lower).mean(axis=0) / offline, replications - len(intervals)
     return {method: Coverage(shares[i], widths[i], refused) for i, method in enumerate(methods)}
@@ -46,7 +46,7 @@ def report(replications: int) -> None:
     slack, missed = 3 * standard_error(0.95, replications), []
     print_header("population", "coverage, %", "width over offline", "refused")
     for name, make in POPULATIONS.items():
-        share, width, refused = measure(make(), replications)["exact"]
+        share, width, refused = measure(make(), replications)["corrected"]
         spans = (
             f"{100 * share.min():.1f}–{100 * share.max():.1f}",
             f"{width.min():.2f}–{width.max():.2f}",

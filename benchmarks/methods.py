@@ -16,12 +16,13 @@ GAINS = {
 
 
 def report(replications: int) -> None:
-    print_header("population", "gain", *METHODS, "exact width", "refused")
+    print_header(
+        "population", "gain", *METHODS, "width, corrected", "width, finite_horizon", "refused"
+    )
     for name in "control variate", "randhie, logistic":
         for gain, error in GAINS.items():
             found = measure(POPULATIONS[name](), replications, METHODS, error=error)
             worst = (each.share[abs(each.share - 0.95).argmax()] for each in found.values())
             cells = (f"{100 * x:.1f} ± {100 * standard_error(x, replications):.1f}" for x in worst)
-            print_row(
-                [name, gain, *cells, f"{found['exact'].width.max():.2f}", found["exact"].refused]
-            )
+            widths = (f"{found[method].width.max():.2f}" for method in METHODS[:2])
+            print_row([name, gain, *cells, *widths, found["corrected"].refused])

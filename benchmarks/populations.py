@@ -56,6 +56,19 @@ def centring(ratio: float, features: int = 1) -> Population:
     return Population(vce.CentredRegression(), draw, theta, offline)
 
 
+def skewed() -> Population:
+    """A lognormal feature, whose few largest rows carry much of the information."""
+
+    def draw(rng: np.random.Generator, rows: int) -> tuple:
+        X = np.c_[np.ones(rows), rng.lognormal(size=rows)]
+        return X, X.sum(axis=1) + rng.normal(size=rows)
+
+    moments = np.exp([[0, 0.5], [0.5, 2]])
+    return Population(
+        vce.AggregatedLinear(), draw, np.ones(2), np.linalg.inv(moments).diagonal() ** 0.5
+    )
+
+
 def control_variate() -> Population:
     """The gradient's noise and the nuisance's are independent, and equally large."""
 
@@ -76,5 +89,6 @@ POPULATIONS: dict[str, Callable[[], Population]] = {
     "centring, slope 1": partial(centring, 1),
     "centring, slope 10": partial(centring, 10),
     "centring, 4 slopes of 10": partial(centring, 10, 4),
+    "linear, a lognormal feature": skewed,
     "control variate": control_variate,
 }

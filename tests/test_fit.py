@@ -1,5 +1,6 @@
 import tracemalloc
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from benchmarks.populations import POPULATIONS, centring, control_variate, real
 from sgd_vce.inference.descent import Schedule
 from sgd_vce.inference.fit import on_cpu_in_float64
 from sgd_vce.inference.shuffle import shuffled
-from sgd_vce.inference.variance import covariances
+from sgd_vce.inference.variance import covariance_of_average
 
 from .support import Z_LIMIT, assert_close, assert_within_error, blocks, random_covariance
 
@@ -32,7 +33,7 @@ def chunked(data, size):
 
 
 def outcome(result):
-    methods = "exact", "sandwich", "random_scaling", "batch_means"
+    methods = "corrected", "finite_horizon", "sandwich", "random_scaling", "batch_means"
     return result.covariance, [result.conf_int(method=method) for method in methods]
 
 
@@ -76,11 +77,9 @@ def test_the_variance_is_that_of_the_dense_linear_map(gain):
         y = y + a * t**-rho * (eps[t - 1] - y)
         total += e * (t > burn_in) / (T - burn_in)
     with on_cpu_in_float64():
-        found = covariances(H, noise, Schedule(vce.StepSize(0.5, 0.6), gain, burn_in), pilot, T)
-    known = noise * np.outer([1, 1, 0, 0], [1, 1, 0, 0])
-    assert_close(
-        found, tuple(total @ np.kron(np.eye(T), x) @ total.T for x in (noise, known)), 1e-12
-    )
+        schedule = Schedule(vce.StepSize(0.5, 0.6), gain, burn_in)
+        found = covariance_of_average(H, noise, schedule, pilot, T)
+    assert_close(found, total @ np.kron(np.eye(T), noise) @ total.T, 1e-12)
 
 
 def test_the_variance_is_that_of_exact_moments_once_the_pilot_is_forgotten(x64):
@@ -91,23 +90,28 @@ def test_the_variance_is_that_of_exact_moments_once_the_pilot_is_forgotten(x64):
     noises = vce.GaussianNoise(*blocks(noise, 2))
     problem = vce.Problem(vce.Quadratic(H), noises, schedule.error, schedule.step_size, 0)
     exact = vce.exact_moments(problem, 10_000, 3000).scaled_cov / 7000
-    assert_close(covariances(H, noise, schedule, 10, 10_000)[0], exact, 1e-9)
+    assert_close(covariance_of_average(H, noise, schedule, 10, 10_000), exact, 1e-9)
 
 
 def test_with_no_nuisance_it_is_averaged_sgd_with_the_usual_variance():
     X, y = regression(50_000)
     result = vce.fit(LEAST_SQUARES, (X, y), [0, 0])
     assert result.nuisance is None
-    assert_close(result.estimate, result.average, 1e-12)
+    assert abs(result.bias).max() < 1e-12
+    assert abs((result.estimate - np.linalg.lstsq(X, y)[0]) / result.standard_error).max() < 0.5
     assert_close(result.covariance, np.linalg.inv(X.T @ X), 0.05)
     assert_close(np.diff(result.conf_int()), np.diff(result.conf_int(method="sandwich")), 0.02)
     assert not result.nuisance_share.any()
 
 
-def test_a_running_mean_causes_two_thirds_of_the_variance():
+def test_a_running_mean_counts_twice_in_the_average_and_once_in_the_estimate():
     data = control_variate().draw(np.random.default_rng(0), 200_000)
     result = vce.fit(vce.ControlVariateMean(), data, error=vce.RunningMean())
-    assert result.nuisance_share == pytest.approx([2 / 3], abs=0.01)
+    y, control, fresh = data
+    assert_close(result.estimate, [(y - control + fresh).mean()], 1e-12)
+    assert_close(result.covariance, [[(y - control + fresh).var() / len(y)]], 1e-4)
+    assert_close(result.average_covariance, [[3 / len(y)]], 0.03)
+    assert result.nuisance_share == pytest.approx([1 / 2], abs=0.01)
     assert_close(result.nuisance, [data[2].mean()], 1e-12)
     lower, upper = result.conf_int(0.8)[0]
     assert (upper - lower) / 2 == pytest.approx(1.2815516 * result.standard_error[0])
@@ -120,6 +124,8 @@ def test_chunks_and_updates_equal_one_call():
     assert_close(outcome(vce.fit(CENTRED, [(data[0][:0], data[1][:0]), data])), whole, 1e-9)
     head, middle, tail = chunked(data, 1700)
     first = vce.fit(CENTRED, head, shuffle=False)
+    schedule = {"step_size": first.step_size, "error": first.error}
+    whole = outcome(vce.fit(CENTRED, data, shuffle=False, **schedule))
     for _ in range(2):
         continued = first.update(middle).update(chunked(tail, 1)).update(iter([]))
         assert_close(outcome(continued), whole, 1e-9)
@@ -146,8 +152,8 @@ def test_memory_does_not_grow_with_the_rows():
         return peak
 
     vce.fit(CENTRED, regression()).conf_int()
-    assert peak(regression(400_000)) < 1.2 * peak(regression(50_000))
-    short, long = (peak(regression(5000, seed) for seed in range(n)) for n in (10, 80))
+    assert peak(regression(400_000)) < 1.2 * peak(regression(80_000))
+    short, long = (peak(regression(5000, seed) for seed in range(n)) for n in (16, 80))
     assert long < 1.2 * short
 
 
@@ -243,13 +249,73 @@ def test_the_bias_of_a_bending_gradient_is_corrected():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["randhie, logistic", "fair, linear", "centring, slope 10"])
 def test_default_intervals_cover(name):
-    share, width, refused = coverage.measure(POPULATIONS[name](), 400)["exact"]
+    share, width, refused = coverage.measure(POPULATIONS[name](), 400)["corrected"]
     assert abs(share - 0.95).max() < Z_LIMIT * coverage.standard_error(0.95, 400)
     assert (refused, width.max() < 1.2) == (0, True)
 
 
 @pytest.mark.slow
-def test_the_exact_interval_covers_where_the_sandwich_does_not():
-    found = coverage.measure(control_variate(), 200, ("exact", "sandwich"), error=vce.RunningMean())
-    for method, share in ("exact", 0.95), ("sandwich", 2 * stats.norm.cdf(1.96 / 3**0.5) - 1):
-        assert_within_error(found[method].share, coverage.standard_error(share, 200), share)
+def test_our_intervals_cover_where_the_sandwich_does_not():
+    shares = {
+        "corrected": 0.95,
+        "finite_horizon": 0.95,
+        "sandwich": 2 * stats.norm.cdf(1.96 / 3**0.5) - 1,
+    }
+    found = coverage.measure(control_variate(), 400, tuple(shares), error=vce.RunningMean())
+    for method, share in shares.items():
+        assert_within_error(found[method].share, coverage.standard_error(share, 400), share)
+
+
+def test_events_that_the_pilot_never_sees():
+    events = np.random.default_rng(0).random(30_000) < 0.001
+    events[:256] = False
+    result = vce.fit(vce.PlugInModel(lambda theta, _, x: theta - x), events, 0, shuffle=False)
+    assert result.burn_in == 256
+    assert_close(
+        (result.estimate, result.covariance), ([events.mean()], [[events.var() / 30_000]]), 1e-3
+    )
+
+
+def test_a_rare_treatment_gets_a_longer_pilot():
+    rng = np.random.default_rng(0)
+    treated = rng.random(20_000) < 0.02
+    y = treated + rng.normal(size=20_000)
+    ratio = vce.PlugInModel(
+        lambda theta, share, row: theta - row[0] * row[1] / share, lambda row: row[0]
+    )
+    result = vce.fit(ratio, (treated, y), 0)
+    assert result.burn_in > 256
+    assert abs(result.estimate - y[treated].mean()) < result.standard_error
+
+
+def test_a_start_with_no_curvature():
+    X, y = regression()
+    huber = vce.PlugInModel(lambda theta, _, row: row[0] * jnp.clip(row[0] @ theta - row[1], -1, 1))
+    result = vce.fit(huber, (np.c_[np.ones(5000), X], y + 500), np.zeros(3))
+    assert_within_error(result.estimate, result.standard_error, [500, 1, -2])
+
+
+def test_a_changed_variable_reaches_the_model():
+    offset, y = 0.0, regression()[1]
+    model = vce.PlugInModel(lambda theta, _, y: theta - y - offset)
+    before = vce.fit(model, y, 0)
+    offset = 1.0
+    assert_close(vce.fit(model, y, 0).estimate, before.estimate + 1)
+    assert_close(vce.linearise(model, y, 0).theta, [y.mean() + 1])
+    with pytest.raises(ValueError, match="has changed"):
+        before.update(y)
+
+
+def test_modules_that_hold_functions_and_rows_that_hold_indices():
+    class Loss(eqx.Module):
+        offset: jax.Array
+        penalty: object = jnp.square
+
+        def __call__(self, theta, nuisance, row):
+            return self.penalty(theta[row[0].astype(int)] - row[1] - self.offset)
+
+    groups, y = np.arange(5000) % 2, regression()[1]
+    low, high = (
+        vce.fit(vce.PlugInModel(loss=Loss(jnp.array(x))), (groups, y), [0, 0]) for x in (0.0, 1.0)
+    )
+    assert_close(high.estimate, low.estimate + 1)

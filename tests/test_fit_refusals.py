@@ -48,6 +48,12 @@ FIT_ERRORS = {
     "gradient's sign": (model(lambda theta, x, y: x * (y - x @ theta)), (X, Y), np.zeros(3)),
     "no curvature": (model(lambda theta, x, y: jnp.sign(theta - y)), (X, Y), 0),
     "may jump|no minimum": (model(lambda theta, x, y: jnp.sign(theta - y) + theta / 9), (X, Y), 0),
+    "errors of the nuisance": (
+        vce.PlugInModel(lambda theta, nu, y: theta - (y < nu), jnp.positive),
+        Y,
+        0,
+    ),
+    "information on x2; look for outliers": (LINEAR, (changed(X, (5000, 2), 999), Y)),
     "not finite": (model(lambda theta, x, y: theta - jnp.log(y)), (X, Y), 0),
     r"mean of data\[1\] drifts": (LOGISTIC, streamed(LABELS.argsort(kind="stable"), LABELS)),
     "mean of column 'a' drifts": (LINEAR, streamed(X[:, 1].argsort())),
@@ -109,6 +115,14 @@ MALFORMED = {
     r"gradient returns shape \(3,\)": (model(lambda theta, x, y: x * theta), (X, Y), 0),
     r"reads row\['c'\]": (vce.PlugInModel(lambda theta, _, row: theta - row["c"]), TABLE, 0),
     "out of scope": (model(lambda theta, x, y: theta + theta[0] - y), (X, Y), [0, 0]),
+    "index 2 is out of bounds": (
+        model(lambda theta, x, y: theta - theta[::-1][y.astype(int)] / 9),
+        (X, changed(LABELS, 99, 2)),
+        [0, 0],
+    ),
+    "needs .astype": (model(lambda theta, x, y: theta[y]), (X, LABELS), [0, 0]),
+    "theta has 2 entries, and a row": (PLAIN, (X, LABELS), [0, 0]),
+    "single rows": (vce.PlugInModel(lambda theta, _, x: theta - x), iter(X), np.zeros(3)),
     "give a PlugInModel": (print, (X, Y)),
 }
 
@@ -124,7 +138,7 @@ def test_bad_options():
     scaled = vce.CustomGain(lambda t: 1 / t, scale=lambda t: t)
     for call, message in (
         (lambda: result.conf_int(95), "level is 95"),
-        (lambda: result.conf_int(method="bootstrap"), "give one of exact"),
+        (lambda: result.conf_int(method="bootstrap"), "give one of corrected"),
         (lambda: vce.fit(LINEAR, (X, Y), error=scaled), "a scale or a remainder"),
         (lambda: vce.fit(LINEAR, (X, Y), step_size=0.1), "give a StepSize"),
         (lambda: jax.jit(lambda y: vce.fit(LINEAR, (X, y)))(Y), "outside jit"),

@@ -100,6 +100,17 @@ def test_the_average_has_a_derivative_in_the_step_size():
     assert_close(jax.grad(average)(0.5), -(np.arange(1, 10) ** -0.6).cumsum().sum() / 10)
 
 
+def test_a_step_may_donate_its_arguments():
+    optimiser, params = vce.averaged_sgd(STEP), jnp.ones(2)
+
+    def step(params, state):
+        updates, state = optimiser.update(params, state, params)
+        return optax.apply_updates(params, updates), state
+
+    _, state = jax.jit(step, donate_argnums=(0, 1))(params, optimiser.init(params))
+    assert_close(vce.averaged_params(state), np.full(2, 0.75))
+
+
 def updated(optimiser, *arguments, **extra):
     return optimiser.update(jnp.ones(2), optimiser.init(jnp.ones(2)), *arguments, **extra)
 
@@ -108,6 +119,7 @@ def updated(optimiser, *arguments, **extra):
     ("call", "message"),
     [
         (lambda: vce.scale_by_step_size(0.1), "give a StepSize"),
+        (lambda: vce.averaged_sgd(STEP).init(1j), "complex"),
         (lambda: vce.polyak_average(-1), "burn_in is -1"),
         (lambda: vce.track_nuisance(vce.NoError(), 0.0), "give a gain"),
         (lambda: updated(vce.polyak_average()), "needs the parameters"),

@@ -12,6 +12,7 @@ import pandas as pd
 from ..model import inputs
 from ..model.arrays import PyTree, on_host, precision, under_transformation
 from ..model.gains import GainProcess, check_tracking_gain
+from ..model.memory import structure_of
 from ..model.problem import StepSize, check_step_size
 from ..theory.float64 import FLOAT64
 from . import baselines, rows, summary
@@ -20,9 +21,9 @@ from .estimate import settled_estimate
 from .pilot import find_pilot
 from .plug_in import PlugInModel
 from .source import opened
-from .variance import covariances
+from .variance import covariance_of_average
 
-METHODS = "exact", "sandwich", "random_scaling", "batch_means"
+METHODS = "corrected", "finite_horizon", "sandwich", "random_scaling", "batch_means"
 
 
 @contextmanager
@@ -44,37 +45,33 @@ class Fit:
         self.step_size, self.error, self.burn_in = descent.schedule
         self.average = self._origin + descent.carry.scaling.mean.value
         self.bias = self._basis @ self._estimate.bias
-        self.estimate = self.average - self.bias
-
-    @property
-    def covariance(self) -> np.ndarray:
-        """Of `estimate`."""
-        return self._covariances[0]
-
-    @property
-    def standard_error(self) -> np.ndarray:
-        return np.sqrt(self.covariance.diagonal())
-
-    @property
-    def nuisance_share(self) -> np.ndarray:
-        """The share of each variance that would go if ν* were known. It can be negative."""
-        tracked, known = (covariance.diagonal() for covariance in self._covariances)
-        return (tracked - known) / np.where(tracked > 0, tracked, 1)
+        self.estimate = self._origin + self._basis @ self._estimate.u
+        self.covariance = self._in_theta(self._estimate.covariance)
+        tracked, known = (
+            self.covariance.diagonal(),
+            self._in_theta(self._estimate.if_known).diagonal(),
+        )
+        self.standard_error = np.sqrt(tracked)
+        self.nuisance_share = (tracked - known) / np.where(tracked > 0, tracked, 1)
 
     @property
     def nuisance(self) -> PyTree:
         """The mean of the statistic over the pilot and the averaged rows."""
-        pilot, spread = self._descent.pilot, self._descent.spread
-        nu = pilot.point.nu + spread.mean[-len(pilot.Q) :] * spread.n / (spread.n + pilot.n)
+        pilot = self._descent.pilot
+        nu = pilot.point.nu + self._estimate.z
         row = jax.tree.map(lambda part: part[0], pilot.sample.blocks[0][0])
         with on_cpu_in_float64():
             return jax.device_get(pilot.sample.model.nuisance(jax.device_put(nu), row))
 
-    def conf_int(self, level: float = 0.95, method: str = "exact") -> np.ndarray:
-        """Lower and upper ends, (p, 2). Methods but "exact" ignore the nuisance and the bias."""
+    def conf_int(self, level: float = 0.95, method: str = "corrected") -> np.ndarray:
+        """Lower and upper ends, (p, 2). Only the default is centred on `estimate`."""
         descent, p = self._descent, len(self.names)
-        if method == "exact":
+        if method == "corrected":
             return baselines.normal_interval(self.estimate, self.covariance, level)
+        if method == "finite_horizon":
+            return baselines.normal_interval(
+                self.average - self.bias, self.average_covariance, level
+            )
         if method == "sandwich":
             bread = self._basis @ np.linalg.inv(self._estimate.H)
             sandwich = bread @ self._estimate.noise[:p, :p] @ bread.T / descent.spread.n
@@ -92,10 +89,13 @@ class Fit:
         return summary.frame(self, level)
 
     def summary(self, level: float = 0.95) -> str:
-        return summary.text(self, level)
+        return summary.text(self, level, self._descent.source.model.statistic is not None)
 
     def update(self, data: Any) -> "Fit":
-        """Go on with more rows. This result stays as it is."""
+        """Go on with rows that it has not seen. This result stays as it is."""
+        model = self._descent.source.model
+        if structure_of(inputs.repinned(model)) != structure_of(model):
+            raise ValueError("a variable that the model reads has changed; restore it, or fit anew")
         with on_cpu_in_float64():
             seed = self._seed if rows.in_memory(data) else None
             pieces = self._descent.source.pieces(rows.chunks_of(data), seed)
@@ -105,18 +105,19 @@ class Fit:
         return str(self.summary())
 
     @cached_property
-    def _covariances(self) -> tuple[np.ndarray, np.ndarray]:
-        """On demand, as they cost O(rows), and so would make many small updates quadratic."""
-        descent, (H, noise, _, of_bias) = self._descent, self._estimate
+    def average_covariance(self) -> np.ndarray:
+        """Of `average − bias`, at this horizon and with this gain. It costs O(rows)."""
+        descent, estimate = self._descent, self._estimate
         with on_cpu_in_float64():
-            whitened = covariances(H, noise, descent.schedule, descent.pilot.n, descent.t)
-        tracked, known = (self._basis @ (each + of_bias) @ self._basis.T for each in whitened)
-        return _semidefinite(tracked), _semidefinite(known)
+            exact = covariance_of_average(
+                estimate.H, estimate.noise, descent.schedule, descent.pilot.n, descent.t
+            )
+        return self._in_theta(exact + estimate.bias_covariance)
 
-
-def _semidefinite(matrix: np.ndarray) -> np.ndarray:
-    """Rounding can leave a variance of 0 just below it."""
-    return (matrix + matrix.T) / 2 - np.diag(np.minimum(matrix.diagonal(), 0))
+    def _in_theta(self, whitened: np.ndarray) -> np.ndarray:
+        """Rounding can leave a variance of 0 just below it."""
+        matrix = self._basis @ whitened @ self._basis.T
+        return (matrix + matrix.T) / 2 - np.diag(np.minimum(matrix.diagonal(), 0))
 
 
 def fit(

@@ -122,12 +122,12 @@ def linearise(
     with on_cpu_in_float64():
         source, pieces = opened(model, data, theta1, None)
         held, p = rows.joined(*pieces), len(source.theta1)
-        sample = Sample(model, [held], p)
+        sample = Sample(source.model, [held], p)
         point = solve(sample, source)._replace(basis=np.eye(p))
         (H, M), joint = sample.jacobians(point), sample.noise(point).covariance
     return Linearisation(
         *(point.theta, point.nu, (H + H.T) / 2, M, joint[:p, :p], joint[p:, p:], joint[:p, p:]),
-        *(source.names, source.theta1, model, sampler or Partial(_resample, held)),
+        *(source.names, source.theta1, source.model, sampler or Partial(_resample, held)),
     )
 
 

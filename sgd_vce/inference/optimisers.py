@@ -76,7 +76,9 @@ def polyak_average(burn_in: int = 0) -> optax.GradientTransformation:
     burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
 
     def init(params: PyTree) -> AverageState:
-        return AverageState(_first_time(), jax.tree.map(lambda x: Sum.of(_widened(x)), params))
+        # A copy, as a step may donate both the parameters and the state.
+        means = jax.tree.map(lambda x: Sum.of(_widened(x).copy()), params)
+        return AverageState(_first_time(), means)
 
     def update(updates: PyTree, state: AverageState, params: PyTree = None) -> tuple:
         t, skipped = _next(state.t), jnp.uint32(burn_in)
@@ -162,6 +164,8 @@ def _required(params: PyTree, user: str) -> PyTree:
 
 def _widened(x: Array) -> Array:
     """At least float32, and not weakly typed, so that a state keeps its type through a scan."""
+    if jnp.iscomplexobj(x):
+        raise ValueError("a leaf is complex; give its real and imaginary parts as two leaves")
     return jnp.asarray(x, jnp.float64 if jnp.result_type(x) == jnp.float64 else jnp.float32)
 
 

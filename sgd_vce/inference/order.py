@@ -11,7 +11,7 @@ from .tallies import Batches
 
 BRIDGE_LIMIT = 4  # A Brownian bridge passes x with probability 2·exp(−2x²).
 Z_LIMIT = 7
-REMEDY = "shuffle the rows, or give them in memory, where fit shuffles them"
+REMEDY = "shuffle the rows, as fit does with data in memory, or else look for outliers"
 
 
 class Order(NamedTuple):

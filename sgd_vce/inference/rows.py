@@ -1,7 +1,7 @@
 """A user's data as pieces of float64 rows, from arrays, tables or a stream of chunks."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -63,7 +63,7 @@ def in_memory(data: Any) -> bool:
 def is_empty(chunk: Any) -> bool:
     parts = chunk.values() if isinstance(chunk, Mapping) else chunk
     parts = parts if isinstance(chunk, tuple | Mapping) else [chunk]
-    return all(isinstance(part, Sized) and len(part) == 0 for part in parts)
+    return all(np.shape(part)[:1] == (0,) for part in parts)
 
 
 def chunks_of(data: Any) -> Iterator[Any]:

@@ -50,11 +50,17 @@ class Sample:
     def __init__(self, model: PlugInModel, pieces: Iterable[PyTree], p: int) -> None:
         self.model, self.blocks = model, list(rows.blocks(pieces, block_size(p)))
         self.n = sum(count for _, count in self.blocks)
-        self.nu = self._spread(_statistics).mean
+
+    def mean_statistic(self) -> np.ndarray:
+        return self._spread(_statistics).mean
 
     def noise(self, point: Point) -> Spread:
         """Of the gradient and the statistic, side by side."""
         return self._spread(_values, point)
+
+    def noise_and_leverage(self, point: Point) -> Spread:
+        """Then also a row's Hessian times its unit gradient: for a regression, its full size."""
+        return self._spread(_values_and_leverages, point)
 
     def jacobians(self, point: Point) -> tuple[np.ndarray, np.ndarray]:
         """H and M."""
@@ -65,7 +71,7 @@ class Sample:
         return self._mean(_hessian_squares, point)
 
     def gradients(self, point: Point, steps: np.ndarray) -> np.ndarray:
-        """The mean gradient at each of the offsets u."""
+        """The mean gradient at each of the offsets (u, ν)."""
         return self._mean(_gradients, point, steps)
 
     def remainder(self, point: Point, factor: np.ndarray) -> Spread:
@@ -108,6 +114,17 @@ def _values(model: PlugInModel, point: Point, block: PyTree) -> Array:
 
 
 @jax.jit
+def _values_and_leverages(model: PlugInModel, point: Point, block: PyTree) -> Array:
+    def of(row: PyTree) -> Array:
+        u, z = _origin(point)
+        gradient, hessian_times = jax.linearize(lambda u: gradient_at(model, point, u, z, row), u)
+        along = hessian_times(gradient / (jnp.linalg.norm(gradient) + 1e-300))
+        return jnp.concatenate([gradient, model.phi(row, float), along])
+
+    return jax.vmap(of)(block)
+
+
+@jax.jit
 def _jacobians(model: PlugInModel, point: Point, block: PyTree, count: Array) -> tuple:
     u, z = (jnp.zeros((rows.length(block), len(x))) for x in _origin(point))
     return summed_jacobians(model, point, u, z, block, _counted(block, count))
@@ -124,8 +141,9 @@ def _hessian_squares(model: PlugInModel, point: Point, block: PyTree, count: Arr
 def _gradients(
     model: PlugInModel, point: Point, steps: Array, block: PyTree, count: Array
 ) -> Array:
-    def total(u: Array) -> Array:
-        gradients = _by_row(model, point, u, _origin(point)[1], block)
+    def total(offset: Array) -> Array:
+        u, z = jnp.split(offset, [len(point.theta)])
+        gradients = _by_row(model, point, u, z, block)
         return jnp.where(_counted(block, count)[:, None], gradients, 0).sum(0)
 
     return lax.map(total, steps)

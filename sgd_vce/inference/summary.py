@@ -25,23 +25,24 @@ def frame(fit: "Fit", level: float) -> pd.DataFrame:
     return pd.DataFrame(columns | {"nuisance share": fit.nuisance_share}, fit.names)
 
 
-def text(fit: "Fit", level: float) -> Text:
-    numbers = frame(fit, level)
+def text(fit: "Fit", level: float, tracks: bool) -> Text:
+    numbers = frame(fit, level).iloc[:, : None if tracks else -1]
     # Enough digits to show a tenth of a standard error.
     digits = np.clip(np.nan_to_num(np.log10(abs(numbers["z"]).max() + 1)) + 3, 4, 15)
     precise = f".{int(digits)}g"
     forms = precise, ".3g", ".2f", ".3f", precise, precise, "z.0%"
-    formatters = [f"{{:{form}}}".format for form in forms]
+    formatters = [f"{{:{form}}}".format for form in forms[: numbers.shape[1]]]
     header, *body = numbers.to_string(formatters=formatters, col_space=9).splitlines()
     law = fit.error.power_law()
     gain = "{:.3g}·t^−{:.3g}".format(*law) if law else type(fit.error).__name__
     step = f"{fit.step_size.D:.3g}·t^−{fit.step_size.alpha:.3g}"
     rule = "─" * len(header)
-    lines = [
-        f"Averaged SGD on {fit.rows:,} rows: burn-in {fit.burn_in:,}, step {step}, gain {gain}",
-        *(rule, header, rule, *body, rule),
-        "The nuisance share is the part of the variance that comes from tracking the nuisance.",
-    ]
+    title = f"Averaged SGD on {fit.rows:,} rows: burn-in {fit.burn_in:,}, step {step}"
+    lines = [title + f", gain {gain}" * tracks, rule, header, rule, *body, rule]
+    if tracks:
+        lines.append(
+            "The nuisance share is the part of the variance due to estimating the nuisance."
+        )
     if (fit.nuisance_share < -0.005).any():
         lines.append("Where it is negative, the nuisance's noise cancels some of the gradient's.")
     return Text("\n".join(lines))

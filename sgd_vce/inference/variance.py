@@ -24,10 +24,10 @@ class _Adjoint(NamedTuple):
     of_nuisance: Array
 
 
-def covariances(
+def covariance_of_average(
     H: np.ndarray, noise: np.ndarray, schedule: Schedule, pilot: int, steps: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """With the nuisance tracked, and with it known. `noise` is Cov(ξ, Mε)."""
+) -> np.ndarray:
+    """`noise` is Cov(ξ, Mε)."""
     (curvatures, axes), p = np.linalg.eigh(H), len(H)
     adjoint, products = _Adjoint(np.ones(p), np.zeros(p)), np.zeros((2 * p, 2 * p))
     for last in range(steps, pilot, -_BLOCK):
@@ -41,7 +41,7 @@ def covariances(
 
     both = np.kron(np.eye(2), axes)
     terms = (products * (both.T @ noise @ both)).reshape(2, p, 2, p)
-    return axes @ terms.sum(axis=(0, 2)) @ axes.T, axes @ terms[0, :, 0] @ axes.T
+    return axes @ terms.sum(axis=(0, 2)) @ axes.T
 
 
 @jax.jit

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,7 +12,7 @@ import numpy as np
 import psutil
 from jax.tree_util import Partial
 
-from .arrays import Array, Printed, is_traced, under_transformation
+from .arrays import Array, Printed, Tree, is_traced, under_transformation
 from .closures import Pinned
 
 # Relative slack for a matrix that was computed in float32, or typed to seven digits.
@@ -136,7 +137,30 @@ def function(name: str, value: Any) -> Callable:
     leaves = jax.tree.leaves(value)
     if all(eqx.is_array_like(leaf) for leaf in leaves):
         return value
+    if isinstance(value, eqx.Module):  # It holds functions beside its arrays.
+        arrays, rest = eqx.partition(value, eqx.is_array)
+        return Partial(Pinned(_Rejoined(rest), Pinned.of(rest).constants, 1), arrays)
     return Partial(Pinned.of(value))
+
+
+@dataclass(frozen=True)
+class _Rejoined:
+    rest: Any
+
+    def __call__(self, arrays: Any, *arguments: Any) -> Any:
+        return eqx.combine(arrays, self.rest)(*arguments)
+
+
+def repinned(tree: Tree) -> Tree:
+    """With the values that its functions' outer variables have now."""
+
+    def anew(node: Any) -> Any:
+        pinned = isinstance(node, Partial) and node.func
+        if not isinstance(pinned, Pinned) or isinstance(pinned.function, _Rejoined):
+            return node
+        return Partial(Pinned.of(pinned.function, pinned.bound), *node.args, **node.keywords)
+
+    return jax.tree.map(anew, tree, is_leaf=lambda node: isinstance(node, Partial))
 
 
 def optional_function(name: str, value: Any) -> Callable | None:
