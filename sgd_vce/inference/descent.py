@@ -65,7 +65,7 @@ class Descent(NamedTuple):
     def through(self, pieces: Iterable[PyTree]) -> "Descent":
         t, carry, order, spread, batches = self[3:]
         carry, *fixed = jax.device_put((carry, self.source.model, self.pilot.point, self.schedule))
-        for block, count in rows.blocks(pieces, block_size(len(carry.u))):
+        for block, count in rows.blocks(pieces, block_size(len(carry.u), 4096)):
             carry, met = _advance(*fixed, carry, t, block, count)
             order = order.add(rows.sliced(block, 0, count))
             if not np.isfinite(values := np.asarray(met)[:count]).all():

@@ -28,9 +28,9 @@ def gradient_at(model: PlugInModel, point: Point, u: Array, z: Array, row: PyTre
     return model.g(point.theta + point.basis @ u, point.nu + z, row) @ point.basis
 
 
-def block_size(p: int) -> int:
+def block_size(p: int, most: int) -> int:
     """A block's Hessians take a few tens of megabytes at most."""
-    return int(np.clip(2**22 // p**2, 16, 1024))
+    return int(np.clip(2**22 // p**2, 16, most))
 
 
 def summed_jacobians(
@@ -48,7 +48,7 @@ def summed_jacobians(
 
 class Sample:
     def __init__(self, model: PlugInModel, pieces: Iterable[PyTree], p: int) -> None:
-        self.model, self.blocks = model, list(rows.blocks(pieces, block_size(p)))
+        self.model, self.blocks = model, list(rows.blocks(pieces, block_size(p, 1024)))
         self.n = sum(count for _, count in self.blocks)
 
     def mean_statistic(self) -> np.ndarray:
