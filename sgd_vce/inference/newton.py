@@ -31,10 +31,7 @@ def resolution(point: Point) -> np.ndarray:
 
 def check_symmetric(H: np.ndarray, skew_squares: np.ndarray, n: int) -> None:
     """A row's Jacobian may be asymmetric, but not their mean."""
-    allowed = 7 * np.sqrt(skew_squares / n) + 0.01 * np.sqrt(
-        abs(np.outer(H.diagonal(), H.diagonal()))
-    )
-    if (abs(H - H.T) > allowed).any():
+    if (abs(H - H.T) > 7 * np.sqrt(skew_squares / n) + 0.01 * np.outer(_scale(H), _scale(H))).any():
         raise ValueError(
             "the mean of gradient is not the gradient of any loss, as its Jacobian in θ is not "
             "symmetric; such mean fields are out of scope"
@@ -58,10 +55,8 @@ def _solve_from(theta: np.ndarray, sample: Sample, names: list[str]) -> Point:
         basis, curvatures, flat_axes = _whitening(H)
         flat = (flat_axes**2).sum(axis=1)
         if flat_steps < _MOST_FLAT_STEPS and _slopes_where_flat(noise, H, flat_axes):
-            point, flat_steps = (
-                point._replace(theta=_cross_flat(sample, raw, noise)),
-                flat_steps + 1,
-            )
+            point = point._replace(theta=_cross_flat(sample, raw, noise))
+            flat_steps += 1
             continue
         point, was_regular = point._replace(basis=basis), was_regular or not flat.any()
         noise = sample.noise(point)

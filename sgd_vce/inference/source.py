@@ -23,7 +23,7 @@ class Source(NamedTuple):
     layout: Layout
     theta1: np.ndarray
     names: list[str]
-    indexes: bool = False  # whether the model takes an index from a row
+    indexes: bool  # whether the model takes an index from a row
 
     def pieces(self, chunks: Iterator[Any], seed: int | None) -> Iterator[PyTree]:
         for piece in rows.pieces(chunks, self.layout, seed):
@@ -55,18 +55,20 @@ def opened(
     decided = model.coefficients(layout.columns())
     start = _sized(given, decided)
     indexes = probes.takes_indexes(model, start, piece)
-    if not rows.in_memory(data) and np.shape(
-        first if hasattr(first, "shape") else 0
-    ) == start.shape != (1,):
+    like_theta = len(start) > 1 and getattr(first, "shape", None) == start.shape
+    if like_theta and not rows.in_memory(data):
         raise ValueError("data yields single rows; make it yield chunks, such as row[None]")
-    table = layout.parts[0].columns is not None and len(layout.parts[0].shape) == 1
-    if table and len(layout.columns()) == len(start):
-        decided = decided or layout.columns()
-    if names and table and set(names) == set(decided or ()) and names != decided:
-        raise ValueError(f"theta1 has the order {names}, but the data has {decided}; reorder it")
-    names = names or decided or [f"theta[{j}]" for j in range(len(start))]
-    source = Source(model, layout, start, names, indexes)
+    source = Source(model, layout, start, _names(names, decided, layout, len(start)), indexes)
     return source, source.pieces(chain([first], chunks), seed)
+
+
+def _names(given: list[str] | None, decided: list[str] | None, layout: Layout, p: int) -> list[str]:
+    """From θ_1, or else the model, or else a first table that has p columns."""
+    if layout.parts[0].columns is not None and layout.parts[0].shape == (p,):
+        decided = decided or layout.columns()
+    if given and decided and given != decided and set(given) == set(decided):
+        raise ValueError(f"theta1 has the order {given}, but the data has {decided}; reorder it")
+    return given or decided or [f"theta[{j}]" for j in range(p)]
 
 
 def _start(theta1: Any) -> tuple[Any, list[str] | None]:
