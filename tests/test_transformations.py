@@ -60,6 +60,7 @@ def power(x):
     ],
     ids=["harmonic", "power"],
 )
+@pytest.mark.slow
 def test_gradients_match_finite_differences(x64, build, point):
     def loss(x):
         run = vce.simulate(build(x), KEY, 601, 21, burn_in=10, tile=16)
