@@ -235,15 +235,15 @@ def test_x64_and_strict_promotion_change_nothing():
 
 @pytest.mark.slow
 def test_the_bias_of_a_bending_gradient_is_corrected():
-    population, rng = centring(10), np.random.default_rng(0)
+    population, rng = centring(5), np.random.default_rng(0)
     fits = [
         vce.fit(population.model, population.draw(rng, 10_000), error=vce.PowerGain(1, 0.6))
         for _ in range(200)
     ]
-    raw = np.array([(each.average[1] - 10) / each.standard_error[1] for each in fits])
-    corrected = np.array([(each.estimate[1] - 10) / each.standard_error[1] for each in fits])
-    assert raw.mean() < -1
-    assert_within_error(corrected.mean(), stats.sem(corrected), 0)
+    slopes = np.array([(x.average[1], (x.average - x.bias)[1], x.estimate[1]) for x in fits])
+    (raw, *corrected), se = slopes.mean(axis=0), stats.sem(slopes)
+    assert raw < 5 - 2 * Z_LIMIT * se[0]
+    assert_within_error(np.array(corrected), se[1:], 5)
 
 
 @pytest.mark.slow
