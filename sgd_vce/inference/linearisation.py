@@ -14,7 +14,7 @@ from ..model import inputs
 from ..model.arrays import Array, PyTree, Sum
 from ..model.errors import NoError
 from ..model.gains import GainProcess, RunningMean, check_tracking_gain
-from ..model.noise import CHANNEL_XI, GaussianNoise, Noise, Stream
+from ..model.noise import GaussianNoise, KeyedNoise
 from ..model.objectives import Quadratic
 from ..model.problem import Problem, StepSize
 from . import rows
@@ -25,7 +25,7 @@ from .sample import Sample
 from .source import opened
 
 
-class PlugInNoise(Noise):
+class PlugInNoise(KeyedNoise):
     """ξ is whatever makes the engine's update that of the model, on a row from `sampler`."""
 
     model: PlugInModel = eqx.field(kw_only=True)
@@ -37,12 +37,6 @@ class PlugInNoise(Noise):
         super().__init__(of.S, of.Q, of.C0)
         self.model, self.sampler, self.nu = of.model, of.sampler, of.nu
         self.linear = Quadratic(of.H, of.theta)
-
-    def prepare(self, p: int, q: int) -> None:
-        return None
-
-    def draw(self, stream: Stream, p: int, q: int) -> list[PyTree]:
-        return stream.keys(CHANNEL_XI)
 
     def innovation(
         self, prepared: None, draw: PyTree, t: Array, theta: Array

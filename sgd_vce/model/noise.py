@@ -146,7 +146,17 @@ class StudentTNoise(IndependentNoise):
         return [scale * variates for variates in stream.student_t(channel, size, self.df)]
 
 
-class SampledNoise(Noise):
+class KeyedNoise(Noise):
+    """Innovations made from one JAX key a step."""
+
+    def prepare(self, p: int, q: int) -> None:
+        return None
+
+    def draw(self, stream: Stream, p: int, q: int) -> list[PyTree]:
+        return stream.keys(CHANNEL_XI)
+
+
+class SampledNoise(KeyedNoise):
     """Innovations from `sampler(key, t, theta) -> (xi_t, eps_t)`.
 
     `theta` is the latest iterate: θ_{t−1}, whose update uses ξ_t, or θ_1 at t = 1. The simulation
@@ -173,12 +183,6 @@ class SampledNoise(Noise):
     def check_fits(self, p: int, q: int) -> None:
         if self.C0 is not None:
             super().check_fits(p, q)
-
-    def prepare(self, p: int, q: int) -> None:
-        return None
-
-    def draw(self, stream: Stream, p: int, q: int) -> list[PyTree]:
-        return stream.keys(CHANNEL_XI)
 
     def innovation(
         self, prepared: None, draw: PyTree, t: Array, theta: Array

@@ -1,6 +1,6 @@
 """What a claim is, and what it has to work with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 from inspect import cleandoc
@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from .checks import Check
+from .checks import Check, Equal, Rival, TendsTo
 
 Value = TypeVar("Value")
 
@@ -95,6 +95,24 @@ def claim(title: str, *formulas: str) -> Callable[[Callable], Claim]:
         return Claim(run.__name__.replace("_", "-"), title, statement, setting, formulas, run)
 
     return made
+
+
+def variance_checks(
+    lab: Lab,
+    problems: Iterable[vce.Problem],
+    final: xr.Dataset,
+    limits: Any,
+    rate: Any,
+    rival: Rival | None = None,
+) -> list[Check]:
+    """T Var(θ̄) of scalar problems: their sweep against exact values, and those against limits."""
+    T, name = lab.horizons, "T Var of the average"
+    exact = np.array([vce.exact_moments(problem, T).scaled_cov[:, 0, 0] for problem in problems])
+    at_end = exact[:, np.searchsorted(T, lab.scale.steps)]
+    return [
+        Equal(f"simulated {name}", final.scaled_cov, at_end, se=final.scaled_cov_se),
+        TendsTo(f"exact {name}", exact, limits, horizons=T, rate=rate, rival=rival),
+    ]
 
 
 def decades(first: int, last: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import sgd_vce as vce
 
 from ...plots.style import PALETTE, REFERENCE
 from ..checks import AtMost, Check, Equal, Rival, TendsTo
-from ..lab import Lab, claim, shared, unit_problem
+from ..lab import Lab, claim, shared, unit_problem, variance_checks
 
 GAINS = np.array([0.75, 1.0, 1.5, 2.0, 4.0])
 # The terms left over are of order T^(1−2c) and 1/T; at c = 1 a logarithm costs a little.
@@ -147,7 +147,6 @@ def trade_off(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     left.legend()
     vce.plot_history(results.sel(t=slice(10, None)), "scaled_cov", ax=right)
     problems = (unit_problem(vce.HarmonicGain(c)) for c in GAINS)
-    variances = np.array([vce.exact_moments(x, T).scaled_cov[:, 0, 0] for x in problems])
     follows = Rival("the cost follows the error's size", sizes(GAINS))
     return [
         Equal("simulated t E[b²]", size, one_step[:, row], se=size_se),
@@ -160,19 +159,7 @@ def trade_off(lab: Lab, left: Axes, right: Axes) -> list[Check]:
         ),
         TendsTo("exact t E[b²]", one_step, sizes(GAINS), horizons=T, rate=RATES),
         TendsTo("exact Γ_T", gamma_T, costs(GAINS), horizons=T, rate=RATES, rival=follows),
-        Equal(
-            "simulated T Var of the average",
-            final.scaled_cov,
-            variances[:, row],
-            se=final.scaled_cov_se,
-        ),
-        TendsTo(
-            "exact T Var of the average",
-            variances,
-            1 + costs(GAINS),
-            horizons=T,
-            rate=np.minimum(RATES, 0.4),
-        ),
+        *variance_checks(lab, problems, final, 1 + costs(GAINS), np.minimum(RATES, 0.4)),
         Equal("the c with the smallest error", GAINS[one_step[:, -1].argmin()], 1),
         AtMost("the change in Γ_T as c grows", np.diff(gamma_T[:, -1]), 0),
     ]

@@ -10,7 +10,7 @@ import sgd_vce as vce
 from ...model.arrays import Array
 from ...plots.style import REFERENCE, band
 from ..checks import AtMost, Check, Equal, Rival, TendsTo
-from ..lab import Lab, claim, unit_problem
+from ..lab import Lab, claim, unit_problem, variance_checks
 from .identities import against
 
 _SHORT, _TABLES, _RHO = 32, 8, 0.6
@@ -153,7 +153,7 @@ def power_gain(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     right.axhline(1, **REFERENCE)
     right.set_title("exact values are dashed")
     left.legend()
-    variances = np.array([vce.exact_moments(build(x), T).scaled_cov[:, 0, 0] for x in EXPONENTS])
+    twice = Rival("S + 2Q, as for a running mean", 3 * ones)
     rates, scaled = 1 - EXPONENTS, sizes * T ** EXPONENTS[:, None]
     return [
         Equal("simulated Γ_T", final.error_sum_cov, Gamma[:, row], se=final.error_sum_cov_se),
@@ -175,18 +175,7 @@ def power_gain(lab: Lab, left: Axes, right: Axes) -> list[Check]:
             rival=Rival("an error of order 1/t", 0 * ones),
         ),
         TendsTo("the largest weight / √T", largest, 0 * ones, horizons=T, rate=0.5),
-        Equal(
-            "simulated T Var of the average",
-            final.scaled_cov,
-            variances[:, row],
-            se=final.scaled_cov_se,
-        ),
-        TendsTo(
-            "exact T Var of the average",
-            variances,
-            2 * ones,
-            horizons=T,
-            rate=np.minimum(rates, 0.4),
-            rival=Rival("S + 2Q, as for a running mean", 3 * ones),
+        *variance_checks(
+            lab, map(build, EXPONENTS), final, 2 * ones, np.minimum(rates, 0.4), twice
         ),
     ]
