@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 import sgd_vce as vce
+from sgd_vce.core.dtypes import precision
 from sgd_vce.engine import cells, laps, sharding
 from sgd_vce.engine.backend import Backend
 from sgd_vce.engine.loop import LEG, Tile
 from sgd_vce.engine.plan import Plan
+from sgd_vce.engine.random.stream import BLOCK, count_blocks
 from sgd_vce.engine.stepping import blank_dynamics, outline
-from sgd_vce.engine.stream import BLOCK, count_blocks
-from sgd_vce.model.arrays import precision
 
 
 class Program(NamedTuple):

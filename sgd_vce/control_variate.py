@@ -12,23 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .core.arrays import Array, to_numpy
+from .core.dtypes import FLOAT64, cast, default_dtype, on_host, precision
+from .core.unstable import under_transformation
 from .engine.results import History, Run, Trajectories
-from .model.arrays import (
-    Array,
-    cast,
-    default_dtype,
-    on_host,
-    precision,
-    to_numpy,
-    under_transformation,
-)
 from .model.minimum import hessian, minimizer
 from .model.noise import IndependentNoise
 from .model.objectives import Quadratic
 from .model.problem import Problem
-from .theory.float64 import FLOAT64
 from .theory.linear import check_start, is_linear, root
-from .theory.moments import ExactMoments, exact_moments
+from .theory.moments.exact import ExactMoments, exact_moments
 
 
 class Observed(NamedTuple):

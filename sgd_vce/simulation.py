@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 
 from .control_variate import corrected, known_moments, linearised_twin
+from .core import inputs
+from .core.arrays import Array
 from .engine.backend import Backend
 from .engine.driver import Progress
 from .engine.plan import Plan
 from .engine.results import Run
 from .engine.state import Accumulator
 from .engine.stepping import outline, start
-from .model import inputs
-from .model.arrays import Array
 from .model.problem import Problem
 
 

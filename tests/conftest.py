@@ -1,7 +1,18 @@
+import os
+from pathlib import Path
+
 import jax
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# Compiling is most of the tests' time. The workers, and the commands that they start, share it.
+CACHE = os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".jax_cache")
+)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", CACHE)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture
@@ -14,7 +25,7 @@ def x64():
 
 @pytest.fixture
 def compilations():
-    """A list that gains an entry whenever XLA compiles."""
+    """A list that gains an entry whenever XLA compiles, or loads a program from the cache."""
     seen = []
 
     def listen(event, duration, **details):

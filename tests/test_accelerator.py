@@ -15,7 +15,7 @@ from benchmarks.hlo import count_work
 from benchmarks.workloads import WORKLOADS
 from sgd_vce.engine import entrywise, laps, sharding
 from sgd_vce.engine.loop import LEG
-from sgd_vce.engine.stream import BLOCK
+from sgd_vce.engine.random.stream import BLOCK
 
 from .support import KEY, assert_close, blocks, random_covariance, unit_problem
 

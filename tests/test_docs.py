@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from sgd_vce.sweeps.experiment import read_experiment
+from sgd_vce.config.experiment import read_experiment
 
 from .support import ROOT
 

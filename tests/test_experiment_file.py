@@ -2,7 +2,7 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.sweeps.experiment import read_experiment
+from sgd_vce.config.experiment import read_experiment
 
 from .support import ROOT, assert_close
 

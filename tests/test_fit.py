@@ -11,9 +11,9 @@ from scipy import stats
 import sgd_vce as vce
 from benchmarks import coverage
 from benchmarks.populations import POPULATIONS, centring, control_variate, real
+from sgd_vce.inference.data.shuffle import shuffled
 from sgd_vce.inference.descent import Schedule
 from sgd_vce.inference.fit import on_cpu_in_float64
-from sgd_vce.inference.shuffle import shuffled
 from sgd_vce.inference.variance import covariance_of_average
 
 from .support import Z_LIMIT, assert_close, assert_within_error, blocks, random_covariance

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sgd_vce as vce
-from sgd_vce.engine.moments import Moments
+from sgd_vce.statistics.moments import Moments
 
 from .support import KEY, assert_close, blocks, random_covariance, unit_problem
 

@@ -15,7 +15,7 @@ import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.sweeps import blocks
 from sgd_vce.sweeps.batches import Limits
-from sgd_vce.sweeps.folder import Folder
+from sgd_vce.sweeps.store.folder import Folder
 
 from .support import KEY, ROOT, approx, assert_close, unit_problem
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sgd_vce.engine import variates
 from sgd_vce.engine.fusion import in_one_pass
-from sgd_vce.engine.stream import BlockStream
+from sgd_vce.engine.random import variates
+from sgd_vce.engine.random.stream import BlockStream
 
 from . import plain
 from .support import Z_LIMIT

@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..config import spelling
+from ..config.experiment import read_experiment
+from ..core.inputs import whole_number
 from ..engine.backend import Backend
-from ..model.inputs import whole_number
-from ..sweeps import spelling
-from ..sweeps.experiment import read_experiment
-from ..sweeps.files import open_results
-from ..sweeps.folder import write_whole
 from ..sweeps.grid import Cell
 from ..sweeps.meter import metering
 from ..sweeps.runner import run_sweep
 from ..sweeps.spec import Spec
+from ..sweeps.store.files import open_results
+from ..sweeps.store.folder import write_whole
 from ..sweeps.team import Team, connect
 from ..theory.checks.assumptions import check_assumptions
 from ..tuning import tune as tuning

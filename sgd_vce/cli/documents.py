@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..formatting import strict_json
+from ..core.formatting import strict_json
 from ..sweeps.dataset import ESTIMATES, EXACT, NOTES, THEOREM1_CONSTANTS, THEOREM1_TERMS
 from ..sweeps.grid import Grid
 from ..sweeps.views import cells_of, z_score

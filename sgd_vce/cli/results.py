@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ..core.formatting import number, with_error
 from ..engine.options import save_times
-from ..formatting import number, with_error
 from ..sweeps.grid import as_text, where
 from ..sweeps.views import axes_of, cells_of, z_score
 from .tables import new_console, table

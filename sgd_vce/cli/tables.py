@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from ..formatting import number
+from ..core.formatting import number
 from ..sweeps.grid import Cell
 from ..theory.checks.findings import Assumptions
 from ..tuning.region import value_of

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..model import inputs
+from ..core import inputs
 from .options import MAX_THREADS
 
 

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..model.arrays import Array, PyTree
+from ..core.arrays import Array, PyTree
 from . import loop
 from .loop import Course, Tile
 from .records import Log

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..model.arrays import Array, precision
+from ..core.arrays import Array
+from ..core.dtypes import precision
 from ..model.gains import GainProcess
 from ..model.objectives import CentredObjective
 from .state import Dynamics

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ..model.arrays import precision, to_numpy
+from ..core.arrays import to_numpy
+from ..core.dtypes import precision
 from . import sharding
 from .backend import Backend
 from .cells import Cells, blank_log

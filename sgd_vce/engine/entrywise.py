@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from ..model.arrays import Array, PyTree
+from ..core.arrays import Array, PyTree
 
 _MOST_ENTRIES = 256
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..model.arrays import Array, Tree
+from ..core.arrays import Array, Tree
 
 TILE_COMPILER_OPTIONS = {
     # The driver has a thread on each core already. XLA's own threads would only fight those.

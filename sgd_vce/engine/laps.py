@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..model.arrays import Array
+from ..core.arrays import Array
 from . import entrywise, update
 from .fusion import in_one_pass
+from .random.stream import BLOCK, BlockStream
 from .state import Dynamics, Iterate
-from .stream import BLOCK, BlockStream
 
 Carry = tuple[Iterate, Array, Array]  # with the leg's sums of θ − θ* and of b
 Repeat = Callable[[Callable[[Array, Carry], Carry], Carry, int], Carry]

@@ -17,13 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..model.arrays import Array, Sum, Tree
+from ..core.arrays import Array, Tree
+from ..core.sums import Sum
 from . import laps, update
 from .divergence import escaped
 from .fusion import in_one_pass
+from .random.stream import BLOCK, CHANNEL_START, BlockStream, count_blocks
 from .records import Log, Recorder
 from .state import Dynamics, Paths
-from .stream import BLOCK, CHANNEL_START, BlockStream, count_blocks
 
 LEG = 256
 _EARLY_STOPS = (2, 5, 10, 20, 50, 100, 200)  # They catch first steps that overshoot.

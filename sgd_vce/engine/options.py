@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..model import inputs
-from ..model.arrays import default_dtype, under_transformation
+from ..core import inputs
+from ..core.dtypes import default_dtype
+from ..core.unstable import under_transformation
 
 MAX_PATHS = 2**31 - 1
 MAX_THREADS = 2**16

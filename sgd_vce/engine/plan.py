@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..model import inputs
-from ..model.arrays import default_dtype, precision, under_transformation
+from ..core import inputs
+from ..core.dtypes import default_dtype, precision
+from ..core.unstable import under_transformation
 from . import options
 from .backend import Backend
 from .cells import Cells

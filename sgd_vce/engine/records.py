@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..model.arrays import Array, PyTree, cast
-from .moments import Moments
+from ..core.arrays import Array, PyTree
+from ..core.dtypes import cast
+from ..statistics.moments import Moments
 from .state import Dynamics, Paths
 
 

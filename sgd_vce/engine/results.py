@@ -6,9 +6,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..model.arrays import Array, PyTree, namespace
+from ..core.arrays import Array, PyTree, namespace
+from ..statistics.moments import Estimate
 from .divergence import swamped
-from .moments import Estimate
 from .records import Log, Record, map_moments
 from .state import State
 

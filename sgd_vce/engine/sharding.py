@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..model.arrays import Array, to_numpy
+from ..core.arrays import Array, to_numpy
 from .backend import Backend
 from .cells import Cells, run_until
 from .fusion import TILE_COMPILER_OPTIONS

@@ -8,8 +8,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..model import inputs
-from ..model.arrays import Array, PyTree, Sum
+from ..core import inputs
+from ..core.arrays import Array, PyTree
+from ..core.sums import Sum
 from ..model.problem import Problem
 
 

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..model import inputs
-from ..model.arrays import Array, cast, precision, to_numpy, under_transformation
+from ..core import inputs
+from ..core.arrays import Array, to_numpy
+from ..core.dtypes import cast, precision
+from ..core.unstable import under_transformation
 from ..model.minimum import first_guess, minimizer
 from ..model.problem import Problem
 from . import options
@@ -16,9 +18,9 @@ from .backend import Backend
 from .driver import Progress
 from .loop import start_paths
 from .plan import Plan
+from .random.stream import key_words
 from .results import Run
 from .state import Accumulator, Dynamics, State
-from .stream import key_words
 from .tiling import size_in_bytes
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from ..model.arrays import Array, PyTree
+from ..core.arrays import Array, PyTree
 from .backend import Backend
 from .loop import Course, Tile, blank_log, scan_legs
 from .records import Log, Record

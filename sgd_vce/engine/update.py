@@ -5,10 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..model.arrays import Array, PyTree, Sum
+from ..core.arrays import Array, PyTree
+from ..core.sums import Sum
 from ..model.starts import RandomStart
+from .random.stream import CHANNEL_ERROR, BlockStream
 from .state import Dynamics, Iterate, Step
-from .stream import CHANNEL_ERROR, BlockStream
 
 
 class Draw(NamedTuple):

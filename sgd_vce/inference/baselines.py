@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import integrate, optimize, stats
 
-from ..model import inputs
-from ..model.arrays import Array, Sum, namespace
+from ..core import inputs
+from ..core.arrays import Array, namespace
+from ..core.sums import Sum
 
 
 class RandomScaling(NamedTuple):

@@ -12,17 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..model import inputs
-from ..model.arrays import Array, PyTree, matvec
+from ..core import inputs
+from ..core.arrays import Array, PyTree, matvec
 from ..model.gains import GainProcess
 from ..model.problem import StepSize
-from . import rows
 from .baselines import RandomScaling
-from .order import Order
-from .pilot import Pilot
+from .data import rows
+from .data.order import Order
+from .data.source import FitError, Source
+from .pilot.pilot import Pilot
+from .pilot.sample import Point, block_size, summed_jacobians
 from .plug_in import PlugInModel
-from .sample import Point, block_size, summed_jacobians
-from .source import FitError, Source
 from .tallies import Batches, Spread
 
 DIVERGED = "use a smaller step_size, or look for outliers"

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..model.covariance import cholesky
+from .data.order import BRIDGE_LIMIT, REMEDY, Z_LIMIT
+from .data.source import FitError
 from .descent import DIVERGED, Descent
-from .newton import check_symmetric, resolution
-from .order import BRIDGE_LIMIT, REMEDY, Z_LIMIT
-from .pilot import apart, loaded, total
-from .sample import Point
-from .source import FitError
+from .pilot.newton import check_symmetric, resolution
+from .pilot.pilot import apart, loaded, total
+from .pilot.sample import Point
 
 _LARGEST_BIAS = 3  # standard errors
 

@@ -9,18 +9,20 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ..model import inputs
-from ..model.arrays import PyTree, on_host, precision, under_transformation
+from ..core import inputs
+from ..core.arrays import PyTree
+from ..core.cache import structure_of
+from ..core.dtypes import FLOAT64, on_host, precision
+from ..core.unstable import under_transformation
 from ..model.gains import GainProcess, check_tracking_gain
-from ..model.memory import structure_of
 from ..model.problem import StepSize, check_step_size
-from ..theory.float64 import FLOAT64
-from . import baselines, rows, summary
+from . import baselines, summary
+from .data import rows
+from .data.source import opened
 from .descent import Descent, Schedule
 from .estimate import settled_estimate
-from .pilot import find_pilot
+from .pilot.pilot import find_pilot
 from .plug_in import PlugInModel
-from .source import opened
 from .variance import covariance_of_average
 
 METHODS = "corrected", "finite_horizon", "sandwich", "random_scaling", "batch_means"

@@ -10,19 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from ..model import inputs
-from ..model.arrays import Array, PyTree, Sum
+from ..core import inputs
+from ..core.arrays import Array, PyTree
+from ..core.sums import Sum
 from ..model.errors import NoError
 from ..model.gains import GainProcess, RunningMean, check_tracking_gain
 from ..model.noise import GaussianNoise, KeyedNoise
 from ..model.objectives import Quadratic
 from ..model.problem import Problem, StepSize
-from . import rows
+from .data import rows
+from .data.source import opened
 from .fit import on_cpu_in_float64
-from .newton import solve
+from .pilot.newton import solve
+from .pilot.sample import Sample
 from .plug_in import PlugInModel
-from .sample import Sample
-from .source import opened
 
 
 class PlugInNoise(KeyedNoise):

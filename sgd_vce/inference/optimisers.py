@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..model import inputs
-from ..model.arrays import Array, PyTree, Sum, cast
+from ..core import inputs
+from ..core.arrays import Array, PyTree
+from ..core.dtypes import cast
+from ..core.sums import Sum
 from ..model.gains import GainProcess, check_gain
 from ..model.problem import StepSize, check_step_size
 

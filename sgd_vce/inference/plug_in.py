@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from ..model import inputs
-from ..model.arrays import Array, Printed, PyTree
+from ..core import inputs
+from ..core.arrays import Array, Printed, PyTree
 
 
 class PlugInModel(Printed):

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from ..model import inputs
-from ..model.arrays import Array, PyTree
+from ..core import inputs
+from ..core.arrays import Array, PyTree
 from .plug_in import PlugInModel
 
 

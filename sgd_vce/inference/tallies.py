@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..model.arrays import Array
+from ..core.arrays import Array
 
 _MOST_BATCHES = 64
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..model.arrays import Array
+from ..core.arrays import Array
 from .descent import Schedule
 
 _BLOCK = 4096

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .arrays import Array, as_matrix, is_traced, matvec, namespace
-from .inputs import ROUNDING, symmetric
+from ..core.arrays import Array, as_matrix, is_traced, matvec, namespace
+from ..core.inputs import ROUNDING, symmetric
 
 
 def is_semidefinite(matrix: Array) -> Array:

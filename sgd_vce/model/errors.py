@@ -9,9 +9,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from . import inputs
-from .arrays import Array, PyTree, matvec
-from .inputs import Component, Size, sizes_of
+from ..core import inputs
+from ..core.arrays import Array, PyTree, matvec
+from ..core.inputs import Component, Size, sizes_of
 
 
 class Hypothesis(NamedTuple):

@@ -7,10 +7,11 @@ from functools import partial
 import equinox as eqx
 import jax.numpy as jnp
 
-from . import inputs
-from .arrays import Array, Sum
+from ..core import inputs
+from ..core.arrays import Array
+from ..core.inputs import Size, sizes_of
+from ..core.sums import Sum
 from .errors import ErrorProcess, Hypothesis, WeightLimits
-from .inputs import Size, sizes_of
 
 _initial = partial(inputs.optional_vector, "initial")
 

@@ -8,18 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .arrays import (
-    Array,
-    cast,
-    default_dtype,
-    is_traced,
-    namespace,
-    on_host,
-    precision,
-    under_transformation,
-)
-from .inputs import brief
-from .memory import remembered
+from ..core.arrays import Array, is_traced, namespace
+from ..core.cache import cached
+from ..core.dtypes import cast, default_dtype, on_host, precision
+from ..core.inputs import brief
+from ..core.unstable import under_transformation
 from .objectives import AbstractObjective, CentredObjective
 from .problem import Problem
 from .starts import GaussianStart, RandomStart
@@ -93,7 +86,7 @@ def first_guess(problem: Problem) -> Array:
     return 0.0 if isinstance(start, RandomStart) else start
 
 
-@remembered
+@cached
 @partial(jax.jit, static_argnames="p")
 def _find(objective: AbstractObjective, guess: Array, p: int) -> _Finding:
     """A given minimizer is polished too: its rounding would pass for the iterates' bias."""

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import inputs
-from .arrays import Array, PyTree, is_traced
+from ..core import inputs
+from ..core.arrays import Array, PyTree, is_traced
+from ..core.inputs import Component, Size, agreed_size, sizes_of
 from .covariance import (
     JointFactor,
     covariance,
@@ -18,7 +19,6 @@ from .covariance import (
     joint_covariance,
     nan_if_indefinite,
 )
-from .inputs import Component, Size, agreed_size, sizes_of
 
 CHANNEL_XI, CHANNEL_EPS = 0, 1
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import inputs
-from .arrays import Array, is_traced, matvec
-from .inputs import Component, Size, sizes_of
+from ..core import inputs
+from ..core.arrays import Array, is_traced, matvec
+from ..core.inputs import Component, Size, sizes_of
 
 _ODD_SIZE = 1009
 

@@ -6,10 +6,11 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from . import inputs
-from .arrays import Array, default_dtype
+from ..core import inputs
+from ..core.arrays import Array
+from ..core.dtypes import default_dtype
+from ..core.inputs import Component, Size, agreed_size, sizes_of
 from .errors import ErrorProcess
-from .inputs import Component, Size, agreed_size, sizes_of
 from .noise import Noise
 from .objectives import AbstractObjective
 from .starts import RandomStart, SampledStart

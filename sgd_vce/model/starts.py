@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from . import inputs
-from .arrays import Array, matvec
+from ..core import inputs
+from ..core.arrays import Array, matvec
+from ..core.inputs import Component, Size, sizes_of
 from .covariance import cholesky, covariance
-from .inputs import Component, Size, sizes_of
 
 
 class RandomStart(Component):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..formatting import number
+from ..core.formatting import number
 from ..report.page import Link, Picture, Section, Table, Verdict, formula, render
 from .claims import CLAIMS, EXPLORATIONS
 

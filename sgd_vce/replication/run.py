@@ -12,12 +12,12 @@ import jax
 import matplotlib
 from matplotlib.figure import Figure
 
+from ..core.formatting import strict_json
 from ..engine.backend import Backend
-from ..formatting import strict_json
-from ..plots.style import PALETTE
 from ..report.page import STYLE, saved
-from ..sweeps.folder import Folder
-from ..sweeps.provenance import environment
+from ..report.plots.style import PALETTE
+from ..sweeps.store.folder import Folder
+from ..sweeps.store.provenance import environment
 from .checks import FALSE_ALARM_RATE, critical_value, judged
 from .claims import CLAIMS, EXPLORATIONS
 from .lab import SCALES, Claim, Lab

@@ -9,14 +9,14 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ..formatting import number, with_error
-from ..model.inputs import brief
-from ..plots.estimates import plot_heat_map, plot_history
-from ..plots.style import evenly
+from ..core.formatting import number, with_error
+from ..core.inputs import brief
 from ..sweeps.dataset import NOTES
 from ..sweeps.grid import as_text, where
 from ..sweeps.views import axes_of, cells_of
 from .page import STYLE, Picture, Section, Table, render, saved
+from .plots.estimates import plot_heat_map, plot_history
+from .plots.style import evenly
 
 _MOST_CURVES, _MOST_PLANES, _MOST_ROWS = 7, 10, 2000
 _CURVES = (

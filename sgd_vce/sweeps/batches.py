@@ -11,6 +11,10 @@ import jax
 import numpy as np
 
 from ..control_variate import check_linearisable, linearised_twin
+from ..core import inputs
+from ..core.arrays import PyTree, to_numpy
+from ..core.cache import Sharing, structure_of
+from ..core.dtypes import precision
 from ..engine import loop
 from ..engine.backend import Backend
 from ..engine.cells import Cells
@@ -19,9 +23,6 @@ from ..engine.records import Recorder
 from ..engine.state import Dynamics
 from ..engine.stepping import blank_dynamics, with_minimizer
 from ..engine.tiling import Footprint, footprint, size_in_bytes
-from ..model import inputs
-from ..model.arrays import PyTree, precision, to_numpy
-from ..model.memory import Sharing, structure_of
 from .grid import naming_cell
 from .spec import Spec
 

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ..core.arrays import to_numpy
+from ..core.dtypes import precision
 from ..engine.backend import Backend
 from ..engine.cells import Cells, blank_log, start_paths
 from ..engine.driver import Stretch, run_in_threads
@@ -17,13 +19,12 @@ from ..engine.loop import LEG, Course
 from ..engine.records import Log, merge_logs
 from ..engine.state import Paths
 from ..engine.tiling import choose_tile
-from ..model.arrays import precision, to_numpy
 from .batches import Batch, course_of
 from .meter import Meter
-from .packing import flattened, pack, unflattened, unpack
-from .provenance import Effort, environment
 from .spec import Spec
-from .store import Store
+from .store.packing import flattened, pack, unflattened, unpack
+from .store.provenance import Effort, environment
+from .store.store import Store
 from .team import Team
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..model import inputs
+from ..core import inputs
 from .grid import HORIZON_AXES
 from .spec import Spec
 

@@ -10,7 +10,7 @@ from ..control_variate import Observed, corrected_history
 from ..engine.divergence import explanation
 from ..engine.records import Log
 from ..engine.results import History, history_of, trajectories_of
-from ..theory.moments import ExactMoments
+from ..theory.moments.exact import ExactMoments
 from .batches import Batch, Simulation
 from .dataset import ESTIMATES, EXACT, Sheet
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..model import inputs
-from ..model.memory import Sharing
+from ..core import inputs
+from ..core.cache import Sharing
 from ..model.problem import Problem
 
 MAX_CELLS = 100_000

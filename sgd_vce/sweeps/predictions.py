@@ -7,13 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..model.arrays import precision
-from ..theory.bounds import recursive_bound
-from ..theory.constants import UnprovedConstantWarning
-from ..theory.float64 import FLOAT64
-from ..theory.limits import limit_covariance
-from ..theory.moments import exact_moments
-from ..theory.theorem1 import theorem1_bound
+from ..core.dtypes import FLOAT64, precision
+from ..theory.bounds.constants import UnprovedConstantWarning
+from ..theory.bounds.recursive import recursive_bound
+from ..theory.bounds.theorem1 import theorem1_bound
+from ..theory.moments.exact import exact_moments
+from ..theory.moments.limits import limit_covariance
 from .dataset import EXACT, THEOREM1_CONSTANTS, THEOREM1_TERMS
 from .grid import Cell
 from .spec import Spec

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import xarray as xr
 
+from ..core import inputs
 from ..engine.backend import Backend
-from ..model import inputs
 from .batches import Limits, Simulation, batches_of, check_cells, simulations_of
 from .blocks import BlockRunner
 from .dataset import NOTES, Sheet
-from .description import describe
 from .estimates import Estimates
-from .folder import FORMAT_VERSION
 from .meter import Meter, metering
-from .packing import pack, unpack
 from .predictions import predict
 from .spec import Spec
-from .store import Store, open_store
+from .store.description import describe
+from .store.folder import FORMAT_VERSION
+from .store.packing import pack, unpack
+from .store.store import Store, open_store
 from .team import Team
 
 CHECKPOINT_SECONDS = 30

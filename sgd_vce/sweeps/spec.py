@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core import inputs
 from ..engine import options
-from ..engine.stream import key_words
-from ..model import inputs
+from ..engine.random.stream import key_words
 from .grid import Cell, Grid
 
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import xarray as xr
 
+from ..core import inputs
+from ..core.arrays import Array
+from ..core.unstable import under_transformation
 from ..engine.backend import Backend
 from ..engine.divergence import DivergenceWarning
-from ..model import inputs
-from ..model.arrays import Array, under_transformation
 from ..model.problem import Problem
 from .grid import build_grid
 from .runner import CHECKPOINT_SECONDS, run_sweep

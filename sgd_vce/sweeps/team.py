@@ -14,9 +14,9 @@ from itertools import count
 from typing import Any, NoReturn, TypeVar
 
 import jax
-from jax._src.distributed import global_state  # JAX has no public handle on its client.
 
-from ..model import inputs
+from ..core import inputs
+from ..core.unstable import distributed_client
 
 Value = TypeVar("Value")
 
@@ -77,8 +77,7 @@ class Team:
         """Every process's value, on process 0 or on all."""
         if self.size == 1:
             return [value]
-        client, tag = global_state.client, f"sgd_vce/{next(_exchanges)}"
-        assert client is not None
+        client, tag = distributed_client(), f"sgd_vce/{next(_exchanges)}"
         senders = range(self.size if to_all or self.leads else 0)
         try:
             client.key_value_set_bytes(f"{tag}/{self.rank}", value)
@@ -110,8 +109,7 @@ class Team:
 
     def _watch(self, finished: threading.Event) -> None:
         """Process 0 listens for the others' pulses, and they for its."""
-        client, pulses = global_state.client, dict[str, str]()
-        assert client is not None
+        client, pulses = distributed_client(), dict[str, str]()
         heard = dict.fromkeys(range(1, self.size) if self.leads else [0], time.monotonic())
         while not finished.wait(self.timeout / 10):
             try:

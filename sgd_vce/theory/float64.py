@@ -12,21 +12,11 @@ from typing import Any, ParamSpec
 
 import equinox as eqx
 import jax
-import numpy as np
-from jax.extend.core import Jaxpr, Primitive
-from jax.interpreters import ad, batching, mlir
 
-from ..model.arrays import (
-    Array,
-    Tree,
-    default_dtype,
-    is_traced,
-    on_host,
-    precision,
-    under_transformation,
-)
+from ..core.arrays import Array, Tree, is_traced
+from ..core.dtypes import FLOAT64, default_dtype, on_host, precision
+from ..core.unstable import Jaxpr, Primitive, ad, batching, eval_jaxpr, mlir, under_transformation
 
-FLOAT64 = np.dtype(np.float64)
 Arguments = ParamSpec("Arguments")
 
 _seal = Primitive("in_float64")
@@ -57,7 +47,7 @@ def in_float64(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]
 
 
 def _evaluate(jaxpr: Jaxpr, *consts: Array) -> list[Array]:
-    return jax.core.eval_jaxpr(jaxpr, consts)
+    return eval_jaxpr(jaxpr, consts)
 
 
 def _varying(function: Callable, values: Sequence, positions: list[int]) -> Callable:

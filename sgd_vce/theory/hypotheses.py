@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from ..model.arrays import Tree, is_traced
+from ..core.arrays import Tree, is_traced
 from ..model.errors import Hypothesis
 from ..model.problem import Problem
 

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..model.arrays import Array, as_matrix, cast
+from ..core.arrays import Array, as_matrix
+from ..core.dtypes import FLOAT64, cast
 from ..model.covariance import nan_if_indefinite
 from ..model.errors import ErrorProcess, NoError, Weights
 from ..model.gains import GainProcess
 from ..model.minimum import minimizer
 from ..model.problem import Problem
 from ..model.starts import GaussianStart, RandomStart
-from .float64 import FLOAT64
 from .hypotheses import HypothesisError
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..model import inputs
-from ..model.arrays import Array, PyTree, Tree, is_traced
+from ..core import inputs
+from ..core.arrays import Array, PyTree, Tree, is_traced
 
 
 def whole_times(name: str, value: Any, most: int = inputs.MAX_STEPS) -> np.ndarray:

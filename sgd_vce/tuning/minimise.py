@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ..model.arrays import Array
+from ..core.arrays import Array
 
 _SCAN_POINTS_PER_AXIS, _DESCENTS, _APART = 64, 4, 0.02
 _MOST_ITERATIONS, _MOST_HALVINGS, _MOST_POLISHING = 100, 12, 1000

@@ -8,8 +8,8 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from ..model import inputs
-from ..model.arrays import Array
+from ..core import inputs
+from ..core.arrays import Array
 from ..model.gains import PowerGain
 from ..model.minimum import hessian
 from ..model.problem import Problem, StepSize

@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..model import inputs
-from ..model.arrays import Array, cast, on_host, precision, to_numpy, under_transformation
+from ..core import inputs
+from ..core.arrays import Array, to_numpy
+from ..core.dtypes import FLOAT64, cast, on_host, precision
+from ..core.unstable import under_transformation
 from ..model.problem import Problem
 from ..simulation import simulate
-from ..theory.bounds import recursive_bound
-from ..theory.constants import constants
-from ..theory.float64 import FLOAT64
+from ..theory.bounds.constants import constants
+from ..theory.bounds.recursive import recursive_bound
+from ..theory.bounds.theorem1 import mse_bound
 from ..theory.hypotheses import conclude, step_size_hypothesis
-from ..theory.moments import exact_moments, is_linearised
-from ..theory.theorem1 import mse_bound
+from ..theory.moments.exact import exact_moments, is_linearised
 from .minimise import minimise
 from .region import Region, tunable, value_of
 

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...plots.style import REFERENCE, band
+from ...report.plots.style import REFERENCE, band
 from ..checks import Check
 from ..lab import Lab, claim, mean_and_se, unit_problem
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...plots.style import PALETTE, REFERENCE
+from ...report.plots.style import PALETTE, REFERENCE
 from ..checks import AtMost, Check, Equal, Rival, TendsTo
 from ..lab import Lab, claim, shared, unit_problem, variance_checks
 
@@ -90,7 +90,7 @@ def start_forgotten(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """
     c, T, results = GAINS[0], lab.horizons, _sweep(lab).sel(c=GAINS[0])
     final = results.sel(start=START).isel(t=-1, i=0)
-    remembered = np.cumprod(1 - c / np.arange(1, T[-1] + 1))[T - 1] * T**c
+    cached = np.cumprod(1 - c / np.arange(1, T[-1] + 1))[T - 1] * T**c
     bias = vce.exact_moments(_problem(c, START), T).bias_average[:, 0] * np.sqrt(T)
     vce.plot_history(results, "bias_average", power=0.5, ax=left)
     right.loglog(T, -bias, "o-", label="exact")
@@ -99,7 +99,7 @@ def start_forgotten(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     right.legend()
     at_once = Rival("z₀ is forgotten at once", 0)
     return [
-        TendsTo("t^c × what is left of z₀", remembered, 1 / gamma(1 - c), horizons=T, rate=1),
+        TendsTo("t^c × what is left of z₀", cached, 1 / gamma(1 - c), horizons=T, rate=1),
         Equal(
             "simulated bias",
             final.bias_average,

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...model.arrays import Array
+from ...core.arrays import Array
 from ..checks import AtMost, Check, Equal, Rival, TendsTo
 from ..lab import Lab, claim, unit_problem
 

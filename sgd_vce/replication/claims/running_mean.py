@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...plots.style import REFERENCE, band
+from ...report.plots.style import REFERENCE, band
 from ..checks import Check, Equal, Rival, TendsTo
 from ..lab import Lab, claim, harmonic_number, unit_problem
 from .theorem2 import CORRELATIONS, correlated

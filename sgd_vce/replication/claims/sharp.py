@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...model.arrays import Array
-from ...plots.style import REFERENCE, band
+from ...core.arrays import Array
+from ...report.plots.style import REFERENCE, band
 from ..checks import AtMost, Check, Equal, Rival, TendsTo
 from ..lab import Lab, claim, unit_problem, variance_checks
 from .identities import against

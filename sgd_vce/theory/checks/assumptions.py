@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ...model import inputs
-from ...model.arrays import cast, on_host, precision, under_transformation
+from ...core import inputs
+from ...core.dtypes import FLOAT64, cast, on_host, precision
+from ...core.unstable import under_transformation
 from ...model.minimum import NoMinimizerError, first_guess, minimizer
 from ...model.problem import Problem
-from ..float64 import FLOAT64
+from ..bounds.search import RADIUS
 from ..hypotheses import step_size_hypothesis
-from ..search import RADIUS
 from . import error, noise, objective
 from .findings import Assumptions, Finding, proved
 

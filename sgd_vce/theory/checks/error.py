@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...model.arrays import Array
+from ...core.arrays import Array
 from ...model.errors import NoError, Weights
 from ...model.gains import GainProcess
 from ...model.noise import GaussianNoise
 from ...model.problem import Problem
-from ..error_size import decay_exponent
-from ..kernels import weight_summary
-from ..limits import remainder_vanishes
+from ..bounds.error_size import decay_exponent
+from ..kernels.weights import weight_summary
 from ..linear import is_linear
+from ..moments.limits import remainder_vanishes
 from .findings import Finding, Verdict, proved, searched
 
 _limits = partial(Finding, "weight_limits", (2,), "the weights have limits Gamma and K")

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ...model.objectives import AbstractObjective, CentredObjective, Quadratic
-from ..search import Extreme, Slopes, search, widens
+from ..bounds.search import Extreme, Slopes, search, widens
 from .findings import Finding, Verdict, proved, searched
 
 _minimizer = partial(Finding, "minimizer", (1, 2), "F has a minimizer")

@@ -1,0 +1,1 @@
+"""The experiment file, from its text to a checked spec."""

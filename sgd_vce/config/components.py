@@ -1,0 +1,89 @@
+"""The parts of a problem, from an experiment file. A table's keys are its class's arguments."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from ..core import inputs
+from ..model import errors, gains, noise, objectives
+from ..model.problem import StepSize
+from ..model.starts import GaussianStart
+from . import spelling
+from .functions import FunctionLoader
+
+
+def _python_objective(
+    target: Callable, gradient: Callable | None = None, minimizer: Any = None
+) -> objectives.Objective:
+    return objectives.Objective(target, gradient, minimizer)
+
+
+_KINDS: dict[str, dict[str, Callable]] = {
+    "objective": {
+        "quadratic": objectives.Quadratic,
+        "logcosh": objectives.LogCosh,
+        "logistic": objectives.RidgeLogistic,
+        "python": _python_objective,
+    },
+    "noise": {
+        "gaussian": noise.GaussianNoise,
+        "rademacher": noise.RademacherNoise,
+        "student_t": noise.StudentTNoise,
+        "sampled": noise.SampledNoise,
+    },
+    "error": {
+        "none": errors.NoError,
+        "running_mean": gains.RunningMean,
+        "harmonic": gains.HarmonicGain,
+        "power": gains.PowerGain,
+        "custom": gains.CustomGain,
+        "weights": errors.Weights,
+    },
+}
+_UNIFORM: dict[str, Callable] = {"theta1": GaussianStart, "step_size": StepSize}
+_DEFAULT_KINDS = {"noise": "gaussian"}
+_FUNCTION_KEYS = {"target", "gradient", "sampler", "gain", "scale", "W", "remainder"}
+PARTS = ("theta1", *_KINDS, "step_size")
+OPTIONS = {"seed": 0, "burn_in": 0, "save_at": None, "dtype": "float32"}
+OPTIONS |= {"control_variate": False, "theory": True}
+TOP_KEYS = ("steps", "paths", *PARTS, *OPTIONS, "sweep")
+
+
+def keys_of(part: str) -> list[str]:
+    """Those of any kind of the part."""
+    makers = _KINDS[part].values() if part in _KINDS else [_UNIFORM[part]]
+    keys = (key for make in makers for key in inspect.signature(make).parameters)
+    return [*dict.fromkeys(keys), *["kind"] * (part in _KINDS)]
+
+
+def table(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} is {inputs.brief(value)}; write it as the table [{name}]")
+    return value
+
+
+def component(name: str, value: Any, load: FunctionLoader) -> Any:
+    if name == "theta1" and not isinstance(value, dict):
+        return value
+    if name in _UNIFORM:
+        return _build(name, _UNIFORM[name], table(name, value), load)
+    kind = spelling.entry(table(name, value), "kind", _DEFAULT_KINDS.get(name))
+    make = _KINDS[name][spelling.choice(f"{name}.kind", kind, _KINDS[name])]
+    return _build(name, make, value, load)
+
+
+def _build(name: str, make: Callable, table: dict[str, Any], load: FunctionLoader) -> Any:
+    prefix, parameters = f"{name}.", inspect.signature(make).parameters
+    known = [*parameters, "kind"] if name in _KINDS else [*parameters]
+    arguments = spelling.entries(prefix, table, known, outer=TOP_KEYS)
+    arguments.pop("kind", None)
+    spelling.require(
+        prefix, arguments, [p.name for p in parameters.values() if p.default is p.empty]
+    )
+    for key in sorted(_FUNCTION_KEYS & arguments.keys()):
+        arguments[key] = load(prefix + key, arguments[key])
+    try:
+        return make(**arguments)
+    except ValueError as error:
+        # A model's message begins with the argument's name.
+        raise ValueError(prefix + str(error).removeprefix(prefix)) from None

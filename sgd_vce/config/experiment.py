@@ -1,0 +1,113 @@
+"""The experiment file, with its optional [sweep] table."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..core import inputs
+from ..model.problem import Problem
+from ..sweeps.grid import HORIZON_AXES, as_text, build_grid
+from ..sweeps.spec import Spec
+from . import components, spelling
+from .components import OPTIONS, PARTS, TOP_KEYS
+from .functions import FunctionLoader
+
+
+def read_experiment(path: Path) -> Spec:
+    """Raises ValueError, with one line that names the key and the remedy."""
+    top = OPTIONS | spelling.entries("", _parse(path), TOP_KEYS)
+    axes = _axes(components.table("sweep", top.get("sweep", {})))
+    dtype = spelling.choice("dtype", top["dtype"], ("float32", "float64"))
+    load, built = FunctionLoader(path.parent), dict[tuple, Any]()
+
+    def part_at(name: str, values: dict[str, Any]) -> Any:
+        """Built once for all the cells that agree on it."""
+        own = {axis: x for axis, x in values.items() if axis.partition(".")[0] == name}
+        if (key := (name, *map(id, own.values()))) not in built:
+            built[key] = components.component(name, _changed(name, top.get(name, {}), own), load)
+        return built[key]
+
+    def problem_at(values: dict[str, Any]) -> Problem:
+        return Problem(**{name: part_at(name, values) for name in PARTS})
+
+    # The constants in a user's file take the precision that is in force when it runs.
+    with jax.enable_x64(dtype == "float64"):
+        swept = {axis.partition(".")[0] for axis in axes}
+        for name in filter(lambda name: name in top and name not in swept, PARTS):
+            part_at(name, {})
+        # Only now, as a key that seems to be missing may have strayed into a table.
+        spelling.require("", top | dict.fromkeys(swept), ("steps", "paths", *PARTS))
+        grid = build_grid(axes, problem_at, top.get("steps"), top["burn_in"])
+    # The data of `jax.random.key(seed)`, which would compile before the checks have run.
+    key = np.array([0, inputs.whole_number("seed", top["seed"], 0, 2**32 - 1)], np.uint32)
+    options = top["save_at"], dtype, top["control_variate"], top["theory"]
+    return Spec.of(grid, key, top["paths"], *options)
+
+
+def _changed(name: str, value: Any, swept: dict[str, Any]) -> Any:
+    """A part's table, with first the whole and then single keys replaced."""
+    value = swept.get(name, value)
+    keys = {axis.partition(".")[2]: x for axis, x in swept.items() if axis != name}
+    if not keys:
+        return value
+    value = {"mean": value} if name == "theta1" and not isinstance(value, dict) else value
+    return spelling.without(components.table(name, value), keys) | keys
+
+
+def _axes(table: dict[str, Any]) -> dict[str, Any]:
+    axes = {}
+    for written, values in _flattened(table):
+        part, dot, key = written.partition(".")
+        (name,) = spelling.entries("sweep.", {part: None}, PARTS if dot else PARTS + HORIZON_AXES)
+        if dot:
+            (key,) = spelling.entries(f"sweep.{name}.", {key: None}, components.keys_of(name))
+        if (axis := name + dot + key) in axes:
+            raise ValueError(f"sweep.{axis} is given twice; remove one")
+        axes[axis] = _labelled(axis, values)
+    return axes
+
+
+def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads error.c, with no quotes, as a table in a table."""
+    for key, value in table.items():
+        yield from (
+            _flattened(value, f"{prefix}{key}.")
+            if isinstance(value, dict)
+            else [(prefix + key, value)]
+        )
+
+
+def _labelled(axis: str, values: Any) -> Any:
+    """A table in a list may name itself with `label`."""
+    if not isinstance(values, list) or set(map(type, values)) != {dict}:
+        return values
+    tables = [spelling.without(table, ["label"]) for table in values]
+    labels = [
+        str(spelling.entry(x, "label", as_text(table)))
+        for x, table in zip(values, tables, strict=True)
+    ]
+    for label in filter(lambda label: labels.count(label) > 1, labels):
+        raise ValueError(f"sweep.{axis} has {label} twice; remove one, or give each a label")
+    return dict(zip(labels, tables, strict=True))
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise ValueError(f"{error.strerror}; give the path of an experiment file") from None
+    except UnicodeDecodeError:
+        raise ValueError("the file is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else text.strip().split("\n")[-1]
+        raise ValueError(
+            f"{line.strip()[:60]!r} is not valid TOML: {error}; "
+            "give each key once, quote words, close brackets, and write numbers as 0.5 or 1e6"
+        ) from None

@@ -1,0 +1,1 @@
+"""What every other package uses: arrays, precision, input checks and caches."""

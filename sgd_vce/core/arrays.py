@@ -1,0 +1,55 @@
+"""Array helpers shared by the model, the engine and the theory."""
+
+from types import ModuleType
+from typing import Any, TypeAlias, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .unstable import Tracer
+
+# Concrete numbers stay NumPy float64 until a computation casts them, so 0.6 is never frozen at
+# float32 precision and building a problem compiles nothing.
+Array: TypeAlias = Any  # np.ndarray | jax.Array
+PyTree: TypeAlias = Any
+Tree = TypeVar("Tree")
+
+_LARGEST_UNROLLED_PRODUCT = 8
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(tree: PyTree) -> ModuleType:
+    """`jax.numpy` for traced values; else NumPy, which has float64 whatever JAX's setting."""
+    return jnp if is_traced(tree) else np
+
+
+def to_numpy(tree: Tree) -> Tree:
+    return jax.tree.map(np.asarray, tree)
+
+
+def as_matrix(matrix: Array, rows: int, columns: int) -> Array:
+    """Expand a scalar to that multiple of the identity."""
+    return matrix * np.eye(rows, columns, dtype=matrix.dtype) if matrix.ndim == 0 else matrix
+
+
+def matvec(matrix: Array, vector: Array) -> Array:
+    """matrix @ vector, where a scalar stands for that multiple of the identity."""
+    if matrix.ndim == 0:
+        return matrix * vector
+    if max(matrix.shape) > _LARGEST_UNROLLED_PRODUCT:
+        return matrix @ vector
+    # Multiply-adds fuse with the code around them; a library call does not.
+    first, *rest = (matrix[:, j] * vector[j] for j in range(len(vector)))
+    return sum(rest, first)
+
+
+class Printed(eqx.Module):
+    """A module that prints its numbers, and not only their shapes."""
+
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(self, short_arrays=False)

@@ -1,0 +1,206 @@
+"""Turn what a user passes into leaves of a model, or say what is wrong with it."""
+
+import reprlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax.tree_util import Partial
+
+from .arrays import Array, Printed, Tree, is_traced
+from .closures import Pinned
+from .unstable import under_transformation
+
+# Relative slack for a matrix that was computed in float32, or typed to seven digits.
+ROUNDING = 1e-6
+MAX_STEPS = 2**31
+_RANK_NAMES = ("a number", "a vector", "a matrix")
+
+
+class Size(NamedTuple):
+    """One argument's claim about a dimension of the problem."""
+
+    dimension: str
+    value: int
+    source: str
+
+
+class Component(Printed):
+    """A part of a problem: a pytree whose numbers are its leaves."""
+
+    def sizes(self) -> list[Size]:
+        return []
+
+
+def sizes_of(name: str, array: Array | None, dimensions: str) -> list[Size]:
+    """What an array's axes say about `dimensions`. A scalar fits any size."""
+    shape = () if array is None else array.shape
+    source = f"{name} has shape {shape}"
+    return [Size(*pair, source) for pair in zip(dimensions, shape, strict=False)]
+
+
+def agreed_size(sizes: Iterable[Size], dimension: str, default: int) -> int:
+    claims = [size for size in sizes if size.dimension == dimension]
+    for claim in claims:
+        if claim.value != claims[0].value:
+            raise ValueError(
+                f"{claim.source}, but {claims[0].source}; "
+                f"make them agree on the dimension {dimension}"
+            )
+    return claims[0].value if claims else default
+
+
+def brief(value: Any) -> str:
+    """A value as it fits in a one-line message."""
+    return reprlib.repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
+
+
+def numbers(name: str, value: Any, *ranks: int) -> Array:
+    """A finite array of one of the given ranks."""
+    expected = " or ".join(_RANK_NAMES[rank] for rank in ranks)
+    if isinstance(value, bool):
+        raise ValueError(f"{name} is {value}; give {expected}")
+    if is_traced(value):
+        array: Array = jnp.asarray(value) * 1.0
+    else:
+        try:
+            array = np.asarray(value).astype(np.float64, casting="same_kind")
+        except (TypeError, ValueError):
+            if any(isinstance(leaf, str) for leaf in jax.tree.leaves(value)):
+                expected += ", without quotes"
+            elif 2 in ranks:
+                expected += ", with rows of equal length"
+            raise ValueError(f"{name} is {brief(value)}; give {expected}") from None
+        if not np.isfinite(array).all():
+            raise ValueError(f"{name} is {brief(array)}; replace NaN and inf with finite numbers")
+    if array.ndim not in ranks or array.size == 0:
+        raise ValueError(f"{name} has shape {array.shape}; give {expected}")
+    return array
+
+
+def optional_vector(name: str, value: Any) -> Array | None:
+    return None if value is None else numbers(name, value, 0, 1)
+
+
+def scalar(name: str, value: Any, *, above: float = -np.inf, least: float = -np.inf) -> Array:
+    number = numbers(name, value, 0)
+    if not is_traced(number) and not (number > above and number >= least):
+        bound = f"above {above:g}" if above >= least else f"of at least {least:g}"
+        raise ValueError(f"{name} is {number:g}; give a number {bound}")
+    return number
+
+
+def symmetric(name: str, value: Any) -> Array:
+    """A number or a symmetric matrix."""
+    matrix = numbers(name, value, 0, 2)
+    if matrix.shape != matrix.shape[::-1]:
+        raise ValueError(f"{name} has shape {matrix.shape}; give a number or a square matrix")
+    if matrix.ndim and not is_traced(matrix):
+        diagonal = np.sqrt(abs(np.diag(matrix)))
+        scale = np.maximum(np.outer(diagonal, diagonal), abs(matrix))
+        for i, j in np.argwhere(abs(matrix - matrix.T) > ROUNDING * scale)[:1]:
+            raise ValueError(
+                f"{name} is not symmetric: {name}[{i}][{j}] is {matrix[i, j]:.8g} and "
+                f"{name}[{j}][{i}] is {matrix[j, i]:.8g}; make them equal"
+            )
+    return (matrix + matrix.T) / 2
+
+
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    """An integer in a range. A float such as 1e6 counts if it is whole."""
+    if is_traced(value):
+        raise ValueError(f"{name} is traced, but it sets a size; pass it as a static argument")
+    number = np.asarray(value).item() if eqx.is_array(value) and value.ndim == 0 else value
+    if type(number) not in (int, float) or not least <= number <= most or number % 1:
+        raise ValueError(f"{name} is {brief(value)}; give a whole number from {least} to {most}")
+    return int(number)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} is {brief(value)}; give true or false")
+    return value
+
+
+def function(name: str, value: Any) -> Callable:
+    """A callable as a pytree. One that is a pytree already keeps its numbers as leaves."""
+    if not callable(value):
+        raise ValueError(f"{name} is {brief(value)}; give a function")
+    if isinstance(value, Partial):
+        known = isinstance(value.func, Pinned)
+        pinned = value.func if known else Pinned.of(value.func, len(value.args))
+        return Partial(pinned, *value.args, **value.keywords)
+    leaves = jax.tree.leaves(value)
+    if all(eqx.is_array_like(leaf) for leaf in leaves):
+        return value
+    if isinstance(value, eqx.Module):  # It holds functions beside its arrays.
+        arrays, rest = eqx.partition(value, eqx.is_array)
+        return Partial(Pinned(_Rejoined(rest), Pinned.of(rest).constants, 1), arrays)
+    return Partial(Pinned.of(value))
+
+
+@dataclass(frozen=True)
+class _Rejoined:
+    rest: Any
+
+    def __call__(self, arrays: Any, *arguments: Any) -> Any:
+        return eqx.combine(arrays, self.rest)(*arguments)
+
+
+def repinned(tree: Tree) -> Tree:
+    """With the values that its functions' outer variables have now."""
+
+    def anew(node: Any) -> Any:
+        pinned = isinstance(node, Partial) and node.func
+        if not isinstance(pinned, Pinned) or isinstance(pinned.function, _Rejoined):
+            return node
+        return Partial(Pinned.of(pinned.function, pinned.bound), *node.args, **node.keywords)
+
+    return jax.tree.map(anew, tree, is_leaf=lambda node: isinstance(node, Partial))
+
+
+def optional_function(name: str, value: Any) -> Callable | None:
+    return None if value is None else function(name, value)
+
+
+def returned(name: str, value: Any, dtype: Any) -> Array:
+    """The result of a user's function, as an array."""
+    try:
+        return jnp.asarray(value, dtype)
+    except (TypeError, ValueError):
+        kind = type(value).__name__
+        raise ValueError(f"{name} returns a {kind}; make it return one number or array") from None
+
+
+def check_output(name: str, output: Any, *shapes: tuple[int, ...]) -> None:
+    """Refuse the result of a user's function if it has none of the given shapes."""
+    if output.shape not in shapes:
+        expected = " or ".join(map(str, dict.fromkeys(shapes)))
+        raise ValueError(f"{name} returns shape {output.shape}; make it return shape {expected}")
+
+
+def failure(call: Callable) -> Exception | None:
+    """What a user's code raises when it is traced, if anything."""
+    try:
+        with np.errstate(all="ignore"):
+            jax.eval_shape(call)
+    except Exception as error:
+        return error
+    return None
+
+
+def check_memory(needed: int, cause: str, remedy: str) -> None:
+    """Refuse work that would not fit on the host, or on the device if it is traced."""
+    available = psutil.virtual_memory().available
+    if under_transformation() and (device := jax.local_devices()[0].memory_stats()):
+        available = device.get("bytes_limit", available)
+    if needed > available:
+        raise ValueError(
+            f"{cause}, which needs about {needed / 1e9:.3g} GB of memory, and "
+            f"{available / 1e9:.3g} GB is free; {remedy}"
+        )

@@ -1,0 +1,89 @@
+"""Random bits and their distributions, in arithmetic that a compiler can vectorise."""
+
+from collections.abc import Sequence
+from math import factorial, log, pi
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core.arrays import Array
+from .primitives import high_word
+
+_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+_KEY_INCREMENTS = (0x9E3779B9, 0xBB67AE85)
+_ROUNDS = 10
+
+# Taylor coefficients in x², cut where the next term is below float32's rounding.
+_ATANH = [1 / (2 * k + 1) for k in range(5)]
+_SIN = [(-1) ** k / factorial(2 * k + 1) for k in range(5)]
+_COS = [(-1) ** k / factorial(2 * k) for k in range(5)]
+
+_MANTISSA_BITS = 23
+_SQRT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
+
+
+def philox(key: Array, counter: Sequence[Array]) -> tuple[Array, ...]:
+    """Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011): four words for a four-word counter."""
+    x0, x1, x2, x3 = jnp.broadcast_arrays(*counter)
+    m0, m1 = _MULTIPLIERS
+    for round_ in range(_ROUNDS):
+        k0, k1 = (key[i] + np.uint32(round_ * _KEY_INCREMENTS[i] % 2**32) for i in (0, 1))
+        low0, low2 = np.uint32(m0) * x0, np.uint32(m1) * x2
+        x0, x1, x2, x3 = high_word(m1, x2) ^ x1 ^ k0, low2, high_word(m0, x0) ^ x3 ^ k1, low0
+    return x0, x1, x2, x3
+
+
+def normal_pair(radial: Array, angular: Array) -> tuple[Array, Array]:
+    """Two independent float32 normals from two words (Box–Muller). Tails end at 6.56."""
+    uniform = _to_float((radial >> 1) | 1) * 2.0**-31
+    radius = _with_random_sign(jnp.sqrt(-2 * _log(uniform)), radial)
+    cos, sin = _half_circle(angular)
+    return radius * cos, radius * sin
+
+
+def sign(word: Array) -> Array:
+    return _with_random_sign(jnp.ones(word.shape, jnp.float32), word)
+
+
+def student_t(coarse: Array, fine: Array, angular: Array, df: Array) -> Array:
+    """Bailey's polar method (1994). The uniform takes two words: heavy tails need its depth."""
+    uniform = (_to_float(coarse >> 1) + _to_float((fine >> 1) | 1) * 2.0**-31) * 2.0**-31
+    # At a uniform of 1 the square root would have no derivative in df.
+    exponential = jnp.maximum(-_log(uniform), 2.0**-25).astype(df.dtype)
+    radius = jnp.sqrt(df * jnp.expm1(2 / df * exponential))
+    return radius * _with_random_sign(_half_circle(angular)[0], coarse).astype(df.dtype)
+
+
+def _to_float(word: Array) -> Array:
+    """The word as a signed integer, which converts in one instruction."""
+    return lax.bitcast_convert_type(word, jnp.int32).astype(jnp.float32)
+
+
+def _with_random_sign(x: Array, word: Array) -> Array:
+    """Flip x where the word's lowest bit is set."""
+    flipped = lax.bitcast_convert_type(x, jnp.uint32) ^ (word << 31)
+    return lax.bitcast_convert_type(flipped, jnp.float32)
+
+
+def _series(coefficients: list[float], x: Array) -> Array:
+    *lower, total = coefficients
+    for coefficient in reversed(lower):
+        total = total * x + coefficient
+    return total
+
+
+def _log(x: Array) -> Array:
+    """Split x into 2^n · m with m in [√½, √2). Then log m = 2 atanh((m − 1) / (m + 1))."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    n = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
+    m = lax.bitcast_convert_type(bits - (n << _MANTISSA_BITS), jnp.float32)
+    s = (m - 1) / (m + 1)
+    return n.astype(jnp.float32) * log(2) + 2 * s * _series(_ATANH, s * s)
+
+
+def _half_circle(word: Array) -> tuple[Array, Array]:
+    """Cosine and sine of a uniform angle in [−π/2, π/2], by doubling half of that angle."""
+    half = _to_float(word) * (pi / 4 * 2.0**-31)
+    cos, sin = _series(_COS, half * half), half * _series(_SIN, half * half)
+    return 1 - 2 * sin * sin, 2 * sin * cos

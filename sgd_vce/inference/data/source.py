@@ -1,0 +1,91 @@
+"""A model meets its data: the shape of a row, and the start and the names of θ."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ...core import inputs
+from ...core.arrays import PyTree
+from ..plug_in import PlugInModel
+from . import probes, rows
+from .rows import Layout
+
+
+class FitError(ValueError):
+    """The data or the run does not support an estimate."""
+
+
+class Source(NamedTuple):
+    model: PlugInModel
+    layout: Layout
+    theta1: np.ndarray
+    names: list[str]
+    indexes: bool  # whether the model takes an index from a row
+
+    def pieces(self, chunks: Iterator[Any], seed: int | None) -> Iterator[PyTree]:
+        for piece in rows.pieces(chunks, self.layout, seed):
+            self.model.check(piece)
+            if self.indexes:
+                probes.check_indexes(self.model, self.theta1, piece)
+            yield piece
+
+
+def opened(
+    model: PlugInModel, data: Any, theta1: Any, seed: int | None
+) -> tuple[Source, Iterator[PyTree]]:
+    """The checked source, and its rows. Float64 must be on."""
+    if not isinstance(model, PlugInModel):
+        raise ValueError(f"model is {inputs.brief(model)}; give a PlugInModel")
+    model, (given, names) = inputs.repinned(model), _start(theta1)
+    chunks = rows.chunks_of(data)
+    first = next((chunk for chunk in chunks if not rows.is_empty(chunk)), None)
+    if first is None:
+        raise FitError("too few rows: data has none; an iterator can be read only once")
+    keys = None
+    if rows.has_named_columns(first):
+        model.check(first)
+        keys = probes.columns_read(model, first, _sized(given, None))
+    layout = Layout.of(first, keys)
+    piece = next(rows.pieces([first], layout, seed))
+    model.check(piece)
+
+    decided = model.coefficients(layout.columns())
+    start = _sized(given, decided)
+    indexes = probes.takes_indexes(model, start, piece)
+    like_theta = len(start) > 1 and getattr(first, "shape", None) == start.shape
+    if like_theta and not rows.in_memory(data):
+        raise ValueError("data yields single rows; make it yield chunks, such as row[None]")
+    source = Source(model, layout, start, _names(names, decided, layout, len(start)), indexes)
+    return source, source.pieces(chain([first], chunks), seed)
+
+
+def _names(given: list[str] | None, decided: list[str] | None, layout: Layout, p: int) -> list[str]:
+    """From θ_1, or else the model, or else a first table that has p columns."""
+    if layout.parts[0].columns is not None and layout.parts[0].shape == (p,):
+        decided = decided or layout.columns()
+    if given and decided and given != decided and set(given) == set(decided):
+        raise ValueError(f"theta1 has the order {given}, but the data has {decided}; reorder it")
+    return given or decided or [f"theta[{j}]" for j in range(p)]
+
+
+def _start(theta1: Any) -> tuple[Any, list[str] | None]:
+    if isinstance(theta1, Mapping | pd.Series):
+        names, values = [str(name) for name, _ in theta1.items()], [x for _, x in theta1.items()]
+        return inputs.numbers("theta1", values, 1), names
+    return inputs.optional_vector("theta1", theta1), None
+
+
+def _sized(theta1: np.ndarray | None, names: list[str] | None) -> np.ndarray:
+    if names is None:
+        if theta1 is None:
+            raise ValueError("theta1 is missing; give a start, such as np.zeros(p), to size θ")
+        return np.atleast_1d(theta1)
+    if theta1 is not None and theta1.shape not in ((), (len(names),)):
+        raise ValueError(
+            f"theta1 has {theta1.size} entries, but the model has {len(names)}: "
+            f"{inputs.brief(names)}; correct it or leave it out"
+        )
+    return np.zeros(len(names)) + (0 if theta1 is None else theta1)

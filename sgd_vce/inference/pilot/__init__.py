@@ -1,0 +1,1 @@
+"""Rows held in memory: their means, their solution, and the defaults of a fit."""

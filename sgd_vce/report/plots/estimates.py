@@ -1,0 +1,186 @@
+"""Estimates against time, along an axis, and over two axes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+
+from ...core.inputs import brief
+from ...engine.results import Run
+from ...sweeps.dataset import ESTIMATES
+from ...sweeps.views import axes_of
+from .style import band, evenly, plain_text, prepared
+
+_MOST_TICKS, _MOST_WRITTEN = 12, 8
+_NAMES = {
+    "mse_last": "MSE of the last iterate",
+    "mse_average": "MSE of the average",
+    "bias_average": "bias of the average",
+    "scaled_cov": "n × covariance of the average",
+    "mse_error": "mean square of the error",
+    "error_sum_cov": "covariance of the error's sum / t",
+}
+
+
+def plot_history(
+    results: Run | xr.Dataset,
+    name: str = "mse_average",
+    *,
+    power: float = 0,
+    entry: Any = 0,
+    label: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """An estimate against t, with a band of two standard errors, for a run or each cell of a sweep.
+
+    A sweep adds its exact or linearised values as lines, and its limits as dotted ones.
+
+    Args:
+        name: one of the estimates.
+        power: multiply by n to this power, where n is t less the burn-in.
+        entry: of a vector or a matrix; one index means the diagonal.
+    """
+    ax, results = prepared(ax), _as_dataset(results)
+    series = _series(results, name, power, entry)
+    for own_label, cell in _cells(series, axes_of(results)):
+        text = ", ".join(filter(None, [label, own_label])) or None
+        value, exact = (
+            x.where(x > 0) if name.startswith("mse") else x for x in (cell.value, cell.exact)
+        )
+        colour = band(ax, cell.t, value, cell.se, text, exact.values)
+        if np.isfinite(cell.limit):
+            ax.axhline(float(cell.limit), color=colour, linestyle=":", linewidth=1)
+    ax.set(xscale="log" if series.value.notnull().any() else "linear", xlabel="t")
+    if name.startswith("mse") and (series.value > 0).any():
+        ax.set_yscale("log")
+    return _finished(ax, name, power)
+
+
+def plot_axis(
+    results: xr.Dataset,
+    axis: str,
+    name: str = "mse_average",
+    *,
+    power: float = 0,
+    entry: Any = 0,
+    label: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """An estimate at the horizon against one axis of a sweep, with a line for each other cell."""
+    axes = axes_of(results := _as_dataset(results))
+    if axis not in axes:
+        raise ValueError(
+            f"axis is {brief(axis)}; give one of {', '.join(axes) or 'a sweep’s axes'}"
+        )
+    ax, series, x = prepared(ax), _final(results, name, power, entry), results[axis].values
+    if x.dtype.kind in "OU":
+        ax.set_xticks(np.arange(len(x)), [plain_text(each) for each in x])
+        x = np.arange(len(x))
+    order = x.argsort()
+    for own_label, cell in _cells(series.isel({axis: order}), [a for a in axes if a != axis]):
+        text = ", ".join(filter(None, [label, own_label])) or None
+        band(ax, x[order], cell.value, cell.se, text, cell.exact.values)
+    ax.set_xlabel(axis)
+    return _finished(ax, name, power)
+
+
+def plot_heat_map(
+    results: xr.Dataset,
+    name: str = "mse_average",
+    *,
+    power: float = 0,
+    entry: Any = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """An estimate at the horizon over a sweep's two axes, the first of them upwards."""
+    if len(axes := axes_of(results := _as_dataset(results))) != 2:
+        raise ValueError(f"results has the axes {axes}; select with .sel until two are left")
+    final = _final(results, name, power, entry).value
+    ax, values = prepared(ax), final.transpose(*axes).values
+    known = values[np.isfinite(values)]
+    norm = LogNorm() if known.size and known.max() > 10 * known.min() > 0 else Normalize()
+    image = ax.imshow(values, "viridis", norm, aspect="auto", origin="lower")
+    ax.set(title=_quantity(name, power), ylabel=axes[0], xlabel=axes[1], facecolor="0.85")
+    for ticks, axis in zip((ax.yaxis, ax.xaxis), axes, strict=True):
+        shown = evenly(results.sizes[axis], _MOST_TICKS)
+        ticks.set_ticks(shown, [plain_text(label) for label in results[axis].values[shown]])
+    if results[axes[1]].dtype.kind in "OU":
+        for tick in ax.get_xticklabels():
+            tick.set(rotation=30, ha="right")
+    if max(values.shape) > _MOST_WRITTEN:
+        ax.figure.colorbar(image, ax=ax, format="%.3g").minorticks_off()
+        return ax
+    for (i, j), value in np.ndenumerate(values):
+        text = f"{value:.3g}" if np.isfinite(value) else "n/a"
+        colour = "white" if np.isfinite(value) and norm(value) < 0.6 else "black"
+        ax.text(j, i, text, color=colour, ha="center", va="center", fontsize="small")
+    return ax
+
+
+def _as_dataset(results: Run | xr.Dataset) -> xr.Dataset:
+    if isinstance(results, xr.Dataset):
+        if "t" in results.dims:
+            return results
+        timed = [
+            name
+            for name in results.data_vars
+            if str(name).removeprefix("exact_").removesuffix("_se") in ESTIMATES
+        ]
+        return results.drop_vars([*timed, "t"]).merge(results[timed].expand_dims("t"))
+    if not isinstance(results, Run) or results.history.t.ndim != 1:
+        raise ValueError("results is neither one run nor a sweep's Dataset; give one of those")
+    variables = {
+        name + se: (dims, np.asarray(getattr(results.history, name + se)))
+        for name, dims in ESTIMATES.items()
+        for se in ("", "_se")
+    }
+    coordinates = {"t": results.history.t, "burn_in": results.state.burn_in}
+    return xr.Dataset(variables, coordinates).assign(p=results.last.shape[1])
+
+
+def _series(results: xr.Dataset, name: str, power: float, entry: Any) -> xr.Dataset:
+    """The value, standard error, exact value and limit of one number."""
+    if name not in _NAMES:
+        raise ValueError(f"name is {brief(name)}; give one of {', '.join(_NAMES)}")
+    n, unknown = results.t - results.burn_in, xr.full_like(results.p, np.nan, float)
+    factor, limit = n.where(n > 0) ** power, unknown
+    if "limit_covariance" in results and (name, power) == ("scaled_cov", 0):
+        limit = results.limit_covariance
+    if "limit_covariance" in results and (name, power) == ("mse_average", 1):
+        whole = results.sizes.get("i", 0) == results.sizes.get("j", 0) >= results.p.max()
+        limit = (
+            results.limit_covariance.sel(j=results.i).sum("i", min_count=1) if whole else unknown
+        )
+    exact = results.get(f"exact_{name}", results[name] * np.nan)
+    rows = {"value": results[name], "se": results[f"{name}_se"], "exact": exact}
+    series = xr.Dataset({key: row * factor for key, row in rows.items()} | {"limit": limit})
+    return series.isel(
+        dict(zip("ij", np.broadcast_to(entry, 2), strict=True)), missing_dims="ignore"
+    )
+
+
+def _final(results: xr.Dataset, name: str, power: float, entry: Any) -> xr.Dataset:
+    """At each cell's horizon, or else at the last time that a selection has kept."""
+    last = results.t.where(results.t <= results.steps, results.t.min()).max("t")
+    return _series(results, name, power, entry).sel(t=last)
+
+
+def _cells(series: xr.Dataset, axes: list[str]) -> Iterator[tuple[str, xr.Dataset]]:
+    for index in np.ndindex(*(series.sizes[axis] for axis in axes)):
+        cell = series.isel(dict(zip(axes, index, strict=True)))
+        yield ", ".join(f"{axis} = {plain_text(cell[axis].item())}" for axis in axes), cell
+
+
+def _quantity(name: str, power: float) -> str:
+    factor = "" if power == 0 else "n × " if power == 1 else f"$n^{{{power:g}}}$ × "
+    return factor + _NAMES[name]
+
+
+def _finished(ax: Axes, name: str, power: float) -> Axes:
+    ax.set_ylabel(_quantity(name, power))
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize="small")
+    return ax

@@ -1,0 +1,1 @@
+"""What is measured on each path, and its estimate over the paths."""

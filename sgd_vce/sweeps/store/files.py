@@ -1,0 +1,86 @@
+"""Results as netCDF and as CSV."""
+
+import csv
+from io import BytesIO, StringIO
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ..dataset import NOTES, VARIABLES
+from ..views import axes_of, cells_of
+from .folder import MANIFEST, RESULTS, check_version
+
+_SCALARS = (
+    *("steps", "burn_in", "diverged"),
+    *("mse_last", "mse_last_se", "exact_mse_last"),
+    *("mse_average", "mse_average_se", "exact_mse_average"),
+    *(
+        "mse_error",
+        "mse_error_se",
+        "linearised",
+    ),
+    *("theorem1_bound", "theorem1_n", "recursive_bound", *NOTES),
+)
+_ATTRIBUTES = (
+    "paths",
+    "seed",
+    "dtype",
+    "device",
+    "sgd_vce_version",
+    "jax_version",
+    "format_version",
+)
+
+
+def open_results(folder: str | PathLike) -> xr.Dataset:
+    """The results of a finished sweep, from its folder or its netCDF file."""
+    path = Path(folder).expanduser()
+    file = path if path.is_file() else path / RESULTS
+    try:
+        return from_netcdf(file.read_bytes(), file)
+    except OSError as error:
+        unfinished = (path / MANIFEST).exists()
+        remedy = "run the sweep again to finish it" if unfinished else "give a sweep's folder"
+        raise ValueError(f"{file} cannot be read: {error.strerror}; {remedy}") from None
+
+
+def as_netcdf(results: xr.Dataset) -> bytes:
+    # In memory, as HDF5 does not recover from a full disk.
+    return bytes(results.to_netcdf(engine="h5netcdf"))
+
+
+def from_netcdf(content: bytes, source: Path) -> xr.Dataset:
+    try:
+        results = xr.load_dataset(BytesIO(content), engine="h5netcdf")
+    except (OSError, ValueError, KeyError, RuntimeError):
+        stored = source.name == RESULTS and source.with_name(MANIFEST).exists()
+        remedy = "delete it, and the same run rebuilds it" if stored else "give a sweep's folder"
+        raise ValueError(f"{source} is damaged or not netCDF; {remedy}") from None
+    check_version(source, results.attrs.get("format_version"))
+    for name in sorted(VARIABLES.keys() - results.keys()):
+        raise ValueError(f"{source} has no {name}; give a sweep's whole results")
+    return results
+
+
+def as_csv(results: xr.Dataset) -> bytes:
+    """A row for each cell, at its own horizon."""
+    names, text = list(dict.fromkeys((*axes_of(results), *_SCALARS))), StringIO()
+    writer, constants = csv.writer(text), [results.attrs[name] for name in _ATTRIBUTES]
+    first, *last = (f"{x}_" if x in names else x for x in ("cell", "limit_trace", *_ATTRIBUTES))
+    writer.writerow([first, *names, *last])
+    for number, cell in enumerate(cells_of(results)):
+        finals = (np.ravel(cell[name])[-1] for name in names)
+        writer.writerow(
+            map(_inert, [number, *finals, cell["limit_covariance"].trace(), *constants])
+        )
+    return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel garbles Greek letters.
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    if isinstance(value, str):
+        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return "" if np.isnan(value) else value

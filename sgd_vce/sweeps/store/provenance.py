@@ -1,0 +1,53 @@
+"""Where the numbers were computed, and how long they took."""
+
+import json
+import platform
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from ...engine.backend import Backend
+
+
+@dataclass
+class Effort:
+    compile_seconds: float = 0.0
+    run_seconds: float = 0.0
+    path_steps: int = 0
+    environments: list[dict[str, str]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, text: Any) -> "Effort":
+        return cls(**json.loads(str(text)))
+
+    def __str__(self) -> str:
+        return json.dumps(asdict(self))
+
+    def add(self, other: "Effort") -> None:
+        self.compile_seconds += other.compile_seconds
+        self.run_seconds += other.run_seconds
+        self.path_steps += other.path_steps
+        self.environments += [new for new in other.environments if new not in self.environments]
+
+    def attributes(self) -> dict[str, Any]:
+        """A sweep that was resumed elsewhere lists each device and version that took part."""
+        return {
+            name: "; ".join(dict.fromkeys(each[name] for each in self.environments))
+            for name in self.environments[0]
+        } | {
+            "compile_seconds": self.compile_seconds,
+            "run_seconds": self.run_seconds,
+            "path_steps_per_second": self.path_steps / self.run_seconds,
+        }
+
+
+def environment(backend: Backend, processes: int) -> dict[str, str]:
+    others = f" in each of {processes} processes" if processes > 1 else ""
+    return {"device": backend.name + others, **_versions()}
+
+
+@cache
+def _versions() -> dict[str, str]:
+    packages = {f"{name}_version": version(name) for name in ("sgd_vce", "jax", "jaxlib", "numpy")}
+    return packages | {"python_version": platform.python_version()}

@@ -1,0 +1,1 @@
+"""Upper bounds on the error, and the constants that they rest on."""

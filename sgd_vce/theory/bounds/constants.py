@@ -1,0 +1,80 @@
+"""The constants that the bounds rest on: given by the user, or worked out from the problem."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from ...core import inputs
+from ...core.arrays import Array
+from ...core.dtypes import FLOAT64, cast
+from ...model.errors import Hypothesis
+from ...model.gains import GainProcess
+from ...model.minimum import minimizer
+from ...model.noise import IndependentNoise
+from ...model.problem import Problem
+from ..hypotheses import HypothesisError
+from .error_size import decay_exponent
+from .search import RADIUS, extreme_eigenvalues, search, widens
+
+
+class UnprovedConstantWarning(UserWarning):
+    """A bound rests on a constant that was sampled, or taken on trust."""
+
+
+class Constants(NamedTuple):
+    mu: Array
+    L: Array
+    sigma2: Array
+    hypotheses: tuple[Hypothesis, ...]
+    caveats: tuple[str, ...]
+
+
+def given(name: str, value: Any, **bounds: float) -> Array | None:
+    return None if value is None else cast(inputs.scalar(name, value, **bounds), FLOAT64)
+
+
+def constants(problem: Problem, mu: Any, L: Any, sigma2: Any) -> Constants:
+    mu, L, sigma2 = given("mu", mu), given("L", L, above=0), given("sigma2", sigma2, least=0)
+    hypotheses, caveats = [], []
+    if mu is None or L is None:
+        objective = cast(problem.objective, FLOAT64)
+        if (known := objective.curvature()) is not None:
+            least, most = known.mu, known.L
+        else:
+            found = search(objective, minimizer(problem), RADIUS)
+            # Evaluated again at the witnesses, they have derivatives in the objective's numbers.
+            least = -extreme_eigenvalues(objective, found.concavity.largest().witness)[0]
+            most = extreme_eigenvalues(objective, found.curvature.largest().witness)[1]
+            unbounded = widens(found.curvature, 1.2) | found.gradient_slopes.steepens()
+            if mu is None:
+                hypotheses.append(
+                    Hypothesis("a mu, which a search does not find", ~found.flattens())
+                )
+            if L is None:
+                hypotheses.append(Hypothesis("an L, which a search does not find", ~unbounded))
+            caveats.append(f"mu and L are sampled within {RADIUS:g} of the minimizer")
+        mu, L = least if mu is None else mu, most if L is None else L
+    hypotheses.append(Hypothesis("mu <= L", mu <= L * (1 + inputs.ROUNDING)))
+    if sigma2 is None:
+        if problem.noise.S is None:
+            raise HypothesisError("the bound needs the sampler's variance; give sigma2, or S and Q")
+        sigma2 = cast(problem.noise, FLOAT64).covariances(*problem.dimensions)[0].trace()
+        if not isinstance(problem.noise, IndependentNoise):
+            caveats.append("sigma2 is the trace of the sampler's stated S")
+    return Constants(mu, L, sigma2, tuple(hypotheses), tuple(caveats))
+
+
+def exponent(problem: Problem, beta: Any) -> Array:
+    """The user's β, or the gain's, or else 1."""
+    if beta is not None:
+        return given("beta", beta, above=0)
+    error = cast(problem.error, FLOAT64)
+    law = error.power_law() if isinstance(error, GainProcess) else None
+    return jnp.ones(()) if law is None else decay_exponent(*law)
+
+
+def warn_of(caveats: tuple[str, ...]) -> None:
+    if caveats:
+        message = f"this bound is not proved: {', and '.join(caveats)}; give your own if you can"
+        warnings.warn(message, UnprovedConstantWarning, stacklevel=3)

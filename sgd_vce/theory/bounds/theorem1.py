@@ -1,0 +1,149 @@
+"""Theorem 1: a bound on E‖θ_t − θ*‖² in closed form, from a start n on."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core import inputs
+from ...core.arrays import Array, Printed, is_traced
+from ...core.dtypes import FLOAT64, cast
+from ...model.errors import Hypothesis
+from ...model.problem import Problem, StepSize
+from ..float64 import in_float64
+from ..hypotheses import conclude, step_size_hypothesis
+from ..recursion import whole_times
+from .constants import Constants, constants, given, warn_of
+from .error_size import known_power_law, later_constants
+from .totals import Setting, Totals, initial_mse, totals_at
+
+_EXACT_STEPS = 2**16  # Past them, a power law's constants come from closed forms.
+_NEAR_INTEGER = 1e-5  # More than rounding α and D to float32 moves n.
+
+
+class Theorem1Bound(Printed):
+    """Theorem 1 at time t. The three terms add up to `value`, and are inf for t < n."""
+
+    value: Array
+    transient: Array  # a_n · exp(−c_0 (t^(1−α) − n^(1−α)))
+    noise: Array  # 4Dσ²/μ · t^−α
+    error: Array  # 12B/μ² · t^−β
+    n: Array
+    a_n: Array
+    mu: Array
+    L: Array
+    sigma2: Array
+    B: Array
+    B_W: Array
+    B_delta: Array
+    beta: Array
+    caveats: tuple[str, ...] = eqx.field(static=True)  # empty if every constant is proved
+
+
+def mse_bound(problem: Problem, t: Any, n: Any = None, a_n: Any = None, **known: Any) -> Array:
+    """Theorem 1's bound on E‖θ_t − θ*‖², which is inf for t < n. See `theorem1_bound`."""
+    bound = theorem1_bound(problem, t, n, a_n, **known)
+    warn_of(bound.caveats)
+    return bound.value
+
+
+@in_float64
+def theorem1_bound(
+    problem: Problem,
+    t: Any,
+    n: Any = None,
+    a_n: Any = None,
+    *,
+    mu: Any = None,
+    L: Any = None,
+    sigma2: Any = None,
+    B: Any = None,
+    B_W: Any = None,
+    B_delta: Any = None,
+    beta: Any = None,
+) -> Theorem1Bound:
+    """Theorem 1, with its terms and constants. Those that are left out are worked out.
+
+    n is the least admissible start, and has no derivative. a_n comes from the recursive bound.
+    """
+    problem, times = cast(problem, FLOAT64), cast(inputs.numbers("t", t, 0, 1), FLOAT64)
+    if not is_traced(times) and times.min() < 1:
+        raise ValueError(f"t has {times.min():g}; time starts at 1")
+    known = constants(problem, mu, L, sigma2)
+    least = _least_start(problem.step_size, known)
+    n, a_n = least if n is None else given("n", n, least=1), given("a_n", a_n, least=0)
+    B_W, B_delta = given("B_W", B_W, least=0), given("B_delta", B_delta, least=0)
+    if B is None and B_W is not None and B_delta is not None:
+        B = _combined(B_W, B_delta)
+    v_1 = initial_mse(problem) if a_n is None else 0.0
+    setting = Setting.of(problem, B, beta, known.mu, known.L, known.sigma2, v_1, n)
+    setting = setting._replace(beta=jnp.minimum(setting.beta, 1))
+
+    law = None if setting.innovations is None else known_power_law(setting.innovations.error)
+    N = _EXACT_STEPS if B is not None or law is not None else int(whole_times("t", t).max())
+    totals = totals_at(setting, np.array(N))
+    suprema = totals.suprema if law is None else _suprema(setting, totals, law, times.max())
+    B_W, B_delta = suprema[0] if B_W is None else B_W, suprema[1] if B_delta is None else B_delta
+    setting = setting._replace(B=_combined(B_W, B_delta) if B is None else setting.B)
+    a_n = _at_start(setting, totals, N) if a_n is None else a_n
+
+    terms: tuple[Array, Array, Array] = _terms(setting, a_n, times)
+    used = known.mu, known.L, known.sigma2, setting.B, B_W, B_delta, setting.beta
+    bound = Theorem1Bound(sum(terms), *terms, n, a_n, *used, known.caveats)
+    return conclude(
+        "Theorem 1",
+        jax.tree.map(jnp.asarray, bound),
+        step_size_hypothesis(problem),
+        Hypothesis("strong convexity, mu > 0", known.mu > 0),
+        Hypothesis("an error that vanishes, beta > 0", setting.beta > 0),
+        Hypothesis("n >= max((D L)^(1/alpha), (4/(mu D))^(1/(1-alpha)))", ~(n < least)),
+        *known.hypotheses,
+    )
+
+
+def _combined(B_W: Array, B_delta: Array) -> Array:
+    return jnp.where(B_delta == 0, B_W, 2 * (B_W + B_delta))
+
+
+def _least_start(step_size: StepSize, known: Constants) -> Array:
+    D, alpha, mu, L = map(
+        jnp.asarray, lax.stop_gradient((step_size.D, step_size.alpha, *known[:2]))
+    )
+    real = jnp.maximum((D * L) ** (1 / alpha), (4 / (mu * D)) ** (1 / (1 - alpha)))
+    snapped = jnp.where(abs(real - real.round()) <= _NEAR_INTEGER * real, real.round(), real)
+    return jnp.maximum(jnp.ceil(snapped), 1)
+
+
+@jax.jit
+def _suprema(setting: Setting, totals: Totals, law: tuple[Array, Array], t: Array) -> Array:
+    """B_W and B_δ for a power law: the suprema so far, the limit, and bounds from there to t."""
+    innovations, size, (a, rho), N = setting.innovations, totals.size, law, _EXACT_STEPS
+    assert innovations is not None and size is not None
+    has_limit = (rho == 1) & (a > 0.5) & (setting.beta == 1)
+    limit = jnp.where(has_limit, a**2 / jnp.where(has_limit, 2 * a - 1, 1), 0)
+    so_far = jnp.maximum(totals.suprema, jnp.stack([limit * innovations.variance(), 0]))
+    later = later_constants(law, innovations.variance(), size, N, setting.beta, jnp.maximum(t, N))
+    return jnp.where(t > N, jnp.maximum(so_far, later), so_far)
+
+
+@jax.jit
+def _at_start(setting: Setting, totals: Totals, N: Array) -> Array:
+    """a_n. Past N, the theorem's one-step recursion keeps it below the larger of two levels."""
+    eta, mu = setting.step_size(1.0 * N), setting.mu
+    level = 6 * setting.B * (1.0 * N) ** -setting.beta / mu**2 + 2 * setting.sigma2 * eta / mu
+    later = jnp.where(eta * setting.L <= 1, jnp.maximum(totals.v, level), jnp.inf)
+    return jnp.where(setting.n <= N, totals.v_n, later)
+
+
+@jax.jit
+def _terms(setting: Setting, a_n: Array, t: Array) -> tuple[Array, Array, Array]:
+    D, alpha, mu, n = setting.step_size.D, setting.step_size.alpha, setting.mu, setting.n
+    elapsed = t ** (1 - alpha) - jnp.minimum(n, t) ** (1 - alpha)
+    decay, finite = jnp.exp(-mu * D / (2 * (1 - alpha)) * elapsed), jnp.isfinite(a_n)
+    transient = jnp.where(finite, jnp.where(finite, a_n, 0) * decay, jnp.inf)
+    noise = 4 * D * setting.sigma2 / mu * t**-alpha
+    error = 12 * setting.B / mu**2 * t**-setting.beta
+    return jax.tree.map(lambda term: jnp.where(t < n, jnp.inf, term), (transient, noise, error))

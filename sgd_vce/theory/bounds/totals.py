@@ -1,0 +1,82 @@
+"""The scalar recursions behind every bound, run together in one pass."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...core.arrays import Array
+from ...model.problem import Problem, StepSize
+from ..linear import Innovations, root, start_moments
+from ..recursion import Legs, recur
+from .constants import exponent, given
+from .error_size import ErrorSize
+
+
+class Setting(NamedTuple):
+    """The error is described by its innovations, or else by B · t^−β."""
+
+    step_size: StepSize
+    innovations: Innovations | None
+    B: Array  # or None
+    beta: Array
+    mu: Array = 0.0
+    L: Array = 0.0
+    sigma2: Array = 0.0
+    v_1: Array = 0.0
+    n: Array = 1.0
+
+    @classmethod
+    def of(cls, problem: Problem, B: Any, beta: Any, *others: Array) -> "Setting":
+        innovations = Innovations.of(problem) if B is None else None
+        B, beta = given("B", B, least=0), exponent(problem, beta)
+        return cls(problem.step_size, innovations, B, beta, *others)
+
+
+class Totals(NamedTuple):
+    size: ErrorSize | None
+    error_norm: Array  # √E‖b_t‖²
+    v: Array  # the recursive bound
+    v_n: Array  # the same at min(t, n)
+    suprema: Array  # so far, of t^β times the two parts of E‖b_t‖²
+    norm_sum: Array
+
+
+def initial_mse(problem: Problem) -> Array:
+    mean, cov = start_moments(problem)
+    return mean @ mean + cov.trace()
+
+
+def totals_at(setting: Setting, times: np.ndarray) -> Totals:
+    rows = _totals(setting, Legs.to(times.ravel()), int(times.max()))
+    return jax.tree.map(lambda x: x.reshape(times.shape + x.shape[1:]), rows)
+
+
+@partial(jax.jit, static_argnames="longest")
+def _totals(setting: Setting, legs: Legs, longest: int) -> Totals:
+    innovations = setting.innovations
+    variance = None if innovations is None else innovations.variance()
+
+    def schedule(t: Array) -> tuple:
+        """What takes time t − 1 to t. At t = 1, θ does not move."""
+        eta = jnp.where(t > 1, setting.step_size(jnp.maximum(t - 1, 1)), 0)
+        contraction = jnp.maximum(abs(1 - eta * setting.mu), abs(1 - eta * setting.L))
+        of_error = None if innovations is None else ErrorSize.schedule(innovations, t, longest)
+        return t <= setting.n, t**setting.beta, eta, contraction, of_error
+
+    def step(totals: Totals, scheduled: tuple) -> Totals:
+        before_n, power, eta, contraction, of_error = scheduled
+        v = (contraction * root(totals.v) + eta * totals.error_norm) ** 2 + setting.sigma2 * eta**2
+        size = None if totals.size is None else totals.size.step(of_error, variance)
+        parts = jnp.stack([setting.B / power, 0]) if size is None else size.parts
+        error_norm, v_n = root(parts.sum()), jnp.where(before_n, v, totals.v_n)
+        suprema = jnp.maximum(totals.suprema, power * parts)
+        return Totals(size, error_norm, v, v_n, suprema, totals.norm_sum + error_norm)
+
+    size = None if innovations is None else ErrorSize.before_start(innovations)
+    zero = jnp.zeros(())
+    return recur(
+        schedule, step, Totals(size, zero, zero + setting.v_1, zero, jnp.zeros(2), zero), legs
+    )

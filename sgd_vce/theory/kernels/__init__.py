@@ -1,0 +1,1 @@
+"""The weights with which an error reuses old noise."""

@@ -1,0 +1,168 @@
+"""The weights of an error, their column sums, and what those add up to at a finite horizon."""
+
+from functools import partial
+from math import isqrt
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core import inputs
+from ...core.arrays import Array, is_traced
+from ...core.dtypes import FLOAT64
+from ...model.errors import ErrorProcess, Weights
+from ...model.gains import GainProcess, HarmonicGain, RunningMean
+from ...model.problem import Problem
+from ..float64 import in_float64
+from ..linear import Innovations, linear_error, weights_between
+from ..recursion import whole_times
+from . import harmonic
+
+_COLUMNS_AT_ONCE = 64
+_LEAST_BLOCK = 4096
+
+
+class WeightSummary(NamedTuple):
+    """Theorem 2's quantities at a horizon T, with the loading included and δ_t left out."""
+
+    Gamma: Array  # (1/T) Σ_s K_{T,s} Q K_{T,s}ᵀ
+    K: Array  # (1/T) Σ_s K_{T,s}
+    max_weight: Array  # max_s ‖K_{T,s}‖ in the operator norm
+    flatness: Array  # (1/T) Σ_s (k_{T,s} − 1)², or NaN for matrix weights
+    error_cov: Array  # Cov(b_T)
+
+
+@in_float64
+def weights(error: ErrorProcess, t: int, at: Any = None) -> Array:
+    """w_{t,s}, the weight of ε_s in b_t, at the times s in `at` (by default 1, …, t).
+
+    The loading is left out. The weights are numbers, unless a `Weights` gives matrices.
+    """
+    return _entries(error, inputs.whole_number("t", t, 1, inputs.MAX_STEPS), at, part=0)
+
+
+@in_float64
+def column_sums(error: ErrorProcess, steps: int, at: Any = None) -> Array:
+    """k_{T,s} = Σ_{t=s}^T w_{t,s}, the total weight of ε_s, in the form of `weights`."""
+    return _entries(error, inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS), at, part=1)
+
+
+@in_float64
+def limit_kernel(c: Any, x: Any) -> Array:
+    """k_c(x), the limit of k_{T, xT} for the gain c/t, on 0 < x ≤ 1."""
+    c, x = inputs.scalar("c", c, least=0), inputs.numbers("x", x, 0, 1)
+    if not is_traced(x) and not ((x > 0) & (x <= 1)).all():
+        raise ValueError(f"x is {inputs.brief(x)}; give numbers above 0 and at most 1")
+    c, log_x = jnp.asarray(c, FLOAT64), jnp.log(jnp.asarray(x, FLOAT64))
+    return -c * log_x * harmonic.exprel((c - 1) * log_x)
+
+
+@in_float64
+def weight_summary(problem: Problem, steps: Any) -> WeightSummary:
+    """The summaries at one horizon, or along a leading axis at many."""
+    times, innovations = whole_times("steps", steps), Innovations.of(problem)
+    _check_c(innovations.error)
+    rows = _summaries(innovations, times.ravel() * 1.0, int(times.max()))
+    return jax.tree.map(lambda x: x.reshape(times.shape + x.shape[1:]), rows)
+
+
+def _entries(error: ErrorProcess, steps: int, at: Any, part: int) -> Array:
+    error = linear_error(error)
+    _check_c(error)
+    if at is None:
+        inputs.check_memory(64 * steps, f"at is left out and steps is {steps}", "give at")
+        at = np.arange(1, steps + 1)
+    s = jnp.asarray(at if is_traced(at) else whole_times("at", at, steps), FLOAT64)
+    values = _at(error, s.ravel(), steps, part)
+    return values.reshape(s.shape + values.shape[1:])
+
+
+def _harmonic_c(error: ErrorProcess) -> Array | None:
+    return error.c if type(error) is HarmonicGain else 1.0 if type(error) is RunningMean else None
+
+
+def _check_c(error: ErrorProcess) -> None:
+    c = _harmonic_c(error)
+    if c is not None and not is_traced(c) and c > harmonic.LARGEST_C:
+        raise ValueError(f"error.c is {c:g}; the weights overflow past {harmonic.LARGEST_C}")
+
+
+@partial(jax.jit, static_argnames=("steps", "part"))
+def _at(error: GainProcess | Weights, s: Array, steps: int, part: int) -> Array:
+    inside, s = (s >= 1) & (s <= steps) & (s % 1 == 0), jnp.clip(s, 1, steps)
+    if isinstance(error, Weights) or _harmonic_c(error) is not None:
+        values = _direct(error, steps * 1.0, s, steps)[part]
+    else:
+        size = max(isqrt(steps), len(s))
+
+        def gather(carry: tuple, first: Array) -> tuple[tuple, None]:
+            later, found = carry
+            later, block = _recursive(error, steps * 1.0, first + jnp.arange(size), later)
+            row = jnp.clip(s - first, 0, size - 1).astype(int)
+            return (later, jnp.where(s - first < size, block[part][row], found)), None
+
+        firsts, start = jnp.arange(1.0, steps + 1, size), (jnp.zeros(2), jnp.zeros_like(s))
+        values = lax.scan(jax.checkpoint(gather), start, firsts, reverse=True)[0][1]
+    return jnp.where(jnp.expand_dims(inside, range(1, values.ndim)), values, jnp.nan)
+
+
+def _direct(error: ErrorProcess, T: Array, s: Array, longest: int) -> tuple[Array, Array]:
+    """w_{T,s} and k_{T,s}, each on its own."""
+    if not isinstance(error, Weights):
+        c = _harmonic_c(error)
+        return harmonic.row_weight(c, T, s), harmonic.column_sum(c, T, s)
+
+    @jax.checkpoint
+    def column(s: Array) -> Array:
+        return weights_between(error, jnp.arange(1.0, longest + 1), s, T).sum(axis=0)
+
+    return weights_between(error, T, s, T), lax.map(column, s, batch_size=_COLUMNS_AT_ONCE)
+
+
+def _recursive(error: GainProcess, T: Array, s: Array, later: Array) -> tuple[Array, tuple]:
+    """w_{T,s} and k_{T,s} for consecutive s, as γ_s R_s with R_s = m_s + (1 − γ_{s+1}) R_{s+1}.
+
+    The row weight has the same recursion, with only m_T kept. `later` is carried down in s.
+    """
+    gains, scales = jax.vmap(lambda t: (error.gain_at(t), error.scale_at(t)))(jnp.minimum(s, T))
+
+    def step(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        gain, source = inputs
+        reach = source + later
+        return (1 - gain) * reach, gain * reach
+
+    sources = scales[:, None] * jnp.stack([s == T, s <= T], axis=1)
+    later, entries = lax.scan(step, later, (gains, sources), reverse=True)
+    return later, (entries[:, 0], entries[:, 1])
+
+
+@partial(jax.jit, static_argnames="longest")
+def _summaries(innovations: Innovations, horizons: Array, longest: int) -> WeightSummary:
+    error = innovations.error
+    size = min(max(isqrt(longest), _LEAST_BLOCK), longest)
+
+    def block(T: Array, later: Array, first: Array) -> tuple[Array, WeightSummary]:
+        s = first + jnp.arange(size)
+        if isinstance(error, Weights) or _harmonic_c(error) is not None:
+            entries = _direct(error, T, jnp.minimum(s, T), longest)
+        else:
+            later, entries = _recursive(error, T, s, later)
+        w, k = (jnp.where(jnp.expand_dims(s <= T, range(1, x.ndim)), x, 0) for x in entries)
+        candidates = innovations.loaded(abs(k).max(keepdims=True) if k.ndim == 1 else k)
+        return later, WeightSummary(
+            Gamma=innovations.spread(k) / T,
+            K=innovations.loaded(k.sum(axis=0, keepdims=True))[0] / T,
+            max_weight=jnp.linalg.matrix_norm(candidates, ord=2).max(),
+            flatness=((k - 1) ** 2).sum(where=s <= T) / T if k.ndim == 1 else jnp.nan,
+            error_cov=innovations.spread(w),
+        )
+
+    def summary(T: Array) -> WeightSummary:
+        firsts = jnp.arange(1.0, longest + 1, size)
+        _, rows = lax.scan(jax.checkpoint(partial(block, T)), jnp.zeros(2), firsts, reverse=True)
+        totals = jax.tree.map(lambda x: x.sum(axis=0), rows)
+        return totals._replace(max_weight=rows.max_weight.max())
+
+    return lax.map(summary, horizons)

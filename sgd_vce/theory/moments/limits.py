@@ -1,0 +1,93 @@
+"""Theorem 2: the limiting covariance of the averaged iterate."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...core import inputs
+from ...core.arrays import Array, as_matrix
+from ...core.dtypes import FLOAT64, cast
+from ...model.covariance import covariance
+from ...model.errors import Hypothesis
+from ...model.minimum import hessian_at, minimizer
+from ...model.problem import Problem
+from ..float64 import in_float64
+from ..hypotheses import HypothesisError, conclude, step_size_hypothesis
+
+
+@in_float64
+def limit_covariance(problem: Problem, Gamma: Any = None, K: Any = None) -> Array:
+    """H⁻¹ Σ_eff H⁻ᵀ with Σ_eff = S + Γ + C0 Kᵀ + K C0ᵀ: the limit of T · Cov(θ̄_T), no burn-in.
+
+    An error process with no closed form needs `Gamma` (p×p) and `K` (p×q), loading included.
+    A violated hypothesis raises `HypothesisError`, or gives NaN under tracing.
+    """
+    if problem.noise.S is None:
+        raise HypothesisError("Theorem 2 needs the sampler's covariance; give it S, Q and C0")
+    problem, (p, q), theta = cast(problem, FLOAT64), problem.dimensions, minimizer(problem)
+    H = hessian_at(problem.objective, theta)
+    # A curvature that vanishes at θ*, as a quartic's does, is left as a trace by Newton's method.
+    nearby = hessian_at(problem.objective, theta + 1e-4 * (1 + abs(theta)))
+    Gamma, K, weight_hypotheses = _weight_limits(problem, Gamma, K)
+    S, _, C0 = problem.noise.covariances(p, q)
+    effective = S + Gamma + C0 @ K.T + K @ C0.T
+    limit = jnp.linalg.solve(H, jnp.linalg.solve(H, effective).T)
+    return conclude(
+        "Theorem 2",
+        (limit + limit.T) / 2,
+        step_size_hypothesis(problem),
+        Hypothesis("a positive definite Hessian at the minimizer", _is_definite(H - nearby / 100)),
+        *weight_hypotheses,
+        Hypothesis("a remainder that vanishes fast enough", remainder_vanishes(problem)),
+    )
+
+
+def _weight_limits(problem: Problem, Gamma: Any, K: Any) -> tuple[Array, Array, tuple]:
+    (p, q), error = problem.dimensions, problem.error
+    known = error.weight_limits(problem.step_size.alpha)
+    hypotheses = () if known is None else known.hypotheses
+    if Gamma is not None and K is not None:
+        Gamma = _fitted("Gamma", covariance("Gamma", Gamma), p, p)
+        return Gamma, _fitted("K", inputs.numbers("K", K, 0, 2), p, q), hypotheses
+    if Gamma is not None or K is not None:
+        raise ValueError("Gamma and K describe the weights together; give both, or neither")
+    if known is None:
+        raise HypothesisError(
+            f"Theorem 2's weight limits are not known for {type(error).__name__}; give Gamma and K"
+        )
+    loading = as_matrix(error.loading, p, q)
+    if loading.shape != (p, q):  # NoError, whose loading multiplies nothing
+        loading = np.zeros((p, q), loading.dtype)
+    Gamma = known.square * (loading @ as_matrix(problem.noise.Q, q, q) @ loading.T)
+    return Gamma, known.mean * loading, hypotheses
+
+
+def _fitted(name: str, matrix: Array, rows: int, columns: int) -> Array:
+    if matrix.shape != (rows, columns) and (matrix.ndim or rows != columns):
+        raise ValueError(f"{name} has shape {matrix.shape}; give a {rows}×{columns} matrix")
+    return as_matrix(matrix, rows, columns)
+
+
+def _is_definite(H: Array) -> Array:
+    scale = jnp.sqrt(jnp.diag(H))  # Units do not matter; a negative diagonal gives NaN, so False.
+    smallest = jnp.linalg.eigvalsh(jax.lax.stop_gradient(H / jnp.outer(scale, scale)))[0]
+    return smallest > len(H) * jnp.finfo(H.dtype).eps
+
+
+def remainder_vanishes(problem: Problem) -> Array:
+    """A numerical test of the rates that δ_t needs, from two late stretches of time."""
+    if problem.error.remainder is None:
+        return True
+    starts = np.array([2**24, 2**30], FLOAT64)
+    times = starts[:, None] + np.arange(1024, dtype=starts.dtype)
+    remainder_at = jax.vmap(jax.vmap(lambda t: problem.error.remainder_at(t, problem.p)))
+    delta = remainder_at(times).reshape(*times.shape, -1)
+    size = (delta**2).sum(axis=2).mean(axis=1)
+    drift = (delta.mean(axis=1) ** 2).sum(axis=1)
+    # ‖δ_t‖² must beat t^−β. Unless δ_t oscillates, it must beat 1/t too, for Σδ_t = o(√T).
+    beta = jnp.maximum(0.5, 2 * problem.step_size.alpha - 1)
+    rate = jnp.where(drift[1] > size[1] / 100, 1, beta)
+    early, late = size * times.mean(axis=1) ** rate
+    return late <= 0.98 * early
