@@ -4,7 +4,7 @@ from importlib import import_module
 
 import jax
 
-from sgd_vce.engine.backend import cores
+from sgd_vce.core.host import cores
 
 from .workloads import WORKLOADS
 

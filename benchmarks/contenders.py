@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sgd_vce as vce
-from sgd_vce.engine.backend import cores
+from sgd_vce.core.host import cores
 
 from .workloads import ALPHA, D, Workload
 

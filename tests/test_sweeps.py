@@ -1,3 +1,4 @@
+import itertools
 import json
 from dataclasses import replace
 from functools import partial
@@ -193,3 +194,11 @@ def test_a_bad_grid_is_refused_before_compiling(problem, axes, message, compilat
     with pytest.raises(ValueError, match=message):
         vce.sweep(problem, np.zeros(2, np.uint32), axes, steps=10, paths=8)
     assert compilations == []
+
+
+@pytest.mark.parametrize(
+    "values", [range(10**12), np.broadcast_to(1.0, 10**12), itertools.count(), [1.0] * 100_001]
+)
+def test_an_oversized_axis_is_refused_before_its_values_are_read(values):
+    with pytest.raises(ValueError, match="100,000"):
+        vce.sweep(unit_problem(), KEY, {"theta1": values}, steps=10, paths=2)

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -91,7 +92,7 @@ def _labelled(axis: str, values: Any) -> Any:
         str(spelling.entry(x, "label", as_text(table)))
         for x, table in zip(values, tables, strict=True)
     ]
-    for label in filter(lambda label: labels.count(label) > 1, labels):
+    for label in Counter(labels) - Counter(set(labels)):
         raise ValueError(f"sweep.{axis} has {label} twice; remove one, or give each a label")
     return dict(zip(labels, tables, strict=True))
 

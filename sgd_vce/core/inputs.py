@@ -9,11 +9,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.tree_util import Partial
 
 from .arrays import Array, Printed, Tree, is_traced
 from .closures import Pinned
+from .host import available_memory
 from .unstable import under_transformation
 
 # Relative slack for a matrix that was computed in float32, or typed to seven digits.
@@ -196,7 +196,7 @@ def failure(call: Callable) -> Exception | None:
 
 def check_memory(needed: int, cause: str, remedy: str) -> None:
     """Refuse work that would not fit on the host, or on the device if it is traced."""
-    available = psutil.virtual_memory().available
+    available = available_memory()
     if under_transformation() and (device := jax.local_devices()[0].memory_stats()):
         available = device.get("bytes_limit", available)
     if needed > available:

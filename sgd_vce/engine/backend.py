@@ -1,11 +1,11 @@
 """Where a run executes. A back end chooses sizes and never changes the paths."""
 
-import os
 from typing import Any, NamedTuple
 
 import jax
 
 from ..core import inputs
+from ..core.host import cores
 from .options import MAX_THREADS
 
 
@@ -43,10 +43,6 @@ class Backend(NamedTuple):
     def device_bytes(self) -> int | None:
         """The memory of one device, or None where it is the host's."""
         return None if self.on_cpu else (self.devices[0].memory_stats() or {}).get("bytes_limit")
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _checked_devices(devices: Any) -> tuple[Any, ...]:

@@ -1,10 +1,12 @@
 """A grid: the product of some axes, with a problem and a horizon in each cell."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from contextlib import contextmanager
-from itertools import product
+from itertools import islice, product
 from math import prod
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,11 +44,12 @@ def build_grid(
     reads: Collection[str] = (),
 ) -> Grid:
     """`problem_at` gets the swept values, but of the horizon's axes only those that it `reads`."""
-    axes = {name: _axis(name, values) for name, values in listed.items()}
-    if (count := prod(len(axis.values) for axis in axes.values())) > MAX_CELLS:
+    listed = {name: _counted(name, values) for name, values in listed.items()}
+    if (count := prod(map(len, listed.values()))) > MAX_CELLS:
         raise ValueError(
             f"the sweep has {count:,} cells; shorten its axes to {MAX_CELLS:,} at most"
         )
+    axes = {name: _axis(name, values) for name, values in listed.items()}
     shaping = [name for name in axes if name not in HORIZON_AXES or name in reads]
     # Cells that differ only in their horizon get one problem, and so one simulation.
     problems: dict[tuple, Problem] = {}
@@ -76,10 +79,19 @@ def naming_cell(point: Mapping[str, Any]) -> Iterator[None]:
         raise
 
 
-def _axis(name: str, listed: Any) -> Axis:
-    listed = np.asarray(listed).tolist() if hasattr(listed, "shape") else listed
-    if isinstance(listed, str) or not np.iterable(listed) or not (values := list(listed)):
+def _counted(name: str, listed: Any) -> Any:
+    """The values with a length, so that too many are refused before any is looked at."""
+    if np.iterable(listed) and not isinstance(listed, Sized):
+        listed = list(islice(listed, MAX_CELLS + 1))
+        if len(listed) > MAX_CELLS:
+            raise ValueError(f"the axis {name} has over {MAX_CELLS:,} values; shorten it")
+    if isinstance(listed, str) or not np.iterable(listed) or not length_hint(listed):
         raise ValueError(f"the axis {name} is {inputs.brief(listed)}; give a list of values")
+    return listed
+
+
+def _axis(name: str, listed: Any) -> Axis:
+    values = list(_unwrapped(listed))
     labels: list
     if name in HORIZON_AXES:
         if isinstance(listed, Mapping):
@@ -92,9 +104,10 @@ def _axis(name: str, listed: Any) -> Axis:
     else:
         labels = [as_text(x) for x in values]
         # Two functions or two large matrices may look alike.
-        labels = [f"{x} #{k}" if labels.count(x) > 1 else x for k, x in enumerate(labels, 1)]
-    for k, label in enumerate(labels):
-        if label in labels[:k]:
+        counts = Counter(labels)
+        labels = [f"{x} #{k}" if counts[x] > 1 else x for k, x in enumerate(labels, 1)]
+    for label, count in Counter(labels).items():
+        if count > 1:
             raise ValueError(f"the axis {name} has {as_text(label)} twice; remove one")
         if "\0" in str(label):
             raise ValueError(f"the axis {name} has the label {label!r}; remove its null character")
