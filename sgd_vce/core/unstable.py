@@ -1,9 +1,13 @@
 """Every name of JAX's that has no promise of stability. `tests/test_unstable.py` tries each."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax._src.distributed import global_state
+from jax._src.interpreters.ad import jvp_jaxpr
+from jax._src.interpreters.partial_eval import convert_constvars_jaxpr
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.experimental import checkify
 from jax.extend.core import (
@@ -13,8 +17,10 @@ from jax.extend.core import (
     Literal,
     Primitive,
     get_opaque_trace_state,
+    jaxpr_as_fun,
     jaxprs_in_params,
 )
+from jax.extend.random import threefry_prng_impl
 from jax.interpreters import ad, batching, mlir, xla
 
 __all__ = [
@@ -30,7 +36,10 @@ __all__ = [
     "checkify",
     "eval_context",
     "eval_jaxpr",
+    "jaxpr_as_fun",
+    "jvp_jaxpr",
     "mlir",
+    "threefry_prng_impl",
     "xla",
 ]
 
@@ -57,3 +66,18 @@ def distributed_client() -> Any:
     """The key-value store of `jax.distributed`."""
     assert global_state.client is not None
     return global_state.client
+
+
+def is_batched(value: Any) -> bool:
+    """Whether a value inside `vmap`, with no other transformation within, varies over the batch."""
+    return getattr(value, "batch_dim", None) is not None
+
+
+def gamma_sampler() -> Any:
+    """JAX's function of (key, shape parameter, log_space) for one gamma variate, if it is there."""
+    return getattr(sys.modules[jax.random.gamma.__module__], "_gamma_one", None)
+
+
+def without_constants(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """The same trace, which takes its constants as its first arguments."""
+    return ClosedJaxpr(convert_constvars_jaxpr(closed.jaxpr), ())

@@ -1,0 +1,1 @@
+"""The ways to take a tile of paths from one time to another."""

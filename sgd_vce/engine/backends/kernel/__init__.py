@@ -1,0 +1,1 @@
+"""A function of one path, written as CUDA C and run with a thread for each path."""

@@ -1,0 +1,208 @@
+"""JAX's elementwise primitives on scalars, with XLA's results at the edges."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from .code import Code
+from .limits import Unsupported
+from .values import BOOL, C_TYPES, F32, U32, U64, Scalar, known
+
+# Templates, by the kinds of dtype that they serve. T is the C type, U and S its unsigned and signed
+# twins, N its bits, and f the suffix of its functions. Signed overflow wraps, by way of U.
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_LIBRARY = (
+    *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cbrt", "cos", "cosh", "erf", "erfc"),
+    *("exp", "exp2", "expm1", "lgamma", "log", "log1p", "log2", "sin", "sinh", "sqrt", "tan"),
+    "tanh",
+)
+_CALLS = {
+    **{name: {"f": f"MATH({name}{{f}})({{0}})"} for name in _LIBRARY},
+    "atan2": {"f": "MATH(atan2{f})({0}, {1})"},
+    "erf_inv": {"f": "erfinv{f}({0})"},
+    "logistic": {"f": "1 / (1 + MATH(exp{f})(-{0}))"},
+    "nextafter": {"f": "MATH(nextafter{f})({0}, {1})"},
+    "pow": {"f": "MATH(pow{f})({0}, ({T}){1})"},
+    "rsqrt": {"f": "rsqrt{f}({0})"},
+}
+_TESTS = {
+    **{name: {"biuf": f"{{0}} {sign} {{1}}"} for name, sign in _COMPARISONS.items()},
+    **{
+        f"{name}_to": {
+            "f": f"rank({{0}}) {_COMPARISONS[name]} rank({{1}})",
+            "biu": f"{{0}} {_COMPARISONS[name]} {{1}}",
+        }
+        for name in ("eq", "le", "lt")
+    },
+    "is_finite": {"f": "MATH(fabs{f})({0}) < {infinity}"},
+}
+_TEMPLATES = {
+    **_CALLS,
+    **_TESTS,
+    "add": {"buf": "{0} + {1}", "i": "({U}){0} + ({U}){1}"},
+    "sub": {"uf": "{0} - {1}", "i": "({U}){0} - ({U}){1}"},
+    "mul": {"uf": "{0} * {1}", "i": "({U}){0} * ({U}){1}", "b": "{0} & {1}"},
+    "neg": {"uf": "-{0}", "i": "-({U}){0}"},
+    "div": {
+        "f": "{0} / {1}",
+        "u": "{1} == 0 ? ~({T})0 : {0} / {1}",
+        "i": "{1} == 0 ? -1 : {1} == -1 ? ({T})-({U}){0} : {0} / {1}",
+    },
+    "rem": {
+        "f": "MATH(fmod{f})({0}, {1})",
+        "u": "{1} == 0 ? {0} : {0} % {1}",
+        "i": "{1} == 0 ? {0} : {1} == -1 ? 0 : {0} % {1}",
+    },
+    "abs": {"f": "MATH(fabs{f})({0})", "i": "{0} < 0 ? -({U}){0} : ({U}){0}"},
+    "sign": {"if": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}", "u": "{0} != 0"},
+    "max": {"biuf": "larger({0}, {1})"},
+    "min": {"biuf": "smaller({0}, {1})"},
+    "floor": {"f": "MATH(floor{f})({0})"},
+    "ceil": {"f": "MATH(ceil{f})({0})"},
+    "round_away": {"f": "MATH(round{f})({0})"},
+    "round_to_even": {"f": "MATH(rint{f})({0})"},
+    "one_minus_square": {"f": "(1 + {0}) * (1 - {0})"},
+    "and": {"biu": "{0} & {1}"},
+    "or": {"biu": "{0} | {1}"},
+    "xor": {"biu": "{0} ^ {1}"},
+    "not": {"b": "!{0}", "iu": "~{0}"},
+    "shift_left": {"iu": "({U}){1} < {N} ? ({U}){0} << {1} : 0"},
+    "shift_right_logical": {"iu": "({U}){1} < {N} ? ({U}){0} >> {1} : 0"},
+    "shift_right_arithmetic": {"iu": "({S}){0} >> (({U}){1} < {N} ? {1} : {N} - 1)"},
+    "population_count": {"iu": "__popcll(({U}){0})"},
+    "clz": {"iu": "__clzll(({U}){0}) - (64 - {N})"},
+}
+_CALL_COST = 12  # A library function takes about as long to compile as this many additions.
+_FIELDS = {
+    dtype: {
+        "T": name,
+        "U": f"u{8 * dtype.itemsize}",
+        "S": f"i{8 * dtype.itemsize}",
+        "N": 8 * dtype.itemsize,
+        "f": "f" * (dtype == F32),
+        "infinity": known(np.inf, dtype) if dtype.kind == "f" else None,
+    }
+    for dtype, name in C_TYPES.items()
+}
+_BY_KIND = {
+    (name, kind): template
+    for name, templates in _TEMPLATES.items()
+    for kinds, template in templates.items()
+    for kind in kinds
+}
+
+# Integers that are known are folded here, since they decide which entries an index picks.
+# Floats are left to the compiler.
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sign": np.sign,
+    "div": lambda a, b: (a - np.fmod(a, b)) // b if b else ~b,
+    "rem": lambda a, b: np.fmod(a, b) if b else a,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+
+
+def apply(code: Code, name: str, *operands: Scalar) -> Scalar:
+    dtype = operands[0].dtype
+    result = BOOL if name in _TESTS else dtype
+    if dtype.kind != "f" and name in _FOLDS and all(x.value is not None for x in operands):
+        return known(_FOLDS[name](*(x.value for x in operands)), result)
+    template = _BY_KIND.get((name, dtype.kind))
+    if template is None:
+        raise Unsupported(f"it uses the primitive {name} on {dtype}, which the kernel cannot write")
+    expression = template.format(*operands, **_FIELDS[dtype])
+    return code.define(result, expression, _CALL_COST if name in _CALLS else 1)
+
+
+def convert(code: Code, x: Scalar, dtype: np.dtype) -> Scalar:
+    if x.dtype == dtype:
+        return x
+    if x.dtype.kind == "f" and dtype.kind in "iu":
+        least, most = known(np.iinfo(dtype).min, dtype), known(np.iinfo(dtype).max, dtype)
+        return code.define(dtype, f"saturated({x}, {least}, {most})")
+    if x.value is not None:
+        return known(x.value, dtype)
+    return code.define(dtype, f"({C_TYPES[dtype]}){x}")
+
+
+def reinterpret(code: Code, x: Scalar, dtype: np.dtype) -> Scalar:
+    return x if x.dtype == dtype else code.define(dtype, f"bit_cast<{C_TYPES[dtype]}>({x})", 0)
+
+
+def select(code: Code, which: Scalar, *cases: Scalar) -> Scalar:
+    """`lax.select_n`: the case that a boolean or an integer numbers."""
+    if which.value is not None:
+        return cases[min(max(int(which.value), 0), len(cases) - 1)]
+    chosen = cases[0]
+    for number, case in enumerate(cases[1:], 1):
+        if case.text != chosen.text:
+            test = which if which.dtype == BOOL else f"{which} >= {number}"
+            chosen = code.define(case.dtype, f"{test} ? {case} : {chosen}")
+    return chosen
+
+
+def multiply_add(code: Code, total: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    if total.dtype.kind == "f":
+        return code.define(total.dtype, f"{total} + {a} * {b}")
+    return apply(code, "add", total, apply(code, "mul", a, b))
+
+
+def joined(code: Code, low: Scalar, high: Scalar) -> Scalar:
+    return code.define(U64, f"(u64){high} << 32 | {low}", 0)
+
+
+def word(code: Code, pair: Scalar, number: int) -> Scalar:
+    return code.define(U32, f"{pair} >> {32 * number}", 0)
+
+
+def _power(code: Code, x: Scalar, y: int) -> Scalar:
+    if y < 0:
+        return apply(code, "div", known(1, x.dtype), _power(code, x, -y))
+    if y < 2:
+        return x if y else known(1, x.dtype)
+    even = _power(code, apply(code, "mul", x, x), y // 2)
+    return apply(code, "mul", x, even) if y % 2 else even
+
+
+def scalar_function(
+    code: Code, name: str, params: dict[str, Any], dtype: np.dtype
+) -> Callable[..., Scalar] | None:
+    """What a primitive with results of this dtype does to each entry, if it is elementwise."""
+    match name:
+        case "convert_element_type":
+            return lambda x: convert(code, x, dtype)
+        case "select_n":
+            return lambda *operands: select(code, *operands)
+        case "mul":  # Its result may be wider than its operands.
+            return lambda *pair: apply(code, name, *(convert(code, x, dtype) for x in pair))
+        case "clamp":
+            return lambda low, x, high: apply(code, "min", apply(code, "max", x, low), high)
+        case "integer_pow" | "square":
+            return lambda x: _power(code, x, params.get("y", 2))
+        case "high_word":  # The card finds this and the low word in one instruction.
+            return lambda x: code.define(U32, f"__umulhi({x}, {known(params['multiplier'], U32)})")
+        case "approximate":
+            return lambda x: code.define(F32, f"approximate_{params['function']}({x})")
+        case "round":
+            away = params["rounding_method"] == lax.RoundingMethod.AWAY_FROM_ZERO
+            name = "round_away" if away else "round_to_even"
+        case "add_any":
+            name = "add"
+    return (lambda *operands: apply(code, name, *operands)) if name in _TEMPLATES else None

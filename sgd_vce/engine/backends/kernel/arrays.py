@@ -1,0 +1,215 @@
+"""Primitives that move, reduce or contract an array's entries.
+
+A rule takes the code, the result's shape and dtype, the operands, and the primitive's parameters.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .arithmetic import apply, convert, joined, multiply_add, reinterpret, select, word
+from .code import Code
+from .values import U32, U64, Memory, Scalar, Value, all_known, arranged, each, known, unsigned
+
+_THREEFRY_COST = 60
+
+
+class Result(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+Rule = Callable[..., Any]
+
+
+def reshaped(code: Code, x: Value, shape: Sequence[int]) -> Value:
+    view = x.reshaped(shape) if isinstance(x, Memory) else None
+    return view or code.entries(x).reshape(shape)
+
+
+def sliced(x: Value, slices: dict[int, slice]) -> Value:
+    """A slice along some axes, with the others whole."""
+    return x[tuple(slices.get(axis, slice(None)) for axis in range(len(x.shape)))] if slices else x
+
+
+def _reshape(code: Code, result: Result, x: Value, *, dimensions: Any, **_: Any) -> Value:
+    return reshaped(code, x if dimensions is None else x.transpose(dimensions), result.shape)
+
+
+def _broadcast(
+    code: Code, result: Result, x: Value, *, broadcast_dimensions: Sequence[int], **_: Any
+) -> Value:
+    if isinstance(x, Memory):
+        return x.broadcast(result.shape, broadcast_dimensions)
+    lengths = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    in_order = x.transpose(np.argsort(broadcast_dimensions))
+    spread = in_order.reshape([lengths.get(axis, 1) for axis in range(len(result.shape))])
+    return np.broadcast_to(spread, result.shape)
+
+
+def _slice(
+    code: Code, result: Result, x: Value, *, start_indices: Any, limit_indices: Any, strides: Any
+) -> Value:
+    steps = strides or [1] * len(x.shape)
+    return sliced(x, dict(enumerate(map(slice, start_indices, limit_indices, steps))))
+
+
+def _split(code: Code, result: Result, x: Value, *, sizes: Sequence[int], axis: int) -> list[Value]:
+    ends = np.cumsum(sizes).tolist()
+    return [sliced(x, {axis: slice(end - n, end)}) for n, end in zip(sizes, ends, strict=True)]
+
+
+def _unstack(code: Code, result: Result, x: Value, *, axis: int) -> list[Value]:
+    layers = _split(code, result, x, sizes=[1] * x.shape[axis], axis=axis)
+    return [reshaped(code, layer, result.shape) for layer in layers]
+
+
+# These leave an array in memory where it is.
+VIEWS: dict[str, Rule] = {
+    "broadcast_in_dim": _broadcast,
+    "reshape": _reshape,
+    "rev": lambda code, _, x, dimensions: sliced(
+        x, dict.fromkeys(dimensions, slice(None, None, -1))
+    ),
+    "slice": _slice,
+    "split": _split,
+    "squeeze": lambda code, result, x, **_: reshaped(code, x, result.shape),
+    "transpose": lambda code, _, x, permutation: x.transpose(permutation),
+    "unstack": _unstack,
+}
+
+
+def _pad(
+    code: Code, result: Result, x: np.ndarray, filler: np.ndarray, *, padding_config: Any
+) -> np.ndarray:
+    padded = np.broadcast_to(filler, result.shape).copy()
+    for at in np.ndindex(x.shape):
+        to = tuple(low + k * (gap + 1) for k, (low, _, gap) in zip(at, padding_config, strict=True))
+        if all(0 <= k < n for k, n in zip(to, result.shape, strict=True)):
+            padded[to] = x[at]
+    return padded
+
+
+def _iota(code: Code, result: Result, *, dimension: int, **_: Any) -> np.ndarray:
+    return all_known(np.indices(result.shape)[dimension], result.dtype)
+
+
+def _rows(x: np.ndarray, *groups: Sequence[int]) -> np.ndarray:
+    """The array with one axis for each group of its axes."""
+    lengths = [prod(x.shape[axis] for axis in group) for group in groups]
+    return x.transpose([axis for group in groups for axis in group]).reshape(lengths)
+
+
+def _others(x: np.ndarray, *axes: int) -> list[int]:
+    return [axis for axis in range(x.ndim) if axis not in axes]
+
+
+def _neutral(name: str, dtype: np.dtype) -> Scalar:
+    if name in ("max", "min") and dtype.kind != "b":
+        ends = (
+            (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        )
+        return known(ends[name == "min"], dtype)
+    return known({"mul": 1, "min": 1, "and": -1}.get(name, 0), dtype)
+
+
+def _reduce(
+    name: str, code: Code, result: Result, x: np.ndarray, *, axes: Sequence[int], **_: Any
+) -> np.ndarray:
+    rows = _rows(x, _others(x, *axes), axes)
+    combine = partial(apply, code, name)
+    totals = (reduce(combine, row) if len(row) else _neutral(name, result.dtype) for row in rows)
+    return arranged(totals, result.shape)
+
+
+def _accumulate(
+    name: str, code: Code, result: Result, x: np.ndarray, *, axis: int, reverse: bool
+) -> np.ndarray:
+    flipped = (axis,) if reverse else ()
+    combine = np.frompyfunc(partial(apply, code, name), 2, 1)
+    return np.flip(combine.accumulate(np.flip(x, flipped), axis), flipped)
+
+
+def _position(
+    beats: str, code: Code, result: Result, x: np.ndarray, *, axes: Sequence[int], **_: Any
+) -> np.ndarray:
+    """Where the extreme is. The first of equals wins, and so does the first NaN."""
+
+    def along(row: np.ndarray) -> Scalar:
+        best, place = row[0], known(0, result.dtype)
+        for k, entry in enumerate(row[1:], 1):
+            better = code.define(np.dtype(bool), f"!({best} {beats} {entry}) & {best} == {best}")
+            best = select(code, better, best, entry)
+            place = select(code, better, place, known(k, result.dtype))
+        return place
+
+    return arranged(map(along, _rows(x, _others(x, *axes), axes)), result.shape)
+
+
+def _dot(
+    code: Code, result: Result, a: np.ndarray, b: np.ndarray, *, dimension_numbers: Any, **_: Any
+) -> np.ndarray:
+    def laid_out(x: np.ndarray, summed: Sequence[int], batch: Sequence[int]) -> np.ndarray:
+        widened = each(lambda entry: convert(code, entry, result.dtype), x)
+        return _rows(widened, batch, _others(x, *summed, *batch), summed)
+
+    def inner(row: np.ndarray, column: np.ndarray) -> Scalar:
+        if not len(row):
+            return known(0, result.dtype)
+        total = apply(code, "mul", row[0], column[0])
+        for x, y in zip(row[1:], column[1:], strict=True):
+            total = multiply_add(code, total, x, y)
+        return total
+
+    pairs = zip(*map(laid_out, (a, b), *dimension_numbers), strict=True)
+    products = (inner(x, y) for rows, columns in pairs for x in rows for y in columns)
+    return arranged(products, result.shape)
+
+
+def _bitcast(code: Code, result: Result, x: np.ndarray, **_: Any) -> np.ndarray:
+    """Between widths, the two words of a 64-bit entry lie along a last axis."""
+    bits = each(lambda entry: reinterpret(code, entry, unsigned(entry.dtype)), x)
+    if x.ndim > len(result.shape):
+        bits = each(partial(joined, code), bits[..., 0], bits[..., 1])
+    elif x.ndim < len(result.shape):
+        bits = each(partial(word, code), bits[..., None], np.arange(2))
+    return each(lambda entry: reinterpret(code, entry, result.dtype), bits)
+
+
+def _threefry(code: Code, result: Result, *words: np.ndarray) -> list[np.ndarray]:
+    call = "threefry({}, {}, {}, {})".format
+    pairs = each(lambda *four: code.define(U64, call(*four), _THREEFRY_COST), *words)
+    return [each(partial(word, code), pairs, number) for number in range(2)]
+
+
+def _counters(code: Code, result: Result, **_: Any) -> list[np.ndarray]:
+    """The high and low words of each entry's number."""
+    numbers = np.arange(prod(result.shape)).reshape(result.shape)
+    return [all_known(numbers >> 32, U32), all_known(numbers, U32)]
+
+
+_REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+# These take arrays of scalars.
+RULES: dict[str, Rule] = {
+    **{f"reduce_{name}": partial(_reduce, step) for name, step in _REDUCTIONS.items()},
+    **{f"reduce_{name}": partial(_reduce, name) for name in ("and", "or", "xor")},
+    **{f"cum{name}": partial(_accumulate, step) for name, step in _REDUCTIONS.items()},
+    "argmax": partial(_position, ">="),
+    "argmin": partial(_position, "<="),
+    "bitcast_convert_type": _bitcast,
+    "concatenate": lambda code, _, *parts, dimension: np.concatenate(parts, dimension),
+    "dot_general": _dot,
+    "empty": lambda code, result, **_: all_known(np.zeros(result.shape), result.dtype),
+    "iota": _iota,
+    "iota_2x32_shape": _counters,
+    "pad": _pad,
+    "random_unwrap": _bitcast,
+    "random_wrap": _bitcast,
+    "stack": lambda code, _, *parts, axis: np.stack(parts, axis),
+    "threefry2x32": _threefry,
+    "tile": lambda code, _, x, reps: np.tile(x, reps),
+}

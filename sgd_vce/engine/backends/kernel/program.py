@@ -1,0 +1,148 @@
+"""A function of one thread, the grid that it runs on, and the text of the two together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.resources import files
+from itertools import compress
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ....core.arrays import Array
+from ....core.unstable import ClosedJaxpr, ShapedArray, jaxpr_as_fun
+from .code import Code
+from .limits import MOST_BUFFERS, Unsupported, require_at_most
+from .live import live
+from .values import C_TYPES, Memory, held_as, strides_of
+from .writer import Writer
+
+FULL_CARD = 2**15  # threads that keep a card busy
+_PRELUDE = (files(__package__) / "prelude.h").read_text()
+
+
+class Source(NamedTuple):
+    """The text of a kernel named `run`.
+
+    Its arguments are the operands that it `reads`, then the `constants`, then the results that it
+    `writes`. The others are unused or empty.
+    """
+
+    text: str
+    reads: list[bool]
+    constants: list[Any]
+    writes: list[bool]
+    registers: int
+
+
+class _Buffer(NamedTuple):
+    """An argument of the kernel. `start` is added to its address, to find a thread's `view`."""
+
+    view: Memory
+    start: str = ""
+    qualifier: str = "const "
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """`jaxpr` for each thread of a grid.
+
+    The grid's last axis is the paths, and each `vmap` puts an axis of groups in front. `varies`
+    says, for each operand, along which of these axes it varies. An operand has the groups that it
+    varies along, then its shape in `jaxpr`, then the paths if it varies along them. A result has
+    them all.
+    """
+
+    jaxpr: ClosedJaxpr
+    grid: tuple[int, ...]
+    varies: tuple[tuple[bool, ...], ...]
+
+    def __repr__(self) -> str:
+        return f"Program(grid={self.grid})"
+
+    @property
+    def threads(self) -> int:
+        return prod(self.grid)
+
+    @property
+    def block(self) -> int:
+        """Threads in a block. Small blocks spread a small grid over all the multiprocessors."""
+        return 32 if self.threads < FULL_CARD else 128
+
+    @property
+    def results(self) -> list[ShapedArray]:
+        *groups, paths = self.grid
+        return [
+            ShapedArray((*groups, *x.shape, paths), x.dtype, weak_type=x.weak_type)
+            for x in self.jaxpr.out_avals
+        ]
+
+    def by_xla(self, *operands: Array) -> list[Array]:
+        """The same results with no kernel."""
+        function = jaxpr_as_fun(self.jaxpr)
+        for axis in reversed(range(len(self.grid))):
+            position = -1 if axis == len(self.grid) - 1 else 0
+            axes = tuple(position if varies[axis] else None for varies in self.varies)
+            function = jax.vmap(function, axes, position, axis_size=self.grid[axis])
+        return function(*operands)
+
+    @cached_property
+    def source(self) -> Source:
+        """Raises `Unsupported` if the kernel cannot be written."""
+        if self.jaxpr.effects:
+            raise Unsupported("it has an effect, such as printing, which the kernel cannot write")
+        writes = [x.size > 0 for x in self.jaxpr.out_avals]
+        code, part = Code(), live(self.jaxpr, writes)
+        operands = zip(self.jaxpr.in_avals, self.varies, part.needs, strict=True)
+        inputs = [
+            self._buffer(f"in{k}", x, varies) if needed else None
+            for k, (x, varies, needed) in enumerate(operands)
+        ]
+        writer = Writer(code)
+        with np.errstate(all="ignore"):  # Folded integers wrap.
+            results = writer.trace(part, [x and x.view for x in inputs])
+
+        reads = [x is not None and x.view.size > 0 for x in inputs]
+        constants = [(value, view) for value, view in writer.constants.values() if view.size]
+        buffers = [x for x in compress(inputs, reads) if x] + [_Buffer(x) for _, x in constants]
+        for k, (aval, result) in enumerate(zip(self.jaxpr.out_avals, results, strict=True)):
+            if writes[k]:
+                output = self._buffer(f"out{k}", aval, (True,) * len(self.grid))
+                buffers.append(output._replace(qualifier=""))
+                code.store(output.view, result)
+        require_at_most(MOST_BUFFERS, len(buffers), "it reads and writes {} arrays")
+        text = self._text(buffers, code.text)
+        return Source(text, reads, [value for value, _ in constants], writes, code.registers)
+
+    def _buffer(self, name: str, aval: Any, varies: Sequence[bool]) -> _Buffer:
+        paths = self.grid[-1] if varies[-1] else 1
+        groups = list(compress(self.grid[:-1], varies))
+        strides = (*strides_of(groups, aval.size * paths), 1)
+        axes = compress(range(len(self.grid)), varies)
+        start = "".join(f" + at{axis} * {n}" for axis, n in zip(axes, strides, strict=False))
+        view = Memory(name, held_as(aval.dtype), aval.shape, strides_of(aval.shape, paths))
+        return _Buffer(view, start)
+
+    def _text(self, buffers: Sequence[_Buffer], body: str) -> str:
+        parameters, pointers = [], []
+        for view, start, qualifier in buffers:
+            kind, name = f"{qualifier}{C_TYPES[view.dtype]}*", view.pointer
+            parameters.append(f"{kind} __restrict__ {name}_")
+            pointers.append(f"  {kind} {name} = ({kind})ALIGNED({name}_){start};")
+        places = [
+            f"  i64 at{axis} = thread / {stride} % {self.grid[axis]};"
+            for axis, stride in enumerate(strides_of(self.grid))
+        ]
+        lines = [
+            _PRELUDE,
+            f"#define BUFFERS {len(buffers)}",
+            f"KERNEL({self.block}) run({', '.join(parameters)}) {{",
+            f"EACH_THREAD({'u32' if self.threads < 2**31 else 'u64'}, {self.threads}) {{",
+            *places,
+            *pointers,
+            body,
+            "}}\n",
+        ]
+        return "\n".join(lines)

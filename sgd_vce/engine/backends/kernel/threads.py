@@ -1,0 +1,148 @@
+"""`per_thread`: a `vmap` over paths that runs a whole function, loops included, as one kernel."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ....core.arrays import Array, Tree
+from ....core.unstable import (
+    Primitive,
+    ad,
+    batching,
+    equations_of,
+    jvp_jaxpr,
+    mlir,
+    without_constants,
+    xla,
+)
+from . import cuda, host
+from .batches import Batch
+from .cuda import compile_cuda
+from .limits import KernelWarning, Unsupported
+from .program import Program
+from .values import is_key
+
+__all__ = ["KernelWarning", "Unsupported", "compile_cuda", "per_thread", "sources_of"]
+
+_per_thread = Primitive("per_thread")
+_per_thread.multiple_results = True
+
+
+def per_thread(function: Callable[[Tree, Tree], Tree], shared: Tree, own: Tree) -> Tree:
+    """`jax.vmap(function, (None, -1), -1)(shared, own)`, with a thread for each path.
+
+    It works under `jit`, `vmap`, `jvp` and `shard_map`, but not in reverse mode. On a CPU the
+    host's C++ compiler takes the same text. Where a kernel fails later than this call, XLA does
+    the work instead, with a `KernelWarning`.
+
+    Args:
+        function: Of `shared` and one path's part of `own`. Arrays that it closes over are passed
+            like `shared`. Python's own numbers are written into the text.
+        shared: Arrays that all the paths read. They stay in memory, so a large one costs nothing
+            if it is only sliced or indexed.
+        own: Arrays with the paths on their last axis.
+
+    Returns:
+        The results of `function`, with the paths on their last axis.
+
+    Raises:
+        Unsupported: The results depend on something that a kernel cannot do, or are too wide.
+    """
+    counts = {jnp.shape(leaf)[-1:] for leaf in jax.tree.leaves(own)}
+    if len(counts) != 1 or () in counts:
+        raise ValueError("own must hold arrays whose last axes, the paths, have one length")
+
+    def shape_of(leaf: Array, axes: slice) -> jax.ShapeDtypeStruct:
+        aval = jax.typeof(leaf)
+        return jax.ShapeDtypeStruct(aval.shape[axes], aval.dtype, weak_type=aval.weak_type)
+
+    shapes = (
+        jax.tree.map(partial(shape_of, axes=slice(None)), shared),
+        jax.tree.map(partial(shape_of, axes=slice(-1)), own),
+    )
+    closed, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+    common, each = [*closed.consts, *jax.tree.leaves(shared)], jax.tree.leaves(own)
+    varies = ((False,),) * len(common) + ((True,),) * len(each)
+    program = Program(without_constants(closed), counts.pop(), varies)
+    _ = program.source  # Refuse now, while the caller can choose another way.
+    leaves = _per_thread.bind(*common, *each, program=program)
+    return jax.tree.unflatten(jax.tree.structure(results), leaves)
+
+
+def sources_of(jaxpr: Any) -> list[str]:
+    """The text of every kernel in an open or a closed jaxpr, inside its calls and loops too."""
+    equations = equations_of(getattr(jaxpr, "jaxpr", jaxpr))
+    return [x.params["program"].source.text for x in equations if x.primitive is _per_thread]
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, program: Program) -> tuple:
+    moving = [not isinstance(x, ad.Zero) and x.dtype != jax.dtypes.float0 for x in tangents]
+    jaxpr, moved = jvp_jaxpr(program.jaxpr, moving, False)
+    varies = (*program.varies, *compress(program.varies, moving))
+    both = replace(program, jaxpr=jaxpr, varies=varies)
+    found = _per_thread.bind(*primals, *compress(tangents, moving), program=both)
+    results, rest = found[: len(moved)], iter(found[len(moved) :])
+    return results, [
+        next(rest) if nonzero else ad.Zero(jax.typeof(x).to_tangent_aval())
+        for x, nonzero in zip(results, moved, strict=True)
+    ]
+
+
+def _vmap(operands: Sequence[Array], axes: Sequence[int | None], *, program: Program) -> tuple:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    batch = Batch(program, [axis is not None for axis in axes], size)
+    laid_out = [
+        x if axis is None else batch.split(x, axis, varies)
+        for x, axis, varies in zip(operands, axes, program.varies, strict=True)
+    ]
+    found = _per_thread.bind(*laid_out, program=batch.program)
+    return list(map(batch.merge, found, batch.results)), [0 if x else None for x in batch.results]
+
+
+def _as_numbers(x: Array) -> Array:
+    return jax.random.key_data(x) if is_key(x.dtype) else jnp.asarray(x)
+
+
+def _launch(launcher: Callable[..., Any], *operands: Array, program: Program) -> list[Array]:
+    """Launch the kernel. Keys cross to it and back as their words."""
+    source = program.source
+    if not (program.threads and any(source.writes)):
+        return program.by_xla(*operands)
+    shapes = [jax.eval_shape(_as_numbers, x) for x in program.results]
+    launch = launcher(program, list(compress(shapes, source.writes)))
+    inputs = [*compress(operands, source.reads), *source.constants]
+    written = iter(launch(*map(_as_numbers, inputs)))
+    results = [
+        next(written) if writes else jnp.zeros(x.shape, x.dtype)
+        for x, writes in zip(shapes, source.writes, strict=True)
+    ]
+    return [
+        jax.random.wrap_key_data(x, dtype=aval.dtype) if is_key(aval.dtype) else x
+        for x, aval in zip(results, program.results, strict=True)
+    ]
+
+
+def _lowered(launcher: Callable[..., Any], *operands: Array, program: Program) -> list[Array]:
+    try:
+        return _launch(launcher, *operands, program=program)
+    except Unsupported as reason:
+        warnings.warn(f"running without a kernel, because {reason}", KernelWarning, stacklevel=2)
+        return program.by_xla(*operands)
+
+
+def _no_launcher(*_: Any) -> Any:
+    raise Unsupported("the device is neither an NVIDIA card nor a CPU")
+
+
+_per_thread.def_impl(partial(xla.apply_primitive, _per_thread))
+_per_thread.def_abstract_eval(lambda *operands, program: program.results)
+ad.primitive_jvps[_per_thread] = _jvp
+batching.primitive_batchers[_per_thread] = _vmap
+for _platform, _launcher in ((None, _no_launcher), ("cpu", host.launcher), ("cuda", cuda.launcher)):
+    mlir.register_lowering(_per_thread, mlir.lower_fun(partial(_lowered, _launcher)), _platform)

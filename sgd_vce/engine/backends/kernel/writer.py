@@ -1,0 +1,203 @@
+"""Walks a trace and writes each equation, with its calls, branches and loops."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from ....core.unstable import Literal
+from . import arrays, indexing
+from .arithmetic import apply, scalar_function, select
+from .code import Code, require_few_entries
+from .expansions import expansion
+from .limits import Unsupported
+from .live import CALLS, IDENTITIES, Live, Step, live, scan_layout
+from .values import (
+    I32,
+    Memory,
+    Scalar,
+    Value,
+    all_known,
+    arranged,
+    each,
+    held_as,
+    known,
+    strides_of,
+)
+
+# A value for each operand or result. One that nothing needs is None.
+Values = Sequence[Any]
+
+
+class Writer:
+    """`constants` gains the arrays that inner calls close over. They too are passed in memory."""
+
+    def __init__(self, code: Code) -> None:
+        self.code = code
+        self.constants: dict[int, tuple[Any, Memory]] = {}
+
+    def trace(self, part: Live, operands: Values) -> Values:
+        values = dict(zip(part.jaxpr.invars, operands, strict=True))
+        values |= {x: self._constant(value, x.aval) for x, value in part.constants.items()}
+
+        def read(atoms: Sequence[Any], chosen: Sequence[bool]) -> Iterator[Any]:
+            for atom, needed in zip(atoms, chosen, strict=True):
+                if not needed:
+                    yield None
+                elif not isinstance(atom, Literal):
+                    yield values[atom]
+                else:
+                    yield self._literal(atom.val, atom.aval)
+
+        for step in part.steps:
+            results = self._step(step, list(read(step.equation.invars, step.needs)))
+            values.update(zip(step.equation.outvars, results, strict=True))
+        return list(read(part.jaxpr.outvars, part.wanted))
+
+    def _literal(self, value: Any, aval: Any) -> Value:
+        return self._constant(value, aval) if aval.shape else all_known(value, held_as(aval.dtype))
+
+    def _constant(self, value: Any, aval: Any) -> Memory:
+        pointer = f"constant{len(self.constants)}"
+        memory = Memory(pointer, held_as(aval.dtype), aval.shape, strides_of(aval.shape))
+        return self.constants.setdefault(id(value), (value, memory))[1]
+
+    def _step(self, step: Step, operands: Values) -> Values:
+        equation, name = step.equation, step.equation.primitive.name
+        if name in IDENTITIES:
+            return operands
+        if name in CALLS:
+            return self.trace(step.inner[0], operands)
+        if name in ("cond", "scan", "while"):
+            return getattr(self, f"_{name}")(equation, operands, *step.inner)
+        aval = equation.outvars[0].aval
+        result = arrays.Result(aval.shape, held_as(aval.dtype))
+        if definition := expansion(equation):
+            for operand in equation.invars:
+                held_as(operand.aval.dtype)  # JAX has other kinds of key.
+            return self.trace(live(definition), operands)
+        found = self._primitive(equation, result, operands)
+        return found if isinstance(found, list) else [found]
+
+    def _primitive(self, equation: Any, result: arrays.Result, operands: Values) -> Any:
+        code, name, params = self.code, equation.primitive.name, equation.params
+        if name == "convert_element_type" and equation.invars[0].aval.dtype == result.dtype:
+            return operands[0]
+        stays_in_memory = name in arrays.VIEWS or name == "dynamic_slice"
+        if not (stays_in_memory and isinstance(operands[0], Memory)):
+            require_few_entries(equation.outvars[0].aval.size)
+        if rule := arrays.VIEWS.get(name) or indexing.RULES.get(name):
+            return rule(code, result, *operands, **params)
+        entries = map(code.entries, operands)
+        if rule := arrays.RULES.get(name):
+            return rule(code, result, *entries, **params)
+        if function := scalar_function(code, name, params, result.dtype):
+            return each(function, *entries)
+        if name.startswith("scatter"):
+            return indexing.scatter(code, self._combination(params), *entries, **params)
+        if name == "platform_index":  # The host stands in for a card, so it takes the same branch.
+            fits = [names is None or "cuda" in names for names in params["platforms"]]
+            if any(fits):
+                return all_known(fits.index(True), result.dtype)
+        raise Unsupported(f"it uses the primitive {name}, which the kernel cannot write")
+
+    def _combination(self, params: dict[str, Any]) -> indexing.Combine:
+        """How a scatter makes an entry from the old one and the update."""
+        if params["update_jaxpr"] is None:
+            return lambda old, new: new
+        if params["update_consts"]:
+            raise Unsupported("it scatters a closure, which the kernel cannot write")
+        part = live(params["update_jaxpr"])
+        return lambda *pair: self._flat(self.trace(part, [np.asarray(x) for x in pair]))[0]
+
+    def _flat(self, values: Values) -> list[Scalar]:
+        return [x for value in values if value is not None for x in self.code.entries(value).flat]
+
+    def _carry(self, starts: Values) -> Values:
+        variables = iter(self.code.carried(self._flat(starts)))
+        return [
+            None if x is None else arranged((next(variables) for _ in range(x.size)), x.shape)
+            for x in starts
+        ]
+
+    def _assign(self, variables: Values, values: Values) -> None:
+        self.code.assign(self._flat(variables), self._flat(values))
+
+    def _cond(self, equation: Any, operands: Values, *branches: Live) -> Values:
+        code, (which,), last = self.code, self._flat(operands[:1]), len(branches) - 1
+        if which.value is not None:
+            number = int(which.value) if 0 <= which.value < last else last
+            return self.trace(branches[number], operands[1:])
+
+        def declared(aval: Any) -> np.ndarray:
+            require_few_entries(aval.size)
+            dtype = held_as(aval.dtype)
+            return arranged((code.variable(dtype) for _ in range(aval.size)), aval.shape)
+
+        wanted = zip(equation.outvars, branches[0].wanted, strict=True)
+        results = [declared(x.aval) if keep else None for x, keep in wanted]
+        for number, branch in enumerate(branches):
+            test = f"if ({which} == {number})" * (number < last)
+            with code.block(("else " * (number > 0) + test).strip()):
+                self._assign(results, self.trace(branch, operands[1:]))
+        return results
+
+    def _while(self, equation: Any, operands: Values, test: Live, body: Live) -> Values:
+        code, m = self.code, equation.params["cond_nconsts"]
+        n = m + equation.params["body_nconsts"]
+        state = self._carry(operands[n:])
+        code.line("#pragma unroll 1")
+        with code.block("while (true)"):
+            going = code.entries(self.trace(test, [*operands[:m], *state])[0])
+            any_going = reduce(partial(apply, code, "or"), going.flat) if going.size else "false"
+            code.line(f"if (!{any_going}) break;")
+            new = self.trace(body, [*operands[m:n], *state])
+            if going.ndim:  # Under `vmap`, those that have finished wait for the others.
+                new = [self._where(going, *pair) for pair in zip(state, new, strict=True)]
+            self._assign(state, new)
+        return state
+
+    def _where(self, going: np.ndarray, old: Any, new: Any) -> Any:
+        if old is None:
+            return None
+        going = going.reshape(going.shape + (1,) * (old.ndim - going.ndim))
+        return each(partial(select, self.code), going, old, self.code.entries(new))
+
+    def _scan(self, equation: Any, operands: Values, body: Live) -> Values:
+        code, params = self.code, equation.params
+        n, carried = scan_layout(equation)
+        fixed, state, scanned = operands[:n], operands[n : n + carried], operands[n + carried :]
+        length, order = params["length"], -1 if params["reverse"] else 1
+
+        def turn(index: Scalar, state: Values) -> Values:
+            rows = [None if x is None else self._row(x, index) for x in scanned]
+            return self.trace(body, [*fixed, *state, *rows])
+
+        stacked = list(zip(equation.outvars[carried:], body.wanted[carried:], strict=True))
+        in_registers = any(body.wanted[carried:]) or any(isinstance(x, np.ndarray) for x in scanned)
+        if length > 1 and not in_registers:
+            state = self._carry(state)
+            count = code.variable(I32)
+            code.line(f"#pragma unroll {params['unroll'] or length}")
+            with code.block(f"for ({count} = 0; {count} < {length}; {count}++)"):
+                index = count if order == 1 else apply(code, "sub", known(length - 1, I32), count)
+                self._assign(state, turn(index, state)[:carried])
+            return [*state, *[None] * len(stacked)]
+
+        # Registers cannot be indexed, so each turn is written out.
+        require_few_entries(max((x.aval.size for x, keep in stacked if keep), default=0))
+        stacks: Values = [np.empty(x.aval.shape, object) if keep else None for x, keep in stacked]
+        for k in range(length)[::order]:
+            code.spend(1)
+            results = turn(known(k, I32), state)
+            state = results[:carried]
+            for stack, row in zip(stacks, results[carried:], strict=True):
+                if stack is not None:
+                    stack[k, ...] = code.entries(row)
+        return [*state, *stacks]
+
+    def _row(self, x: Any, index: Scalar) -> Any:
+        starts = [index, *[known(0, I32)] * (len(x.shape) - 1)]
+        row = indexing.window(self.code, x, starts, (1, *x.shape[1:]))
+        return arrays.reshaped(self.code, row, x.shape[1:])

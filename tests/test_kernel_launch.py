@@ -1,0 +1,284 @@
+"""`per_thread` under JAX's transformations, its refusals, and its ways onto a device."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from sgd_vce.core.unstable import equations_of
+from sgd_vce.engine.backends.kernel import cuda
+from sgd_vce.engine.backends.kernel.program import FULL_CARD
+from sgd_vce.engine.backends.kernel.threads import (
+    KernelWarning,
+    Unsupported,
+    compile_cuda,
+    per_thread,
+    sources_of,
+)
+
+
+def by_vmap(function, shared, own):
+    return jax.vmap(function, (None, -1), -1)(shared, own)
+
+
+def descend(shared, own):
+    """A small relative of the engine's loop. Its last two results ignore the rate."""
+    (rate, table, steps), (x, key) = shared, own
+
+    def step(t, carry):
+        x, key = carry
+        key, fresh = jax.random.split(key)
+        row = lax.dynamic_index_in_dim(table, t, keepdims=False)
+        return x - rate * row[0] * jnp.tanh(x) + row[1:3] * jax.random.uniform(fresh) + row[3], key
+
+    last, key = lax.fori_loop(0, steps, step, (x, key))
+    return last, jax.random.key_data(key), 2 * x
+
+
+TABLE = np.random.default_rng(0).uniform(size=(6, 4)).astype(np.float32)
+
+
+def run(mapper, rate, table=TABLE, steps=5, paths=3):
+    x = jnp.linspace(-1, 1, 2 * paths).reshape(2, paths)
+    return mapper(descend, (rate, table, steps), (x, jax.random.split(jax.random.key(0), paths)))
+
+
+def agree(transformed, *arguments):
+    """Compare `transformed(mapper, *arguments)` between the two mappers, and give the programs."""
+    traced = jax.jit(partial(transformed, per_thread)).trace(*arguments)
+    expected = jax.jit(partial(transformed, by_vmap))(*arguments)
+    found = traced.lower().compile()(*arguments)
+    chex.assert_trees_all_equal_shapes_and_dtypes(found, expected)
+    chex.assert_trees_all_close(found, expected, rtol=2e-5, atol=2e-6)
+    return programs_of(traced.jaxpr)
+
+
+def programs_of(closed):
+    return [x.params["program"] for x in equations_of(closed.jaxpr) if "program" in x.params]
+
+
+def over_rates(mapper, rates, **settings):
+    return jax.vmap(partial(run, mapper, **settings), out_axes=(0, None, None))(rates)
+
+
+def test_it_runs_outside_jit_and_inside_a_loop():
+    def twice(mapper, x):
+        return lax.fori_loop(0, 2, lambda _, x: mapper(lambda a, x: a * x + 1, 3.0, x), x)
+
+    x = np.arange(3, dtype=np.float32)
+    np.testing.assert_array_equal(per_thread(lambda a, x: a * x + 1, 3.0, x), 3 * x + 1)
+    agree(twice, x)
+
+
+def test_tangents_ride_in_the_same_kernel_and_zero_ones_cost_nothing():
+    def derivative(mapper, rate):
+        return jax.jvp(lambda rate: run(mapper, rate)[::2], (rate,), (jnp.float32(1),))
+
+    (program,) = agree(derivative, jnp.float32(0.3))
+    assert (len(program.jaxpr.in_avals), len(program.jaxpr.out_avals)) == (5 + 1, 3 + 1)
+
+
+def test_a_batch_of_tangents_shares_one_thread_with_its_primal():
+    def jacobian(mapper, numbers):
+        return jax.jacfwd(lambda x: run(mapper, x[0], x[1] * TABLE)[0])(numbers)
+
+    (program,) = agree(jacobian, jnp.array([0.3, 0.9]))
+    assert program.grid == (1, 3)
+    assert [x.shape for x in program.jaxpr.out_avals] == [(2,), (2,), (2,), (2, 2)]
+
+
+def test_a_batch_is_padded_into_groups_that_draw_once():
+    (program,) = agree(partial(over_rates, paths=FULL_CARD // 2), jnp.linspace(0.1, 0.5, 17))
+    (single,) = sources_of(jax.make_jaxpr(partial(run, per_thread))(0.1))
+    assert (program.grid, program.block) == ((3, FULL_CARD // 2), 128)
+    assert program.source.text.count("threefry(") == single.count("threefry(")
+
+
+def test_few_paths_of_many_cells_get_a_thread_each():
+    (program,) = agree(over_rates, jnp.linspace(0.1, 0.5, 11))
+    assert (program.grid, program.block) == ((11, 3), 32)
+
+
+def test_nested_batches_with_loops_of_different_lengths():
+    def nested(mapper, rates, tables, steps):
+        inner = jax.vmap(lambda table, rate, n: run(mapper, rate, table, n), (2, 0, None))
+        return jax.vmap(lambda rates, n: inner(tables, rates, n), (1, 0))(rates, steps)
+
+    rates = jnp.linspace(0.1, 0.5, 27).reshape(9, 3)
+    tables = TABLE[..., None] * np.linspace(0.5, 1, 9, dtype=np.float32)
+    (program,) = agree(nested, rates, tables, jnp.array([0, 6, 2]))
+    assert program.grid == (1, 9, 3)
+
+
+def test_nested_groups_and_their_tangents():
+    def nested(mapper, a, x):
+        def one(a, x):
+            return mapper(lambda a, x: (jnp.sin(a * x), a + 1), a, x)
+
+        return jax.jvp(jax.vmap(jax.vmap(one, (0, None)), (None, 1)), (a, x), (a, x))
+
+    x = jnp.linspace(0, 1, 2 * 3 * FULL_CARD).reshape(2, 3, FULL_CARD)
+    (program,) = agree(nested, jnp.linspace(0, 1, 9), x)
+    assert program.jaxpr.out_avals[0].shape == (3, 5, 2)
+
+
+def test_a_group_shrinks_until_its_state_fits_the_registers():
+    def cells(rates):
+        def path(rate, x):
+            return lax.fori_loop(0, 9, lambda _, x: rate * x, x)
+
+        return jax.vmap(lambda rate: per_thread(path, rate, jnp.ones((60, FULL_CARD))))(rates)
+
+    (program,) = programs_of(jax.make_jaxpr(cells)(jnp.ones(8)))
+    assert program.grid == (4, FULL_CARD)
+
+
+def test_no_paths_and_no_cells():
+    agree(lambda mapper, rate: run(mapper, rate, paths=0), 0.1)
+    agree(lambda mapper, rates: jax.vmap(partial(run, mapper))(rates), jnp.zeros(0))
+
+
+def test_a_new_array_does_not_change_the_text():
+    def text(seed):
+        outer, inner = np.random.default_rng(seed).normal(size=(2, 3)).astype(np.float32)
+        scale = jnp.float32(seed)
+        shifted = jax.jit(lambda x: x + inner)
+        traced = jax.make_jaxpr(partial(per_thread, lambda _, x: shifted(x * outer * scale), ()))
+        return sources_of(traced(jnp.ones((3, 2))))
+
+    assert text(1) == text(2) != []
+
+
+def test_it_runs_on_two_devices():
+    script = """
+import jax, jax.numpy as jnp, numpy as np
+from sgd_vce.engine.backends.kernel.threads import per_thread
+jax.config.update("jax_num_cpu_devices", 2)
+def path(a, own):
+    return jax.lax.fori_loop(0, 2, lambda _, x: a * x, own[0]) + jax.random.uniform(own[1])
+def cells(a, own):
+    return jax.vmap(lambda a: jax.jvp(lambda a: per_thread(path, a, own), (a,), (a,))[1])(a)
+mesh = jax.sharding.Mesh(jax.devices(), "paths")
+specs = {"in_specs": (jax.P(), jax.P("paths")), "out_specs": jax.P(None, "paths")}
+a, x = jnp.array([1.0, 3.0]), jnp.arange(6.0)
+sharded = jax.jit(jax.shard_map(cells, mesh=mesh, check_vma=False, **specs))
+found = sharded(a, (x, jax.random.split(jax.random.key(0), 6)))
+np.testing.assert_allclose(found, 2 * np.outer(a**2, x))
+assert len(found.devices()) == 2
+"""
+    root = os.path.dirname(os.path.dirname(__file__))
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-c", script]
+    subprocess.run(command, check=True, cwd=root, env={**os.environ, "JAX_PLATFORMS": "cpu"})
+
+
+def history(_, x):
+    return lax.fori_loop(0, 9, lambda t, past: past.at[t].set(x[0]), jnp.zeros(10_000))[5]
+
+
+def many_states(_, x):
+    return lax.fori_loop(0, 9, lambda _, xs: [2 * x for x in xs], [jnp.tile(x, 8)] * 3)
+
+
+def many_operations(_, x):
+    return lax.scan(lambda x, row: (jnp.sin(x) + row, None), x, jnp.tile(x, 16))[0]
+
+
+REFUSED = {
+    "the primitive sort, which the kernel cannot write": lambda _, x: jnp.sort(x),
+    "the type float16": lambda _, x: x.astype(jnp.float16).astype(jnp.float32),
+    "the type key<rbg>": lambda _, x: jax.random.normal(jax.random.key(0, impl="rbg")),
+    "an effect": lambda _, x: (jax.debug.print("{}", x), x)[1],
+    "too wide: it works on an array of 1024 numbers": lambda data, x: data[:32] @ x,
+    "too wide: it works on an array of 1000 numbers": lambda data, x: (data @ x).sum(),
+    "too wide: it works on an array of 10000 numbers": history,
+    "too wide: it carries 76. words": many_states,
+    "too wide: it has .* operations": many_operations,
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_refusals_give_their_reason(reason):
+    with pytest.raises(Unsupported, match=reason):
+        jax.eval_shape(partial(per_thread, REFUSED[reason]), np.ones((1000, 32)), np.ones((32, 2)))
+
+
+def test_paths_of_different_counts_are_an_error():
+    with pytest.raises(ValueError, match="one length"):
+        per_thread(lambda _, x: x, (), (np.ones(2), np.ones(3)))
+
+
+def test_what_no_result_depends_on_is_not_refused():
+    def path(_, x):
+        def step(carry):
+            x, unused = carry
+            return jax.jit(lambda x: (x + 1, jnp.sort(x)))(x)[0], jnp.sort(unused)
+
+        return lax.while_loop(lambda c: c[0][0] < 3, step, (x, jnp.sort(jnp.tile(x, 999))))[0]
+
+    agree(lambda mapper, x: mapper(path, (), x), jnp.arange(6.0).reshape(2, 3))
+
+
+def test_a_derivative_that_cannot_be_written_falls_back():
+    def derivative(mapper, a, x):
+        def one(a):
+            return jax.jvp(lambda a: mapper(lambda a, x: lax.lgamma(a + x), a, x), (a,), (a,))
+
+        return jax.vmap(one)(a)
+
+    with pytest.warns(KernelWarning, match="digamma"):
+        agree(derivative, jnp.array([1.0, 2.0]), jnp.arange(6.0).reshape(2, 3))
+
+
+@pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])
+def test_a_failing_compiler_falls_back(compiler, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.warns(KernelWarning, match="compiler"):
+        agree(lambda mapper, x: mapper(lambda _, x: x + 17, (), x), jnp.ones(3))
+
+
+def test_compiling_leaves_no_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    assert per_thread(lambda _, x: x + 19, (), np.ones(1, np.int32)) == 20
+    assert not list(tmp_path.iterdir())
+
+
+def exported(platform):
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(cuda.TARGET)]
+    function = jax.jit(partial(run, per_thread, paths=100))
+    return jax.export.export(function, platforms=[platform], disabled_checks=allowed)(0.1)
+
+
+def test_another_platform_falls_back():
+    with pytest.warns(KernelWarning, match="neither"):
+        assert "stablehlo.while" in exported("rocm").mlir_module()
+
+
+def test_a_card_gets_one_launch():
+    pytest.importorskip("cuda.bindings")
+    module = exported("cuda").mlir_module()
+    assert module.count(cuda.TARGET) == 1
+    assert "stablehlo.while" not in module
+    assert "grid_x = 4 : i32" in module and "block_x = 32 : i32" in module
+    assert ".version 9.0" in module or ".version 8.0" in module
+
+
+def test_a_batched_table_is_read_four_numbers_at_a_time():
+    pytest.importorskip("cuda.bindings")
+    cells = jax.vmap(lambda table: run(per_thread, 0.1, table, paths=FULL_CARD)[0])
+    (text,) = sources_of(jax.make_jaxpr(cells)(jnp.ones((16, 6, 4))))
+    assert compile_cuda(text, "sm_90", "ptx").count(b".v4.f32") == 8
+
+
+def test_nvrtc_reports_its_errors():
+    pytest.importorskip("cuda.bindings")
+    with pytest.raises(Unsupported, match="nonsense"):
+        compile_cuda("nonsense here;", "sm_90", "cubin")
