@@ -17,10 +17,10 @@ from .core.dtypes import FLOAT64, cast, default_dtype, on_host, precision
 from .core.unstable import under_transformation
 from .engine.results import History, Run, Trajectories
 from .model.minimum import hessian, minimizer
-from .model.noise import IndependentNoise
 from .model.objectives import Quadratic
+from .model.parts import named
 from .model.problem import Problem
-from .theory.linear import check_start, is_linear, root
+from .theory.linear import check_start, root
 from .theory.moments.exact import ExactMoments, exact_moments
 
 
@@ -30,12 +30,16 @@ class Observed(NamedTuple):
 
 
 def check_linearisable(problem: Problem) -> None:
-    if not isinstance(problem.noise, IndependentNoise):
+    if not problem.noise.is_iid():
         raise ValueError(
-            "control_variate needs noise that does not depend on θ; give noise a built-in kind"
+            f"control_variate needs noise that does not depend on θ, not {named(problem.noise)}; "
+            "give noise a built-in kind"
         )
-    if not is_linear(problem.error):
-        raise ValueError("control_variate needs a linear error; give a gain, or Weights")
+    if not problem.error.is_linear():
+        raise ValueError(
+            f"control_variate needs a linear error, not {named(problem.error)}; "
+            "give a gain, or Weights"
+        )
     check_start(problem)
 
 

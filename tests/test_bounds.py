@@ -169,3 +169,39 @@ def test_a_bound_on_sampled_constants_says_so_and_holds():
 def test_a_violated_hypothesis_is_named(parts, options, hypothesis):
     with pytest.raises(vce.HypothesisError, match=hypothesis):
         vce.mse_bound(unit_problem(**parts), 1000, **options)
+
+
+def test_a_bound_recovers_from_overflow_and_its_slopes_are_honest():
+    times = np.array([10, 700, 100_000])
+
+    def bounds(D):
+        return vce.recursive_bound(unit_problem(step_size=vce.StepSize(D, 0.6), theta1=1), times)
+
+    def by_logarithms(D):
+        log_norm, found = 0.0, []
+        for t in range(1, times[-1]):
+            eta = D * t**-0.6
+            drifted = np.logaddexp(log_norm + np.log(abs(1 - eta)), np.log(eta / t**0.5))
+            log_norm = np.logaddexp(2 * drifted, 2 * np.log(eta)) / 2
+            found.append(2 * log_norm)
+        return np.array(found)[times - 2]
+
+    logs, step = by_logarithms(90.0), 1e-5
+    assert logs[1] > np.log(np.finfo(float).max)
+    slopes = np.exp(logs[::2]) * (by_logarithms(90 + step) - logs)[::2] / step
+    np.testing.assert_allclose(bounds(90.0), [np.exp(logs[0]), np.inf, np.exp(logs[2])], 1e-9)
+    for jacobian in jax.jacrev, jax.jacfwd:
+        np.testing.assert_allclose(jacobian(bounds)(90.0), [slopes[0], np.nan, slopes[1]], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("bound", "c", "times"),
+    [(vce.mse_bound, 2.0, [100, 10]), (vce.cumulative_error_bound, 900.5, [10, 1000])],
+)
+def test_an_infinite_bound_has_no_slope_and_spoils_no_other(bound, c, times):
+    def bounds(c):
+        return bound(unit_problem(error=vce.HarmonicGain(c)), times)
+
+    assert np.isinf(bounds(c)[1])
+    slope = (bounds(c + 1e-6)[0] - bounds(c - 1e-6)[0]) / 2e-6
+    np.testing.assert_allclose(jax.jacrev(bounds)(c), [slope, np.nan], 1e-5)

@@ -103,3 +103,9 @@ def test_a_simulated_target_uses_common_random_numbers():
 def test_bad_requests(problem, options, message):
     with pytest.raises(ValueError, match=message):
         vce.tune(problem, 10, **options)
+
+
+@pytest.mark.parametrize(("theta1", "over"), [(0.0, None), (0.03, "D")])
+def test_standing_still_is_not_recommended(theta1, over):
+    with pytest.raises(ValueError, match="give theta1 the distance"):
+        vce.tune(unit_problem(theta1=theta1), 1000, over)

@@ -67,9 +67,17 @@ def component(name: str, value: Any, load: FunctionLoader) -> Any:
         return value
     if name in _UNIFORM:
         return _build(name, _UNIFORM[name], table(name, value), load)
+    return _build(name, _maker(name, value), value, load)
+
+
+def takes(name: str, value: Any, key: str) -> bool:
+    """Whether the table's kind has that key."""
+    return key in inspect.signature(_maker(name, value)).parameters
+
+
+def _maker(name: str, value: Any) -> Callable:
     kind = spelling.entry(table(name, value), "kind", _DEFAULT_KINDS.get(name))
-    make = _KINDS[name][spelling.choice(f"{name}.kind", kind, _KINDS[name])]
-    return _build(name, make, value, load)
+    return _KINDS[name][spelling.choice(f"{name}.kind", kind, _KINDS[name])]
 
 
 def _build(name: str, make: Callable, table: dict[str, Any], load: FunctionLoader) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..core import inputs
 from ..model.problem import Problem
+from ..sweeps import whole_parts
 from ..sweeps.grid import HORIZON_AXES, as_text, build_grid
 from ..sweeps.spec import Spec
 from . import components, spelling
@@ -23,6 +24,7 @@ def read_experiment(path: Path) -> Spec:
     """Raises ValueError, with one line that names the key and the remedy."""
     top = OPTIONS | spelling.entries("", _parse(path), TOP_KEYS)
     axes = _axes(components.table("sweep", top.get("sweep", {})))
+    _check_nothing_lost(top, axes)
     dtype = spelling.choice("dtype", top["dtype"], ("float32", "float64"))
     load, built = FunctionLoader(path.parent), dict[tuple, Any]()
 
@@ -52,12 +54,28 @@ def read_experiment(path: Path) -> Spec:
 
 def _changed(name: str, value: Any, swept: dict[str, Any]) -> Any:
     """A part's table, with first the whole and then single keys replaced."""
-    value = swept.get(name, value)
+    value, own = swept.get(name, value), value
+    if name == "error" and name in swept:
+        kept = {
+            key: spelling.entry(components.table(name, own), key, None) for key in whole_parts.KEPT
+        }
+        kept = {k: x for k, x in kept.items() if x is not None and components.takes(name, value, k)}
+        value = spelling.without(kept, components.table(name, value)) | value
     keys = {axis.partition(".")[2]: x for axis, x in swept.items() if axis != name}
     if not keys:
         return value
     value = {"mean": value} if name == "theta1" and not isinstance(value, dict) else value
     return spelling.without(components.table(name, value), keys) | keys
+
+
+def _check_nothing_lost(top: dict[str, Any], axes: dict[str, Any]) -> None:
+    for name, default in whole_parts.DEFAULTS.items():
+        part, key = name.split(".")
+        if isinstance(axes.get(part), dict) and name not in axes:
+            own = spelling.entry(components.table(part, top.get(part, {})), key, default)
+            given = (spelling.entry(table, key, None) is not None for table in axes[part].values())
+            if own != default and not any(given):
+                raise whole_parts.lost(name)
 
 
 def _axes(table: dict[str, Any]) -> dict[str, Any]:

@@ -39,6 +39,9 @@ class PlugInNoise(KeyedNoise):
         self.model, self.sampler, self.nu = of.model, of.sampler, of.nu
         self.linear = Quadratic(of.H, of.theta)
 
+    def is_sampled(self) -> bool:
+        return True
+
     def innovation(
         self, prepared: None, draw: PyTree, t: Array, theta: Array
     ) -> tuple[Array, Array]:

@@ -33,9 +33,10 @@ def text(fit: "Fit", level: float, tracks: bool) -> Text:
     forms = precise, ".3g", ".2f", ".3f", precise, precise, "z.0%"
     formatters = [f"{{:{form}}}".format for form in forms[: numbers.shape[1]]]
     header, *body = numbers.to_string(formatters=formatters, col_space=9).splitlines()
-    law = fit.error.power_law()
-    gain = "{:.3g}·t^−{:.3g}".format(*law) if law else type(fit.error).__name__
-    step = f"{fit.step_size.D:.3g}·t^−{fit.step_size.alpha:.3g}"
+    gain, step = (
+        "{:.3g}·t^−{:.3g}".format(*law) if (law := part.power_law()) else type(part).__name__
+        for part in (fit.error, fit.step_size)
+    )
     rule = "─" * len(header)
     title = f"Averaged SGD on {fit.rows:,} rows: burn-in {fit.burn_in:,}, step {step}"
     lines = [title + f", gain {gain}" * tracks, rule, header, rule, *body, rule]

@@ -8,10 +8,17 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree, matvec
-from ..core.inputs import Component, Size, sizes_of
+from ..core.inputs import Size, sizes_of
+from .parts import Part, describes
+
+# What the simulation calls to get b_t.
+BEHAVIOUR = ("init", "step", "reserve", "load", "remainder_at")
+# One object, so that a loading that was left out can be told from a given 1.
+NO_LOADING = np.broadcast_to(1.0, ())
 
 
 class Hypothesis(NamedTuple):
@@ -28,16 +35,17 @@ class WeightLimits(NamedTuple):
 
 
 def _loading(value: Any) -> Array:
-    return inputs.numbers("loading", 1.0 if value is None else value, 0, 2)
+    left_out = value is None or value is NO_LOADING
+    return NO_LOADING if left_out else inputs.numbers("loading", value, 0, 2)
 
 
-class ErrorProcess(Component):
+class ErrorProcess(Part):
     """An adapted error b_t = loading @ signal_t + remainder(t).
 
     Subclass it and write `init` and `step` for one path. Time arrives as a float.
     """
 
-    loading: Array = eqx.field(default=1.0, converter=_loading, kw_only=True)
+    loading: Array = eqx.field(default=None, converter=_loading, kw_only=True)
     remainder: Callable | None = eqx.field(
         default=None, converter=partial(inputs.optional_function, "remainder"), kw_only=True
     )
@@ -60,6 +68,17 @@ class ErrorProcess(Component):
     def grows(self) -> bool:
         return type(self).reserve is not ErrorProcess.reserve
 
+    @describes(*BEHAVIOUR)
+    def is_linear(self) -> bool:
+        """Whether b_t = Σ_s W_{t,s} ε_s + δ_t, with weights that the theory can read."""
+        return False
+
+    @describes(*BEHAVIOUR, "gain_at", "scale_at")
+    def power_law(self) -> tuple[Array, Array] | None:
+        """(a, ρ) for a gain with γ_t = a · t^−ρ for all t > 1, and m_t = 1."""
+        return None
+
+    @describes(*BEHAVIOUR, "gain_at", "scale_at", "weight")
     def weight_limits(self, alpha: Array) -> WeightLimits | None:
         """None where Γ and K have no known closed form."""
         return None
@@ -100,6 +119,9 @@ class NoError(ErrorProcess):
     def step(self, state: None, t: Array, eps: Array, theta: Array, key: Array) -> PyTree:
         return None, jnp.zeros(self.default_q(len(theta)), theta.dtype)
 
+    def is_linear(self) -> bool:
+        return True
+
     def weight_limits(self, alpha: Array) -> WeightLimits:
         return WeightLimits(square=0.0, mean=0.0)
 
@@ -120,6 +142,9 @@ class Weights(ErrorProcess):
 
     def init(self, eps: Array, theta: Array, key: Array) -> Array:
         return eps[None]
+
+    def is_linear(self) -> bool:
+        return True
 
     def reserve(self, state: Array, steps: int) -> Array:
         return jnp.pad(state, ((0, steps), (0, 0)))

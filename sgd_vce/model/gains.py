@@ -11,7 +11,8 @@ from ..core import inputs
 from ..core.arrays import Array
 from ..core.inputs import Size, sizes_of
 from ..core.sums import Sum
-from .errors import ErrorProcess, Hypothesis, WeightLimits
+from .errors import BEHAVIOUR, ErrorProcess, Hypothesis, WeightLimits
+from .parts import describes, named
 
 _initial = partial(inputs.optional_vector, "initial")
 
@@ -31,8 +32,12 @@ class GainProcess(ErrorProcess):
     def z0(self) -> Array | None:
         return None
 
-    def power_law(self) -> tuple[Array, Array] | None:
-        """(a, ρ) if γ_t = a · t^−ρ for all t > 1, and m_t = 1."""
+    def is_linear(self) -> bool:
+        return True
+
+    @describes(*BEHAVIOUR, "gain_at", "scale_at")
+    def harmonic_rate(self) -> Array | None:
+        """c if γ_t = c/t from t = 1 on, and m_t = 1."""
         return None
 
     def init(self, eps: Array, theta: Array, key: Array) -> Sum:
@@ -57,6 +62,9 @@ class RunningMean(GainProcess):
     def power_law(self) -> tuple[Array, Array]:
         return 1.0, 1.0
 
+    def harmonic_rate(self) -> Array:
+        return 1.0
+
     def weight_limits(self, alpha: Array) -> WeightLimits:
         return WeightLimits(square=2.0, mean=1.0)
 
@@ -76,6 +84,9 @@ class HarmonicGain(GainProcess):
 
     def power_law(self) -> tuple[Array, Array]:
         return self.c, 1.0
+
+    def harmonic_rate(self) -> Array:
+        return self.c
 
     def weight_limits(self, alpha: Array) -> WeightLimits:
         admissible = self.c > 0.5
@@ -136,8 +147,10 @@ def check_gain(error: object) -> None:
 def check_tracking_gain(error: GainProcess) -> None:
     """ν_t estimates ν* only as a plain weighted mean."""
     check_gain(error)
-    scaled = type(error).scale_at is not GainProcess.scale_at
-    if error.remainder or (error.scale if isinstance(error, CustomGain) else scaled):
+    if not error.is_linear():
+        raise ValueError(f"error is {named(error)}; give a plain gain to track a nuisance")
+    plain = type(error).scale_at in (GainProcess.scale_at, CustomGain.scale_at)
+    if error.remainder or not plain or (isinstance(error, CustomGain) and error.scale):
         raise ValueError("error has a scale or a remainder; give a plain gain to track a nuisance")
 
 

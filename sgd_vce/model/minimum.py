@@ -14,6 +14,7 @@ from ..core.dtypes import cast, default_dtype, on_host, precision
 from ..core.inputs import brief
 from ..core.unstable import under_transformation
 from .objectives import AbstractObjective, CentredObjective
+from .parts import named
 from .problem import Problem
 from .starts import GaussianStart, RandomStart
 
@@ -37,9 +38,10 @@ def minimizer(problem: Problem, dtype: np.dtype | None = None) -> Array:
     """θ*, of shape (p,). Raises ValueError if it is wrong or not found (NaN under tracing)."""
     dtype = default_dtype() if dtype is None else np.dtype(dtype)
     objective, p = problem.objective, problem.p
-    if isinstance(objective, CentredObjective):
-        return namespace(objective.minimizer).broadcast_to(cast(objective.minimizer, dtype), p)
-    guess = first_guess(problem) if objective.minimizer is None else objective.minimizer
+    if (centre := objective.known_minimizer()) is not None:
+        return namespace(centre).broadcast_to(cast(centre, dtype), p)
+    stated = _stated_minimizer(objective)
+    guess = first_guess(problem) if stated is None else stated
     working = dtype if under_transformation() else np.dtype(np.float64)
     with on_host(), precision(working):
         found = _find(*cast((objective, guess), working), p)
@@ -47,11 +49,14 @@ def minimizer(problem: Problem, dtype: np.dtype | None = None) -> Array:
         return jnp.where(found.is_minimum & found.gradient_matches, found.theta, jnp.nan)
     found = jax.device_get(found)
     if not found.gradient_matches:
-        raise ValueError("objective.gradient is not the gradient of fn; correct it or leave it out")
+        raise ValueError(
+            f"objective.gradient is not the gradient of fn in {named(objective)}; "
+            "correct it or leave it out"
+        )
     if found.is_minimum:
         return found.theta.astype(dtype)
     where = f"{brief(found.theta)}, where the gradient is {brief(found.gradient)}"
-    if objective.minimizer is not None:
+    if stated is not None:
         raise ValueError(
             f"objective.minimizer is {brief(guess)}, but Newton's method goes on to {where}; "
             "correct it or leave it out"
@@ -77,6 +82,11 @@ def hessian(problem: Problem) -> Array:
 @jax.jit
 def hessian_at(objective: AbstractObjective, theta: Array) -> Array:
     return jax.hessian(objective.__call__)(theta)
+
+
+def _stated_minimizer(objective: AbstractObjective) -> Array | None:
+    """In a changed `Quadratic` or `LogCosh`, `minimizer` is a mere parameter of F."""
+    return None if isinstance(objective, CentredObjective) else objective.minimizer
 
 
 def first_guess(problem: Problem) -> Array:
@@ -112,16 +122,16 @@ def _newton(objective: AbstractObjective, start: Array) -> Array:
         step = -axes @ (gradient @ axes / jnp.maximum(abs(curvatures), floor + eps**4))
 
         def too_long(halvings: Array) -> Array:
-            trial = theta + jnp.ldexp(step, -halvings)
+            trial = theta + step * 0.5**halvings
             change = objective(trial) - value
             falls = change < 1e-4 * gradient @ (trial - theta)
             # Near θ* the change in F drowns in rounding, but its slope does not.
             still_falling = (objective.grad(trial) @ step <= 0) & (change <= eps**0.5 * abs(value))
             return ~(falls | still_falling) & (halvings < _MAX_HALVINGS)
 
-        halvings = lax.while_loop(too_long, lambda halvings: halvings + 1, 0)
+        halvings = lax.while_loop(too_long, lambda halvings: halvings + 1, jnp.zeros_like(value))
         # Autodiff may give NaN at the minimizer itself, as for a squared norm.
-        return theta + jnp.ldexp(jnp.nan_to_num(step), -halvings), theta, count + 1
+        return theta + jnp.nan_to_num(step) * 0.5**halvings, theta, count + 1
 
     def moving(carry: tuple) -> Array:
         theta, previous, count = carry
@@ -148,11 +158,12 @@ def _judge(objective: AbstractObjective, theta: Array) -> _Finding:
     # F must rise both ways along each principal axis. A zero gradient would not do: it also
     # occurs at a saddle, and by underflow where F has no minimum.
     is_minimum = ((slopes(1) > 0) & (slopes(-1) > 0)).all()
-    if objective.minimizer is not None:  # The user may have chosen a saddle or a flat spot.
+    # The user may have chosen a saddle or a flat spot.
+    if (stated := _stated_minimizer(objective)) is not None:
         is_minimum |= (abs(gradient @ axes) <= reach * abs(curvatures)).all()
-        is_minimum &= (abs(theta - objective.minimizer) <= 10 * _TOLERANCE * (1 + abs(theta))).all()
+        is_minimum &= (abs(theta - stated) <= 10 * _TOLERANCE * (1 + abs(theta))).all()
 
     probe = theta + scale * jnp.linspace(0.05, 0.1, len(theta), dtype=theta.dtype)
-    given, exact = objective.grad(probe), jax.grad(objective.__call__)(probe)
+    given, exact = objective.grad_near(theta, probe - theta), jax.grad(objective.__call__)(probe)
     mismatch = jnp.linalg.norm(given - exact) > 1e-3 * jnp.linalg.norm(exact)
     return _Finding(theta, gradient, is_minimum, ~mismatch)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree, is_traced
-from ..core.inputs import Component, Size, agreed_size, sizes_of
+from ..core.inputs import Size, agreed_size, sizes_of
 from .covariance import (
     JointFactor,
     covariance,
@@ -19,8 +19,10 @@ from .covariance import (
     joint_covariance,
     nan_if_indefinite,
 )
+from .parts import Part, describes
 
 CHANNEL_XI, CHANNEL_EPS = 0, 1
+_BEHAVIOUR = ("covariances", "prepare", "draw", "innovation_given")
 
 
 class Stream(Protocol):
@@ -32,7 +34,7 @@ class Stream(Protocol):
     def keys(self, channel: int) -> list[Array]: ...
 
 
-class Noise(Component):
+class Noise(Part):
     """Innovations with S = Cov(ξ), Q = Cov(ε) and C0 = Cov(ξ, ε). A scalar means scalar · I."""
 
     S: Array = 1.0
@@ -77,6 +79,16 @@ class Noise(Component):
         joint = nan_if_indefinite(joint_covariance(self.S, self.Q, self.C0, p, q))
         return joint[:p, :p], joint[p:, p:], joint[:p, p:]
 
+    @describes(*_BEHAVIOUR, "innovation", "unit_variates")
+    def is_iid(self) -> bool:
+        """Whether the innovations are i.i.d. and centred, with the covariances S, Q and C0."""
+        return False
+
+    @describes(*_BEHAVIOUR)
+    def is_sampled(self) -> bool:
+        """Whether `innovation` draws from one key. S, Q and C0 are then the user's word."""
+        return False
+
     @abstractmethod
     def prepare(self, p: int, q: int) -> PyTree:
         """Constants that `innovation` needs, computed once for a run."""
@@ -103,6 +115,9 @@ class IndependentNoise(Noise):
 
     @abstractmethod
     def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]: ...
+
+    def is_iid(self) -> bool:
+        return True
 
     def prepare(self, p: int, q: int) -> JointFactor:
         return JointFactor.of(self.S, self.Q, self.C0, p, q)
@@ -148,6 +163,9 @@ class StudentTNoise(IndependentNoise):
 
 class KeyedNoise(Noise):
     """Innovations made from one JAX key a step."""
+
+    def is_sampled(self) -> bool:
+        return True
 
     def prepare(self, p: int, q: int) -> None:
         return None

@@ -11,9 +11,11 @@ import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, is_traced, matvec
-from ..core.inputs import Component, Size, sizes_of
+from ..core.inputs import Size, sizes_of
+from .parts import Part, describes
 
 _ODD_SIZE = 1009
+_BEHAVIOUR = ("__call__", "grad", "grad_near")
 
 
 class Curvature(NamedTuple):
@@ -24,7 +26,7 @@ class Curvature(NamedTuple):
     lipschitz: Array
 
 
-class AbstractObjective(Component):
+class AbstractObjective(Part):
     """A function of θ, a vector of p numbers. A `minimizer` of None is solved for."""
 
     minimizer: eqx.AbstractVar[Array | None]
@@ -41,8 +43,23 @@ class AbstractObjective(Component):
         """∇F(θ* + e)."""
         return self.grad(minimizer + deviation)
 
+    # A subclass that changes F gets these two back, and not the faster ones of its parent.
+    describes("__call__", otherwise=grad)(grad)
+    describes("__call__", "grad", otherwise=grad_near)(grad_near)
+
+    @describes(*_BEHAVIOUR)
     def curvature(self) -> Curvature | None:
         """None where there is no closed form."""
+        return None
+
+    @describes(*_BEHAVIOUR)
+    def known_minimizer(self) -> Array | None:
+        """θ*, if F is stationary there by construction."""
+        return None
+
+    @describes(*_BEHAVIOUR)
+    def constant_hessian(self) -> Array | None:
+        """H, if F is quadratic."""
         return None
 
     def check_fits(self, p: int, stated: bool) -> None:
@@ -62,8 +79,18 @@ class CentredObjective(AbstractObjective):
         self.H = inputs.symmetric("H", H)
         self.minimizer = inputs.numbers("minimizer", 0.0 if minimizer is None else minimizer, 0, 1)
 
+    @abstractmethod
+    def _slope(self, deviation: Array) -> Array:
+        """∇F(θ* + e)."""
+
     def grad(self, theta: Array) -> Array:
-        return self.grad_near(self.minimizer, theta - self.minimizer)
+        return self._slope(theta - self.minimizer)
+
+    def grad_near(self, minimizer: Array, deviation: Array) -> Array:
+        return self._slope(deviation)
+
+    def known_minimizer(self) -> Array:
+        return self.minimizer
 
     def sizes(self) -> list[Size]:
         return sizes_of("objective.H", self.H, "pp") + super().sizes()
@@ -79,8 +106,11 @@ class Quadratic(CentredObjective):
         deviation = theta - self.minimizer
         return deviation @ matvec(self.H, deviation) / 2
 
-    def grad_near(self, minimizer: Array, deviation: Array) -> Array:
+    def _slope(self, deviation: Array) -> Array:
         return matvec(self.H, deviation)
+
+    def constant_hessian(self) -> Array:
+        return self.H
 
     def curvature(self) -> Curvature:
         return Curvature(*_extreme_eigenvalues(self.H), 0.0)
@@ -100,7 +130,7 @@ class LogCosh(CentredObjective):
         log_cosh = jnp.logaddexp(deviation, -deviation) - jnp.log(2)
         return deviation @ matvec(self.H, deviation) / 2 + self.weight * log_cosh.sum()
 
-    def grad_near(self, minimizer: Array, deviation: Array) -> Array:
+    def _slope(self, deviation: Array) -> Array:
         return matvec(self.H, deviation) + self.weight * jnp.tanh(deviation)
 
     def curvature(self) -> Curvature:

@@ -13,10 +13,11 @@ from ..core.inputs import Component, Size, agreed_size, sizes_of
 from .errors import ErrorProcess
 from .noise import Noise
 from .objectives import AbstractObjective
+from .parts import Part, describes
 from .starts import RandomStart, SampledStart
 
 
-class StepSize(Component):
+class StepSize(Part):
     """η_t = D · t^−α."""
 
     D: Array = eqx.field(converter=partial(inputs.scalar, "D", above=0))
@@ -24,6 +25,11 @@ class StepSize(Component):
 
     def __call__(self, t: Array) -> Array:
         return self.D * t**-self.alpha
+
+    @describes("__call__")
+    def power_law(self) -> tuple[Array, Array] | None:
+        """(D, α) if η_t = D · t^−α at all times."""
+        return self.D, self.alpha
 
 
 def check_step_size(step_size: object) -> None:

@@ -9,14 +9,20 @@ import jax.numpy as jnp
 
 from ..core import inputs
 from ..core.arrays import Array, matvec
-from ..core.inputs import Component, Size, sizes_of
+from ..core.inputs import Size, sizes_of
 from .covariance import cholesky, covariance
+from .parts import Part, describes
 
 
-class RandomStart(Component):
+class RandomStart(Part):
     @abstractmethod
     def sample(self, key: Array, normals: Array) -> Array:
         """θ_1 on one path, from its own key or its own p standard normals."""
+
+    @describes("sample")
+    def moments(self) -> tuple[Array, Array] | None:
+        """The mean and the covariance of θ_1, where they are known."""
+        return None
 
 
 class GaussianStart(RandomStart):
@@ -31,6 +37,9 @@ class GaussianStart(RandomStart):
 
     def sample(self, key: Array, normals: Array) -> Array:
         return self.mean + matvec(cholesky(self.cov), normals)
+
+    def moments(self) -> tuple[Array, Array]:
+        return self.mean, self.cov
 
     def sizes(self) -> list[Size]:
         return sizes_of("theta1.mean", self.mean, "p") + sizes_of("theta1.cov", self.cov, "pp")

@@ -44,7 +44,7 @@ def build_grid(
     reads: Collection[str] = (),
 ) -> Grid:
     """`problem_at` gets the swept values, but of the horizon's axes only those that it `reads`."""
-    listed = {name: _counted(name, values) for name, values in listed.items()}
+    listed = {name: counted(name, values) for name, values in listed.items()}
     if (count := prod(map(len, listed.values()))) > MAX_CELLS:
         raise ValueError(
             f"the sweep has {count:,} cells; shorten its axes to {MAX_CELLS:,} at most"
@@ -79,7 +79,7 @@ def naming_cell(point: Mapping[str, Any]) -> Iterator[None]:
         raise
 
 
-def _counted(name: str, listed: Any) -> Any:
+def counted(name: str, listed: Any) -> Any:
     """The values with a length, so that too many are refused before any is looked at."""
     if np.iterable(listed) and not isinstance(listed, Sized):
         listed = list(islice(listed, MAX_CELLS + 1))

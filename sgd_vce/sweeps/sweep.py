@@ -17,7 +17,8 @@ from ..core.unstable import under_transformation
 from ..engine.backend import Backend
 from ..engine.divergence import DivergenceWarning
 from ..model.problem import Problem
-from .grid import build_grid
+from . import whole_parts
+from .grid import build_grid, counted
 from .runner import CHECKPOINT_SECONDS, run_sweep
 from .spec import Spec
 from .team import Team
@@ -61,13 +62,19 @@ def sweep(
         raise ValueError("sweep runs on the host; under jit, vmap and grad, use simulate")
     if not isinstance(axes, Mapping) or not all(isinstance(name, str) for name in axes):
         raise ValueError(f"axes is {inputs.brief(axes)}; give a dict such as {{'error.c': [1, 2]}}")
+    axes = {name: counted(name, values) for name, values in axes.items()}
     reads = _arguments_of(problem, axes)
+    unset = whole_parts.unset_by({name: x for name, x in axes.items() if name not in reads})
 
     def problem_at(values: dict[str, Any]) -> Problem:
         base = problem(**{name: values[name] for name in reads}) if callable(problem) else problem
         if not isinstance(base, Problem):
             raise ValueError(f"problem gives {inputs.brief(base)}; give a Problem")
-        return _changed(base, {name: x for name, x in values.items() if name not in reads})
+        changes = {name: x for name, x in values.items() if name not in reads}
+        whole_parts.check_nothing_lost(base, unset)
+        if "error" in changes:
+            changes["error"] = whole_parts.in_place_of(base.error, changes["error"])
+        return _changed(base, changes)
 
     def check() -> tuple[Spec, Backend]:
         grid = build_grid(axes, problem_at, steps, burn_in, reads)

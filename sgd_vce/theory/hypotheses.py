@@ -3,9 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from ..core.arrays import Tree, is_traced
+from ..core.arrays import Array, Tree, is_traced
 from ..model.errors import Hypothesis
-from ..model.problem import Problem
+from ..model.parts import named
+from ..model.problem import Problem, StepSize
+
+ALPHA_RANGE = "1/2 < alpha < 1"
 
 
 class HypothesisError(ValueError):
@@ -22,6 +25,16 @@ def conclude(theorem: str, conclusion: Tree, *hypotheses: Hypothesis) -> Tree:
     return conclusion
 
 
+def step_law(step_size: StepSize) -> tuple[Array, Array]:
+    """(D, α). Both theorems are about η_t = D · t^−α, and about no other schedule."""
+    if (law := step_size.power_law()) is None:
+        raise HypothesisError(
+            f"the theorems need the step size D t^-alpha, and {named(step_size)} is not known to "
+            "be one; give a StepSize, or use exact_moments or recursive_bound, which take any"
+        )
+    return law
+
+
 def step_size_hypothesis(problem: Problem) -> Hypothesis:
-    alpha = problem.step_size.alpha
-    return Hypothesis("1/2 < alpha < 1", (alpha > 0.5) & (alpha < 1))
+    _, alpha = step_law(problem.step_size)
+    return Hypothesis(ALPHA_RANGE, (alpha > 0.5) & (alpha < 1))

@@ -12,8 +12,10 @@ from ..model.covariance import nan_if_indefinite
 from ..model.errors import ErrorProcess, NoError, Weights
 from ..model.gains import GainProcess
 from ..model.minimum import minimizer
+from ..model.noise import Noise
+from ..model.parts import named
 from ..model.problem import Problem
-from ..model.starts import GaussianStart, RandomStart
+from ..model.starts import RandomStart
 from .hypotheses import HypothesisError
 
 
@@ -25,19 +27,28 @@ class _ZeroGain(GainProcess):
         return 0.0, 1.0
 
 
-def is_linear(error: ErrorProcess) -> bool:
-    return isinstance(error, GainProcess | Weights | NoError)
+def knows_covariances(noise: Noise) -> bool:
+    return noise.S is not None and (noise.is_iid() or noise.is_sampled())
+
+
+def check_covariances(noise: Noise, remedy: str = "give it S, Q and C0") -> None:
+    if noise.S is None:
+        raise HypothesisError(f"the theory needs the sampler's covariance; {remedy}")
+    if not knows_covariances(noise):
+        raise HypothesisError(
+            f"the covariance of {named(noise)} is not known; "
+            "write it as a SampledNoise, with S, Q and C0"
+        )
 
 
 def linear_error(error: ErrorProcess) -> GainProcess | Weights:
     """The error as b_t = Σ_s W_{t,s} ε_s + δ_t, with weights that the theory can read."""
-    if isinstance(error, NoError):
-        error = _ZeroGain(remainder=error.remainder)
-    if not isinstance(error, GainProcess | Weights):
+    if not isinstance(error, GainProcess | Weights | NoError) or not error.is_linear():
         raise HypothesisError(
-            f"the weights of {type(error).__name__} are not known; "
-            "write it as a GainProcess or as Weights"
+            f"the weights of {named(error)} are not known; write it as a GainProcess or as Weights"
         )
+    if isinstance(error, NoError):
+        return cast(_ZeroGain(remainder=error.remainder), FLOAT64)
     return cast(error, FLOAT64)
 
 
@@ -60,8 +71,7 @@ class Innovations(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Innovations":
-        if problem.noise.S is None:
-            raise HypothesisError("the theory needs the sampler's covariance; give it S, Q and C0")
+        check_covariances(problem.noise)
         error, noise = linear_error(problem.error), cast(problem.noise, FLOAT64)
         p, q = problem.dimensions
         columns = q
@@ -99,9 +109,10 @@ class Innovations(NamedTuple):
 
 
 def check_start(problem: Problem) -> None:
-    if isinstance(problem.theta1, RandomStart) and not isinstance(problem.theta1, GaussianStart):
+    if isinstance(problem.theta1, RandomStart) and problem.theta1.moments() is None:
         raise HypothesisError(
-            "the moments of a sampled theta1 are not known; state them as a GaussianStart"
+            f"the moments of a sampled theta1, {named(problem.theta1)}, are not known; "
+            "state them as a GaussianStart"
         )
 
 
@@ -109,8 +120,8 @@ def start_moments(problem: Problem) -> tuple[Array, Array]:
     """The mean and the covariance of θ_1 − θ*."""
     check_start(problem)
     start, p = cast(problem.theta1, FLOAT64), problem.p
-    if isinstance(start, GaussianStart):
-        return start.mean - minimizer(problem), nan_if_indefinite(as_matrix(start.cov, p, p))
+    if isinstance(start, RandomStart) and (moments := start.moments()):
+        return moments[0] - minimizer(problem), nan_if_indefinite(as_matrix(moments[1], p, p))
     return start - minimizer(problem), np.zeros((p, p))
 
 

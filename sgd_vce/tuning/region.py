@@ -85,6 +85,14 @@ class Region:
         factors = abs(1 - self.steepest * problem.step_size(jnp.arange(1.0, min(steps, 4096))))
         return jnp.maximum(factors, 1).prod() > _MOST_OVERSHOOT
 
+    def stands_still(self, point: np.ndarray, steps: int) -> bool:
+        """Whether D is tuned to its least value, or to steps that halve no error in all."""
+        if "step_size.D" not in self.names:
+            return False
+        times = np.unique(np.geomspace(1, steps, 1024).round())
+        total = self.problem_at(point).step_size(times[:-1]) @ np.diff(times)
+        return bool(point[0] < _MARGIN or self.steepest * total < np.log(2))
+
     def _nearest(self, problem: Problem) -> np.ndarray:
         point = np.zeros(len(self.names))
         for i, name in enumerate(self.names):

@@ -14,12 +14,13 @@ from ..core import inputs
 from ..core.arrays import Array, to_numpy
 from ..core.dtypes import FLOAT64, cast, on_host, precision
 from ..core.unstable import under_transformation
+from ..model.parts import named
 from ..model.problem import Problem
 from ..simulation import simulate
 from ..theory.bounds.constants import constants
 from ..theory.bounds.recursive import recursive_bound
 from ..theory.bounds.theorem1 import mse_bound
-from ..theory.hypotheses import conclude, step_size_hypothesis
+from ..theory.hypotheses import conclude, step_law, step_size_hypothesis
 from ..theory.moments.exact import exact_moments, is_linearised
 from .minimise import minimise
 from .region import Region, tunable, value_of
@@ -68,11 +69,15 @@ def tune(
         burn_in: for the targets that average.
         key: for the simulated targets, which use the same noise at every point.
         paths: for the simulated targets.
+
+    Raises:
+        ValueError: if θ_1 is so near θ* that the best D would leave it where it is.
     """
     if under_transformation():
         raise ValueError("tune is a search on the host; call it outside jit, vmap and grad")
     steps = inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
+    step_law(problem.step_size)  # The region is that of the theorems.
     names, key = tunable(problem, over), np.zeros(2, np.uint32) if key is None else key
     simulates = callable(target) or str(target).startswith("simulated")
     with nullcontext() if simulates else on_host(), precision(FLOAT64):
@@ -88,9 +93,12 @@ def tune(
 
         best, blocked = minimise(value_at, region.guesses())
         tuned = to_numpy(region.problem_at(best.point))
-        if "step_size.D" in names and tuned.step_size.D * region.steepest > 2:
+        D, alpha = step_law(tuned.step_size)
+        if "step_size.D" in names and D * region.steepest > 2:
             caveats += ("the first steps overshoot, so check by simulation if F is not quadratic",)
-        limits = tuned.error.weight_limits(tuned.step_size.alpha)
+        limits = tuned.error.weight_limits(alpha)
+        if limits is None and any(name.startswith("error.") for name in names):
+            caveats += (f"the theorems may not hold for {named(tuned.error)} at these values",)
         hypotheses = step_size_hypothesis(tuned), *(limits.hypotheses if limits else ())
         caveats += tuple(
             f"the fixed values violate {h.statement}" for h in hypotheses if not h.holds
@@ -98,6 +106,12 @@ def tune(
         if not np.isfinite(best.value) and not np.isfinite(before):
             function(tuned)  # Called plainly, it names a hypothesis that fails.
             raise ValueError("target is not finite at any admissible point; try more steps")
+        if not callable(target) and region.stands_still(best.point, steps):
+            raise ValueError(
+                f"theta1 is nearer to the minimizer than {steps:,} steps can get, so the best "
+                "step_size.D is not to move; give theta1 the distance that a real start would "
+                "have, for example as a GaussianStart, or leave step_size.D out of over"
+            )
 
     at_boundary = tuple(name for name, stuck in zip(names, blocked, strict=True) if stuck)
     result = partial(Tuning, before=before, caveats=caveats)

@@ -9,11 +9,9 @@ from ...core import inputs
 from ...core.arrays import Array
 from ...core.dtypes import FLOAT64, cast
 from ...model.errors import Hypothesis
-from ...model.gains import GainProcess
 from ...model.minimum import minimizer
-from ...model.noise import IndependentNoise
 from ...model.problem import Problem
-from ..hypotheses import HypothesisError
+from ..linear import check_covariances
 from .error_size import decay_exponent
 from .search import RADIUS, extreme_eigenvalues, search, widens
 
@@ -57,10 +55,9 @@ def constants(problem: Problem, mu: Any, L: Any, sigma2: Any) -> Constants:
         mu, L = least if mu is None else mu, most if L is None else L
     hypotheses.append(Hypothesis("mu <= L", mu <= L * (1 + inputs.ROUNDING)))
     if sigma2 is None:
-        if problem.noise.S is None:
-            raise HypothesisError("the bound needs the sampler's variance; give sigma2, or S and Q")
+        check_covariances(problem.noise, "give sigma2, or S and Q")
         sigma2 = cast(problem.noise, FLOAT64).covariances(*problem.dimensions)[0].trace()
-        if not isinstance(problem.noise, IndependentNoise):
+        if not problem.noise.is_iid():
             caveats.append("sigma2 is the trace of the sampler's stated S")
     return Constants(mu, L, sigma2, tuple(hypotheses), tuple(caveats))
 
@@ -69,8 +66,7 @@ def exponent(problem: Problem, beta: Any) -> Array:
     """The user's β, or the gain's, or else 1."""
     if beta is not None:
         return given("beta", beta, above=0)
-    error = cast(problem.error, FLOAT64)
-    law = error.power_law() if isinstance(error, GainProcess) else None
+    law = cast(problem.error, FLOAT64).power_law()
     return jnp.ones(()) if law is None else decay_exponent(*law)
 
 

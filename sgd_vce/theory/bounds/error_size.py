@@ -8,6 +8,7 @@ from ...core.arrays import Array, PyTree
 from ...model.errors import ErrorProcess, Weights
 from ...model.gains import GainProcess
 from ..linear import Innovations, weights_between
+from .overflow import infinite_where
 
 
 class ErrorSize(NamedTuple):
@@ -43,7 +44,7 @@ class ErrorSize(NamedTuple):
 
 def known_power_law(error: ErrorProcess) -> tuple[Array, Array] | None:
     """(a, ρ), if they describe the error at all times."""
-    return error.power_law() if isinstance(error, GainProcess) and error.remainder is None else None
+    return error.power_law() if error.remainder is None else None
 
 
 def decay_exponent(a: Array, rho: Array) -> Array:
@@ -61,7 +62,7 @@ def later_constants(
     gain, parts = a * (N + 1) ** -rho, size.parts
     # The variance of z moves towards γ / (2 − γ), so it never rises past the larger of v and γ.
     crude = t**beta * jnp.maximum(parts, jnp.stack([gain * variance, 0]))
-    crude = jnp.where((rho >= 0) & (gain <= 1), crude, jnp.inf)
+    crude = infinite_where((rho < 0) | (gain > 1), crude)
     # Scaled by s^β, it moves towards a level that falls with s, once the slack is positive.
     kept = jnp.where(rho == 1, (1 - gain) ** 2, 1)
     slack = 2 - gain - kept * beta / (N * jnp.where(gain > 0, gain, 1))

@@ -58,4 +58,4 @@ def cumulative_error_bound(
     It uses the exact E‖b_t‖², or B · t^−β if B is given.
     """
     problem, times = cast(problem, FLOAT64), whole_times("steps", steps)
-    return totals_at(Setting.of(problem, B, beta), times).norm_sum ** 2 / (1.0 * times)
+    return totals_at(Setting.of(problem, B, beta), times).squared_sum / (1.0 * times)

@@ -12,12 +12,13 @@ from ...core import inputs
 from ...core.arrays import Array, Printed, is_traced
 from ...core.dtypes import FLOAT64, cast
 from ...model.errors import Hypothesis
-from ...model.problem import Problem, StepSize
+from ...model.problem import Problem
 from ..float64 import in_float64
-from ..hypotheses import conclude, step_size_hypothesis
+from ..hypotheses import conclude, step_law, step_size_hypothesis
 from ..recursion import whole_times
 from .constants import Constants, constants, given, warn_of
 from .error_size import known_power_law, later_constants
+from .overflow import infinite_where
 from .totals import Setting, Totals, initial_mse, totals_at
 
 _EXACT_STEPS = 2**16  # Past them, a power law's constants come from closed forms.
@@ -72,8 +73,8 @@ def theorem1_bound(
     problem, times = cast(problem, FLOAT64), cast(inputs.numbers("t", t, 0, 1), FLOAT64)
     if not is_traced(times) and times.min() < 1:
         raise ValueError(f"t has {times.min():g}; time starts at 1")
-    known = constants(problem, mu, L, sigma2)
-    least = _least_start(problem.step_size, known)
+    steps, known = step_law(problem.step_size), constants(problem, mu, L, sigma2)
+    least = _least_start(*steps, known)
     n, a_n = least if n is None else given("n", n, least=1), given("a_n", a_n, least=0)
     B_W, B_delta = given("B_W", B_W, least=0), given("B_delta", B_delta, least=0)
     if B is None and B_W is not None and B_delta is not None:
@@ -108,10 +109,8 @@ def _combined(B_W: Array, B_delta: Array) -> Array:
     return jnp.where(B_delta == 0, B_W, 2 * (B_W + B_delta))
 
 
-def _least_start(step_size: StepSize, known: Constants) -> Array:
-    D, alpha, mu, L = map(
-        jnp.asarray, lax.stop_gradient((step_size.D, step_size.alpha, *known[:2]))
-    )
+def _least_start(D: Array, alpha: Array, known: Constants) -> Array:
+    D, alpha, mu, L = map(jnp.asarray, lax.stop_gradient((D, alpha, *known[:2])))
     real = jnp.maximum((D * L) ** (1 / alpha), (4 / (mu * D)) ** (1 / (1 - alpha)))
     snapped = jnp.where(abs(real - real.round()) <= _NEAR_INTEGER * real, real.round(), real)
     return jnp.maximum(jnp.ceil(snapped), 1)
@@ -134,16 +133,16 @@ def _at_start(setting: Setting, totals: Totals, N: Array) -> Array:
     """a_n. Past N, the theorem's one-step recursion keeps it below the larger of two levels."""
     eta, mu = setting.step_size(1.0 * N), setting.mu
     level = 6 * setting.B * (1.0 * N) ** -setting.beta / mu**2 + 2 * setting.sigma2 * eta / mu
-    later = jnp.where(eta * setting.L <= 1, jnp.maximum(totals.v, level), jnp.inf)
+    later = infinite_where(eta * setting.L > 1, jnp.maximum(totals.v, level))
     return jnp.where(setting.n <= N, totals.v_n, later)
 
 
 @jax.jit
 def _terms(setting: Setting, a_n: Array, t: Array) -> tuple[Array, Array, Array]:
-    D, alpha, mu, n = setting.step_size.D, setting.step_size.alpha, setting.mu, setting.n
+    (D, alpha), mu, n = step_law(setting.step_size), setting.mu, setting.n
     elapsed = t ** (1 - alpha) - jnp.minimum(n, t) ** (1 - alpha)
     decay, finite = jnp.exp(-mu * D / (2 * (1 - alpha)) * elapsed), jnp.isfinite(a_n)
-    transient = jnp.where(finite, jnp.where(finite, a_n, 0) * decay, jnp.inf)
+    transient = infinite_where(~finite, a_n * jnp.where(finite, decay, 1))
     noise = 4 * D * setting.sigma2 / mu * t**-alpha
     error = 12 * setting.B / mu**2 * t**-setting.beta
-    return jax.tree.map(lambda term: jnp.where(t < n, jnp.inf, term), (transient, noise, error))
+    return tuple(infinite_where(t < n, term) for term in (transient, noise, error))

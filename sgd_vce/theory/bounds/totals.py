@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...core.arrays import Array
+from ...core.arrays import Array, Tree
 from ...model.problem import Problem, StepSize
 from ..linear import Innovations, root, start_moments
 from ..recursion import Legs, recur
 from .constants import exponent, given
 from .error_size import ErrorSize
+from .overflow import Wide, infinite_where
+
+_LARGEST_ERROR = 1e290  # Past it, E‖b_t‖² counts as infinite for good.
 
 
 class Setting(NamedTuple):
@@ -38,10 +41,11 @@ class Setting(NamedTuple):
 class Totals(NamedTuple):
     size: ErrorSize | None
     error_norm: Array  # √E‖b_t‖²
-    v: Array  # the recursive bound
+    v: Array  # the recursive bound; a `Wide` within the recursion
     v_n: Array  # the same at min(t, n)
     suprema: Array  # so far, of t^β times the two parts of E‖b_t‖²
     norm_sum: Array
+    squared_sum: Array = None  # norm_sum², once the recursion has ended
 
 
 def initial_mse(problem: Problem) -> Array:
@@ -68,15 +72,38 @@ def _totals(setting: Setting, legs: Legs, longest: int) -> Totals:
 
     def step(totals: Totals, scheduled: tuple) -> Totals:
         before_n, power, eta, contraction, of_error = scheduled
-        v = (contraction * root(totals.v) + eta * totals.error_norm) ** 2 + setting.sigma2 * eta**2
-        size = None if totals.size is None else totals.size.step(of_error, variance)
+        kept = Wide(totals.v.mantissa, jnp.where(contraction == 0, 0, totals.v.exponent))
+        length = abs(eta) * kept.root_unit
+        drifted = contraction * root(kept.mantissa) + length * totals.error_norm
+        v = Wide(drifted**2 + setting.sigma2 * length**2, kept.exponent).normalised()
+        size = totals.size
+        if size is not None:  # An overflow would spoil the derivatives at earlier times too.
+            size = _chosen(_overflowed(size), size, size.step(of_error, variance))
         parts = jnp.stack([setting.B / power, 0]) if size is None else size.parts
-        error_norm, v_n = root(parts.sum()), jnp.where(before_n, v, totals.v_n)
+        error_norm, v_n = root(parts.sum()), _chosen(before_n, v, totals.v_n)
         suprema = jnp.maximum(totals.suprema, power * parts)
         return Totals(size, error_norm, v, v_n, suprema, totals.norm_sum + error_norm)
 
     size = None if innovations is None else ErrorSize.before_start(innovations)
     zero = jnp.zeros(())
-    return recur(
-        schedule, step, Totals(size, zero, zero + setting.v_1, zero, jnp.zeros(2), zero), legs
+    v_1 = Wide(zero + setting.v_1, zero)
+    rows = recur(schedule, step, Totals(size, zero, v_1, v_1, jnp.zeros(2), zero), legs)
+    return jax.vmap(_finished)(rows)
+
+
+def _finished(totals: Totals) -> Totals:
+    bounded = partial(infinite_where, totals.size is not None and _overflowed(totals.size))
+    return totals._replace(
+        v=bounded(totals.v.value()),
+        v_n=bounded(totals.v_n.value()),
+        suprema=bounded(totals.suprema),
+        squared_sum=bounded(totals.norm_sum**2),
     )
+
+
+def _overflowed(size: ErrorSize) -> Array:
+    return jnp.maximum(size.parts.sum(), size.unit_variance) > _LARGEST_ERROR
+
+
+def _chosen(condition: Array, first: Tree, second: Tree) -> Tree:
+    return jax.tree.map(partial(jnp.where, condition), first, second)

@@ -8,11 +8,12 @@ from ...core import inputs
 from ...core.dtypes import FLOAT64, cast, on_host, precision
 from ...core.unstable import under_transformation
 from ...model.minimum import NoMinimizerError, first_guess, minimizer
+from ...model.parts import named
 from ...model.problem import Problem
 from ..bounds.search import RADIUS
-from ..hypotheses import step_size_hypothesis
+from ..hypotheses import ALPHA_RANGE, step_size_hypothesis
 from . import error, noise, objective
-from .findings import Assumptions, Finding, proved
+from .findings import Assumptions, Finding, Verdict, proved
 
 
 def check_assumptions(problem: Problem, *, radius: Any = RADIUS) -> Assumptions:
@@ -26,12 +27,19 @@ def check_assumptions(problem: Problem, *, radius: Any = RADIUS) -> Assumptions:
             centre, found = minimizer(problem), True
         except NoMinimizerError:
             centre, found = first_guess(problem) + np.zeros(problem.p), False
-        statement, holds = step_size_hypothesis(problem)
         return Assumptions(
             (
-                Finding("alpha", (1, 2), statement, proved(holds), float(problem.step_size.alpha)),
+                _step_size(problem),
                 *objective.findings(problem.objective, centre, found, radius),
                 *noise.findings(problem, centre, radius),
                 *error.findings(problem, centre),
             )
         )
+
+
+def _step_size(problem: Problem) -> Finding:
+    if (law := problem.step_size.power_law()) is None:
+        detail = f"{named(problem.step_size)} is not known to be D t^-alpha"
+        return Finding("alpha", (1, 2), ALPHA_RANGE, Verdict.SUSPECT, detail=detail)
+    holds = step_size_hypothesis(problem).holds
+    return Finding("alpha", (1, 2), ALPHA_RANGE, proved(holds), float(law[1]))

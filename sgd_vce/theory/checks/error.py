@@ -11,12 +11,12 @@ from jax import lax
 
 from ...core.arrays import Array
 from ...model.errors import NoError, Weights
-from ...model.gains import GainProcess
 from ...model.noise import GaussianNoise
+from ...model.parts import named
 from ...model.problem import Problem
 from ..bounds.error_size import decay_exponent
 from ..kernels.weights import weight_summary
-from ..linear import is_linear
+from ..linear import knows_covariances
 from ..moments.limits import remainder_vanishes
 from .findings import Finding, Verdict, proved, searched
 
@@ -29,22 +29,23 @@ _SIMULATED_PATHS, _SIMULATED_STEPS = 512, 2**13
 
 
 def findings(problem: Problem, centre: np.ndarray) -> Iterator[Finding]:
-    error, alpha = problem.error, float(problem.step_size.alpha)
-    if problem.noise.S is None:  # Rates and limits of the weights do not depend on Q's value.
+    error, steps = problem.error, problem.step_size.power_law()
+    alpha = 0.5 if steps is None else float(steps[1])  # With no α, judge what any α needs.
+    if not knows_covariances(problem.noise):  # The weights' rates do not depend on Q's value.
         problem = replace(problem, noise=GaussianNoise(1.0, np.eye(problem.q)))
-    law = error.power_law() if isinstance(error, GainProcess) else None
-    if isinstance(error, NoError):
+    law, absent = error.power_law(), isinstance(error, NoError) and error.is_linear()
+    if absent:
         beta, weights = 1.0, [_limits(Verdict.HOLDS, 0.0), _max_weight(Verdict.HOLDS)]
     elif law is not None:
         beta, weights = float(decay_exponent(*law)), _power_law(*map(float, law))
-    elif is_linear(error):
+    elif error.is_linear():
         beta, weights = _measured(problem)
     else:
-        detail = "its weights are not known; write it as a GainProcess or as Weights"
+        detail = f"the weights of {named(error)} are not known; write it as a gain or as Weights"
         beta = _simulated_exponent(problem, centre)
         weights = [finding(Verdict.SUSPECT, detail=detail) for finding in (_limits, _max_weight)]
 
-    exact = (isinstance(error, NoError) or law is not None) and error.remainder is None
+    exact = (absent or law is not None) and error.remainder is None
     if error.remainder is not None:
         beta = min(beta, _remainder_exponent(problem))
 
@@ -56,9 +57,12 @@ def findings(problem: Problem, centre: np.ndarray) -> Iterator[Finding]:
     yield Finding("beta", (1, 2), "E|b_t|^2 <= B t^-beta, beta > 0", exceeds(0), beta, form)
     threshold = max(0.5, 2 * alpha - 1)
     statement, detail = "beta > max(1/2, 2 alpha - 1)", f"against {threshold:.4g}"
-    yield Finding("beta_clt", (2,), statement, exceeds(threshold), beta, detail)
+    verdict = exceeds(threshold)
+    if steps is None and verdict != Verdict.VIOLATED:
+        verdict, detail = Verdict.SUSPECT, "alpha is not known"
+    yield Finding("beta_clt", (2,), statement, verdict, beta, detail)
     yield from weights
-    vanishes = remainder_vanishes(problem)
+    vanishes = remainder_vanishes(problem, alpha)
     yield _remainder(Verdict.HOLDS if error.remainder is None else searched(not vanishes))
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from ...model.noise import IndependentNoise
+from ...model.parts import named
 from ...model.problem import Problem
 from .findings import Finding, Verdict, searched
 
@@ -21,10 +21,15 @@ _Z_LIMIT = 6
 
 
 def findings(problem: Problem, centre: np.ndarray, radius: float) -> Iterator[Finding]:
-    if isinstance(problem.noise, IndependentNoise):
+    if problem.noise.is_iid():
         sigma2 = problem.noise.covariances(*problem.dimensions)[0].trace()
         yield from (_centred(Verdict.HOLDS), _bounded(Verdict.HOLDS, float(sigma2)))
         yield from (_steady(Verdict.HOLDS), _identical(Verdict.HOLDS))
+        return
+    if not problem.noise.is_sampled():
+        detail = f"{named(problem.noise)} cannot be examined; write it as a SampledNoise"
+        for finding in _centred, _bounded, _steady, _identical:
+            yield finding(Verdict.SUSPECT, detail=detail)
         return
 
     directions = np.random.default_rng(0).normal(size=(_DIRECTIONS, len(centre)))

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from ...model.objectives import AbstractObjective, CentredObjective, Quadratic
+from ...model.objectives import AbstractObjective
 from ..bounds.search import Extreme, Slopes, search, widens
 from .findings import Finding, Verdict, proved, searched
 
@@ -23,7 +23,7 @@ def findings(
     convex = known is not None and known.mu > 1e-14 * known.L
     if convex:
         yield _minimizer(Verdict.HOLDS)
-    elif isinstance(objective, CentredObjective):  # Its θ* is stated, not found.
+    elif objective.known_minimizer() is not None:  # Its θ* is stated, not found.
         bounded_below = known is not None and known.mu >= -1e-14 * abs(known.L)
         yield _minimizer(proved(bounded_below))
     else:
@@ -31,7 +31,7 @@ def findings(
     if known is None:
         yield from _searched(objective, centre, radius)
         return
-    witness = centre if isinstance(objective, Quadratic) and not convex else None
+    witness = centre if objective.constant_hessian() is not None and not convex else None
     yield _mu(proved(convex), float(known.mu), witness=witness)
     yield _L(Verdict.HOLDS, float(known.L))
     yield _lipschitz(Verdict.HOLDS, float(known.lipschitz))

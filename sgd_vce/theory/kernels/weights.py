@@ -13,7 +13,7 @@ from ...core import inputs
 from ...core.arrays import Array, is_traced
 from ...core.dtypes import FLOAT64
 from ...model.errors import ErrorProcess, Weights
-from ...model.gains import GainProcess, HarmonicGain, RunningMean
+from ...model.gains import GainProcess
 from ...model.problem import Problem
 from ..float64 import in_float64
 from ..linear import Innovations, linear_error, weights_between
@@ -80,7 +80,7 @@ def _entries(error: ErrorProcess, steps: int, at: Any, part: int) -> Array:
 
 
 def _harmonic_c(error: ErrorProcess) -> Array | None:
-    return error.c if type(error) is HarmonicGain else 1.0 if type(error) is RunningMean else None
+    return error.harmonic_rate() if isinstance(error, GainProcess) else None
 
 
 def _check_c(error: ErrorProcess) -> None:

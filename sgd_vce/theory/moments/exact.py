@@ -14,8 +14,6 @@ from ...core.dtypes import FLOAT64, cast
 from ...model.errors import Weights
 from ...model.gains import GainProcess
 from ...model.minimum import hessian
-from ...model.noise import IndependentNoise
-from ...model.objectives import Quadratic
 from ...model.problem import Problem, StepSize
 from ..float64 import in_float64
 from ..linear import Innovations, start_moments, weights_between
@@ -68,7 +66,8 @@ def exact_moments(problem: Problem, steps: Any, burn_in: int = 0) -> ExactMoment
     burn_in = inputs.whole_number("burn_in", burn_in, 0, int(times.max()) - 1)
     problem = cast(problem, FLOAT64)
     innovations = Innovations.of(problem)
-    H = problem.objective.H if isinstance(problem.objective, Quadratic) else hessian(problem)
+    if (H := problem.objective.constant_hessian()) is None:
+        H = hessian(problem)
     system = _System(H, problem.step_size, innovations, *start_moments(problem), float(burn_in))
     if isinstance(innovations.error, Weights):
         rows = _backward(system, times.ravel() * 1.0, int(times.max()))
@@ -80,9 +79,7 @@ def exact_moments(problem: Problem, steps: Any, burn_in: int = 0) -> ExactMoment
 
 
 def is_linearised(problem: Problem) -> bool:
-    return type(problem.objective) is not Quadratic or not isinstance(
-        problem.noise, IndependentNoise
-    )
+    return problem.objective.constant_hessian() is None or not problem.noise.is_iid()
 
 
 @jax.jit

@@ -12,9 +12,11 @@ from ...core.dtypes import FLOAT64, cast
 from ...model.covariance import covariance
 from ...model.errors import Hypothesis
 from ...model.minimum import hessian_at, minimizer
+from ...model.parts import named
 from ...model.problem import Problem
 from ..float64 import in_float64
-from ..hypotheses import HypothesisError, conclude, step_size_hypothesis
+from ..hypotheses import HypothesisError, conclude, step_law, step_size_hypothesis
+from ..linear import check_covariances
 
 
 @in_float64
@@ -24,13 +26,12 @@ def limit_covariance(problem: Problem, Gamma: Any = None, K: Any = None) -> Arra
     An error process with no closed form needs `Gamma` (p×p) and `K` (p×q), loading included.
     A violated hypothesis raises `HypothesisError`, or gives NaN under tracing.
     """
-    if problem.noise.S is None:
-        raise HypothesisError("Theorem 2 needs the sampler's covariance; give it S, Q and C0")
+    check_covariances(problem.noise)
     problem, (p, q), theta = cast(problem, FLOAT64), problem.dimensions, minimizer(problem)
-    H = hessian_at(problem.objective, theta)
+    H, (_, alpha) = hessian_at(problem.objective, theta), step_law(problem.step_size)
     # A curvature that vanishes at θ*, as a quartic's does, is left as a trace by Newton's method.
     nearby = hessian_at(problem.objective, theta + 1e-4 * (1 + abs(theta)))
-    Gamma, K, weight_hypotheses = _weight_limits(problem, Gamma, K)
+    Gamma, K, weight_hypotheses = _weight_limits(problem, alpha, Gamma, K)
     S, _, C0 = problem.noise.covariances(p, q)
     effective = S + Gamma + C0 @ K.T + K @ C0.T
     limit = jnp.linalg.solve(H, jnp.linalg.solve(H, effective).T)
@@ -40,13 +41,15 @@ def limit_covariance(problem: Problem, Gamma: Any = None, K: Any = None) -> Arra
         step_size_hypothesis(problem),
         Hypothesis("a positive definite Hessian at the minimizer", _is_definite(H - nearby / 100)),
         *weight_hypotheses,
-        Hypothesis("a remainder that vanishes fast enough", remainder_vanishes(problem)),
+        Hypothesis("a remainder that vanishes fast enough", remainder_vanishes(problem, alpha)),
     )
 
 
-def _weight_limits(problem: Problem, Gamma: Any, K: Any) -> tuple[Array, Array, tuple]:
+def _weight_limits(
+    problem: Problem, alpha: Array, Gamma: Any, K: Any
+) -> tuple[Array, Array, tuple]:
     (p, q), error = problem.dimensions, problem.error
-    known = error.weight_limits(problem.step_size.alpha)
+    known = error.weight_limits(alpha)
     hypotheses = () if known is None else known.hypotheses
     if Gamma is not None and K is not None:
         Gamma = _fitted("Gamma", covariance("Gamma", Gamma), p, p)
@@ -55,7 +58,7 @@ def _weight_limits(problem: Problem, Gamma: Any, K: Any) -> tuple[Array, Array, 
         raise ValueError("Gamma and K describe the weights together; give both, or neither")
     if known is None:
         raise HypothesisError(
-            f"Theorem 2's weight limits are not known for {type(error).__name__}; give Gamma and K"
+            f"Theorem 2's weight limits are not known for {named(error)}; give Gamma and K"
         )
     loading = as_matrix(error.loading, p, q)
     if loading.shape != (p, q):  # NoError, whose loading multiplies nothing
@@ -76,7 +79,7 @@ def _is_definite(H: Array) -> Array:
     return smallest > len(H) * jnp.finfo(H.dtype).eps
 
 
-def remainder_vanishes(problem: Problem) -> Array:
+def remainder_vanishes(problem: Problem, alpha: Array) -> Array:
     """A numerical test of the rates that δ_t needs, from two late stretches of time."""
     if problem.error.remainder is None:
         return True
@@ -87,7 +90,7 @@ def remainder_vanishes(problem: Problem) -> Array:
     size = (delta**2).sum(axis=2).mean(axis=1)
     drift = (delta.mean(axis=1) ** 2).sum(axis=1)
     # ‖δ_t‖² must beat t^−β. Unless δ_t oscillates, it must beat 1/t too, for Σδ_t = o(√T).
-    beta = jnp.maximum(0.5, 2 * problem.step_size.alpha - 1)
+    beta = jnp.maximum(0.5, 2 * alpha - 1)
     rate = jnp.where(drift[1] > size[1] / 100, 1, beta)
     early, late = size * times.mean(axis=1) ** rate
     return late <= 0.98 * early

@@ -1,0 +1,62 @@
+"""An axis of whole parts must not undo, unseen, what the problem says about the model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..model.errors import NO_LOADING, ErrorProcess
+from ..model.problem import Problem
+
+# They say how any error enters the model, so a swept error that gives none keeps the problem's.
+KEPT = ("loading", "remainder", "initial")
+# A swept part brings its own. But if none does, the problem's was not meant to be lost.
+DEFAULTS = {"noise.S": 1, "noise.Q": 1, "noise.C0": 0, "objective.minimizer": 0}
+
+
+def in_place_of(old: ErrorProcess, new: Any) -> Any:
+    """The swept error `new`, with what it leaves out taken from the problem's."""
+    if not isinstance(new, ErrorProcess):
+        return new
+    # A user's own process may mean anything by `initial`. Only a gain's is z_0.
+    names = [x for x in KEPT if x != "initial" or (hasattr(old, "z0") and hasattr(new, "z0"))]
+    kept = {x: getattr(old, x) for x in names if _is_left_out(new, x) and _is_given(old, x)}
+    return replace(new, **kept) if kept else new
+
+
+def _is_left_out(error: ErrorProcess, name: str) -> bool:
+    return hasattr(error, name) and not _is_given(error, name)
+
+
+def _is_given(error: ErrorProcess, name: str) -> bool:
+    value = getattr(error, name, None)
+    return value is not None and value is not NO_LOADING
+
+
+def unset_by(axes: Mapping[str, Any]) -> list[str]:
+    """The names in `DEFAULTS` that an axis leaves at their defaults in every cell."""
+    unset = []
+    for name, default in DEFAULTS.items():
+        part, field = name.split(".")
+        if part in axes and name not in axes:
+            values = axes[part].values() if isinstance(axes[part], Mapping) else axes[part]
+            if all(np.array_equal(getattr(x, field, np.nan), default) for x in values):
+                unset.append(name)
+    return unset
+
+
+def check_nothing_lost(problem: Problem, unset: list[str]) -> None:
+    for name in unset:
+        part, field = name.split(".")
+        value, default = getattr(getattr(problem, part), field), DEFAULTS[name]
+        if value is not None and not np.array_equal(value, default):
+            raise lost(name)
+
+
+def lost(name: str) -> ValueError:
+    part, field = name.split(".")
+    return ValueError(
+        f"the axis {part} would reset {name} to its default in every cell; "
+        f"give {field} in each of the axis's values, or take it out of the problem"
+    )

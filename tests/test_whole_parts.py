@@ -1,0 +1,60 @@
+"""An axis of whole parts keeps the rest of the model, or is refused."""
+
+import jax
+import numpy as np
+import pytest
+
+import sgd_vce as vce
+from sgd_vce.config.experiment import read_experiment
+
+from .support import KEY, assert_close, unit_problem
+
+FILE = """
+steps = 10
+paths = 4
+theta1 = 1.0
+objective = { kind = "quadratic", H = 1.0 }
+step_size = { D = 1.0, alpha = 0.6 }
+noise = { S = 2 }
+error = { Loading = 3, initial = 5 }
+"""
+
+
+def fading(t):
+    return 1 / t
+
+
+def test_a_swept_error_keeps_what_it_does_not_give():
+    kept = {"loading": 3.0, "remainder": fading, "initial": 5.0}
+    problem = unit_problem(error=vce.HarmonicGain(1.0, **kept))
+    axes = {"error": [vce.HarmonicGain(0.75), vce.HarmonicGain(1.5, loading=1.0)]}
+    results = vce.sweep(problem, KEY, axes, steps=10, paths=4, theory=False)
+    meant = vce.HarmonicGain(0.75, **kept), vce.HarmonicGain(1.5, **kept | {"loading": 1.0})
+    alone = [vce.simulate(unit_problem(error=error), KEY, 10, 4).mse_last for error in meant]
+    assert_close(results.mse_last.sel(t=10).values, np.array(alone))
+
+
+@pytest.mark.parametrize(
+    ("own", "values", "name"),
+    [
+        (vce.GaussianNoise(C0=0.5), [vce.GaussianNoise(2), vce.RademacherNoise()], "noise.C0"),
+        (vce.Quadratic(1.0, 3.0), {"a": vce.LogCosh(1.0)}, "objective.minimizer"),
+    ],
+)
+def test_an_axis_that_would_lose_the_problems_value_is_refused(own, values, name):
+    part = name.partition(".")[0]
+    with pytest.raises(ValueError, match=f"would reset {name}"):
+        vce.sweep(unit_problem(**{part: own}), KEY, {part: values}, steps=10, paths=4)
+
+
+def test_a_file_follows_the_same_rules(tmp_path):
+    path = tmp_path / "experiment.toml"
+    errors = (
+        'sweep.error = [{ kind = "running_mean" }, { kind = "harmonic", c = 2, LOADING = 1 }]\n'
+    )
+    path.write_text(FILE + errors)
+    found = [jax.tree.leaves(cell.problem.error) for cell in read_experiment(path).grid.cells]
+    assert found == [[3], [1, 2, 5]]
+    path.write_text(FILE + errors + 'sweep.noise = [{ kind = "rademacher" }]')
+    with pytest.raises(ValueError, match=r"would reset noise\.S"):
+        read_experiment(path)
