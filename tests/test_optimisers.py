@@ -91,6 +91,28 @@ def test_bfloat16_parameters_keep_their_type_and_their_small_steps():
     assert (theta.dtype, float(theta)) == (jnp.bfloat16, 80)
 
 
+@pytest.mark.parametrize("gradient_type", [jnp.float16, jnp.float32])
+def test_subnormal_float16_parameters_stay_and_move(gradient_type):
+    optimiser, start = vce.averaged_sgd(vce.StepSize(1e-7, 0)), jnp.float16(5e-5)
+    gradients = jnp.ones(200, gradient_type)
+    theta, _ = loop(optimiser, start, lambda _, state, row: (row, {}), gradients)
+    step = float(np.dtype(gradient_type).type(1e-7))
+    assert float(theta) == pytest.approx(float(start) - 200 * step, abs=2**-24)
+
+
+def test_the_state_is_shaped_like_the_parameters():
+    optimiser, params = vce.averaged_sgd(STEP), {"a": jnp.ones(2), "b": (jnp.ones(()),)}
+    state = optimiser.update(params, optimiser.init(params), params)[1]
+    scaled = optax.tree_utils.tree_map_params(optimiser, jnp.multiply, state, {"a": 2, "b": (4,)})
+    assert_close(vce.averaged_params(scaled), {"a": np.full(2, 1.5), "b": (3.0,)})
+
+
+def test_a_step_size_as_an_optax_schedule():
+    gradients = jnp.ones(9)
+    theta, _ = loop(optax.sgd(STEP.schedule), 0.0, lambda _, state, row: (row, {}), gradients)
+    assert_close(theta, -0.5 * (np.arange(1, 10) ** -0.6).sum())
+
+
 def test_the_average_has_a_derivative_in_the_step_size():
     def average(D):
         optimiser = vce.averaged_sgd(vce.StepSize(D, 0.6))
@@ -119,6 +141,7 @@ def updated(optimiser, *arguments, **extra):
     ("call", "message"),
     [
         (lambda: vce.scale_by_step_size(0.1), "give a StepSize"),
+        (lambda: updated(optax.sgd(STEP)), "give optax step_size.schedule"),
         (lambda: vce.averaged_sgd(STEP).init(1j), "complex"),
         (lambda: vce.polyak_average(-1), "burn_in is -1"),
         (lambda: vce.track_nuisance(vce.NoError(), 0.0), "give a gain"),

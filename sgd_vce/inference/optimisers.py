@@ -14,6 +14,7 @@ from ..model.gains import GainProcess, check_gain
 from ..model.problem import StepSize, check_step_size
 
 Kind = TypeVar("Kind")
+_PAIR = jax.tree.structure(Sum(0, 0))
 
 
 class StepState(NamedTuple):
@@ -26,7 +27,9 @@ class RoundingState(NamedTuple):
 
 class AverageState(NamedTuple):
     t: Array
-    mean: PyTree  # of `Sum`s
+    # The two parts of a `Sum`, each shaped like the parameters, as optax and Flax expect.
+    mean: PyTree
+    lost: PyTree
 
 
 class NuisanceState(NamedTuple):
@@ -62,7 +65,10 @@ def carry_rounding() -> optax.GradientTransformation:
     def update(updates: PyTree, state: RoundingState, params: PyTree = None) -> tuple:
         def representable(x: Array, wanted: Array) -> Array:
             info, x = jnp.finfo(jnp.result_type(x)), _widened(x)
-            return jax.lax.reduce_precision(x + wanted, info.nexp, info.nmant) - x
+            # XLA may drop a cast there and back, and `reduce_precision` flushes subnormals to 0.
+            normal = jax.lax.reduce_precision(x + wanted, info.nexp, info.nmant)
+            subnormal = (x + wanted).astype(info.dtype).astype(x.dtype)
+            return jnp.where(abs(x + wanted) < float(info.tiny), subnormal, normal) - x
 
         wanted = jax.tree.map(lambda u, lost: u.astype(lost.dtype) + lost, updates, state.lost)
         taken = jax.tree.map(representable, _required(params, "carry_rounding"), wanted)
@@ -79,20 +85,22 @@ def polyak_average(burn_in: int = 0) -> optax.GradientTransformation:
 
     def init(params: PyTree) -> AverageState:
         # A copy, as a step may donate both the parameters and the state.
-        means = jax.tree.map(lambda x: Sum.of(_widened(x).copy()), params)
-        return AverageState(_first_time(), means)
+        means = jax.tree.map(lambda x: _widened(x).copy(), params)
+        return AverageState(_first_time(), means, jax.tree.map(jnp.zeros_like, means))
 
     def update(updates: PyTree, state: AverageState, params: PyTree = None) -> tuple:
         t, skipped = _next(state.t), jnp.uint32(burn_in)
         count = jnp.maximum(t, skipped + 1) - skipped
 
-        def averaged(x: Array, mean: Sum) -> Sum:
-            x = _widened(x)
+        def averaged(x: Array, value: Array, lost: Array) -> Sum:
+            x, mean = _widened(x), Sum(value, lost)
             moved = mean.add(mean.distance_to(x) / count.astype(x.dtype))
             return jax.tree.map(lambda a, b: jnp.where(count == 1, a, b), Sum.of(x), moved)
 
         following = optax.apply_updates(_required(params, "polyak_average"), updates)
-        return updates, AverageState(t, jax.tree.map(averaged, following, state.mean))
+        sums = jax.tree.map(averaged, following, state.mean, state.lost)
+        mean, lost = jax.tree.transpose(jax.tree.structure(following), _PAIR, sums)
+        return updates, AverageState(t, mean, lost)
 
     return optax.GradientTransformation(init, update)
 
@@ -141,8 +149,7 @@ def averaged_sgd(step_size: StepSize, burn_in: int = 0) -> optax.GradientTransfo
 
 def averaged_params(state: PyTree) -> PyTree:
     """θ̄_t, from an optimiser's state. Within the burn-in it is θ_t."""
-    mean = _only(AverageState, state, "polyak_average").mean
-    return jax.tree.map(lambda x: x.value, mean, is_leaf=lambda x: isinstance(x, Sum))
+    return _only(AverageState, state, "polyak_average").mean
 
 
 def tracked_nuisance(state: PyTree) -> PyTree:

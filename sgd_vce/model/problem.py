@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 
 from ..core import inputs
 from ..core.arrays import Array
@@ -24,7 +25,16 @@ class StepSize(Part):
     alpha: Array = eqx.field(converter=partial(inputs.scalar, "alpha"))
 
     def __call__(self, t: Array) -> Array:
+        if eqx.is_array(t) and t.shape == () and t.dtype == jnp.int32:
+            raise ValueError(
+                "t is an int32, as optax's count from 0 is, but a StepSize counts from t = 1; "
+                "give optax step_size.schedule, or give t as a float"
+            )
         return self.D * t**-self.alpha
+
+    def schedule(self, count: Array) -> Array:
+        """η at t = count + 1, for optax, as in `optax.sgd(step_size.schedule)`."""
+        return self(jnp.asarray(count, float) + 1)
 
     @describes("__call__")
     def power_law(self) -> tuple[Array, Array] | None:
