@@ -143,6 +143,38 @@ def test_processes_with_different_experiments_both_say_so(tmp_path, shared, laun
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_missing_process_ends_the_wait_with_one_line(launch, rank):
+    status, errors = ending(launch(*team_options(2)[rank], "--wait", 1))
+    assert (status, "not all 2 processes came" in errors) == (1, True), errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("work", "status", "words"),
+    [("time.sleep(8); print('drawn')", 0, "drawn"), ("team.agree(int)", 1, "process 1 has ended")],
+)
+def test_process_0_works_on_after_the_other_has_ended(work, status, words):
+    script = f"""
+import functools, sys, time, jax, sgd_vce as vce
+hasty = functools.partial(jax.distributed.initialize, shutdown_timeout_seconds=1)
+jax.distributed.initialize = hasty
+team = vce.connect(sys.argv[1], 2, int(sys.argv[2]), bind=sys.argv[1], timeout=3, wait=60)
+if team.leads:
+    {work}
+"""
+    command = [sys.executable, "-c", script, team_options(2)[0][1]]
+    options = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "cwd": ROOT, "text": True}
+    with subprocess.Popen([*command, "1"], stderr=subprocess.DEVNULL, **options) as other:
+        try:
+            leader = subprocess.run([*command, "0"], capture_output=True, timeout=90, **options)
+            assert (leader.returncode, words in leader.stdout + leader.stderr) == (status, True)
+            assert other.wait(60) == 0 or status
+        finally:
+            other.kill()
+
+
+@pytest.mark.slow
 def test_four_devices_give_the_results_of_one(tmp_path):
     script = """
 import sys, jax, numpy as np, sgd_vce as vce

@@ -3,12 +3,14 @@
 They exchange little, and seldom, so they need no collectives and no shared file system.
 """
 
+import atexit
 import os
 import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NoReturn, TypeVar
@@ -22,6 +24,7 @@ Value = TypeVar("Value")
 
 _FOREVER_MS = 2**31 - 1  # The watch on the other processes ends a wait, not a timeout.
 _RESUME = "start all the processes again, and they resume from the stored blocks"
+_ENDED = b"sgd_vce: this process has ended"
 _exchanges = count()
 
 
@@ -85,11 +88,22 @@ class Team:
                 client.blocking_key_value_get_bytes(f"{tag}/{rank}", _FOREVER_MS)
                 for rank in senders
             ]
+            if _ENDED in values:
+                _leave(f"process {values.index(_ENDED)} has ended before the others")
             client.wait_at_barrier(tag, _FOREVER_MS)
             client.key_value_delete(f"{tag}/{self.rank}")
         except jax.errors.JaxRuntimeError:
             _leave("process 0 has stopped, or cannot be reached")
         return values
+
+    def _end_together(self) -> None:
+        """Wait for the others, however long they work on. JAX would abort them after 5 minutes."""
+        if jax.distributed.is_initialized():
+            client, tag = distributed_client(), f"sgd_vce/{next(_exchanges)}"
+            with suppress(jax.errors.JaxRuntimeError):
+                client.key_value_set_bytes(f"{tag}/{self.rank}", _ENDED)
+                while len(client.key_value_dir_get_bytes(tag)) < self.size:
+                    time.sleep(0.2)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -132,7 +146,13 @@ def _leave(reason: str) -> NoReturn:
 
 
 def connect(
-    coordinator: str, processes: Any, process_id: Any, *, bind: str | None = None, timeout: Any = 30
+    coordinator: str,
+    processes: Any,
+    process_id: Any,
+    *,
+    bind: str | None = None,
+    timeout: Any = 30,
+    wait: Any = 300,
 ) -> Team:
     """Join the other processes of a sweep. Call it once, before JAX computes anything.
 
@@ -142,6 +162,8 @@ def connect(
         process_id: this one's number, from 0.
         bind: the "host:port" on which process 0 listens. By default, `coordinator`.
         timeout: the seconds of silence after which a process counts as lost.
+        wait: the seconds that the others have to start. If one is missing then, or on Ctrl-C,
+            this process ends, as JAX cannot call a connection off.
     """
     bind = coordinator if bind is None else bind
     for name, address in ("coordinator", coordinator), ("bind", bind):
@@ -151,10 +173,12 @@ def connect(
     processes = inputs.whole_number("processes", processes, 1, 2**16)
     process_id = inputs.whole_number("process_id", process_id, 0, processes - 1)
     timeout = float(inputs.scalar("timeout", timeout, least=1))
+    wait = float(inputs.scalar("wait", wait, least=1))
     # The first would open more ports, and the second would swallow SIGTERM.
     jax.config.update("jax_cpu_collectives_implementation", None)
     jax.config.update("jax_enable_preemption_service", False)
-    try:
+
+    def join() -> None:
         jax.distributed.initialize(
             coordinator,
             processes,
@@ -162,9 +186,34 @@ def connect(
             cluster_detection_method="deactivate",
             coordinator_bind_address=bind,
             heartbeat_timeout_seconds=int(3 * timeout),
+            initialization_timeout=int(wait) + 60,  # At this one, JAX aborts.
         )
+
+    try:
+        _in_background(join).result(wait)
+    except TimeoutError:
+        _leave(f"not all {processes} processes came to {coordinator} within {wait:g} s")
+    except KeyboardInterrupt:
+        _leave("interrupted while waiting for the other processes")
     except jax.errors.JaxRuntimeError as error:
         reason = str(error).partition("\n")[0]
         raise SweepError(f"cannot join at {coordinator}: {reason}; is its port free?") from None
     jax.local_devices()  # The processes start their back ends together.
-    return Team(processes, process_id, timeout)
+    team = Team(processes, process_id, timeout)
+    atexit.register(team._end_together)
+    return team
+
+
+def _in_background(action: Callable[[], None]) -> Future:
+    """Python handles no signal while its main thread is in a call to JAX."""
+    outcome: Future = Future()
+
+    def run() -> None:
+        try:
+            action()
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
