@@ -1,8 +1,10 @@
+import io
 import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -59,6 +61,15 @@ def test_the_report_gathers_one_seeds_claims_and_mends_a_damaged_one(tmp_path, d
     assert (replicate(tmp_path, "--only", "abel", "rate")[0], drawn) == (0, [0] * 4)
     replicate(tmp_path, "--only", "abel", "--seed", "2")
     assert {path.stem for path in (tmp_path / "figures").iterdir()} == {"abel"}
+
+
+def test_a_pipe_with_no_greek_letters(tmp_path, drawn, monkeypatch):
+    monkeypatch.setitem(CLAIMS, "abel", CLAIMS["abel"]._replace(title="β > 1"))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert replicate(tmp_path, "--only", "abel")[0] == 0
+    assert b"\\u03b2 > 1" in sys.stdout.buffer.getvalue()
+    (tmp_path / "report.html").write_text("mine")
+    assert main(["replicate", "--out", str(tmp_path), "--only", "abel"]) == 2
 
 
 def test_another_report_is_not_overwritten(tmp_path, capsys):

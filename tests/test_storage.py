@@ -64,7 +64,7 @@ def test_plain_xarray_opens_the_results_and_a_rerun_changes_nothing(tmp_path, st
     xr.testing.assert_equal(results, run(None, theory=True))
 
 
-@pytest.mark.parametrize("writes", range(11))
+@pytest.mark.parametrize("writes", range(12))
 def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch, stretches, writes):
     straight, room = run(None), iter(range(writes))
 
@@ -95,21 +95,88 @@ def test_only_a_damaged_block_is_computed_again(tmp_path, stretches, damage):
     assert stretches == [1, 256, 512, 768]
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("results.nc", "delete it"), ("spec.json", "damaged or not a sweep's")]
-)
-def test_a_damaged_result_or_spec_is_left_alone(tmp_path, name, message):
+def test_a_damaged_spec_is_left_alone(tmp_path):
     run(tmp_path)
-    os.truncate(tmp_path / name, 300)
+    os.truncate(tmp_path / "spec.json", 300)
     before = contents(tmp_path)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match="damaged or not a sweep's"):
         run(tmp_path)
     assert contents(tmp_path) == before
 
 
-def test_another_sweeps_results_are_not_taken_for_these(tmp_path, capsys):
-    run(tmp_path)
+def flip_a_bit(path, results):
+    """In the last mse_average."""
+    value, content = results.mse_average.values[-1, -1], bytearray(path.read_bytes())
+    content[
+        content.index(value.tobytes() if path.suffix == ".nc" else b"%r" % value.item()) + 6
+    ] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+@pytest.mark.parametrize("damage", [flip_a_bit, lambda path, _: os.truncate(path, 300)])
+@pytest.mark.parametrize("name", ["results.nc", "summary.csv"])
+def test_a_damaged_result_is_rebuilt_and_kept(tmp_path, stretches, name, damage, has_checksums):
+    straight, summary = run(tmp_path), (tmp_path / "summary.csv").read_bytes()
+    damage(tmp_path / name, straight)
+    damaged = (tmp_path / name).read_bytes()
+    if not has_checksums:
+        (tmp_path / "checksums.json").unlink()
+    elif name == "results.nc":
+        with pytest.raises(ValueError, match="run the same sweep again"):
+            vce.open_results(tmp_path)
+    stretches.clear()
+    with pytest.warns(vce.DamagedBlockWarning, match=name):
+        xr.testing.assert_identical(run(tmp_path), straight)
+    xr.testing.assert_identical(vce.open_results(tmp_path), straight)
+    assert ((tmp_path / "summary.csv").read_bytes(), stretches) == (summary, [])
+    assert [path.read_bytes() for path in tmp_path.glob("*.damaged-1.*")] == [damaged]
+
+
+def test_a_finished_read_only_folder_is_shown(tmp_path, monkeypatch, capsys):
+    straight = run(tmp_path)
+    (tmp_path / "summary.csv").unlink()
+    monkeypatch.setattr(os, "access", lambda *_, **__: False)  # Root ignores permissions.
+    monkeypatch.setattr(Folder, "acquire", None)
+    xr.testing.assert_identical(run(tmp_path), straight)
+    flip_a_bit(tmp_path / "results.nc", straight)
+    before = contents(tmp_path)
+    with pytest.warns(vce.DamagedBlockWarning, match="read-only"):
+        xr.testing.assert_identical(run(tmp_path), straight)
+    assert contents(tmp_path) == before
+    assert main(["report", str(STORED)]) == 2
+    assert "give --output" in capsys.readouterr().err
+
+
+def test_report_replaces_only_what_it_wrote(tmp_path, monkeypatch):
+    pages = iter("abcd")
+    monkeypatch.setattr("sgd_vce.report.sweep.sweep_page", lambda results: next(pages))
     shutil.copy(STORED / "results.nc", tmp_path)
+    report, command = tmp_path / "report.html", ["report", str(tmp_path)]
+    assert (main(command), main(command), report.read_text()[0]) == (0, 0, "b")
+    report.write_text(edited := "my notes" + report.read_text())
+    assert (main(command), main([*command, "--output", str(report)])) == (0, 2)
+    assert (report.read_text(), (tmp_path / "report-2.html").read_text()[0]) == (edited, "c")
+
+
+@pytest.mark.parametrize("has_blocks", [True, False])
+def test_a_sound_folder_of_format_1_keeps_its_files(tmp_path, stretches, has_blocks):
+    folder = shutil.copytree(STORED, tmp_path / "stored")
+    if not has_blocks:
+        shutil.rmtree(folder / "blocks")
+    before = contents(folder)
+    assert main(["run", str(folder / "experiment.toml"), "--out", str(folder)]) == 0
+    assert (before.items() <= contents(folder).items(), stretches) == (True, [])
+    assert not list(folder.glob("*damaged*"))
+
+
+def test_another_sweeps_results_are_not_taken_for_these(tmp_path, capsys):
+    straight = run(tmp_path)
+    shutil.copy(STORED / "results.nc", tmp_path)
+    with pytest.warns(vce.DamagedBlockWarning):
+        xr.testing.assert_identical(run(tmp_path), straight)
+    shutil.copy(STORED / "results.nc", tmp_path)
+    (tmp_path / "checksums.json").unlink()
     with pytest.raises(ValueError, match="is another sweep's"):
         run(tmp_path)
     assert main(["report", str(tmp_path / "summary.csv")]) == 2
@@ -117,7 +184,10 @@ def test_another_sweeps_results_are_not_taken_for_these(tmp_path, capsys):
 
 
 def test_a_folder_in_use_or_with_someone_elses_results(tmp_path):
-    with Folder(tmp_path).lock, pytest.raises(vce.SweepError, match="another run is writing"):
+    with (
+        Folder(tmp_path).lock,
+        pytest.raises(vce.SweepError, match=r"another run .* delete .*\.lock"),
+    ):
         run(tmp_path)
     (tmp_path / "summary.csv").write_text("mine")
     with pytest.raises(ValueError, match="choose a new folder"):

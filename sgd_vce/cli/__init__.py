@@ -1,6 +1,7 @@
 """The command line: arguments in, tables out."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -13,6 +14,8 @@ _SHOW_CURSOR = "\x1b[?25h"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A Windows pipe has no Greek letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = vars(_parser().parse_args(argv))
     previous = signal.signal(signal.SIGINT, _interrupt)
     # These import JAX, which --help need not wait for.
@@ -83,6 +86,7 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
     team.add_argument("--process-id", type=int, metavar="K", help="this one's number, from 0")
     team.add_argument("--bind", metavar="HOST:PORT", help="where process 0 listens, if elsewhere")
     team.add_argument("--timeout", type=float, metavar="S", help="until a silent one is lost (30)")
+    team.add_argument("--wait", type=float, metavar="S", help="for all of them to start (300)")
 
 
 def _interrupt(*_: object) -> None:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from ..config import spelling
 from ..config.experiment import read_experiment
 from ..core.inputs import whole_number
 from ..engine.backend import Backend
+from ..report.signature import may_replace, signed
 from ..sweeps.grid import Cell
 from ..sweeps.meter import metering
 from ..sweeps.runner import run_sweep
 from ..sweeps.spec import Spec
 from ..sweeps.store.files import open_results
-from ..sweeps.store.folder import write_whole
+from ..sweeps.store.folder import is_writable, write_whole
 from ..sweeps.team import Team, connect
 from ..theory.checks.assumptions import check_assumptions
 from ..tuning import tune as tuning
@@ -46,12 +48,22 @@ def run(
 def report(folder: Path, output: Path | None) -> None:
     from ..report.sweep import sweep_page  # The other commands need not wait for Matplotlib.
 
-    page = sweep_page(open_results(folder))
-    output = output or (folder if folder.is_dir() else folder.parent) / "report.html"
+    swept = open_results(folder)
+    output = output or _report_path(folder if folder.is_dir() else folder.parent)
     if output.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--output is {output}; give a name that ends in .html")
-    write_whole(output, page.encode())
+    if not may_replace(output):
+        raise ValueError(f"{output} is not a report as sgd-vce wrote it; give another --output")
+    write_whole(output, signed(sweep_page(swept).encode()))
     print(output)
+
+
+def _report_path(folder: Path) -> Path:
+    """report.html, or if that is somebody else's, report-2.html and so on."""
+    if not is_writable(folder):
+        raise ValueError(f"{folder} is read-only; give --output FILE elsewhere")
+    paths = (folder / ("report.html" if k == 1 else f"report-{k}.html") for k in count(1))
+    return next(filter(may_replace, paths))
 
 
 def replicate(out: Path, scale: str, only: list[str] | None, seed: int) -> int:

@@ -16,6 +16,7 @@ from ..core.formatting import strict_json
 from ..engine.backend import Backend
 from ..report.page import STYLE, saved
 from ..report.plots.style import PALETTE
+from ..report.signature import may_replace, signed
 from ..sweeps.store.folder import Folder
 from ..sweeps.store.provenance import environment
 from .checks import FALSE_ALARM_RATE, critical_value, judged
@@ -49,9 +50,10 @@ def replicate(
 ) -> dict[str, Any]:
     """Run these ids, and report all that have finished at this scale and seed, in any call."""
     folder, work = Folder(out), f"work/{scale}-{seed}-{_code_digest()}"
-    for name in "report.html", "claims.json":
-        if (out / name).exists() and not (out / "work").is_dir():
-            raise ValueError(f"{out / name} is not a replication's; choose another folder")
+    begun = any(out.glob("work/*-*-*"))
+    for path in out / "report.html", out / "claims.json":
+        if path.exists() and not (begun and (path.suffix == ".json" or may_replace(path))):
+            raise ValueError(f"{path} is not a replication's; move it, or choose another folder")
     lab, everything = Lab(SCALES[scale], seed, out / work), CLAIMS | EXPLORATIONS
     with folder.locked("figures", work):
         for name in ids:
@@ -84,7 +86,7 @@ def replicate(
             **environment(Backend.of(), 1),
         }
         folder.write("claims.json", strict_json(document).encode())
-        folder.write("report.html", replication_page(document, pictures).encode())
+        folder.write("report.html", signed(replication_page(document, pictures).encode()))
     return document
 
 

@@ -11,6 +11,7 @@ import xarray as xr
 
 from ..dataset import NOTES, VARIABLES
 from ..views import axes_of, cells_of
+from .checksums import checksum, recorded_in
 from .folder import MANIFEST, RESULTS, check_version
 
 _SCALARS = (
@@ -33,6 +34,7 @@ _ATTRIBUTES = (
     "jax_version",
     "format_version",
 )
+_REBUILD = "run the same sweep again, which rebuilds it from the blocks"
 
 
 def open_results(folder: str | PathLike) -> xr.Dataset:
@@ -40,11 +42,14 @@ def open_results(folder: str | PathLike) -> xr.Dataset:
     path = Path(folder).expanduser()
     file = path if path.is_file() else path / RESULTS
     try:
-        return from_netcdf(file.read_bytes(), file)
+        content = file.read_bytes()
     except OSError as error:
         unfinished = (path / MANIFEST).exists()
         remedy = "run the sweep again to finish it" if unfinished else "give a sweep's folder"
         raise ValueError(f"{file} cannot be read: {error.strerror}; {remedy}") from None
+    if recorded_in(file.parent).get(file.name) not in (None, checksum(content)):
+        raise ValueError(f"{file} is damaged or has been changed; {_REBUILD}")
+    return from_netcdf(content, file)
 
 
 def as_netcdf(results: xr.Dataset) -> bytes:
@@ -57,7 +62,7 @@ def from_netcdf(content: bytes, source: Path) -> xr.Dataset:
         results = xr.load_dataset(BytesIO(content), engine="h5netcdf")
     except (OSError, ValueError, KeyError, RuntimeError):
         stored = source.name == RESULTS and source.with_name(MANIFEST).exists()
-        remedy = "delete it, and the same run rebuilds it" if stored else "give a sweep's folder"
+        remedy = _REBUILD if stored else "give a sweep's folder"
         raise ValueError(f"{source} is damaged or not netCDF; {remedy}") from None
     check_version(source, results.attrs.get("format_version"))
     for name in sorted(VARIABLES.keys() - results.keys()):
@@ -77,6 +82,31 @@ def as_csv(results: xr.Dataset) -> bytes:
             map(_inert, [number, *finals, cell["limit_covariance"].trace(), *constants])
         )
     return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel garbles Greek letters.
+
+
+def same_values(stored: xr.Dataset, rebuilt: xr.Dataset) -> bool:
+    """Up to the rounding of another machine, and apart from what a later version has added."""
+
+    def same(old: np.ndarray, new: np.ndarray) -> bool:
+        if old.shape == new.shape and old.dtype.kind == new.dtype.kind == "f":
+            return np.allclose(old, new, rtol=1e-6, atol=0, equal_nan=True)
+        return old.tolist() == new.tolist()
+
+    names = stored.variables.keys() - {"divergence_note"}  # A later version may reword it.
+    return all(x in rebuilt.variables and same(stored[x].values, rebuilt[x].values) for x in names)
+
+
+def summarises(content: bytes, results: xr.Dataset) -> bool:
+    """Whether a CSV has every cell's row, apart from columns that a later version has added."""
+    try:
+        stored, wanted = (
+            list(csv.DictReader(StringIO(each.decode("utf-8-sig"), newline="")))
+            for each in (content, as_csv(results))
+        )
+    except (ValueError, csv.Error):
+        return False
+    rows = zip(stored, wanted, strict=False)
+    return len(stored) == len(wanted) and all(old.items() <= new.items() for old, new in rows)
 
 
 def _inert(value: Any) -> Any:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ _CHECKSUM_BYTES = 32
 
 
 class DamagedBlockWarning(UserWarning):
-    """A stored block failed its checksum, so it is computed again."""
+    """A stored block or result is not as it was written, so it is made again."""
 
 
 def check_version(source: Path, version: Any) -> None:
@@ -33,7 +34,7 @@ def check_version(source: Path, version: Any) -> None:
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path, self.identity = path, b""
+        self.path, self.identity, self.read_only = path, b"", False
         # The system releases it when a process dies, so a killed run leaves no stale lock.
         self.lock = filelock.FileLock(path / ".lock", blocking=False)
 
@@ -43,8 +44,15 @@ class Folder:
                 (self.path / name).mkdir(parents=True, exist_ok=True)
             self.lock.acquire()
         except filelock.Timeout:
+            # Without flock, the lock is a marker file, which outlives a killed job.
             raise SweepError(
-                f"another run is writing to {self.path}; wait for it, or choose another folder"
+                f"another run is writing to {self.path}; wait for it, or choose another folder. "
+                f"If none is, as after a kill on Lustre, delete {self.lock.lock_file}"
+            ) from None
+        except NotImplementedError:
+            raise SweepError(
+                f"the file system of {self.path} has no flock; upgrade filelock, which then does "
+                "without, or choose a folder elsewhere"
             ) from None
         except OSError as error:
             raise SweepError(f"{self.path} cannot be used as a folder: {error.strerror}") from None
@@ -58,8 +66,14 @@ class Folder:
             self.release()
 
     def claim(self, spec: dict[str, Any], limits: dict[str, int]) -> dict[str, int]:
-        """Lock the folder for this spec, and return the limits with which its sweep began."""
-        self.acquire("blocks")
+        """Lock the folder for this spec, and return the limits with which its sweep began.
+
+        A finished folder that cannot be changed is only read.
+        """
+        writable = all(map(is_writable, (self.path, Path(self.lock.lock_file))))
+        self.read_only = not writable and os.path.exists(self.path / RESULTS)
+        if not self.read_only:
+            self.acquire("blocks")
         manifest = self._manifest()
         if manifest is None:
             manifest = {"format_version": FORMAT_VERSION, "limits": limits, "spec": spec}
@@ -112,7 +126,26 @@ class Folder:
         return None
 
     def write(self, name: str, content: bytes) -> None:
-        write_whole(self.path / name, content)
+        if not self.read_only:
+            write_whole(self.path / name, content)
+
+    def set_aside(self, name: str) -> None:
+        """Make way for a damaged file's replacement. It is kept, as it may hold a user's edits."""
+        path, outcome = self.path / name, "the folder is read-only, so the blocks are read instead"
+        if not self.read_only:
+            names = (path.with_name(f"{path.stem}.damaged-{k}{path.suffix}") for k in count(1))
+            aside = next(each for each in names if not each.exists())
+            with _reported("rename", path):
+                path.rename(aside)
+            outcome = f"it is rebuilt, and kept as {aside.name}"
+        message = f"{path} is damaged or has been changed; {outcome}"
+        warnings.warn(message, DamagedBlockWarning, stacklevel=1)
+
+
+def is_writable(path: Path) -> bool:
+    """True also for a path that is not there yet."""
+    effective = os.access in os.supports_effective_ids
+    return not os.path.exists(path) or os.access(path, os.W_OK, effective_ids=effective)
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -11,9 +11,9 @@ import xarray as xr
 
 from ..batches import Limits
 from ..team import Team
-from . import files
+from . import files, final
 from .description import difference
-from .folder import RESULTS, SUMMARY, Folder
+from .folder import RESULTS, Folder
 
 
 @dataclass(frozen=True)
@@ -36,26 +36,16 @@ class Store:
             self.team.leader(lambda: folder.save_block(name, content, packed))
 
     def finished(self, description: dict[str, Any]) -> xr.Dataset | None:
+        """The stored results. None if they must be made, or be checked against the blocks."""
         if (folder := self.folder) is None:
             return None
-        if not self.team.leader(lambda: b"yes" * (folder.path / RESULTS).exists()):
+        if not (content := self.team.leader(lambda: final.trusted_results(folder, description))):
             return None
-        content = self.team.leader(lambda: folder.read(RESULTS))
-        results = files.from_netcdf(content, folder.path / RESULTS)
-        if change := difference(json.loads(results.attrs["spec"]), description):
-            raise ValueError(f"{folder.path / RESULTS} is another sweep's: {change}; move it away")
-        self.finish(results)
+        self.finish(results := files.from_netcdf(content, folder.path / RESULTS))
         return results
 
     def finish(self, results: xr.Dataset) -> None:
-        """Write whichever of the final files is missing. One that is there is never replaced."""
-
-        def write(folder: Folder) -> None:
-            for name, encode in (RESULTS, files.as_netcdf), (SUMMARY, files.as_csv):
-                if not (folder.path / name).exists():
-                    folder.write(name, encode(results))
-
-        self.team.leader(lambda: write(self.folder) if self.folder else None)
+        self.team.leader(lambda: final.write(self.folder, results) if self.folder else None)
 
 
 @contextmanager
