@@ -1,5 +1,7 @@
 """With x64 off, the theory is still computed in float64, under every transformation."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,3 +63,32 @@ def test_values_and_slopes_at_a_million_steps():
     with jax.enable_x64(True):
         double = jax.jit(with_slope)(np.array([0.2, 0.9, 1.0, 0.6]))
     assert_close(single, double, 1e-6)
+
+
+def exact_at(D):
+    return vce.exact_moments(unit_problem(step_size=vce.StepSize(D, 0.6)), 100).mse_last
+
+
+def test_a_tpu_is_refused_only_what_it_lacks():
+    def lowered(function):
+        return jax.jit(function).trace(1.0).lower(lowering_platforms=("tpu",)).as_text()
+
+    assert "f64" in lowered(exact_at)
+    with pytest.raises(ValueError, match="eigh and lu in float64, which a TPU lacks"):
+        lowered(lambda H: vce.limit_covariance(unit_problem(objective=vce.Quadratic(H))))
+
+
+@pytest.mark.compat
+def test_a_meshs_axes_are_refused_with_remedies_that_work():
+    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Explicit,))
+    split, mapped, expected = jax.P("x"), jax.vmap(exact_at), exact_at(0.5)
+    sharded = partial(jax.shard_map, mapped, in_specs=split, out_specs=split)
+    with jax.set_mesh(mesh):
+        D = jax.device_put(np.array([0.5]), split)
+        for plain, remedy, mended in (
+            (mapped, "auto_axes", jax.sharding.auto_axes(mapped, out_sharding=split)),
+            (sharded(), "check_vma=False", sharded(check_vma=False)),
+        ):
+            with pytest.raises(ValueError, match=remedy):
+                jax.jit(plain)(D)
+            assert_close(jax.jit(mended)(D), np.array([expected]))

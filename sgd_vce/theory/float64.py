@@ -6,7 +6,8 @@ has gone back, and truncate it. So traced code is sealed in a primitive, whose e
 x64 on again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, ParamSpec
 
@@ -15,16 +16,33 @@ import jax
 
 from ..core.arrays import Array, Tree, is_traced
 from ..core.dtypes import FLOAT64, default_dtype, on_host, precision
-from ..core.unstable import Jaxpr, Primitive, ad, batching, eval_jaxpr, mlir, under_transformation
+from ..core.unstable import (
+    Jaxpr,
+    Primitive,
+    ad,
+    batching,
+    equations_of,
+    eval_jaxpr,
+    mlir,
+    under_transformation,
+)
 
 Arguments = ParamSpec("Arguments")
 
 _seal = Primitive("in_float64")
 _seal.multiple_results = True
 
+_NOT_ON_A_TPU = {"lu", "eigh", "svd"}  # in float64
+# JAX does not give a loop's constant start the sharding of its later values. By its complaint:
+_MESH_REMEDIES = {
+    "is not found in mesh": "wrap the vmap in jax.sharding.auto_axes",
+    "manual ax": "give shard_map check_vma=False",
+}
+
 
 def in_float64(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
     @wraps(function)
+    @_naming_mesh_remedies()
     def wrapped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Tree:
         dtype = default_dtype()
 
@@ -33,7 +51,7 @@ def in_float64(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]
             result = function(*arguments, **options)
             return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, result)
 
-        if dtype == FLOAT64 or not under_transformation():
+        if not under_transformation() or (dtype == FLOAT64 and jax.default_backend() != "tpu"):
             with on_host():
                 return rounded()
         # Tracing finds every traced input, also one that a user's function closes over.
@@ -44,6 +62,17 @@ def in_float64(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return wrapped
+
+
+@contextmanager
+def _naming_mesh_remedies() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        for complaint, remedy in _MESH_REMEDIES.items():
+            if complaint in str(error):
+                raise ValueError(f"the theory cannot follow a mesh's axes; {remedy}") from error
+        raise
 
 
 def _evaluate(jaxpr: Jaxpr, *consts: Array) -> list[Array]:
@@ -71,6 +100,17 @@ def _shapes(*values: Any, inner: Callable) -> list:
 def _lower(context: Any, *values: Any, inner: Callable) -> Any:
     with precision(FLOAT64):
         return mlir.lower_fun(inner)(context, *values)
+
+
+def _lower_for_tpu(context: Any, *values: Any, inner: Callable) -> Any:
+    with precision(FLOAT64):
+        program = jax.make_jaxpr(inner)(*context.avals_in)
+    if lacking := _NOT_ON_A_TPU & {each.primitive.name for each in equations_of(program.jaxpr)}:
+        raise ValueError(
+            f"this theory needs {' and '.join(sorted(lacking))} in float64, which a TPU lacks; "
+            'call it outside jit, vmap and grad, or put those within jax.default_device("cpu")'
+        )
+    return _lower(context, *values, inner=inner)
 
 
 def _batch(values: Sequence, axes: Sequence, inner: Callable) -> tuple[list, list]:
@@ -106,6 +146,7 @@ def _transpose(cotangents: Sequence, *values: Any, inner: Callable) -> list:
 
 
 mlir.register_lowering(_seal, _lower)
+mlir.register_lowering(_seal, _lower_for_tpu, platform="tpu")
 batching.primitive_batchers[_seal] = _batch
 ad.primitive_jvps[_seal] = _jvp
 ad.primitive_transposes[_seal] = _transpose
