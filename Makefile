@@ -5,7 +5,7 @@ OUT ?= replication
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-all lint notebooks bench gpu-check
+.PHONY: run test test-all test-minimum lint notebooks bench gpu-check
 
 run: $(VENV)/.has-core
 	$(BIN)/sgd-vce replicate --out $(OUT)
@@ -15,6 +15,16 @@ test: $(VENV)/.has-test
 
 test-all: $(VENV)/.has-test
 	$(PYTEST)
+
+# The oldest dependencies that pyproject.toml allows. Some have wheels only for Python 3.11.
+test-minimum: $(VENV)-minimum/.has-minimum
+	$(VENV)-minimum/bin/python -m pytest -m compat
+
+$(VENV)-minimum/.has-minimum: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable '.[test]'
+	touch $@
 
 notebooks: $(VENV)/.has-notebooks
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute notebooks/*.ipynb

@@ -41,6 +41,7 @@ def test_json_holds_what_python_gives_for_that_seed(tmp_path, capsys, dtype):
     assert_close(np.array(cell["limit_covariance"]), LIMIT, 1e-12)
 
 
+@pytest.mark.compat
 def test_the_table_shows_estimates_beside_the_limit(tmp_path, capsys):
     path = write(tmp_path, "seed = 3", "save_at = [777]")
     cell, _ = run_json(path, capsys)

@@ -191,6 +191,7 @@ def test_the_shuffle_mixes_like_a_random_order():
             assert_within_error(np.mean(z**2) / n, np.sqrt(2 / 400), 1)
 
 
+@pytest.mark.compat
 def test_tables_keep_their_names():
     X, y = regression()
     table = pd.DataFrame({"id": range(5000), "größe": X[:, 0], "age": X[:, 1], "y": y, "note": "a"})

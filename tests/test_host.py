@@ -67,6 +67,7 @@ def test_the_least_cgroup_limit_holds(cgroups, monkeypatch, layout):
 
 
 @pytest.mark.parametrize(("name", "usage"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+@pytest.mark.compat
 def test_a_process_limit_holds(cgroups, name, usage):
     process, kind = psutil.Process(), getattr(psutil, name)
     before = process.rlimit(kind)

@@ -25,6 +25,7 @@ def test_no_error_gives_the_usual_sandwich_at_the_solved_minimizer():
     assert vce.limit_covariance(problem) == pytest.approx(3 / 4)
 
 
+@pytest.mark.compat
 def test_jit_vmap_and_grad():
     def limit(c):
         return vce.limit_covariance(unit_problem(error=vce.HarmonicGain(c)))[0, 0]

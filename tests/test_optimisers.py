@@ -46,6 +46,7 @@ def test_a_loop_follows_the_engine_on_its_noise(gain, burn_in):
     assert_close((last, vce.averaged_params(state)), (run.last[0], run.average[0]))
 
 
+@pytest.mark.compat
 def test_pytrees_compose_with_other_transformations():
     rng = np.random.default_rng(0)
     rows = {"a": rng.normal(size=(30, 2)), "b": (rng.normal(size=30), rng.normal(size=(30, 2, 3)))}
@@ -100,6 +101,7 @@ def test_subnormal_float16_parameters_stay_and_move(gradient_type):
     assert float(theta) == pytest.approx(float(start) - 200 * step, abs=2**-24)
 
 
+@pytest.mark.compat
 def test_the_state_is_shaped_like_the_parameters():
     optimiser, params = vce.averaged_sgd(STEP), {"a": jnp.ones(2), "b": (jnp.ones(()),)}
     state = optimiser.update(params, optimiser.init(params), params)[1]

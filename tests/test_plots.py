@@ -45,6 +45,7 @@ def test_selections_of_times_and_entries(times, ax):
     )
 
 
+@pytest.mark.compat
 def test_an_axis_and_a_heat_map_show_the_horizon(ax):
     final = RESULTS.mse_last.sel(t=300).values
     assert_close(

@@ -41,6 +41,7 @@ def drawn(monkeypatch):
     return seeds
 
 
+@pytest.mark.compat
 def test_a_failed_claim_sets_the_status_and_a_finished_one_is_kept(tmp_path, drawn):
     for seed, status in (0, 0), (1, 1), (0, 0):
         ended, document = replicate(tmp_path, "--only", "Abel", "--seed", str(seed))

@@ -52,6 +52,7 @@ def stretches(monkeypatch):
     return starts
 
 
+@pytest.mark.compat
 def test_plain_xarray_opens_the_results_and_a_rerun_changes_nothing(tmp_path, stretches):
     results = run(tmp_path, theory=True)
     with xr.open_dataset(tmp_path / "results.nc") as stored:
@@ -183,6 +184,7 @@ def test_another_sweeps_results_are_not_taken_for_these(tmp_path, capsys):
     assert "delete" not in capsys.readouterr().err
 
 
+@pytest.mark.compat
 def test_a_folder_in_use_or_with_someone_elses_results(tmp_path):
     with (
         Folder(tmp_path).lock,
@@ -250,6 +252,7 @@ def test_a_users_functions_are_known_by_their_values(tmp_path):
             stored(**{name: 1.0001})
 
 
+@pytest.mark.compat
 def test_a_stored_folder_of_format_1_opens_whole(tmp_path, capsys):
     folder = shutil.copytree(STORED, tmp_path / "stored")
     results, plain = vce.open_results(folder), xr.load_dataset(folder / "results.nc")
@@ -288,6 +291,7 @@ class Page(HTMLParser):
         self.texts.append(text)
 
 
+@pytest.mark.compat
 def test_labels_stay_text_in_the_report_and_the_summary(tmp_path):
     gains = dict(zip(LABELS, map(vce.HarmonicGain, (1, 2)), strict=True))
     with pytest.warns(vce.DivergenceWarning):

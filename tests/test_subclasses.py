@@ -101,6 +101,7 @@ def test_another_schedule_has_moments_and_a_recursive_bound():
         assert_close(THEORY[name](problem), 1 / 3, 1e-12)
 
 
+@pytest.mark.compat
 def test_a_subclass_may_state_its_own_closed_form():
     class Doubled(vce.StepSize):
         def __call__(self, t):

@@ -138,6 +138,7 @@ def test_a_plain_call_compiles_once_for_all_values(compilations):
     assert first.mse_last != second.mse_last
 
 
+@pytest.mark.compat
 def test_vmap_over_a_hyperparameter():
     def mse(c):
         return vce.simulate(unit_problem(error=vce.HarmonicGain(c)), KEY, 100, 16).mse_average

@@ -26,6 +26,7 @@ def test_the_best_power_gain_is_at_the_boundary():
     assert result.problem.step_size.alpha == 0.6
 
 
+@pytest.mark.compat
 def test_the_best_c_for_the_last_iterate():
     result = vce.tune(harmonic(), 10**4, over="c", target="mse_last")
     assert result.values == approx({"error.c": 1.013}, abs=5e-4)
