@@ -124,11 +124,27 @@ def apply(code: Code, name: str, *operands: Scalar) -> Scalar:
     result = BOOL if name in _TESTS else dtype
     if dtype.kind != "f" and name in _FOLDS and all(x.value is not None for x in operands):
         return known(_FOLDS[name](*(x.value for x in operands)), result)
+    if (name, dtype) == ("mul", U32) and any(map(_is_multiplier, operands)):
+        return _product_word(code, 0, *sorted(operands, key=_is_multiplier))
     template = _BY_KIND.get((name, dtype.kind))
     if template is None:
         raise Unsupported(f"it uses the primitive {name} on {dtype}, which the kernel cannot write")
     expression = template.format(*operands, **_FIELDS[dtype])
+    if (name, dtype) == ("add", U32):
+        return code.define_early(expression)
     return code.define(result, expression, _CALL_COST if name in _CALLS else 1)
+
+
+def _is_multiplier(x: Scalar) -> bool:
+    """Whether it is large enough to be a generator's, and so no index's stride."""
+    return x.value is not None and x.value >= 2**31
+
+
+def _product_word(code: Code, number: int, x: Scalar, multiplier: Scalar) -> Scalar:
+    """A word of a 64-bit product. The card finds both in one instruction, if it is asked so."""
+    if x.value is not None:
+        return known(np.uint64(x.value) * np.uint64(multiplier.value) >> 32 * number, U32)
+    return word(code, code.define(U64, f"wide_product({x}, {multiplier})"), number)
 
 
 def convert(code: Code, x: Scalar, dtype: np.dtype) -> Scalar:
@@ -169,7 +185,7 @@ def joined(code: Code, low: Scalar, high: Scalar) -> Scalar:
 
 
 def word(code: Code, pair: Scalar, number: int) -> Scalar:
-    return code.define(U32, f"{pair} >> {32 * number}", 0)
+    return code.define(U32, f"{('low', 'high')[number]}({pair})", 0)
 
 
 def _power(code: Code, x: Scalar, y: int) -> Scalar:
@@ -196,8 +212,8 @@ def scalar_function(
             return lambda low, x, high: apply(code, "min", apply(code, "max", x, low), high)
         case "integer_pow" | "square":
             return lambda x: _power(code, x, params.get("y", 2))
-        case "high_word":  # The card finds this and the low word in one instruction.
-            return lambda x: code.define(U32, f"__umulhi({x}, {known(params['multiplier'], U32)})")
+        case "high_word":
+            return lambda x: _product_word(code, 1, x, known(params["multiplier"], U32))
         case "approximate":
             return lambda x: code.define(F32, f"approximate_{params['function']}({x})")
         case "round":

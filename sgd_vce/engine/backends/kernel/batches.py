@@ -28,7 +28,8 @@ class Batch:
         whole, differ = _vmapped(single.jaxpr, batched, width)
         self.results = [x or size == 0 for x in differ]  # No thread is there to find a common one.
         # Splitting a batch of tangents would repeat the work of their primal.
-        if size > width or all(self.results):
+        common = compress(whole.out_avals, [not x for x in differ])
+        if size > width or not any(jnp.issubdtype(x.dtype, jnp.floating) for x in common):
             groups_to_fill = -(-FULL_CARD // max(single.threads, 1))
             width = min(width, max(size // groups_to_fill, 1))
         while True:

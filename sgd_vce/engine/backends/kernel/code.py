@@ -1,5 +1,6 @@
 """The statements of a kernel's body, as they are written."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,25 +9,28 @@ from itertools import count
 import numpy as np
 
 from .limits import MOST_CARRIED, MOST_ENTRIES, MOST_OPERATIONS, require_at_most
-from .values import C_TYPES, Memory, Scalar, Value, arranged
+from .values import C_TYPES, U32, Memory, Scalar, Value, arranged
 
-_MOST_PRELOADED = 128  # words of the inputs that stay in registers throughout
+_MOST_HELD = 112  # words that are found ahead of the loops, and stay in registers throughout
+_LARGEST_HELD = 36  # entries of one array
+_NAME = re.compile(r"\bv\d+")
 
 
 class Code:
     """Each expression is written once in a block, and named. Too many raise `Unsupported`."""
 
     def __init__(self) -> None:
-        self._opening: list[str] = []
-        self._lines: list[str] = []
         self._names = (f"v{k}" for k in count())
-        self._defined: dict[tuple[str, str], str] = {}
-        self._preloaded: dict[str, Scalar] = {}
+        self._lines: list[str] = []
+        self._inner_lines: list[str] = []  # of the open blocks, which `_lines` stay ahead of
+        self._outer: dict[tuple[str, str], str] = {}  # names, by their type and expression
+        self._inner: dict[tuple[str, str], str] = {}
+        self._steady: set[str] = set()  # the names in `_outer`
         self._depth = self._operations = self._carried = self._held = 0
 
     @property
     def text(self) -> str:
-        return "\n".join(self._opening + self._lines)
+        return "\n".join(self._lines)
 
     @property
     def registers(self) -> int:
@@ -34,21 +38,21 @@ class Code:
         return self._carried + self._held
 
     def line(self, statement: str) -> None:
-        self._lines.append("  " * (self._depth + 1) + statement)
-
-    def opening_line(self, statement: str) -> None:
-        """Write a statement ahead of all the others."""
-        self._opening.append("  " + statement)
+        lines = self._inner_lines if self._depth else self._lines
+        lines.append("  " * (self._depth + 1) + statement)
 
     @contextmanager
     def block(self, head: str) -> Iterator[None]:
-        self.line(head + " {")
-        outside = dict(self._defined)
+        indent, outside = "  " * (self._depth + 1), dict(self._inner)
+        self._inner_lines += [indent + line for line in f"{head} {{".splitlines()]
         self._depth += 1
         yield
         self._depth -= 1
-        self._defined = outside
-        self.line("}")
+        self._inner = outside
+        self._inner_lines.append(indent + "}")
+        if not self._depth:
+            self._lines += self._inner_lines
+            self._inner_lines = []
 
     def spend(self, operations: int) -> None:
         self._operations += operations
@@ -57,13 +61,44 @@ class Code:
     def define(self, dtype: np.dtype, expression: str, cost: int = 1) -> Scalar:
         return Scalar(self._named(C_TYPES[dtype], expression, cost), dtype)
 
-    def _named(self, c_type: str, expression: str, cost: int) -> str:
-        name = self._defined.get((c_type, expression))
-        if name is None:
-            self.spend(cost)
-            name = self._defined[c_type, expression] = next(self._names)
+    def define_early(self, expression: str) -> Scalar:
+        """Define a word ahead of the loops, if they do not change it.
+
+        NVRTC would do a cheap sum again on each turn, such as those of a generator's round keys.
+        """
+        if self._depth and self._is_steady(expression):
+            self._hold(U32, [f"kept({expression})"])
+            if name := self._outer.get(("u32", f"kept({expression})")):
+                return Scalar(name, U32)
+        return self.define(U32, expression)
+
+    def _named(self, c_type: str, expression: str, cost: int, outer: bool = False) -> str:
+        key = c_type, expression
+        if name := self._outer.get(key) or (not outer and self._inner.get(key)):
+            return name
+        self.spend(cost)
+        name = next(self._names)
+        if outer or not self._depth:
+            self._outer[key] = name
+            self._steady.add(name)
+            self._lines.append(f"  {c_type} {name} = {expression};")
+        else:
+            self._inner[key] = name
             self.line(f"{c_type} {name} = {expression};")
         return name
+
+    def _is_steady(self, expression: str) -> bool:
+        return self._steady.issuperset(_NAME.findall(expression))
+
+    def _hold(self, dtype: np.dtype, expressions: Sequence[str]) -> None:
+        """Define them all ahead of the open blocks, if there are registers to spare."""
+        new = [x for x in dict.fromkeys(expressions) if (C_TYPES[dtype], x) not in self._outer]
+        words = len(new) * _words(dtype)
+        if self._held + words > _MOST_HELD:
+            return
+        self._held += words
+        for expression in new:
+            self._named(C_TYPES[dtype], expression, 0, outer=True)
 
     def variable(self, dtype: np.dtype, start: Scalar | None = None) -> Scalar:
         name = next(self._names)
@@ -72,7 +107,7 @@ class Code:
 
     def carried(self, starts: Sequence[Scalar]) -> list[Scalar]:
         """The variables of a loop."""
-        words = sum(map(_words, starts))
+        words = sum(_words(start.dtype) for start in starts)
         require_at_most(MOST_CARRIED, words, "it carries {} words from step to step")
         self._carried = max(self._carried, words)
         return [self.variable(start.dtype, start) for start in starts]
@@ -87,39 +122,36 @@ class Code:
 
     def advanced(self, memory: Memory, axis: int, index: Scalar) -> Memory:
         """The view that starts `index` entries further along an axis."""
+        if not memory.size:  # An empty array is not passed.
+            return memory
         address = f"{memory.pointer} + (i64){index} * {memory.strides[axis]}"
-        pointer = self._named(f"const {C_TYPES[memory.dtype]}*", address, 1)
-        return replace(memory, pointer=pointer, fixed=False)
+        return replace(memory, pointer=self._named(f"const {C_TYPES[memory.dtype]}*", address, 1))
 
     def entries(self, value: Value) -> np.ndarray:
         """An array of scalars, loaded if the value is in memory."""
         if not isinstance(value, Memory):
             return value
         require_few_entries(value.size)
-        places = [f"{value.pointer}[{offset}]" for offset in value.offsets()]
-        if value.fixed and self._depth:
-            self._preload(places, value.dtype)
-        loads = (self._preloaded.get(x) or self.define(value.dtype, x, cost=0) for x in places)
+        offsets, pointer = value.offsets(), value.pointer
+        if self._depth and self._is_steady(pointer):
+            if len(set(offsets)) <= _LARGEST_HELD:
+                self._hold(value.dtype, [f"{pointer}[{k}]" for k in offsets])
+            else:  # Read it at each use. Left to itself, NVRTC would read it once, and spill it.
+                zero = self.variable(U32, Scalar("unknown_zero()", U32))
+                pointer = self._named(
+                    f"const {C_TYPES[value.dtype]}*", f"{pointer} + 4 * {zero}", 0
+                )
+        loads = (self.define(value.dtype, f"{pointer}[{k}]", cost=0) for k in offsets)
         return arranged(loads, value.shape)
 
     def store(self, memory: Memory, value: Value) -> None:
         for entry, offset in zip(self.entries(value).flat, memory.offsets(), strict=True):
             self.line(f"{memory.pointer}[{offset}] = {entry};")
 
-    def _preload(self, places: list[str], dtype: np.dtype) -> None:
-        """Load them ahead of every loop, if there are registers to spare."""
-        new = [place for place in dict.fromkeys(places) if place not in self._preloaded]
-        if self._held + len(new) * max(dtype.itemsize // 4, 1) > _MOST_PRELOADED:
-            return
-        for place in new:
-            scalar = self._preloaded[place] = Scalar(next(self._names), dtype)
-            self.opening_line(f"{C_TYPES[dtype]} {scalar} = {place};")
-            self._held += _words(scalar)
-
 
 def require_few_entries(size: int) -> None:
     require_at_most(MOST_ENTRIES, size, "it works on an array of {} numbers")
 
 
-def _words(scalar: Scalar) -> int:
-    return max(scalar.dtype.itemsize // 4, 1)
+def _words(dtype: np.dtype) -> int:
+    return max(dtype.itemsize // 4, 1)

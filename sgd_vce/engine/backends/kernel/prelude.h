@@ -9,7 +9,8 @@ typedef double f64;
 
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
-#define KERNEL(block) extern "C" __global__ void __launch_bounds__(block)
+// Without the 1, the assembler saves registers at the cost of instructions, or of spills.
+#define KERNEL(block) extern "C" __global__ void __launch_bounds__(block, 1)
 #define EACH_THREAD(T, count) T thread = (T)blockIdx.x * blockDim.x + threadIdx.x; if (thread < count)
 // XLA aligns its buffers. A compiler that knows so loads four numbers at a time.
 #define ALIGNED(pointer) __builtin_assume_aligned(pointer, 16)
@@ -18,6 +19,12 @@ typedef double f64;
   INLINE f32 approximate_##name(f32 x) { \
     f32 y; asm(instruction ".approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; \
   }
+
+// These hide from the optimiser what it would make slower.
+INLINE u64 wide_product(u32 a, u32 b) { u64 c; asm("mul.wide.u32 %0, %1, %2;" : "=l"(c) : "r"(a), "r"(b)); return c; }
+INLINE u32 kept(u32 x) { asm volatile("" : "+r"(x)); return x; }
+// The top bit of the multiprocessor's number. The assembler must read that again each time.
+INLINE u32 unknown_zero() { u32 x; asm volatile("mov.u32 %0, %%smid;" : "=r"(x)); return x >> 31; }
 #else
 #define INLINE static inline
 #define KERNEL(block) static void
@@ -27,8 +34,11 @@ typedef double f64;
 #define APPROXIMATE(name, instruction) \
   INLINE f32 approximate_##name(f32 x) { return __builtin_##name##f(x); }
 
+INLINE u64 wide_product(u32 a, u32 b) { return (u64)a * b; }
+INLINE u32 kept(u32 x) { return x; }
+INLINE u32 unknown_zero() { return 0; }
+
 // What CUDA has built in.
-INLINE u32 __umulhi(u32 a, u32 b) { return (u64)a * b >> 32; }
 INLINE int __popcll(u64 x) { return __builtin_popcountll(x); }
 INLINE int __clzll(u64 x) { return x ? __builtin_clzll(x) : 64; }
 INLINE f32 rsqrtf(f32 x) { return 1 / __builtin_sqrtf(x); }
@@ -57,6 +67,9 @@ template <class To, class From> INLINE To bit_cast(From x) {
   both.from = x;
   return both.to;
 }
+
+INLINE u32 low(u64 x) { return x; }
+INLINE u32 high(u64 x) { return x >> 32; }
 
 // A NaN wins.
 template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }

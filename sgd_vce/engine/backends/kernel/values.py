@@ -75,23 +75,19 @@ def strides_of(shape: Sequence[int], unit: int = 1) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Memory:
-    """A view of an input. Only the entries that are read cost anything.
-
-    `fixed` says that the pointer is the same throughout a thread's life.
-    """
+    """A view of an input. Only the entries that are read cost anything."""
 
     pointer: str
     dtype: np.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
-    fixed: bool = True
 
     @property
     def size(self) -> int:
         return prod(self.shape)
 
-    def offsets(self) -> Iterable[int]:
+    def offsets(self) -> list[int]:
         grids = np.indices(self.shape, sparse=True)
         offsets = sum((g * s for g, s in zip(grids, self.strides, strict=True)), self.offset)
         return np.ravel(offsets).tolist()

@@ -29,6 +29,8 @@ from .values import (
 # A value for each operand or result. One that nothing needs is None.
 Values = Sequence[Any]
 
+_MOST_UNROLLED = 4  # The limit on operations does not count these copies.
+
 
 class Writer:
     """`constants` gains the arrays that inner calls close over. They too are passed in memory."""
@@ -84,6 +86,8 @@ class Writer:
         code, name, params = self.code, equation.primitive.name, equation.params
         if name == "convert_element_type" and equation.invars[0].aval.dtype == result.dtype:
             return operands[0]
+        if not any(x.aval.size for x in equation.outvars):
+            return [np.empty(x.aval.shape, object) for x in equation.outvars]
         stays_in_memory = name in arrays.VIEWS or name == "dynamic_slice"
         if not (stays_in_memory and isinstance(operands[0], Memory)):
             require_few_entries(equation.outvars[0].aval.size)
@@ -137,18 +141,18 @@ class Writer:
 
         wanted = zip(equation.outvars, branches[0].wanted, strict=True)
         results = [declared(x.aval) if keep else None for x, keep in wanted]
-        for number, branch in enumerate(branches):
-            test = f"if ({which} == {number})" * (number < last)
-            with code.block(("else " * (number > 0) + test).strip()):
-                self._assign(results, self.trace(branch, operands[1:]))
+        with code.block(f"switch ({which})"):
+            for number, branch in enumerate(branches):
+                with code.block(f"case {number}:" if number < last else "default:"):
+                    self._assign(results, self.trace(branch, operands[1:]))
+                    code.line("break;")
         return results
 
     def _while(self, equation: Any, operands: Values, test: Live, body: Live) -> Values:
         code, m = self.code, equation.params["cond_nconsts"]
         n = m + equation.params["body_nconsts"]
         state = self._carry(operands[n:])
-        code.line("#pragma unroll 1")
-        with code.block("while (true)"):
+        with code.block("#pragma unroll 1\nwhile (true)"):
             going = code.entries(self.trace(test, [*operands[:m], *state])[0])
             any_going = reduce(partial(apply, code, "or"), going.flat) if going.size else "false"
             code.line(f"if (!{any_going}) break;")
@@ -179,8 +183,8 @@ class Writer:
         if length > 1 and not in_registers:
             state = self._carry(state)
             count = code.variable(I32)
-            code.line(f"#pragma unroll {params['unroll'] or length}")
-            with code.block(f"for ({count} = 0; {count} < {length}; {count}++)"):
+            pragma = f"#pragma unroll {min(params['unroll'] or length, _MOST_UNROLLED)}"
+            with code.block(f"{pragma}\nfor ({count} = 0; {count} < {length}; {count}++)"):
                 index = count if order == 1 else apply(code, "sub", known(length - 1, I32), count)
                 self._assign(state, turn(index, state)[:carried])
             return [*state, *[None] * len(stacked)]
