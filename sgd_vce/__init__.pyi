@@ -57,6 +57,7 @@ from .report.plots.paths import plot_kernel as plot_kernel
 from .report.plots.paths import plot_normality as plot_normality
 from .report.plots.paths import plot_trajectories as plot_trajectories
 from .simulation import simulate as simulate
+from .sweeps.store.description import ProbedFunctionWarning as ProbedFunctionWarning
 from .sweeps.store.files import open_results as open_results
 from .sweeps.store.folder import DamagedBlockWarning as DamagedBlockWarning
 from .sweeps.sweep import sweep as sweep

@@ -15,6 +15,7 @@ import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.sweeps import blocks
 from sgd_vce.sweeps.batches import Limits
+from sgd_vce.sweeps.store import fingerprint
 from sgd_vce.sweeps.store.folder import Folder
 
 from .support import KEY, ROOT, approx, assert_close, unit_problem
@@ -250,6 +251,58 @@ def test_a_users_functions_are_known_by_their_values(tmp_path):
     for name, part in changes.items():
         with pytest.raises(ValueError, match=f"{part} gives other values at fixed points"):
             stored(**{name: 1.0001})
+
+
+def edited(out, rare=0.0, late=0.0, step=1.0):
+    """`late` acts at one time that no probe meets, and `rare` on one draw in a hundred."""
+
+    def sampler(key, t, theta):
+        first, second = jax.random.split(key)
+        z = jax.random.normal(first, (2,)) * (1 + rare * (jax.random.uniform(second) < 0.01))
+        return z[0], z[1] + late * (t == 1e9) if step else z[1]
+
+    problem = unit_problem(noise=vce.SampledNoise(sampler))
+    return run(out, problem, {"step_size.D": [1]}, steps=3, paths=2)
+
+
+def test_any_edit_to_a_function_is_seen_in_its_trace(tmp_path):
+    xr.testing.assert_identical(edited(tmp_path), edited(tmp_path, step=2.0))
+    with pytest.raises(ValueError, match="noise has a function that reads other numbers"):
+        edited(tmp_path, late=1e-9)
+    with pytest.raises(ValueError, match="noise has a function that computes something else"):
+        edited(tmp_path, step=0)
+
+
+def test_another_version_resumes_on_many_probes(tmp_path, monkeypatch):
+    stored = edited(tmp_path)
+    monkeypatch.setattr(fingerprint, "tracer", lambda: "jax 9")
+    with pytest.warns(vce.ProbedFunctionWarning, match="compared at 1040 points"):
+        xr.testing.assert_identical(edited(tmp_path, step=0), stored)
+    with pytest.raises(ValueError, match="the noise's sampler gives other values"):
+        edited(tmp_path, rare=30.0)
+
+
+def test_stored_constants_allow_for_rounding_alone():
+    data = np.random.default_rng(0).normal(size=10_000)
+    changed = data + 1e-6 * (np.arange(len(data)) == 77)
+    old, rounded, new = ([fingerprint._summary(x)] for x in (data, np.nextafter(data, 9), changed))
+    for agree in fingerprint.constants_agree, fingerprint.arrays_agree:
+        assert agree(old, rounded)
+        assert not agree(old, new)
+
+
+@pytest.mark.compat
+def test_closures_resume_on_the_blocks_of_release_0_1(tmp_path, stretches):
+    def build(c):
+        return unit_problem(error=vce.CustomGain(lambda t: c / t), theta1=1.0)
+
+    folder = shutil.copytree(ROOT / "tests/data/format-1-closures", tmp_path / "stored")
+    axes = {"c": [1, 2], "step_size.D": [0.5, 1]}
+    with pytest.warns(vce.ProbedFunctionWarning, match="at only 16 points"):
+        results = run(folder, build, axes, steps=300, paths=8)
+    assert stretches == [256, 1, 256, 1, 256], "the stored blocks were not used"
+    alone = vce.simulate(replace(build(1.0), step_size=vce.StepSize(0.5, 0.6)), KEY, 300, 8)
+    assert_close(results.mse_last[0, 0, -1].values, alone.mse_last)
 
 
 @pytest.mark.compat

@@ -28,21 +28,25 @@ def read_experiment(path: Path) -> Spec:
     dtype = spelling.choice("dtype", top["dtype"], ("float32", "float64"))
     load, built = FunctionLoader(path.parent), dict[tuple, Any]()
 
-    def part_at(name: str, values: dict[str, Any]) -> Any:
-        """Built once for all the cells that agree on it."""
+    def key_of(name: str, values: dict[str, Any]) -> tuple:
+        """Of a part in `built`. It is built once for all the cells that agree on it."""
         own = {axis: x for axis, x in values.items() if axis.partition(".")[0] == name}
         if (key := (name, *map(id, own.values()))) not in built:
             built[key] = components.component(name, _changed(name, top.get(name, {}), own), load)
-        return built[key]
+        return key
 
     def problem_at(values: dict[str, Any]) -> Problem:
-        return Problem(**{name: part_at(name, values) for name in PARTS})
+        keys = {name: key_of(name, values) for name in PARTS}
+        problem = Problem(**{name: built[key] for name, key in keys.items()})
+        # The problem has traced the user's functions, so later cells need not.
+        built.update({key: getattr(problem, name) for name, key in keys.items()})
+        return problem
 
     # The constants in a user's file take the precision that is in force when it runs.
     with jax.enable_x64(dtype == "float64"):
         swept = {axis.partition(".")[0] for axis in axes}
         for name in filter(lambda name: name in top and name not in swept, PARTS):
-            part_at(name, {})
+            key_of(name, {})
         # Only now, as a key that seems to be missing may have strayed into a table.
         spelling.require("", top | dict.fromkeys(swept), ("steps", "paths", *PARTS))
         grid = build_grid(axes, problem_at, top.get("steps"), top["burn_in"])

@@ -10,13 +10,24 @@ import numpy as np
 
 from .arrays import PyTree
 from .dtypes import default_dtype
+from .identity import codes_of, origins_of
 from .unstable import under_transformation
 
 
 def structure_of(tree: PyTree) -> Hashable:
+    """Trees can be stepped together if this is equal.
+
+    Two function objects that compute the same share a compiled program, but are kept apart here:
+    the blocks of a stored sweep were cut that way.
+    """
+    return _program_of(tree), origins_of(tree)
+
+
+def _program_of(tree: PyTree) -> Hashable:
     """What decides whether a compiled program fits."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure, *((np.shape(leaf), np.result_type(leaf)) for leaf in leaves)
+    shapes = ((np.shape(leaf), np.result_type(leaf)) for leaf in leaves)
+    return structure, *codes_of(tree), *shapes  # The structure's hash leaves out the code.
 
 
 def cached(function: Callable) -> Callable:
@@ -31,7 +42,7 @@ def cached(function: Callable) -> Callable:
         if under_transformation():
             return function(*arguments)
         contents = (sha256(np.ascontiguousarray(x)).digest() for x in jax.tree.leaves(arguments))
-        if not (kept := slot((structure_of(arguments), default_dtype(), *contents))):
+        if not (kept := slot((_program_of(arguments), default_dtype(), *contents))):
             kept.append(function(*arguments))
         return kept[0]
 

@@ -2,18 +2,16 @@
 
 import reprlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
-from .arrays import Array, Printed, Tree, is_traced
-from .closures import Pinned
+from .arrays import Array, is_traced
 from .host import available_memory
+from .identity import ANY_SIZE, Function, Overridable, pinned
 from .unstable import under_transformation
 
 # Relative slack for a matrix that was computed in float32, or typed to seven digits.
@@ -30,11 +28,23 @@ class Size(NamedTuple):
     source: str
 
 
-class Component(Printed):
+class Component(Overridable):
     """A part of a problem: a pytree whose numbers are its leaves."""
 
     def sizes(self) -> list[Size]:
         return []
+
+    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+        """Call all that may be a user's code, as a run would, so that a `Problem` can pin it."""
+        self._rehearse_times(t)
+
+    def _rehearse_times(self, t: Array) -> None:
+        """The same for the functions of time, which need no sizes."""
+
+    def _pin_times(self) -> None:
+        """For the `__check_init__` of a part that has such functions."""
+        own = pinned(self, lambda part, dtype: part._rehearse_times(jnp.ones((), dtype)), ANY_SIZE)
+        vars(self).update(vars(own))
 
 
 def sizes_of(name: str, array: Array | None, dimensions: str) -> list[Size]:
@@ -128,40 +138,10 @@ def flag(name: str, value: Any) -> bool:
 
 
 def function(name: str, value: Any) -> Callable:
-    """A callable as a pytree. One that is a pytree already keeps its numbers as leaves."""
+    """A callable as a pytree, for its owner to pin. A pytree keeps its numbers as leaves."""
     if not callable(value):
         raise ValueError(f"{name} is {brief(value)}; give a function")
-    if isinstance(value, Partial):
-        known = isinstance(value.func, Pinned)
-        pinned = value.func if known else Pinned.of(value.func, len(value.args))
-        return Partial(pinned, *value.args, **value.keywords)
-    leaves = jax.tree.leaves(value)
-    if all(eqx.is_array_like(leaf) for leaf in leaves):
-        return value
-    if isinstance(value, eqx.Module):  # It holds functions beside its arrays.
-        arrays, rest = eqx.partition(value, eqx.is_array)
-        return Partial(Pinned(_Rejoined(rest), Pinned.of(rest).constants, 1), arrays)
-    return Partial(Pinned.of(value))
-
-
-@dataclass(frozen=True)
-class _Rejoined:
-    rest: Any
-
-    def __call__(self, arrays: Any, *arguments: Any) -> Any:
-        return eqx.combine(arrays, self.rest)(*arguments)
-
-
-def repinned(tree: Tree) -> Tree:
-    """With the values that its functions' outer variables have now."""
-
-    def anew(node: Any) -> Any:
-        pinned = isinstance(node, Partial) and node.func
-        if not isinstance(pinned, Pinned) or isinstance(pinned.function, _Rejoined):
-            return node
-        return Partial(Pinned.of(pinned.function, pinned.bound), *node.args, **node.keywords)
-
-    return jax.tree.map(anew, tree, is_leaf=lambda node: isinstance(node, Partial))
+    return Function.of(value)
 
 
 def optional_function(name: str, value: Any) -> Callable | None:

@@ -1,7 +1,7 @@
 """Every name of JAX's that has no promise of stability. `tests/test_unstable.py` tries each."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -60,6 +60,19 @@ def equations_of(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations_of(inner)
+
+
+def source_file(program: Any) -> str:
+    """Where the function that gave this jaxpr is defined."""
+    return getattr(program, "jaxpr", program).debug_info.func_filename or ""
+
+
+def jitted_like(jitted: Any, function: Callable) -> Callable:
+    """`function` under `jit`, with the static arguments of `jitted`."""
+    info = jitted._jit_info
+    return jax.jit(
+        function, static_argnums=info.static_argnums, static_argnames=info.static_argnames
+    )
 
 
 def distributed_client() -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..core import inputs
 from ..core.dtypes import default_dtype, precision
+from ..core.identity import pinned
 from ..core.unstable import under_transformation
 from . import options
 from .backend import Backend
@@ -46,6 +47,12 @@ class Plan:
             inputs.optional_function("statistic", statistic),
             inputs.whole_number("trajectories", trajectories, 0, paths),
         )
+
+        def rehearse(recorder: Recorder, dtype: np.dtype) -> None:
+            t = np.uint32(1)
+            jax.eval_shape(lambda x: recorder(state.dynamics, x, x.diverged, t, t), state.paths)
+
+        recorder = pinned(recorder, rehearse, dtypes=[state.dynamics.dtype])
         self.course = Course(self.save_at, np.uint32(state.burn_in), recorder, backend.accelerated)
         self.backend = backend
 

@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree
+from ..core.dtypes import cast
+from ..core.identity import pinned
 from ..core.sums import Sum
 from ..model.problem import Problem
 
@@ -33,6 +36,14 @@ class Accumulator(eqx.Module):
 
     initial: PyTree = eqx.field(converter=_as_floats)
     update: Callable = eqx.field(converter=partial(inputs.function, "update"))
+
+    def pinned_for(self, p: int, q: int, dtype: np.dtype) -> "Accumulator":
+        def rehearse(own: Accumulator, dtype: np.dtype) -> None:
+            value, step = own.initial, Step(*(jnp.ones(x, dtype) for x in ((), p, p, q, p)))
+            for _ in range(2):  # The first step may change the value's type.
+                value = own.update(cast(jax.tree.map(jnp.asarray, value), dtype), step)
+
+        return pinned(self, rehearse, dtypes=[dtype])
 
 
 class Dynamics(eqx.Module):

@@ -86,6 +86,7 @@ def blank_dynamics(
     if not isinstance(accumulator, Accumulator | None):
         raise ValueError(f"accumulator is {inputs.brief(accumulator)}; give an Accumulator")
     dtype, (p, q) = options.checked_dtype(dtype), problem.dimensions
+    accumulator = accumulator and accumulator.pinned_for(p, q, dtype)
     noise, blank = problem.noise.prepare(p, q), np.zeros(p)
     return cast(Dynamics(problem, blank, blank, noise, key_words(key), accumulator, q), dtype)
 

@@ -11,7 +11,6 @@ import pandas as pd
 
 from ..core import inputs
 from ..core.arrays import PyTree
-from ..core.cache import structure_of
 from ..core.dtypes import FLOAT64, on_host, precision
 from ..core.unstable import under_transformation
 from ..model.gains import GainProcess, check_tracking_gain
@@ -95,10 +94,8 @@ class Fit:
 
     def update(self, data: Any) -> "Fit":
         """Go on with rows that it has not seen. This result stays as it is."""
-        model = self._descent.source.model
-        if structure_of(inputs.repinned(model)) != structure_of(model):
-            raise ValueError("a variable that the model reads has changed; restore it, or fit anew")
         with on_cpu_in_float64():
+            self._descent.source.check_unchanged()
             seed = self._seed if rows.in_memory(data) else None
             pieces = self._descent.source.pieces(rows.chunks_of(data), seed)
             return Fit(self._descent.through(pieces), self._seed)

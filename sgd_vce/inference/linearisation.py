@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree
+from ..core.identity import pinned
 from ..core.sums import Sum
 from ..model.errors import NoError
 from ..model.gains import GainProcess, RunningMean, check_tracking_gain
@@ -115,6 +116,7 @@ def linearise(
     """
     sampler = inputs.function("data", data) if callable(data) else None
     if sampler is not None:
+        sampler = pinned(sampler, lambda sampler, dtype: sampler(jax.random.key(0)))
         keys = jax.random.split(jax.random.key(0), inputs.whole_number("draws", draws, 2, 2**28))
         data = jax.device_get(jax.jit(jax.vmap(lambda key: sampler(key)))(keys))
     with on_cpu_in_float64():

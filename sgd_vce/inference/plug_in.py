@@ -1,17 +1,19 @@
 """A model whose gradient has a running estimate plugged into it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from ..core import inputs
-from ..core.arrays import Array, Printed, PyTree
+from ..core.arrays import Array, PyTree
+from ..core.dtypes import FLOAT64
+from ..core.identity import Overridable, pinned
 
 
-class PlugInModel(Printed):
+class PlugInModel(Overridable):
     """θ* solves E gradient(θ, ν*, row) = 0, where the nuisance ν* is E statistic(row).
 
     Give `gradient(theta, nuisance, row)`, or a `loss` of the same arguments. θ is a vector, and the
@@ -21,6 +23,8 @@ class PlugInModel(Printed):
     gradient: Callable | None
     statistic: Callable | None
     loss: Callable | None
+
+    _pinned_methods: ClassVar = "g", "phi"
 
     def __init__(
         self,
@@ -75,3 +79,12 @@ class PlugInModel(Printed):
         if not jax.tree.leaves(statistic):
             raise ValueError("statistic returns nothing; make it return a number or an array")
         return jax.tree.map(lambda x: inputs.returned("statistic", x, dtype), statistic)
+
+
+def pinned_for(model: PlugInModel, theta: Array, row: PyTree) -> PlugInModel:
+    """The model as it computes now, in float64, on a θ and a row of these shapes."""
+
+    def rehearse(model: PlugInModel, dtype: Any) -> None:
+        model.g(theta, model.phi(row, float), row)
+
+    return pinned(model, rehearse, dtypes=[FLOAT64])

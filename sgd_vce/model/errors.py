@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree, matvec
+from ..core.dtypes import cast
 from ..core.inputs import Size, sizes_of
 from .parts import Part, describes
 
@@ -49,6 +50,17 @@ class ErrorProcess(Part):
     remainder: Callable | None = eqx.field(
         default=None, converter=partial(inputs.optional_function, "remainder"), kw_only=True
     )
+
+    _pinned_methods: ClassVar[tuple[str, ...]] = (
+        "init",
+        "step",
+        "weight_limits",
+        "remainder_at",
+        "load",
+    )
+
+    def __check_init__(self) -> None:
+        self._pin_times()
 
     @abstractmethod
     def init(self, eps: Array, theta: Array, key: Array) -> PyTree:
@@ -109,6 +121,21 @@ class ErrorProcess(Part):
         """The size of ε where nothing else states it."""
         return self.loading.shape[1] if self.loading.ndim else p
 
+    def _rehearse_times(self, t: Array) -> None:
+        if self.remainder is not None:
+            self.remainder(t)
+
+    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+        self._rehearse_times(t)
+        key = jax.random.key(0, impl="threefry2x32")
+        state = self.init(eps, theta, key)
+        for _ in range(2):  # The first step may change the state's type.
+            state, signal = self.step(state, t, eps, theta, key)
+            state = cast(jax.tree.map(jnp.asarray, state), t.dtype)
+        self.load(signal, t, len(theta))
+        self.remainder_at(t, len(theta))
+        self.weight_limits(t)
+
 
 class NoError(ErrorProcess):
     """Ordinary SGD: b_t is 0, or the remainder alone."""
@@ -133,6 +160,12 @@ class Weights(ErrorProcess):
     """
 
     W: Callable = eqx.field(converter=partial(inputs.function, "W"))
+
+    _pinned_methods: ClassVar[tuple[str, ...]] = *ErrorProcess._pinned_methods, "weight"
+
+    def _rehearse_times(self, t: Array) -> None:
+        super()._rehearse_times(t)
+        self.weight(t, t)
 
     def weight(self, t: Array, s: Array) -> Array:
         weight = inputs.returned("error.W", self.W(t, s), t.dtype)

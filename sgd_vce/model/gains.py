@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -19,6 +20,15 @@ _initial = partial(inputs.optional_vector, "initial")
 
 class GainProcess(ErrorProcess):
     """signal_t = m_t z_t. A new gain is a subclass that defines `gain_at`."""
+
+    _pinned_methods: ClassVar[tuple[str, ...]] = (
+        *ErrorProcess._pinned_methods,
+        *("gain_at", "scale_at", "z0", "power_law", "harmonic_rate"),
+    )
+
+    def _rehearse_times(self, t: Array) -> None:
+        super()._rehearse_times(t)
+        self.gain_at(t), self.scale_at(t), self.z0, self.power_law(), self.harmonic_rate()
 
     @abstractmethod
     def gain_at(self, t: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree, is_traced
+from ..core.dtypes import cast
 from ..core.inputs import Size, agreed_size, sizes_of
 from .covariance import (
     JointFactor,
@@ -34,12 +35,32 @@ class Stream(Protocol):
     def keys(self, channel: int) -> list[Array]: ...
 
 
+class _BlankStream(NamedTuple):
+    """One step's stream, for a rehearsal. Each method leaves another trace."""
+
+    value: Array
+
+    def normal(self, channel: int, size: int) -> list[Array]:
+        return [jnp.full(size, self.value + channel, jnp.float32)]
+
+    def signs(self, channel: int, size: int) -> list[Array]:
+        return [jnp.sign(x) for x in self.normal(channel, size)]
+
+    def student_t(self, channel: int, size: int, df: Array) -> list[Array]:
+        return [x * jnp.asarray(df, x.dtype) for x in self.normal(channel, size)]
+
+    def keys(self, channel: int) -> list[Array]:
+        return [jax.random.key(channel, impl="threefry2x32")]
+
+
 class Noise(Part):
     """Innovations with S = Cov(ξ), Q = Cov(ε) and C0 = Cov(ξ, ε). A scalar means scalar · I."""
 
     S: Array = 1.0
     Q: Array = 1.0
     C0: Array = 0.0
+
+    _pinned_methods: ClassVar[tuple[str, ...]] = "prepare", "draw", "innovation"
 
     def __init__(self, S: Any = 1.0, Q: Any = 1.0, C0: Any = 0.0) -> None:
         self.S = covariance("S", S)
@@ -109,9 +130,16 @@ class Noise(Part):
         """The same for t > 1, for noise that also depends on ∇F + b and on the error's state."""
         return self.innovation(prepared, draw, t, theta)
 
+    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+        p, q = len(theta), len(eps)
+        prepared = cast(self.prepare(p, q), t.dtype)
+        self.innovation(prepared, self.draw(_BlankStream(t), p, q)[0], t, theta)
+
 
 class IndependentNoise(Noise):
     """I.i.d. innovations: the Cholesky factor of their covariance times unit variates."""
+
+    _pinned_methods: ClassVar[tuple[str, ...]] = *Noise._pinned_methods, "unit_variates"
 
     @abstractmethod
     def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]: ...

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, is_traced, matvec
+from ..core.identity import in_python
 from ..core.inputs import Size, sizes_of
 from .parts import Part, describes
 
@@ -30,6 +31,8 @@ class AbstractObjective(Part):
     """A function of θ, a vector of p numbers. A `minimizer` of None is solved for."""
 
     minimizer: eqx.AbstractVar[Array | None]
+
+    _pinned_methods: ClassVar = "__call__", "grad", "grad_near", "curvature"
 
     @abstractmethod
     def __call__(self, theta: Array) -> Array:
@@ -67,6 +70,9 @@ class AbstractObjective(Part):
 
     def sizes(self) -> list[Size]:
         return sizes_of("objective.minimizer", self.minimizer, "p")
+
+    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+        self(theta), self.curvature(), self.grad(theta), self.grad_near(theta, theta)
 
 
 class CentredObjective(AbstractObjective):
@@ -208,12 +214,19 @@ class Objective(AbstractObjective):
         inputs.check_output("objective.gradient", gradient, theta.shape)
         return gradient
 
+    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+        self.fn(theta)
+        if self.gradient is not None:
+            self.gradient(theta)
+        if type(self) is not Objective:  # Autodiff would double the time to build a problem.
+            super()._rehearse(t, theta, eps)
+
     def check_fits(self, p: int, stated: bool) -> None:
         """JAX would clamp an index and broadcast a constant, and so hide a θ that is too short."""
-        error = inputs.failure(lambda: self.fn(np.ones(p)))
+        error = inputs.failure(lambda: in_python(self.fn, np.ones(p)))
         if isinstance(error and (error.__cause__ or error), IndexError):
             raise ValueError(f"objective.fn reads past θ's {p} entries; lengthen theta1") from error
-        if not stated and inputs.failure(lambda: self.fn(jnp.ones(_ODD_SIZE))):
+        if not stated and inputs.failure(lambda: in_python(self.fn, jnp.ones(_ODD_SIZE))):
             jax.eval_shape(lambda: self(jnp.ones(p)))  # A fault at every size speaks for itself.
             raise ValueError("objective.fn has a fixed size; give theta1 as a vector of that size")
 

@@ -35,12 +35,12 @@ class Part(Component):
     """A component whose subclasses inherit only the closed forms that are still true."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
         for name, (behaviour, otherwise) in _closed_forms(cls).items():
             stated = _definitions(cls, name)[0]
             later = cls.__mro__[: cls.__mro__.index(stated)]
             if any(_overrider(cls, method) in later for method in behaviour):
                 setattr(cls, name, otherwise)
+        super().__init_subclass__(**options)  # Last, as it wraps a mixin's methods in `cls`.
 
 
 def named(part: Part) -> str:

@@ -1,15 +1,17 @@
 """A problem: θ_{t+1} = θ_t − η_t [∇F(θ_t) + ξ_{t+1} + b_t]."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array
 from ..core.dtypes import default_dtype
+from ..core.identity import pinned
 from ..core.inputs import Component, Size, agreed_size, sizes_of
 from .errors import ErrorProcess
 from .noise import Noise
@@ -23,6 +25,11 @@ class StepSize(Part):
 
     D: Array = eqx.field(converter=partial(inputs.scalar, "D", above=0))
     alpha: Array = eqx.field(converter=partial(inputs.scalar, "alpha"))
+
+    _pinned_methods: ClassVar = "__call__", "power_law"
+
+    def __check_init__(self) -> None:
+        self._pin_times()
 
     def __call__(self, t: Array) -> Array:
         if eqx.is_array(t) and t.shape == () and t.dtype == jnp.int32:
@@ -41,6 +48,9 @@ class StepSize(Part):
         """(D, α) if η_t = D · t^−α at all times."""
         return self.D, self.alpha
 
+    def _rehearse_times(self, t: Array) -> None:
+        self(t), self.power_law()
+
 
 def check_step_size(step_size: object) -> None:
     if not isinstance(step_size, StepSize):
@@ -57,6 +67,7 @@ class Problem(Component):
     """Everything that defines the iteration.
 
     `theta1` is a vector, a number for every coordinate, a `GaussianStart`, or a function of a key.
+    Your functions are traced now, and the problem keeps what they compute at this moment.
     """
 
     objective: AbstractObjective
@@ -77,6 +88,11 @@ class Problem(Component):
         p, q = self.dimensions
         self.noise.check_fits(p, q)
         self.objective.check_fits(p, stated=any(size.dimension == "p" for size in self.sizes()))
+
+        def rehearse(part: Component, dtype: np.dtype) -> None:
+            part._rehearse(*(jnp.ones(shape, dtype) for shape in ((), p, q)))
+
+        vars(self).update({name: pinned(x, rehearse, (p, q)) for name, x in vars(self).items()})
 
     def sizes(self) -> list[Size]:
         random = isinstance(self.theta1, RandomStart)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,11 @@ from .parts import Part, describes
 
 
 class RandomStart(Part):
+    _pinned_methods: ClassVar = ("sample",)
+
+    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+        self.sample(jax.random.key(0, impl="threefry2x32"), theta)
+
     @abstractmethod
     def sample(self, key: Array, normals: Array) -> Array:
         """θ_1 on one path, from its own key or its own p standard normals."""

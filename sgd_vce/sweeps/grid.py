@@ -13,6 +13,7 @@ import numpy as np
 
 from ..core import inputs
 from ..core.cache import Sharing
+from ..core.identity import as_given
 from ..model.problem import Problem
 
 MAX_CELLS = 100_000
@@ -120,14 +121,15 @@ def _unwrapped(value: Any) -> Any:
 
 def as_text(value: Any) -> str:
     """A value as it labels an axis: 0.6, [1, 2], HarmonicGain(c=2), or a file's harmonic(c=2)."""
-    value = _unwrapped(value)
+    value = _unwrapped(as_given(value))
     if isinstance(value, float):
         return f"{value:.12g}"
     if isinstance(value, list | tuple):
         entries = [*map(as_text, value[:4]), *["..."] * (len(value) > 4)]
         return f"[{', '.join(entries)}]"
     if dataclasses.is_dataclass(value) and not hasattr(value, "function"):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        names = (field.name for field in dataclasses.fields(value) if field.repr or field.init)
+        fields = {name: getattr(value, name) for name in names}
         if np.array_equal(fields.get("loading", 0), 1):
             del fields["loading"]
         return as_text({"kind": type(value).__name__} | fields)

@@ -13,6 +13,7 @@ import xarray as xr
 
 from ..core import inputs
 from ..core.arrays import Array
+from ..core.identity import as_given
 from ..core.unstable import under_transformation
 from ..engine.backend import Backend
 from ..engine.divergence import DivergenceWarning
@@ -106,8 +107,9 @@ def _arguments_of(build: Any, axes: Mapping[str, Any]) -> list[str]:
 
 def _changed(component: Any, changes: dict[str, Any], prefix: str = "") -> Any:
     """Build it again with new values at dotted names, so that its checks run again."""
+    component = as_given(component)
     known = (
-        [x.name for x in dataclasses.fields(component)]
+        [x.name for x in dataclasses.fields(component) if x.init]
         if dataclasses.is_dataclass(component)
         else []
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...core import inputs
 from ...core.arrays import Array, PyTree
+from ...core.identity import in_python
 from ...core.unstable import checkify
 from ..plug_in import PlugInModel
 from . import rows
@@ -54,8 +55,7 @@ def takes_indexes(model: PlugInModel, theta: np.ndarray, piece: PyTree) -> bool:
 
     def with_numpy() -> None:
         function = model.gradient or model.loss
-        assert function is not None
-        function(theta, model.nuisance(model.phi(row, float), row), row)
+        in_python(function, theta, model.nuisance(model.phi(row, float), row), row)
 
     failure = inputs.failure(with_numpy)
     if isinstance(failure, IndexError) and "out of bounds" in str(failure):

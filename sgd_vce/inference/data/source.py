@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 
 from ...core import inputs
 from ...core.arrays import PyTree
-from ..plug_in import PlugInModel
+from ...core.identity import renewed, traces_of
+from ..plug_in import PlugInModel, pinned_for
 from . import probes, rows
 from .rows import Layout
 
@@ -24,6 +26,13 @@ class Source(NamedTuple):
     theta1: np.ndarray
     names: list[str]
     indexes: bool  # whether the model takes an index from a row
+    row: PyTree  # an example
+
+    def check_unchanged(self) -> None:
+        """Float64 must be on."""
+        now = pinned_for(renewed(self.model), self.theta1, self.row)
+        if [x.digest for x in traces_of(now)] != [x.digest for x in traces_of(self.model)]:
+            raise ValueError("a variable that the model reads has changed; restore it, or fit anew")
 
     def pieces(self, chunks: Iterator[Any], seed: int | None) -> Iterator[PyTree]:
         for piece in rows.pieces(chunks, self.layout, seed):
@@ -39,7 +48,7 @@ def opened(
     """The checked source, and its rows. Float64 must be on."""
     if not isinstance(model, PlugInModel):
         raise ValueError(f"model is {inputs.brief(model)}; give a PlugInModel")
-    model, (given, names) = inputs.repinned(model), _start(theta1)
+    model, (given, names) = renewed(model), _start(theta1)
     chunks = rows.chunks_of(data)
     first = next((chunk for chunk in chunks if not rows.is_empty(chunk)), None)
     if first is None:
@@ -54,11 +63,13 @@ def opened(
 
     decided = model.coefficients(layout.columns())
     start = _sized(given, decided)
+    row = jax.tree.map(lambda part: part[0].copy(), piece)
+    model = pinned_for(model, start, row)
     indexes = probes.takes_indexes(model, start, piece)
     like_theta = len(start) > 1 and getattr(first, "shape", None) == start.shape
     if like_theta and not rows.in_memory(data):
         raise ValueError("data yields single rows; make it yield chunks, such as row[None]")
-    source = Source(model, layout, start, _names(names, decided, layout, len(start)), indexes)
+    source = Source(model, layout, start, _names(names, decided, layout, len(start)), indexes, row)
     return source, source.pieces(chain([first], chunks), seed)
 
 

@@ -1,6 +1,8 @@
 """A spec as JSON, and how two of them differ."""
 
-from collections.abc import Iterator
+import operator
+import warnings
+from collections.abc import Callable, Iterator
 from hashlib import sha256
 from typing import Any
 
@@ -9,15 +11,26 @@ import jax
 import numpy as np
 
 from ...core.dtypes import FLOAT64, on_host, precision
+from ...core.identity import as_given, fields_of
 from ...core.inputs import brief
 from ...model.problem import Problem
 from ..grid import where
 from ..spec import Spec
-from .fingerprint import fingerprint
+from . import fingerprint as code
 
 _LARGEST_LISTED = 10_000  # A larger array is described by its hash.
-_PROBED = " at fixed points"
-_TOLERANCE = 1e-6  # It lets another machine round otherwise.
+_TRACER = "traced_with"
+_OF_CODE: dict[str, tuple[Callable[[Any, Any], bool], str]] = {
+    code.FEW_POINTS: (code.values_agree, "gives other values at fixed points"),
+    code.MANY_POINTS: (code.values_agree, "gives other values at fixed points"),
+    code.OPERATIONS: (operator.eq, "has a function that computes something else"),
+    code.CONSTANTS: (code.constants_agree, "has a function that reads other numbers"),
+    code.ARRAYS: (code.arrays_agree, "has a function that reads other numbers"),
+}
+
+
+class ProbedFunctionWarning(UserWarning):
+    """A stored sweep has no traces that can be compared, so its functions were only probed."""
 
 
 def describe(spec: Spec) -> dict[str, Any]:
@@ -39,6 +52,7 @@ def describe(spec: Spec) -> dict[str, Any]:
         "dtype": spec.dtype.name,
         "control_variate": spec.control_variate,
         "theory": spec.theory,
+        _TRACER: code.tracer(),
         "problem": first,
         "cells": [problems[id(cell.problem)] for cell in cells],
     }
@@ -46,7 +60,27 @@ def describe(spec: Spec) -> dict[str, Any]:
 
 def difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
     """The first thing that has changed, in words."""
-    return next(_differences(old, new), None)
+    unknown: tuple[str, ...] = ()
+    if _TRACER not in old:
+        unknown = code.OPERATIONS, code.CONSTANTS, code.ARRAYS, code.MANY_POINTS
+        cause = "has no traces of your functions, so they were compared at only 16 points"
+    elif old[_TRACER] != new[_TRACER]:
+        unknown = code.OPERATIONS, code.CONSTANTS
+        cause = f"was traced with {old[_TRACER]}, so your functions were compared at 1040 points"
+    change = next(_differences(_without(unknown, old), _without(unknown, new)), None)
+    names = (name for problem in (new["problem"], *new["cells"]) for name in problem)
+    if change is None and unknown and any(name.endswith(code.FEW_POINTS) for name in names):
+        message = f"the stored sweep {cause}; if you have edited one, choose a new folder"
+        warnings.warn(message, ProbedFunctionWarning, stacklevel=1)
+    return change
+
+
+def _without(endings: tuple[str, ...], description: dict[str, Any]) -> dict[str, Any]:
+    def kept(problem: dict[str, Any]) -> dict[str, Any]:
+        return {name: x for name, x in problem.items() if not name.endswith(endings)}
+
+    rest = {name: x for name, x in description.items() if name != _TRACER}
+    return rest | {"problem": kept(rest["problem"]), "cells": list(map(kept, rest["cells"]))}
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
@@ -69,9 +103,10 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     for name in old | new:
         was: Any = old.get(name)
         now: Any = new.get(name)
-        if name.endswith(_PROBED):
-            if not _agree(was, now):
-                yield f"{name.removesuffix(_PROBED)} gives other values{_PROBED}"
+        if ending := next(filter(name.endswith, _OF_CODE), None):
+            agree, complaint = _OF_CODE[ending]
+            if not agree(was, now):
+                yield f"{name.removesuffix(ending)} {complaint}"
         elif was != now:
             # Two long lists may differ only where `brief` leaves them out.
             while brief(was) == brief(now) and isinstance(was, list) and len(was) == len(now):
@@ -80,25 +115,16 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
             yield f"{name} was {brief(was)} and is now {brief(now)}"
 
 
-def _agree(old: Any, new: Any) -> bool:
-    if np.shape(old) != np.shape(new):
-        return False
-    was, now = np.array(old, float), np.array(new, float)
-    scale = np.nan_to_num(abs(was)).max(axis=-1, keepdims=True)
-    return bool(np.isclose(was, now, rtol=0, atol=_TOLERANCE * scale, equal_nan=True).all())
-
-
 def _of_problem(problem: Problem, spec: Spec) -> dict[str, Any]:
     described = dict(entry for name, part in vars(problem).items() for entry in _parts(name, part))
-    for name, rows in fingerprint(problem, int(spec.times[-1])).items():
-        described[name + _PROBED] = np.where(np.isfinite(rows), rows, np.array(None)).tolist()
-    return described
+    return described | code.fingerprint(problem, int(spec.times[-1]))
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, eqx.Module):
-        yield name, type(value).__name__
-        for field, part in vars(value).items():
+    given = as_given(value)
+    if isinstance(given, eqx.Module) and all(map(eqx.is_array_like, jax.tree.leaves(given))):
+        yield name, type(given).__name__
+        for field, part in fields_of(given).items():
             yield from _parts(f"{name}.{field}", part)
     elif eqx.is_array_like(value):
         array = np.asarray(value)

@@ -1,11 +1,18 @@
-"""A user's code cannot be stored, so its values at fixed points stand for it."""
+"""A user's code cannot be stored, so its traces, and its values at fixed points, stand for it."""
+
+from functools import cache, lru_cache
+from hashlib import sha256
+from importlib.metadata import version
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ...core.arrays import Array, PyTree
 from ...core.dtypes import FLOAT64, cast
+from ...core.identity import Trace, traces_of
 from ...engine.random.stream import BlockStream
 from ...model.errors import Weights
 from ...model.gains import GainProcess
@@ -13,15 +20,88 @@ from ...model.minimum import minimizer
 from ...model.problem import Problem
 from ...model.starts import RandomStart
 
-_POINTS = 16
+# The endings of the entries' names.
+FEW_POINTS = " at fixed points"  # the first round of points, which is all that release 0.1 stored
+MANY_POINTS = " at many fixed points"
+ARRAYS = "'s arrays"  # the large constants, which are the user's own under any version of JAX
+CONSTANTS = "'s constants"
+OPERATIONS = "'s operations"
+
+_POINTS, _ROUNDS = 16, 64
+_LARGEST_LISTED = 64
+# They let another machine round otherwise.
+_TOLERANCE = 1e-6
+_FLOAT64_TOLERANCE = 1e-12
 
 
-def fingerprint(problem: Problem, steps: int) -> dict[str, np.ndarray]:
-    """Rows of numbers for each part that is more than its own numbers. x64 must be on."""
+@cache
+def tracer() -> str:
+    """Traces can be compared only where this is equal."""
+    return ", ".join(f"{name} {version(name)}" for name in ("sgd_vce", "jax", "equinox", "optax"))
+
+
+def fingerprint(problem: Problem, steps: int) -> dict[str, Any]:
+    """JSON entries for each part that is more than its own numbers. x64 must be on."""
     if not _with_code(problem):
         return {}
-    times = np.geomspace(1, max(steps, 2), _POINTS).round()
-    return jax.device_get(_probe(cast(problem, FLOAT64), minimizer(problem), times))
+    few, many = (np.geomspace(1, max(steps, 2), _POINTS * n).round() for n in (1, _ROUNDS))
+    times = np.vstack([few, many.reshape(_POINTS, _ROUNDS).T])
+    probed = jax.device_get(_probe(cast(problem, FLOAT64), minimizer(problem), times))
+    entries = {
+        name: np.where(np.isfinite(rows), rows, np.array(None)).tolist()
+        for name, rows in probed.items()
+    }
+    for name, part in vars(problem).items():
+        if traces := traces_of(part):
+            digests = "".join(trace.operations for trace in traces)
+            constants = [constant for trace in traces for constant in _summaries(trace)]
+            large = {repr(x): x for x in constants if x["size"] > _LARGEST_LISTED}
+            entries[name + OPERATIONS] = sha256(digests.encode()).hexdigest()
+            entries[name + CONSTANTS] = constants
+            entries[name + ARRAYS] = list(large.values())
+    return entries
+
+
+def values_agree(old: Any, new: Any, tolerance: float = _TOLERANCE) -> bool:
+    """Relative to the largest number in each row."""
+    if old is None or np.shape(old) != np.shape(new):
+        return old is new
+    was, now = np.array(old, float), np.array(new, float)
+    scale = np.nan_to_num(abs(was)).max(axis=-1, keepdims=True, initial=0)
+    return bool(np.isclose(was, now, rtol=0, atol=tolerance * scale, equal_nan=True).all())
+
+
+def constants_agree(old: list | None, new: list | None) -> bool:
+    old, new = old or [], new or []
+    return len(old) == len(new) and all(map(_constant_agrees, old, new))
+
+
+def arrays_agree(old: list | None, new: list | None) -> bool:
+    """In any order, as another version of JAX may meet them in another."""
+    return all(any(_constant_agrees(was, now) for now in new or []) for was in old or [])
+
+
+def _constant_agrees(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    tolerance = _TOLERANCE if old["float32"] and new["float32"] else _FLOAT64_TOLERANCE
+    return old["size"] == new["size"] and values_agree(old["values"], new["values"], tolerance)
+
+
+@lru_cache(maxsize=32)
+def _summaries(trace: Trace) -> list[dict[str, Any]]:
+    return list(map(_summary, trace.constants))
+
+
+def _summary(constant: np.ndarray) -> dict[str, Any]:
+    """A large array stands as its norm and two projections, which unlike a hash allow rounding."""
+    values = np.nan_to_num(constant.astype(float).ravel(), nan=0.375, posinf=0.625, neginf=-0.875)
+    with np.errstate(over="ignore"):
+        float32 = bool((values == values.astype(np.float32)).all())
+    if len(values) > _LARGEST_LISTED:
+        angles = np.arange(len(values), dtype=float) ** 2
+        values = np.array(
+            [np.hypot.reduce(values), values @ np.sin(angles), values @ np.cos(angles)]
+        )
+    return {"size": constant.size, "float32": float32, "values": values.tolist()}
 
 
 def _with_code(problem: Problem) -> set[str]:
@@ -35,10 +115,24 @@ def _with_code(problem: Problem) -> set[str]:
 
 @jax.jit
 def _probe(problem: Problem, centre: Array, times: Array) -> dict[str, Array]:
+    """The first round of points in full, and the means and mean sizes over the other rounds."""
+    shape = *times.shape, sum(problem.dimensions)
+    waves = np.sin(np.arange(1, 1 + np.prod(shape)) ** 2).reshape(shape)
+    index = np.arange(times.size, dtype=np.uint32).reshape(times.shape)
+    rounds = lax.map(lambda x: _round(problem, centre, *x), (times, waves, index))
+    finite = {name: jnp.where(jnp.isfinite(x[1:]), x[1:], 0) for name, x in rounds.items()}
+    return {name + FEW_POINTS: x[0] for name, x in rounds.items()} | {
+        name + MANY_POINTS: jnp.hstack([x.mean(axis=0), abs(x).mean(axis=0)])
+        for name, x in finite.items()
+    }
+
+
+def _round(
+    problem: Problem, centre: Array, times: Array, waves: Array, index: Array
+) -> dict[str, Array]:
     (p, q), noise, error = problem.dimensions, problem.noise, problem.error
-    waves = np.sin(np.arange(1, 1 + _POINTS * (p + q)) ** 2).reshape(_POINTS, -1)
     offsets = np.geomspace(1e-2, 1e3, _POINTS)[:, None] * waves[:, :p]
-    thetas, index = centre[None] + offsets, jnp.arange(_POINTS, dtype=jnp.uint32)
+    thetas = centre[None] + offsets
     keys = jax.random.wrap_key_data(jnp.stack([index, index], axis=1), impl="threefry2x32")
 
     probed, with_code = {}, _with_code(problem)

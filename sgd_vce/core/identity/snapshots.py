@@ -1,0 +1,161 @@
+"""Copies of a user's functions, which later assignments to their outer variables do not reach.
+
+Nothing here decides whether two functions are the same. Their traces do.
+"""
+
+import copy
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ..unstable import jitted_like
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_READ_BY_PYTHON = "__builtins__", "__name__", "__package__", "__spec__"
+_JITTED = type(jax.jit(lambda: None))
+
+
+class Snapshot:
+    """`value`, with its functions' closures and globals as they are now. It copies no data."""
+
+    def __init__(self, value: Any) -> None:
+        self.copies: dict[int, tuple[Any, Any]] = {}  # Holding the original keeps its id in use.
+        self.variables: list[Any] = []  # the values that it found in closures and globals
+        self.value = self._copy(value)
+
+    def _copy(self, value: Any) -> Any:
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if id(value) not in self.copies:
+            self.copies[id(value)] = value, value  # A cycle leads back to the original.
+            self.copies[id(value)] = value, self._rebuilt(value)
+        return self.copies[id(value)][1]
+
+    def _rebuilt(self, value: Any) -> Any:
+        if isinstance(value, FunctionType):
+            own = _is_users(value.__globals__.get("__name__"))
+            return self._function(value, own) if own or value.__closure__ else value
+        if isinstance(value, MethodType):
+            return MethodType(self._copy(value.__func__), self._copy(value.__self__))
+        if type(value) in (partial, jax.tree_util.Partial):
+            keywords = value.keywords | self._changes(value.keywords)
+            return type(value)(*map(self._copy, (value.func, *value.args)), **keywords)
+        if isinstance(value, _JITTED | jax.custom_jvp | jax.custom_vjp):
+            if not _is_users(getattr(value, "__module__", None)):
+                return value
+            if isinstance(value, _JITTED):
+                return jitted_like(value, self._copy(vars(value)["__wrapped__"]))
+            return self._object(value, bare_copy)
+        if isinstance(value, eqx.Module):
+            return self._object(value, bare_copy)
+        return value
+
+    def _changes(self, variables: dict) -> dict:
+        copies = {name: self._copy(value) for name, value in variables.items()}
+        return {name: value for name, value in copies.items() if value is not variables[name]}
+
+    def _object(self, value: Any, duplicate: Callable) -> Any:
+        if changes := self._changes(getattr(value, "__dict__", {})):
+            value = duplicate(value)
+            vars(value).update(changes)
+        return value
+
+    def _function(self, function: FunctionType, own: bool) -> FunctionType:
+        """Functions that shared a variable still share it."""
+        code, scope = function.__code__, function.__globals__
+        if own:
+            scope = self.copies.setdefault(id(scope), (scope, _Globals(scope)))[1]
+        cells = {}
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # not assigned yet
+                cells[id(cell)] = self.copies.setdefault(
+                    id(cell), (cell, CellType(cell.cell_contents))
+                )
+        closure = tuple(cells.get(id(cell), (None, cell))[1] for cell in function.__closure__ or ())
+        new = FunctionType(code, scope, function.__name__, None, closure)
+        self.copies[id(function)] = function, new
+        vars(new).update(vars(function))
+        new.__defaults__ = function.__defaults__ and tuple(map(self._copy, function.__defaults__))
+        keywords = function.__kwdefaults__
+        new.__kwdefaults__ = keywords and keywords | self._changes(keywords)
+        for old, cell in cells.values():
+            cell.cell_contents = self._variable(old.cell_contents)
+        for name in _names(code) if own else ():
+            if name in function.__globals__:
+                scope[name] = self._variable(function.__globals__[name])
+        return new
+
+    def _variable(self, value: Any) -> Any:
+        self.variables.append(value)
+        return self._copy(value)
+
+
+class _Unmet(Snapshot):
+    """It also looks into containers and the user's objects, and views each NumPy array anew."""
+
+    def _rebuilt(self, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            return value.view()
+        if type(value) is dict:
+            return value | changes if (changes := self._changes(value)) else value
+        if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+            if not self._changes(dict(enumerate(value))):
+                return value
+            return getattr(value, "_make", type(value))(map(self._copy, value))
+        if isinstance(value, ModuleType):
+            own = _is_users(value.__name__)
+            return self._object(value, lambda x: SimpleNamespace(**vars(x))) if own else value
+        own = isinstance(value, SimpleNamespace) or _is_users(type(value).__module__)
+        if own and not isinstance(value, eqx.Module | type):
+            with suppress(TypeError):  # It cannot be copied.
+                return self._object(value, copy.copy)
+        return super()._rebuilt(value)
+
+
+def new_to_jax(value: Any) -> Any:
+    """An equal value, whose functions and NumPy arrays JAX has never met.
+
+    JAX remembers the trace of a function that it has jitted or scanned. It remembers a NumPy array
+    with the numbers and the precision that it had when it was first converted.
+    """
+    return _Unmet(value).value
+
+
+def bare_copy(module: Any) -> Any:
+    """A shallow copy, such as of an equinox module, for which none of its own code runs."""
+    duplicate = object.__new__(type(module))
+    vars(duplicate).update(vars(module))
+    return duplicate
+
+
+class _Globals(dict):
+    """A name that had no value at the time of the copy is looked up when it is used."""
+
+    def __init__(self, live: dict[str, Any]) -> None:
+        super().__init__({name: live[name] for name in _READ_BY_PYTHON if name in live})
+        self.live = live
+
+    def __missing__(self, name: str) -> Any:
+        return self.live[name]
+
+
+def _is_users(module: str | None) -> bool:
+    name = module or ""
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    package = name.partition(".")[0]
+    return not (package in (*sys.builtin_module_names, "sgd_vce") or file.startswith(_LIBRARIES))
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)

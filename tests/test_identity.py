@@ -1,0 +1,297 @@
+"""A user's function is what it computes."""
+
+import copy
+import pickle
+import sys
+from argparse import Namespace
+from dataclasses import replace
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from jax.tree_util import Partial
+
+import sgd_vce as vce
+from sgd_vce.config.functions import FunctionLoader
+from sgd_vce.core.identity import Trace
+from sgd_vce.sweeps.sweep import _changed
+
+from .support import KEY, approx, assert_close, unit_problem
+
+structure = jax.tree.structure
+ONE = np.ones(1, np.float32)
+
+
+def with_objective(fn, **parts):
+    return unit_problem(objective=vce.Objective(fn), **parts)
+
+
+def slope(problem):
+    """F'(1), through a program that every test here shares."""
+    return _slope(problem.objective).item()
+
+
+@jax.jit
+def _slope(objective):
+    return objective.grad(jnp.ones(1))
+
+
+def holders():
+    """Pairs of a reader and a writer of one number."""
+
+    class Settings:
+        h = 1.0
+
+    table, entries, options, array = [pd.DataFrame({"h": [1.0]})], [1], Namespace(h=1), np.ones(1)
+    return {
+        "DataFrame": (
+            lambda: table[0]["h"].to_numpy(),
+            lambda h: table.__setitem__(0, pd.DataFrame({"h": [h]})),
+        ),
+        "list": (lambda: entries[0], lambda h: entries.__setitem__(0, int(h))),
+        "class attribute": (lambda: Settings.h, partial(setattr, Settings, "h")),
+        "Namespace": (lambda: options.h, partial(setattr, options, "h")),
+        "array in place": (lambda: array, array.fill),
+    }
+
+
+@pytest.mark.parametrize("holder", holders())
+def test_a_problem_keeps_what_its_function_computed_when_it_was_built(holder):
+    (read, write), problems = holders()[holder], []
+
+    def loss(theta):
+        return (read() * theta**2).sum() / 2
+
+    for h in 1.0, 4.0, 1.0:
+        write(h)
+        problems.append(with_objective(loss))
+    write(7.0)
+    assert list(map(slope, problems)) == [1, 4, 1]
+    assert structure(problems[0]) == structure(problems[2]) != structure(problems[1])
+    with jax.enable_x64(True):
+        assert problems[1].objective(jnp.ones(1)) == 2
+
+
+@pytest.mark.compat
+def test_every_function_of_a_problem_has_its_identity():
+    c = Namespace()
+
+    class Own(vce.ErrorProcess):
+        def init(self, eps, theta, key):
+            return 0
+
+        def step(self, state, t, eps, theta, key):
+            return state + eps, c.x * eps
+
+    class Gain(vce.GainProcess):
+        def gain_at(self, t):
+            return c.x / t
+
+    class Paced(vce.StepSize):
+        def __call__(self, t):
+            return c.x * super().__call__(t)
+
+    class Tilted(vce.Quadratic):
+        def grad_near(self, minimizer, deviation):
+            return c.x * deviation
+
+    class Wide(vce.GaussianNoise):
+        def unit_variates(self, stream, channel, size):
+            return [c.x * each for each in stream.normal(channel, size)]
+
+    class Loss(eqx.Module):
+        scale: float
+
+        def __call__(self, theta):
+            return c.x * self.scale * theta @ theta
+
+    parts = [
+        ("objective", lambda: vce.Objective(Loss(2.0))),
+        ("objective", lambda: vce.Objective(Partial(lambda a, x: c.x * a * x @ x, 2.0))),
+        ("objective", lambda: vce.Objective(jnp.sum, lambda x: c.x * x)),
+        ("objective", lambda: Tilted(1.0)),
+        ("noise", lambda: vce.SampledNoise(lambda key, t, x: (c.x * x, t))),
+        ("noise", Wide),
+        ("error", lambda: vce.CustomGain(lambda t: c.x / t)),
+        ("error", lambda: vce.CustomGain(jnp.reciprocal, lambda t: c.x)),
+        ("error", lambda: vce.NoError(remainder=lambda t: c.x / t)),
+        ("error", lambda: vce.Weights(lambda t, s: c.x / t)),
+        ("error", Own),
+        ("error", Gain),
+        ("step_size", lambda: Paced(1.0, 0.6)),
+        ("theta1", lambda: lambda key: c.x),
+    ]
+    for name, build in parts:
+        structures = []
+        for c.x in 1.0, 2.0, 1.0:
+            structures.append(structure(unit_problem(**{name: build()})))
+        assert structures[0] == structures[2] != structures[1], structures[0]
+
+
+@pytest.mark.compat
+def test_parts_built_in_a_loop_differ():
+    def helper(theta):
+        return h * theta
+
+    gains = [vce.CustomGain(lambda t: c / t) for c in (0.75, 4.0)]  # noqa: B023
+    assert [gain.gain_at(jnp.ones(())) for gain in gains] == [0.75, 4]
+    loss, objectives = lambda theta: helper(theta) @ theta / 2, []
+    jitted = jax.jit(loss)
+    for h in 1.0, 4.0:  # noqa: B007
+        objectives += [vce.Objective(jitted), vce.Objective(loss, jax.grad(loss))]
+    assert [slope(unit_problem(objective=x)) for x in objectives] == [1, 1, 4, 4]
+
+
+def test_a_subclass_keeps_its_numbers_and_an_outer_array_serves_both_precisions():
+    centre = np.array([0.1])
+
+    class Pull(vce.ErrorProcess):
+        def init(self, eps, theta, key):
+            return None
+
+        def step(self, state, t, eps, theta, key):
+            return None, theta - centre
+
+    problem = unit_problem(error=Pull(), noise=vce.GaussianNoise(0.0, 0.0))
+    centre[0] = 5
+    assert vce.simulate(problem, KEY, 2, 1).last.item() == np.float32(0.1)
+    with jax.enable_x64(True):
+        step = jax.jit(lambda x: problem.error.step(None, x[0], x, x, KEY)[1])
+        assert step(jnp.zeros(1)).item() == -0.1
+    assert "_code" not in repr(problem)
+
+
+def test_a_changed_function_is_refused_at_shapes_that_were_not_traced():
+    c = Namespace(h=1.0)
+    problem = with_objective(lambda theta: c.h * theta @ theta / 2)
+    assert replace(problem, theta1=[0, 0]).objective(jnp.ones(2)) == 1
+    c.h = 4.0
+    with pytest.raises(ValueError, match="has changed since the model was built"):
+        replace(problem, theta1=[0, 0]).objective(jnp.ones(2))
+    assert slope(replace(problem, theta1=3.0)) == 1
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_a_custom_derivative_is_part_of_the_function(kind):
+    c = Namespace(h=1.0)
+    if kind == "jvp":
+        loss = jax.custom_jvp(lambda x: x.sum())
+        loss.defjvps(lambda dx, _, x: c.h * dx.sum())
+    else:
+        loss = jax.custom_vjp(lambda x: x.sum())
+        loss.defvjp(lambda x: (x.sum(), x), lambda x, g: (c.h * g * x,))
+    first, c.h = with_objective(loss), 4.0
+    assert slope(with_objective(loss)) == 4
+    with pytest.raises(ValueError, match="has changed"):
+        slope(first)
+
+
+def test_callbacks_that_differ_only_in_python_differ():
+    def calling(h):
+        return lambda t: jax.pure_callback(lambda t: h * t, t, t)
+
+    assert structure(vce.CustomGain(calling(1))) != structure(vce.CustomGain(calling(2)))
+
+
+def test_a_function_may_close_over_a_tracer():
+    def value(h):
+        return slope_of(with_objective(lambda theta: h**2 * theta @ theta / 2))
+
+    def slope_of(problem):
+        return _slope(problem.objective)[0]
+
+    assert [jax.grad(value)(h) for h in (1.0, 3.0)] == [2, 6]
+    assert jax.jit(jax.vmap(value))(jnp.array([1.0, 3.0])).tolist() == [1, 9]
+
+
+def test_a_statistic_and_an_accumulator_are_read_at_each_run(compilations):
+    c = Namespace(x=1.0)
+    counting = vce.Accumulator(0.0, lambda total, step: total + c.x)
+
+    def run():
+        options = {"statistic": lambda at: c.x * at.accumulated, "accumulator": counting}
+        return vce.simulate(unit_problem(), KEY, 3, 1, **options).statistic
+
+    assert run() == 3
+    compilations.clear()
+    run()
+    assert not compilations
+    c.x = 2.0
+    assert run() == 12
+
+
+def test_the_cells_of_a_sweep_trace_a_shared_function_once(monkeypatch):
+    sampler = vce.SampledNoise(lambda key, t, theta: (theta, t))
+    problem = with_objective(lambda x: x @ x, noise=sampler, error=vce.CustomGain(jnp.reciprocal))
+    monkeypatch.setattr(Trace, "__init__", lambda *_: pytest.fail("it was traced again"))
+    assert structure(replace(problem, step_size=vce.StepSize(2.0, 0.7))) == structure(problem)
+
+
+def test_a_modules_numbers_can_be_read_differentiated_and_swept():
+    class Loss(eqx.Module):
+        scale: float
+
+        def __call__(self, theta):
+            return self.scale * theta @ theta
+
+    objective = with_objective(Loss(2.0)).objective
+    assert jax.grad(lambda objective: objective(3 * ONE))(objective).fn.scale == 9
+    assert "scale=2.0" in repr(objective)
+    changed = _changed(unit_problem(objective=objective), {"objective.fn.scale": 3.0})
+    assert slope(changed) == 6
+
+
+SETTINGS = Namespace(h=2.0)
+
+
+def module_loss(theta):
+    return SETTINGS.h * theta @ theta / 2
+
+
+class ModuleGain(vce.GainProcess):
+    def gain_at(self, t):
+        return SETTINGS.h / t
+
+
+@pytest.mark.compat
+def test_a_problem_can_be_pickled_and_copied(monkeypatch):
+    problem = with_objective(module_loss, error=ModuleGain())
+    loaded = pickle.loads(pickle.dumps(problem))
+    assert structure(loaded) == structure(problem) == structure(copy.deepcopy(problem))
+    assert loaded.objective(ONE) == loaded.error.gain_at(2 * ONE[0]) == 1
+    assert "module_loss" in repr(loaded)
+    monkeypatch.setattr(SETTINGS, "h", 3.0)
+    with pytest.raises(ValueError, match="has changed"):
+        loaded.objective(ONE)
+
+
+def test_a_fit_runs_the_function_that_its_model_reads():
+    y = np.random.default_rng(0).normal(size=5000)
+
+    def gradient(theta, nuisance, y):
+        return theta - link(y)
+
+    models = []
+    for link in jnp.sin, jnp.cos:  # noqa: B007
+        models.append(vce.PlugInModel(gradient))
+    means = [vce.linearise(model, y, 0).theta[0] for model in models]
+    assert means == approx([np.sin(y).mean(), np.cos(y).mean()])
+
+
+def test_function_files_get_the_neighbours_in_their_own_folder(tmp_path):
+    source = "from params import H\ndef f(x):\n    from late.one import K\n    return H * K * x\n"
+    for name, h in ("a", 2), ("b", 3):
+        (tmp_path / name / "late").mkdir(parents=True)
+        (tmp_path / name / "params.py").write_text(f"H = {h}")
+        (tmp_path / name / "late/one.py").write_text("from params import H as K")
+        (tmp_path / name / "f.py").write_text(source)
+    load, path = FunctionLoader(tmp_path), list(sys.path)
+    functions = [load("target", f"{name}/f.py:f") for name in "abab"]
+    assert_close([f(1) for f in functions], [4, 9, 4, 9])
+    assert sys.path == path
+    assert "params" not in sys.modules
