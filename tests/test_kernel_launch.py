@@ -107,6 +107,7 @@ def test_few_paths_of_many_cells_get_a_thread_each():
     assert (program.grid, program.block) == ((11, 3), 32)
 
 
+@pytest.mark.slow
 def test_nested_batches_with_loops_of_different_lengths():
     def nested(mapper, rates, tables, steps):
         inner = jax.vmap(lambda table, rate, n: run(mapper, rate, table, n), (2, 0, None))
@@ -157,6 +158,7 @@ def test_a_new_array_does_not_change_the_text():
     assert text(1) == text(2) != []
 
 
+@pytest.mark.slow
 def test_it_runs_on_two_devices():
     script = """
 import jax, jax.numpy as jnp, numpy as np

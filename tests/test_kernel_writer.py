@@ -230,13 +230,14 @@ def read(x, i, j):
 def indexed(table, own):
     x, i, j = own
     both, rows, y = jnp.stack([i, j]), x[:2] + 1, 2 * x
+    fixed = lax.stop_gradient(table)  # JAX cannot differentiate every scatter.
     window = lax.ScatterDimensionNumbers((0, 1), (), (0, 1))
     return {
         "read": [read(table, i, j), read(x, i, j), read(y, i, j)],
         "slice": [lax.dynamic_update_slice(z, rows[:, :2], (i, j)) for z in (table, y)],
         "set": [y.at[i, j].set(0, mode=mode) for mode in ("clip", "drop")],
         "combined": [getattr(y.at[both], f)(rows) for f in ("add", "subtract", "min", "max")],
-        "others": [table.at[both].multiply(rows), y.at[:, j].apply(jnp.negative)],
+        "others": [fixed.at[both].multiply(fixed[:2]), fixed.at[:, j].apply(jnp.negative)],
         "windows": [lax.scatter_add(y, both, rows[:, :2], window, mode=m) for m in MODES[:2]],
         "batched": jax.vmap(lambda row, k: row.at[k].add(5))(rows, both),
         "known": y.at[jnp.arange(2) * 5, 1].set(7),
@@ -312,7 +313,7 @@ def control(table, own):
         "rolled": [lax.scan(running, x, table, reverse=back)[0] for back in (False, True)],
         "from registers": lax.scan(running, x, table + x[0], unroll=2)[0],
         "no turns": lax.scan(running, x, table[:0]),
-        "calls": [jax.nn.relu(x - 4), doubled(x), jax.checkpoint(jnp.square)(x)],
+        "calls": [jax.nn.relu(x - 4), doubled(lax.stop_gradient(x)), jax.checkpoint(jnp.square)(x)],
         "barrier": lax.optimization_barrier((x, n)),
     }
 
@@ -351,7 +352,10 @@ def keyed(paths=16):
     return random.key(1), (random.split(random.key(2), paths), np.arange(-3, paths - 3))
 
 
-@pytest.mark.parametrize(("bits", "partitionable"), [(32, True), (32, False), (64, True)])
+@pytest.mark.parametrize(
+    ("bits", "partitionable"),
+    [(32, True), (32, False), pytest.param(64, True, marks=pytest.mark.slow)],
+)
 def test_keys_give_the_numbers_that_jax_gives(bits, partitionable):
     with with_width(bits), jax.threefry_partitionable(partitionable):
         compare(draws, *keyed(), rtol=1e-5 if bits == 32 else 1e-12)
@@ -422,6 +426,26 @@ def test_random_programs(seed):
     programs = [random_program(rng, 6) for _ in range(5)]
     shared, own = (rng.integers(-99, 99, shape, np.int32) for shape in (3, (3, 32)))
     compare(lambda a, b: [program(a, b) for program in programs], shared, own)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("function", "given"), [(control, loops), (indexed, indices)])
+def test_batched_tangents_of_loops_and_indices(function, given):
+    table, (x, *integers) = given()
+
+    def slopes(mapper):
+        def slope(tangent):
+            return jax.jvp(
+                lambda a, x: mapper(function, a, (x, *integers)), (table, x), (tangent, x)
+            )
+
+        return jax.tree.leaves(jax.vmap(slope)(jnp.stack([table, table[::-1]])))
+
+    found = jax.jit(partial(slopes, per_thread))()
+    expected = jax.jit(partial(slopes, lambda f, *both: jax.vmap(f, (None, -1), -1)(*both)))()
+    for a, b in zip(found, expected, strict=True):
+        if a.dtype != jax.dtypes.float0:
+            np.testing.assert_allclose(a, b, 1e-6)
 
 
 def text_of(function, shared, own):
