@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import sgd_vce as vce
+from sgd_vce.model.gains import check_tracking_gain
 
 from .support import KEY, assert_close, unit_problem
 
@@ -127,6 +128,11 @@ def test_a_changed_gain_is_followed():
     for name in "exact", "theorem 1":
         assert_close(THEORY[name](ours), THEORY[name](same), 1e-10)
     assert_close(vce.column_sums(ours.error, 100), vce.column_sums(same.error, 100), 1e-10)
+
+
+def test_a_nuisance_is_not_tracked_by_a_gain_that_steps_otherwise():
+    with pytest.raises(ValueError, match=r"Mine \(it overrides step\)"):
+        check_tracking_gain(overriding(vce.RunningMean, "step").error)
 
 
 def test_a_changed_objective_is_followed():

@@ -6,6 +6,7 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.config.experiment import read_experiment
+from sgd_vce.sweeps.whole_parts import in_place_of
 
 from .support import KEY, assert_close, unit_problem
 
@@ -32,6 +33,14 @@ def test_a_swept_error_keeps_what_it_does_not_give():
     meant = vce.HarmonicGain(0.75, **kept), vce.HarmonicGain(1.5, **kept | {"loading": 1.0})
     alone = [vce.simulate(unit_problem(error=error), KEY, 10, 4).mse_last for error in meant]
     assert_close(results.mse_last.sel(t=10).values, np.array(alone))
+
+
+def test_an_error_with_its_own_constructor_keeps_the_loading():
+    class Twice(vce.HarmonicGain):
+        def __init__(self):
+            self.c = np.array(2.0)
+
+    assert in_place_of(vce.RunningMean(loading=3.0), Twice()).loading == 3
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 """An axis of whole parts must not undo, unseen, what the problem says about the model."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
+import equinox as eqx
 import numpy as np
 
 from ..model.errors import NO_LOADING, ErrorProcess
@@ -22,7 +23,9 @@ def in_place_of(old: ErrorProcess, new: Any) -> Any:
     # A user's own process may mean anything by `initial`. Only a gain's is z_0.
     names = [x for x in KEPT if x != "initial" or (hasattr(old, "z0") and hasattr(new, "z0"))]
     kept = {x: getattr(old, x) for x in names if _is_left_out(new, x) and _is_given(old, x)}
-    return replace(new, **kept) if kept else new
+    for name, value in kept.items():  # A user's own constructor may not take them.
+        new = eqx.tree_at(attrgetter(name), new, value, is_leaf=lambda node: node is None)
+    return new
 
 
 def _is_left_out(error: ErrorProcess, name: str) -> bool:
