@@ -35,12 +35,16 @@ def test_a_swept_error_keeps_what_it_does_not_give():
     assert_close(results.mse_last.sel(t=10).values, np.array(alone))
 
 
-def test_an_error_with_its_own_constructor_keeps_the_loading():
+def test_every_kind_of_error_keeps_the_loading():
     class Twice(vce.HarmonicGain):
         def __init__(self):
             self.c = np.array(2.0)
 
-    assert in_place_of(vce.RunningMean(loading=3.0), Twice()).loading == 3
+    own = unit_problem(error=vce.RunningMean(loading=3.0, remainder=fading)).error
+    reused = unit_problem(error=vce.CustomGain(fading)).error, unit_problem().error
+    for error in Twice(), vce.CustomGain(fading), vce.Weights(lambda t, s: 1 / t), *reused:
+        swept = unit_problem(error=in_place_of(own, error)).error
+        assert (swept.loading, swept.remainder_at(np.float32(4), 1)) == (3, 0.25)
 
 
 @pytest.mark.parametrize(
