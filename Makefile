@@ -5,7 +5,7 @@ OUT ?= replication
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-all test-minimum lint notebooks bench gpu-check
+.PHONY: run test test-slow test-all test-minimum lint notebooks bench gpu-check
 
 run: $(VENV)/.has-core
 	$(BIN)/sgd-vce replicate --out $(OUT)
@@ -13,8 +13,11 @@ run: $(VENV)/.has-core
 test: $(VENV)/.has-test
 	$(PYTEST) -m 'not slow'
 
-test-all: $(VENV)/.has-test
-	$(PYTEST)
+# The test of the claims reuses what `make run` has left in $(OUT).
+test-slow: $(VENV)/.has-test
+	REPLICATION=$(OUT) $(PYTEST) -m slow
+
+test-all: test test-slow
 
 # The oldest dependencies that pyproject.toml allows. Some have wheels only for Python 3.11.
 test-minimum: $(VENV)-minimum/.has-minimum
@@ -37,6 +40,7 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks speed
 	$(BIN)/python -m benchmarks scaling
+	$(BIN)/python -m benchmarks instructions
 	$(BIN)/python -m benchmarks theory
 	$(BIN)/python -m benchmarks sweeps
 	$(BIN)/python -m benchmarks fit

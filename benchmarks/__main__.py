@@ -11,7 +11,7 @@ from .workloads import WORKLOADS
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(
     "benchmark",
-    choices=["speed", "scaling", "theory", "sweeps", "launches", "fit", "coverage", "methods"],
+    choices=["speed", "scaling", "theory", "sweeps", "instructions", "fit", "coverage", "methods"],
 )
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
 parser.add_argument("--rounds", type=int, default=5, help="timed calls; the best one counts")
@@ -26,7 +26,7 @@ if arguments.benchmark in ("theory", "sweeps", "fit"):
     report(arguments.rounds)
 elif arguments.benchmark in ("coverage", "methods"):
     report(arguments.replications)
-elif arguments.benchmark == "launches":
-    report(chosen)
+elif arguments.benchmark == "instructions":
+    report()
 else:
     report(chosen, arguments.rounds)

@@ -37,7 +37,7 @@ def textbook_jax(workload: Workload) -> Runner:
 
 def textbook_program(workload: Workload) -> jax.stages.Wrapped:
     """`jit(vmap(scan))`, with `fold_in` and `normal` at each step."""
-    H, factor, schedule = _constants(workload)
+    H, factor, schedule = constants(workload)
     p = workload.p
 
     def path(key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -62,7 +62,7 @@ def textbook_program(workload: Workload) -> jax.stages.Wrapped:
 
 def numpy(workload: Workload) -> Runner:
     """One thread, vectorised over paths, in place."""
-    H, factor, schedule = _constants(workload)
+    H, factor, schedule = constants(workload)
     p = workload.p
 
     def run(seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -95,7 +95,7 @@ def numba(workload: Workload) -> Runner:
     """Compiled loops on every core, each with its own `np.random.Generator`."""
     from numba import njit
 
-    H, factor, schedule = _constants(workload)
+    H, factor, schedule = constants(workload)
     p, log_cosh, correlated = workload.p, workload.log_cosh, factor is not None
     factor = factor if correlated else np.eye(2 * p, dtype=np.float32)
 
@@ -137,7 +137,7 @@ def numba(workload: Workload) -> Runner:
     return run
 
 
-def _constants(workload: Workload) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+def constants(workload: Workload) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     """H, the noise's factor, and the rows (η_t, γ_{t+1})."""
     t = np.arange(1.0, workload.steps)
     schedule = np.stack([D * t**-ALPHA, 1 / (t + 1)], axis=1)

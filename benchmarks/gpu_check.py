@@ -4,21 +4,25 @@ It is one process, since JAX claims most of a card's memory for each.
 """
 
 import argparse
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import jax
 import numpy as np
 
-from sgd_vce import Problem, Run, StepSize, exact_moments, simulate
+from sgd_vce import Problem, Run, StepSize, exact_moments, simulate, sweep
 
+from . import curand
 from .contenders import textbook_program
 from .timing import print_header, print_row
-from .workloads import WORKLOADS, Workload
+from .workloads import AXES, WORKLOADS, Workload
 
-_PATHS, _SMALL_PATHS, _SMALL_STEPS = (4096, 65_536, 10**6), (256, 20_000), 300
+_PATHS, _SMALL_PATHS, _SMALL_STEPS = (4096, 65_536, 10**6), (256, 2000), 300
 _MOST_TEXTBOOK_WORK = 10**10  # paths × steps × p
 _MOST_ROUNDS, _SECONDS_TO_REPEAT = 5, 2
 _LAST_START = 400  # seconds after which no timing starts, so that all ends within 8 minutes
@@ -27,10 +31,15 @@ _TOLERANCE = 1e-4  # of an array's largest entry
 _Z_LIMIT = 5.5  # A correct engine fails one of 4000 z-scores with probability 0.02%.
 _MOMENTS = ("mse_last", "mse_average", "bias_average", "scaled_cov")
 
+_PEER_TARGETS = {"W1": 0.75, "W2": 0.75, "W3": 0.5}
+_TEXTBOOK_TARGETS = {"W1": 20, "W2": 20, "W4": 2}
+_SWEEP_TARGET, _GRADIENT_TARGET = 2, 2
+
 _TIMED = """
 Rates are million path-steps a second, in the best of up to five calls after the first. sgd_vce is a
-whole `simulate` call, and "stepping" leaves out its start and its summary on the host. Textbook JAX
-keeps no statistics, leaves its results on the device, and takes fewer steps in the largest runs."""
+whole public call, and "stepping" leaves out its checks and its summary on the host. The peers keep
+no statistics and leave their results on the device. Textbook JAX takes fewer steps in the largest
+runs. The cuRAND peer needs CuPy and nvcc."""
 
 
 class Trial:
@@ -51,7 +60,12 @@ class Trial:
         run = jax.device_get(self._run(self.workload))
         self.first_seconds = time.perf_counter() - began
         gap = largest_gap((run.last, run.average, run.history), self.on_cpu)
-        return _judged(self.name, gap, self._z_score(run), show=True)
+        faults = _judged(
+            self.name, gap, self._z_score(run), show=f"{run.backend}: {run.backend_reason}"
+        )
+        if self.name in _PEER_TARGETS and run.backend != "kernel" and self.device.platform != "tpu":
+            faults.append(f"{self.name} ran on the scan, as {run.backend_reason}")
+        return faults
 
     def time(self, paths: int) -> list[str]:
         """Print a row. More paths are also a sharper check, so return the faults."""
@@ -64,6 +78,7 @@ class Trial:
             return run
 
         run, first, best = _timed(engine)
+        run = jax.device_get(run)
         shared = self.workload.paths
         first = self.first_seconds if paths == shared else first
         gap = largest_gap((run.last[:shared], run.average[:shared]), self.on_cpu[:2])
@@ -76,9 +91,44 @@ class Trial:
 
         work, textbook_rate = paths * (workload.steps - 1), paths * (steps - 1) / textbook_best
         rates = (f"{rate / 1e6:.1f}" for rate in (work / best, work / min(stepping), textbook_rate))
-        ratio, compiling = f"{work / best / textbook_rate:.1f}", f"{max(first - best, 0):.1f}"
-        print_row([self.name, paths, *rates, ratio, f"{workload.steps}, {steps}", compiling])
+        ratios = (
+            _ratio(work / best / textbook_rate, _TEXTBOOK_TARGETS.get(self.name)),
+            _ratio(self.peer_seconds(workload, run) / best, _PEER_TARGETS.get(self.name)),
+        )
+        compiling = f"{max(first - best, 0):.1f}"
+        print_row([self.name, paths, *rates, *ratios, f"{workload.steps}, {steps}", compiling])
         return _judged(f"{self.name} at {paths} paths", gap, z)
+
+    def peer_seconds(self, workload: Workload, run: Run) -> float:
+        """Of the cuRAND peer, whose errors must agree with the run's. NaN where it cannot run."""
+        ready = self.device.platform == "gpu" and find_spec("cupy") and shutil.which("nvcc")
+        if not ready or self.name not in _PEER_TARGETS:
+            return np.nan
+        out, _, seconds = _timed(curand.program(workload))
+        squares = np.square(out.get()[1], dtype=float).sum(0)
+        se = np.hypot(run.mse_average_se, squares.std() / np.sqrt(len(squares)))
+        if not abs(squares.mean() - run.mse_average) < _Z_LIMIT * se:
+            raise SystemExit(f"the cuRAND peer and sgd_vce disagree on {self.name}")
+        return seconds
+
+    def time_sweep_and_gradient(self, paths: int) -> list[str]:
+        workload, key = self.workload._replace(paths=paths), jax.random.key(0)
+        sizes = {"steps": workload.steps, "paths": paths, "tuned_for": self.tuned_for}
+
+        def loss(step_size: StepSize) -> jax.Array:
+            return simulate(replace(self.problem, step_size=step_size), key, **sizes).mse_average
+
+        with jax.default_device(self.device):
+            run, _, plain = _timed(lambda: self._run(workload))
+            cells, _, swept = _timed(lambda: sweep(self.problem, key, AXES, theory=False, **sizes))
+            *_, gradient = _timed(partial(jax.jit(jax.grad(loss)), self.problem.step_size))
+        each = swept / cells.p.size
+        ratio = _ratio(self.peer_seconds(workload, run) / each, _SWEEP_TARGET)
+        verdict = "met" if gradient <= _GRADIENT_TARGET * plain else "MISSED"
+        runs = f"{gradient / plain:.2f} ({_GRADIENT_TARGET} at most: {verdict})"
+        print_row([paths, f"{paths * (workload.steps - 1) / each / 1e6:.1f}", ratio, runs])
+        gap = largest_gap(cells.mse_average.values[0, 0], run.history.mse_average)
+        return _judged(f"the sweep of {self.name} at {paths} paths", gap, None)
 
     def _run(self, workload: Workload, **options: Any) -> Run:
         with jax.default_device(self.device):
@@ -100,7 +150,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     note = ", with the accelerator's settings: these times say nothing of a GPU" * options.small
     print(f"JAX {jax.__version__} on {device.device_kind}{note}\n")
 
-    print_header("", "largest gap to the CPU", "largest z-score against the exact moments")
+    print_header(
+        "", "largest gap to the CPU", "largest z-score against the exact moments", "back end"
+    )
     trials, faults = [], []
     for name in options.workloads:
         workload = WORKLOADS[name]._replace(paths=sizes[0])
@@ -108,11 +160,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         trials.append(Trial(name, workload, device, tuned_for))
         faults += trials[-1].check()
     gradients = _gradient(device, tuned_for), _gradient(_cpu(), "cpu")
-    faults += _judged("gradient of W1", largest_gap(*gradients), None, show=True)
+    faults += _judged("gradient of W1", largest_gap(*gradients), None, show=" ")
     _stop_on(faults)
 
     print()
-    rates = "sgd_vce", "stepping", "textbook JAX", "sgd_vce is faster by"
+    rates = "sgd_vce", "stepping", "textbook JAX", "times textbook JAX", "times cuRAND"
     print_header("", "paths", *rates, "steps of each", "compile, s")
     for paths in sizes:
         for trial in trials:
@@ -120,6 +172,12 @@ def main(argv: Sequence[str] | None = None) -> None:
                 faults += trial.time(paths)
             else:
                 print_row([trial.name, paths, "skipped: out of time"])
+    print()
+    print_header("W1's paths", "a cell of 64", "times cuRAND", "the gradient, in plain runs")
+    for trial in filter(lambda trial: trial.name == "W1", trials):
+        for paths in sizes:
+            if time.perf_counter() - began < _LAST_START:
+                faults += trial.time_sweep_and_gradient(paths)
     print(_TIMED)
     _stop_on(faults)
     print(f"\nAll results agree. That took {time.perf_counter() - began:.0f} s.")
@@ -135,15 +193,21 @@ def largest_gap(actual: Any, expected: Any) -> float:
     return np.max(jax.tree.leaves(jax.tree.map(gap, actual, expected)))
 
 
-def _judged(name: str, gap: float, z: float | None, show: bool = False) -> list[str]:
+def _judged(name: str, gap: float, z: float | None, show: str = "") -> list[str]:
     if show:
-        print_row([name, f"{gap:.1e}", "" if z is None else f"{z:.1f}"])
+        print_row([name, f"{gap:.1e}", "" if z is None else f"{z:.1f}", show])
     faults = []
     if not gap <= _TOLERANCE:
         faults.append(f"{name} differs from the CPU by {gap:.1e}")
     if z is not None and not z <= _Z_LIMIT:
         faults.append(f"{name} is {z:.1f} standard errors from the exact moments")
     return faults
+
+
+def _ratio(ratio: float, target: float | None) -> str:
+    if np.isnan(ratio) or target is None:
+        return "" if np.isnan(ratio) else f"{ratio:.2f}"
+    return f"{ratio:.2f} ({target:g} at least: {'met' if ratio >= target else 'MISSED'})"
 
 
 def _stop_on(faults: list[str]) -> None:
@@ -174,7 +238,7 @@ def _timed(call: Callable[[], Any]) -> tuple[Any, float, float]:
         began = time.perf_counter()
         result = jax.block_until_ready(call())
         seconds.append(time.perf_counter() - began)
-    return jax.device_get(result), seconds[0], min(seconds[1:])
+    return result, seconds[0], min(seconds[1:])
 
 
 def _cpu() -> Any:

@@ -8,6 +8,8 @@ import numpy as np
 import sgd_vce as vce
 
 D, ALPHA = 0.5, 0.6
+# A sweep of 64 cells, whose first is the workload itself.
+AXES = {"step_size.D": D * np.arange(1, 9), "step_size.alpha": ALPHA + np.arange(8) / 25}
 
 
 class Workload(NamedTuple):

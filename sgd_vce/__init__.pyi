@@ -1,13 +1,9 @@
+from .engine.backends.kernel.threads import KernelWarning as KernelWarning
 from .engine.divergence import DivergenceWarning as DivergenceWarning
 from .engine.divergence import explain_divergence as explain_divergence
-from .engine.records import Snapshot as Snapshot
 from .engine.results import History as History
 from .engine.results import Run as Run
-from .engine.state import Accumulator as Accumulator
 from .engine.state import State as State
-from .engine.state import Step as Step
-from .engine.stepping import advance as advance
-from .engine.stepping import init as init
 from .inference.baselines import BatchMeans as BatchMeans
 from .inference.baselines import RandomScaling as RandomScaling
 from .inference.baselines import random_scaling_quantile as random_scaling_quantile
@@ -56,7 +52,12 @@ from .report.plots.estimates import plot_history as plot_history
 from .report.plots.paths import plot_kernel as plot_kernel
 from .report.plots.paths import plot_normality as plot_normality
 from .report.plots.paths import plot_trajectories as plot_trajectories
+from .simulation import advance as advance
+from .simulation import init as init
 from .simulation import simulate as simulate
+from .statistics.custom import Accumulator as Accumulator
+from .statistics.custom import Snapshot as Snapshot
+from .statistics.statistic import Step as Step
 from .sweeps.store.description import ProbedFunctionWarning as ProbedFunctionWarning
 from .sweeps.store.files import open_results as open_results
 from .sweeps.store.folder import DamagedBlockWarning as DamagedBlockWarning

@@ -76,7 +76,7 @@ def corrected_history(
         estimates = _estimates(ours, twins, exact, averaged, centre)
     if dtype.itemsize > default_dtype().itemsize:
         estimates = to_numpy(estimates)
-    return replace(history, **estimates)
+    return replace(history, estimates=history.estimates | estimates)
 
 
 @jax.jit

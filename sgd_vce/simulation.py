@@ -1,19 +1,32 @@
-"""`simulate`: the engine from start to horizon, and on request a control variate beside it."""
+"""`simulate`, `init` and `advance`. Each decides here, once, whether it is traced."""
 
+import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
 
 from .control_variate import corrected, known_moments, linearised_twin
 from .core import inputs
 from .core.arrays import Array
-from .engine.backend import Backend
-from .engine.driver import Progress
+from .core.dtypes import precision
+from .core.unstable import under_transformation
+from .engine import options
+from .engine.backends.choice import choose
+from .engine.cells import Cells
+from .engine.divergence import DivergenceWarning, explain_divergence
+from .engine.loop import start_paths
+from .engine.placement import Placement
 from .engine.plan import Plan
+from .engine.random.stream import key_words
+from .engine.records import SaveAt
 from .engine.results import Run
-from .engine.state import Accumulator
-from .engine.stepping import outline, start
+from .engine.runner import Progress, Runner
+from .engine.state import Dynamics, State
 from .model.problem import Problem
+from .statistics.custom import Accumulator, Custom
+from .statistics.errors import Errors
 
 
 def simulate(
@@ -33,6 +46,7 @@ def simulate(
     threads: int | None = None,
     devices: Any = None,
     tuned_for: str | None = None,
+    backend: str | None = None,
     progress: Progress | None = None,
 ) -> Run:
     """Simulate θ_1, …, θ_steps on independent paths. Works under `jit`, `vmap` and `grad`.
@@ -53,26 +67,96 @@ def simulate(
         threads: by default, one for each core. A traced call ignores it.
         devices: by default, all the local ones. A traced call ignores it.
         tuned_for: "cpu" or "accelerator", to shape the loops. By default, as the devices are.
+        backend: "kernel" or "scan". By default, the kernel on an NVIDIA card if it can take the
+            problem. `run.backend` and `run.backend_reason` say which ran, and why.
         progress: called with (path-steps done, path-steps in all), first when compiling ends.
             A traced call ignores it.
     """
+    traced, placement = under_transformation(), Placement.of(devices, threads, tuned_for, backend)
     steps = inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS)
+    paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
-    inputs.flag("control_variate", control_variate)
-    state = outline(problem, key, paths, burn_in, dtype, accumulator)
-    backend = Backend.of(devices, threads, tuned_for)
-    plan = partial(Plan, state, steps, save_at, tile=tile, backend=backend)
-    checked = plan(statistic, trajectories)
+    trajectories = inputs.whole_number("trajectories", trajectories, 0, paths)
+    kept = paths if inputs.flag("control_variate", control_variate) else trajectories
+    saves = SaveAt(options.save_times(save_at, 1, steps), np.uint32(burn_in), kept)
+    words, dtype = key_words(key), options.checked_dtype(dtype, traced)
+    dynamics = Dynamics.blank(problem, words, dtype, (Errors(), Custom(accumulator, statistic)))
+    plan = Plan.of(dynamics, saves, paths, tile, placement, traced)
     if not control_variate:
-        return checked.run(start(problem, state), progress)
+        return _reported(plan, plan.run(dynamics.centred(problem, traced), None, 1, progress))
 
-    plans = [plan(recorded, state.paths.index.size) for recorded in (statistic, None)]
     twin = linearised_twin(problem)
-    exact = known_moments(twin, checked.save_at, burn_in)
-    states = start(problem, state), start(twin, outline(twin, key, paths, burn_in, dtype, None))
-    run = plans[0].run(states[0], _half(progress, 0))
-    twin_run = plans[1].run(states[1], _half(progress, 1), warn=False)
-    return corrected(run, twin_run, exact, checked.course.recorder.trajectories)
+    exact = known_moments(twin, saves.times, burn_in)
+    twins = Dynamics.blank(twin, words, dtype, (Errors(), Custom())).centred(twin, traced)
+    run = plan.run(dynamics.centred(problem, traced), None, 1, _half(progress, 0))
+    twin_run = plan.run(twins, None, 1, _half(progress, 1))
+    return _reported(plan, corrected(run, twin_run, exact, trajectories))
+
+
+def init(
+    problem: Problem,
+    key: Array,
+    paths: int,
+    burn_in: int = 0,
+    *,
+    dtype: Any = None,
+    accumulator: Accumulator | None = None,
+) -> State:
+    """The paths at t = 1, for `advance`. The arguments are those of `simulate`."""
+    traced, placement = under_transformation(), Placement.of(backend="scan")
+    paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
+    burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
+    saves = SaveAt(np.ones(1, np.uint32), np.uint32(burn_in), 0)
+    words, dtype = key_words(key), options.checked_dtype(dtype, traced)
+    dynamics = Dynamics.blank(problem, words, dtype, (Errors(), Custom(accumulator)))
+    size = Plan.of(dynamics, saves, paths, None, placement, traced).size
+    dynamics = dynamics.centred(problem, traced)
+    with precision(dtype):
+        if traced:
+            first = start_paths(dynamics, jnp.arange(paths, dtype="u4"), saves.burn_in, 0)
+        else:
+            choice = choose(dynamics, 0, placement)
+            first = Runner(Cells(dynamics), saves, 0, size, placement, choice).start(range(paths))
+    return State(dynamics, first, 1, burn_in)
+
+
+def advance(
+    state: State,
+    steps: int,
+    *,
+    save_at: Any = None,
+    statistic: Callable | None = None,
+    trajectories: int = 0,
+    tile: int | None = None,
+    threads: int | None = None,
+    devices: Any = None,
+    tuned_for: str | None = None,
+    backend: str | None = None,
+    progress: Progress | None = None,
+) -> Run:
+    """Continue from `init` or `run.state` to the horizon `steps`, counted from t = 1.
+
+    The paths are those of one straight run, and the history starts at `state.t`. The other
+    arguments are those of `simulate`.
+    """
+    traced, placement = under_transformation(), Placement.of(devices, threads, tuned_for, backend)
+    options.checked_dtype(state.dynamics.dtype, traced)
+    paths = len(state.paths.index)
+    steps = inputs.whole_number("steps", steps, state.t, inputs.MAX_STEPS)
+    trajectories = inputs.whole_number("trajectories", trajectories, 0, paths)
+    times = options.save_times(save_at, state.t, steps)
+    *others, custom = state.dynamics.statistics
+    assert isinstance(custom, Custom)
+    dynamics = state.dynamics.measuring((*others, Custom(custom.accumulator, statistic)))
+    saves = SaveAt(times, np.uint32(state.burn_in), trajectories)
+    plan = Plan.of(dynamics, saves, paths, tile, placement, traced)
+    return _reported(plan, plan.run(dynamics, state.paths, state.t, progress))
+
+
+def _reported(plan: Plan, run: Run) -> Run:
+    if not plan.traced and (explanation := explain_divergence(run)):
+        warnings.warn(explanation, DivergenceWarning, stacklevel=3)
+    return plan.delivered(run)
 
 
 def _half(progress: Progress | None, which: int) -> Progress | None:

@@ -62,6 +62,7 @@ BAD_OPTIONS = {
     "dtype is 'float16'": {"dtype": "float16"},
     "key is 0;": {"key": 0},
     "trajectories is 5": {"trajectories": 5},
+    "backend is 'cuda'; give kernel or scan": {"backend": "cuda"},
     "threads is 0": {"threads": 0},
 }
 GOOD = {"problem": unit_problem(), "key": KEY, "steps": 10, "paths": 4}

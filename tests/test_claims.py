@@ -1,6 +1,11 @@
+import json
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from sgd_vce.cli import main
 from sgd_vce.replication.checks import (
     FALSE_ALARM_RATE,
     AtMost,
@@ -9,20 +14,21 @@ from sgd_vce.replication.checks import (
     critical_value,
 )
 from sgd_vce.replication.claims import CLAIMS
-from sgd_vce.replication.lab import SCALES, Lab
-from sgd_vce.replication.run import examine
-
-LAB = Lab(SCALES["default"], seed=0)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CLAIMS)
-def test_a_claim_passes_and_its_wrong_predictions_fail(name):
-    checks = examine(CLAIMS[name], LAB)[0]["checks"]
-    assert [check for check in checks if not check["passed"]] == []
-    rivals = [check["rival"] for check in checks if check["rival"]]
-    assert rivals
-    assert [rival for rival in rivals if not rival["rejected"]] == []
+def test_every_claim_passes_and_its_wrong_predictions_fail(tmp_path):
+    """The claims that `make run` has left in $REPLICATION, for this source, do not run again."""
+    folder = Path(os.environ.get("REPLICATION", tmp_path))
+    status = main(["replicate", "--out", str(folder), "--only", *CLAIMS])
+    claims = json.loads((folder / "claims.json").read_text(encoding="utf-8"))["claims"]
+    assert [claim["id"] for claim in claims] == list(CLAIMS)
+    for claim in claims:
+        assert [check for check in claim["checks"] if not check["passed"]] == [], claim["id"]
+        rivals = [check["rival"] for check in claim["checks"] if check["rival"]]
+        assert rivals, claim["id"]
+        assert [rival for rival in rivals if not rival["rejected"]] == [], claim["id"]
+    assert status == 0
 
 
 def test_the_critical_value_allows_for_every_comparison():

@@ -40,19 +40,14 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def launch(shared, tmp_path):
-    """Start `sgd-vce run` on `tmp_path`. A cache spares each process the compiling."""
-    cache = {
-        "JAX_COMPILATION_CACHE_DIR": str(shared / "cache"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        "JAX_PLATFORMS": "cpu",
-    }
+    """Start `sgd-vce run` on `tmp_path`."""
 
     def start(*options, file=shared / "experiment.toml"):
         command = [sys.executable, "-m", "sgd_vce", "run", file, "--out", tmp_path]
         process = stack.enter_context(
             subprocess.Popen(
                 list(map(str, [*command, "--checkpoint-seconds", 0.02, *options])),
-                env=os.environ | cache,
+                env=os.environ | {"JAX_PLATFORMS": "cpu"},
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 text=True,
@@ -175,9 +170,24 @@ if team.leads:
 
 
 @pytest.mark.slow
+def test_a_commands_second_run_compiles_nothing(tmp_path, shared):
+    variables = {name: x for name, x in os.environ.items() if "CACHE" not in name}
+    variables |= {"HOME": str(tmp_path), "JAX_EXPLAIN_CACHE_MISSES": "1"}
+    command = [sys.executable, "-m", "sgd_vce", "run", shared / "experiment.toml"]
+    first, second = (
+        subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stderr
+        for _ in range(2)
+    )
+    missed = "PERSISTENT COMPILATION CACHE MISS"
+    assert (missed in first, missed in second) == (True, False)
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.rglob("sgd-vce")] == [0o700]
+
+
+@pytest.mark.slow
 def test_four_devices_give_the_results_of_one(tmp_path):
     script = """
-import sys, jax, numpy as np, sgd_vce as vce
+import sys, jax, numpy as np, pytest, sgd_vce as vce
+from functools import partial
 from tests.support import KEY, unit_problem
 assert len(jax.devices()) == 4
 problem, found = unit_problem(theta1=[1.0, 2.0]), {}
@@ -186,16 +196,36 @@ for name, devices in ("one", jax.devices()[3:]), ("four", None):
     swept = vce.sweep(
         problem, KEY, {"noise.S": [1, 2]}, steps=300, paths=101, theory=False, devices=devices
     )
-    arrays = run.last, run.scaled_cov_se, run.trajectories.average, swept.mse_average
+    kernel = vce.advance(run.state, 400, devices=devices, tuned_for="accelerator", tile=8)
+    assert kernel.backend == "kernel"
+    arrays = run.last, run.scaled_cov_se, run.trajectories.average, swept.mse_average, kernel.last
     found |= {f"{name}{k}": array for k, array in enumerate(arrays)}
 assert swept.device == "CPU × 4"
+
+# A caller's own mesh: around a plain call, and over the arguments of a traced one.
+def mse(D):
+    return vce.simulate(unit_problem(step_size=vce.StepSize(D, 0.6)), KEY, 30, 8).mse_last
+
+D, split = np.float32([0.5, 1, 1.5, 2]), jax.P("cells")
+plain = np.array([mse(x) for x in D])
+with jax.set_mesh(jax.make_mesh((4,), ("cells",), (jax.sharding.AxisType.Explicit,))):
+    sharded, mapped = jax.device_put(D, split), jax.vmap(mse)
+    np.testing.assert_allclose([mse(x) for x in D], plain)
+    by_hand = partial(jax.shard_map, mapped, in_specs=split, out_specs=split)
+    for refused, remedy, mended in (
+        (mapped, "auto_axes", jax.sharding.auto_axes(mapped, out_sharding=split)),
+        (by_hand(), "check_vma=False", by_hand(check_vma=False)),
+    ):
+        with pytest.raises(ValueError, match=remedy):
+            jax.jit(refused)(sharded)
+        np.testing.assert_allclose(jax.jit(mended)(sharded), plain, rtol=1e-4)
 np.savez(sys.argv[1], **found)
 """
     variables = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-c", script, tmp_path / "found.npz"]
     subprocess.run(command, env=variables, cwd=ROOT, check=True, timeout=300)
     found = np.load(tmp_path / "found.npz")
-    for k in range(4):
+    for k in range(5):
         assert_close(found[f"four{k}"], found[f"one{k}"])
 
 

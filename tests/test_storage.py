@@ -13,7 +13,7 @@ import xarray as xr
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.sweeps import blocks
+from sgd_vce.engine.runner import Runner
 from sgd_vce.sweeps.batches import Limits
 from sgd_vce.sweeps.store import fingerprint
 from sgd_vce.sweeps.store.folder import Folder
@@ -43,13 +43,13 @@ def contents(folder):
 @pytest.fixture
 def stretches(monkeypatch):
     """The starts of the stretches that are simulated."""
-    starts, original = [], blocks.run_in_threads
+    starts, original = [], Runner.run
 
-    def recorded(cells, course, paths, stretch, *rest):
-        starts.append(stretch.start)
-        return original(cells, course, paths, stretch, *rest)
+    def recorded(runner, paths, start, *rest):
+        starts.append(start)
+        return original(runner, paths, start, *rest)
 
-    monkeypatch.setattr(blocks, "run_in_threads", recorded)
+    monkeypatch.setattr(Runner, "run", recorded)
     return starts
 
 
@@ -321,6 +321,14 @@ def test_a_stored_folder_of_format_1_opens_whole(tmp_path, capsys):
     rebuilt = vce.open_results(folder)
     xr.testing.assert_allclose(rebuilt[list(plain)], plain)
     assert rebuilt.run_seconds == plain.run_seconds, "the stored blocks were not used"
+
+
+def test_an_unfinished_folder_of_format_1_resumes(tmp_path, stretches):
+    """One block is finished, and the other stopped at t = 256."""
+    folder = shutil.copytree(f"{STORED}-unfinished", tmp_path / "stored")
+    resumed = run(folder, steps=600, burn_in=300)
+    assert stretches == [256, 512]
+    xr.testing.assert_allclose(resumed, run(None, steps=600, burn_in=300), rtol=1e-4, atol=1e-7)
 
 
 def test_results_of_a_later_format_or_of_none_are_refused(tmp_path, capsys):

@@ -1,19 +1,18 @@
 import itertools
 import json
 from dataclasses import replace
-from functools import partial
 from itertools import product
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import xarray as xr
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.engine.stepping import outline
-from sgd_vce.engine.tiling import footprint
+from sgd_vce.engine.records import SaveAt
+from sgd_vce.engine.state import Dynamics
+from sgd_vce.engine.tiling import Footprint
 from sgd_vce.sweeps.batches import Limits
 from sgd_vce.sweeps.grid import build_grid
 
@@ -55,13 +54,6 @@ def test_each_cell_equals_its_experiment_alone(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_accelerators_loop_in_stretches_gives_the_same_cells(tmp_path):
-    run = partial(vce.sweep, HARMONIC, KEY, {"error.c": [1, 2]}, steps=600, paths=32, theory=False)
-    shaped = run(tuned_for="accelerator", out=tmp_path, checkpoint_seconds=1e-9)
-    xr.testing.assert_allclose(shaped, run(), rtol=1e-4)
-
-
-@pytest.mark.slow
 def test_whole_components_with_other_sizes_and_a_cell_that_diverges():
     errors = [vce.PowerGain(1, 0.6), vce.Weights(lambda t, s: 1 / t)]
     objectives = {
@@ -98,7 +90,7 @@ def test_a_function_builds_the_cells_and_one_structure_compiles_once(compilation
 
     axes = {"alpha": np.array([0.75, 0.8]), "delta": [0.05, 0.1, 0.2, 0.25], "steps": [20, 70]}
     results = vce.sweep(on_the_line, KEY, axes, paths=48, theory=False)
-    assert sum("on_one_device" in each["fun_name"] for each in compilations) == 1
+    assert sum("run_until" in each["fun_name"] for each in compilations) == 1
     assert_as_alone(results.sel(alpha=0.8, delta=0.25, steps=70), on_the_line(0.8, 0.25), 48)
 
 
@@ -139,8 +131,9 @@ def test_a_users_process_and_an_objective_with_no_hessian():
 def test_a_jitted_gradients_scratch_is_counted():
     X = np.ones((5000, 2))
     objective = vce.Objective(jnp.sum, jax.jit(lambda theta: jnp.tanh(X @ theta) @ X))
-    state = outline(unit_problem(objective=objective, theta1=[0, 0]), KEY, 1, 0, None, None)
-    assert footprint(state.dynamics, state.paths).scratch >= 4 * len(X)
+    problem = unit_problem(objective=objective, theta1=[0, 0])
+    dynamics = Dynamics.blank(problem, np.zeros(2, np.uint32), np.dtype("f4"), ())
+    assert Footprint.of(dynamics, SaveAt(np.ones(1), 0, 0), 0).scratch >= 4 * len(X)
 
 
 def test_the_cells_hold_one_copy_of_a_data_set():

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import sgd_vce as vce
+from sgd_vce.engine.placement import Placement
+from sgd_vce.engine.tiling import Footprint, standard_tile
 
 from .support import KEY, assert_close, unit_problem
 
@@ -91,23 +93,58 @@ def test_a_gradient_with_x64_off_is_a_problem_of_slopes():
     assert forward == pytest.approx(expected["c"], rel=1e-3)
 
 
-def scratch_bytes(transform, steps):
-    def loss(D):
-        problem = unit_problem(step_size=vce.StepSize(D, 0.6))
-        return vce.simulate(problem, KEY, steps, 512, save_at=[]).mse_average
+def scratch_bytes(transform, steps, p=1):
+    def loss(theta1):
+        return vce.simulate(unit_problem(theta1=theta1), KEY, steps, 512, save_at=[]).mse_average
 
-    return jax.jit(transform(loss)).lower(1.0).compile().memory_analysis().temp_size_in_bytes
+    compiled = jax.jit(transform(loss)).lower(np.ones(p)).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
 
 
-def test_memory_is_flat_in_the_horizon():
-    short, long = (scratch_bytes(lambda loss: loss, steps) for steps in (10**6, 10**8))
+@pytest.mark.parametrize("transform", [lambda loss: loss, jax.grad], ids=["value", "gradient"])
+def test_memory_is_flat_in_the_horizon(transform):
+    short, long = (scratch_bytes(transform, steps) for steps in (10**6, 10**8))
     assert long < 1.1 * short
 
 
 @pytest.mark.slow
-def test_a_gradients_memory_grows_like_the_square_root_of_the_horizon():
-    short, long = (scratch_bytes(jax.grad, steps) for steps in (10**6, 10**8))
-    assert long < 10 * short
+def test_memory_for_a_gradient_in_many_numbers_grows_like_the_square_root_of_the_horizon():
+    short, long = (scratch_bytes(jax.grad, steps, p=9) for steps in (10**6, 10**8))
+    assert 2 * short < long < 10 * short
+
+
+def of_step(D, objective=None, **options):
+    problem = unit_problem(
+        objective=objective or vce.Quadratic(1.0), step_size=vce.StepSize(D, 0.6)
+    )
+    return vce.simulate(problem, KEY, 30, 8, **options)
+
+
+def test_a_result_that_a_loss_ignores_puts_no_nan_in_its_gradient():
+    def loss(D):
+        # The first has no derivative at θ_1 = 0, and the second is NaN during the burn-in.
+        statistic = lambda path: (jnp.linalg.norm(path.theta), path.average**2)  # noqa: E731
+        run = of_step(D, burn_in=5, statistic=statistic)
+        return run.statistic[0] + run.statistic_se[1][0]
+
+    compiled = jax.jit(loss)
+    expected = differences(lambda x: compiled(x["D"]), {"D": 1.0}, 1e-2)["D"]
+    assert jax.grad(compiled)(1.0) == pytest.approx(expected, rel=1e-2)
+
+
+@pytest.mark.slow
+def test_second_derivatives_and_a_function_with_only_a_reverse_rule(x64):
+    @jax.custom_vjp
+    def same(x):
+        return x
+
+    same.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent,))
+    reverse_only = vce.Objective(lambda x: x @ x / 2, lambda x: same(x), minimizer=0.0)
+    slope = jax.jit(jax.grad(lambda D: of_step(D).mse_last))
+    own = jax.jit(jax.grad(lambda D: of_step(D, reverse_only).mse_last))
+    assert own(1.0) == pytest.approx(float(slope(1.0)), rel=1e-9)
+    expected = differences(lambda x: slope(x["D"]), {"D": 1.0})["D"]
+    assert jax.grad(slope)(1.0) == pytest.approx(expected, rel=1e-5)
 
 
 def varied(x):
@@ -128,14 +165,26 @@ def test_a_new_value_is_not_traced_again():
     assert mse(varied(1), KEY) != mse(varied(1.5), jax.random.key(1))
 
 
-def test_a_plain_call_compiles_once_for_all_values(compilations):
-    first = vce.simulate(varied(1), KEY, 600, 11)
+def test_a_plain_call_compiles_once_for_all_values_horizons_and_near_counts(compilations):
+    first = vce.simulate(varied(1), KEY, 600, 11, trajectories=5, threads=1)
     assert compilations
     key = jax.random.key(1)
     compilations.clear()
-    second = vce.simulate(varied(1.5), key, 900, 11, burn_in=0)
+    for steps, paths in (900, 11), (7, 13), (123_456, 16):
+        other = vce.simulate(varied(1.5), key, steps, paths, 3, trajectories=5, threads=1)
+        assert (other.last.shape, other.history.t[-1]) == ((paths, 2), steps)
     assert not compilations
-    assert first.mse_last != second.mse_last
+    assert first.mse_last != other.mse_last
+
+
+@pytest.mark.parametrize("state", [45, 153, 1033])
+def test_all_path_counts_share_a_few_tile_sizes(state):
+    path, placement = Footprint(state, 4, 0), Placement.of(threads=2)
+    counts = np.unique(np.geomspace(1, 1e8, 500).astype(int))
+    sizes = np.array([standard_tile(path, count, placement) for count in counts])
+    assert len(set(sizes)) <= 7
+    stepped = np.ceil(counts / (2 * sizes)) * 2 * sizes
+    assert (stepped / counts)[counts > 10_000].max() < 1.25
 
 
 @pytest.mark.compat

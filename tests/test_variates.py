@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sgd_vce.engine.fusion import in_one_pass
+from sgd_vce.core.fusion import in_one_pass
 from sgd_vce.engine.random import variates
 from sgd_vce.engine.random.stream import BlockStream
 
@@ -45,11 +45,12 @@ def test_philox_known_answers(philox, counter, key, output):
     np.testing.assert_array_equal(philox(words(key), list(words(counter))), words(output))
 
 
-def test_normals_match_library_functions_out_to_the_extreme_words():
+@pytest.mark.parametrize("pair", [variates.normal_pair, variates.approximate_normal_pair])
+def test_normals_match_library_functions_out_to_the_extreme_words(pair):
     edges = words("0 1 2 3 7fffffff 80000000 80000001 fffffffc fffffffe ffffffff")
     random = np.random.default_rng(0).integers(2**32, size=(2, 10**5), dtype=np.uint32)
     radial, angular = np.hstack([np.reshape(np.meshgrid(edges, edges), (2, -1)), random])
-    ours = np.array(jax.jit(variates.normal_pair)(radial, angular))
+    ours = np.array(jax.jit(pair)(radial, angular))
     exact = np.array(plain.box_muller(radial, angular))
     # Float32 rounds the uniform by 3e-8, which moves a radius r by 3e-8 / r.
     radius = np.hypot(*exact)

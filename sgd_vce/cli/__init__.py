@@ -20,8 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGINT, _interrupt)
     # These import JAX, which --help need not wait for.
     from ..sweeps.team import SweepError
-    from . import commands
+    from . import cache, commands
 
+    cache.keep_compiled_programs()
     try:
         return getattr(commands, arguments.pop("command"))(**arguments) or 0
     except (ValueError, SweepError) as error:

@@ -12,7 +12,7 @@ from typing import Any
 from ..config import spelling
 from ..config.experiment import read_experiment
 from ..core.inputs import whole_number
-from ..engine.backend import Backend
+from ..engine.placement import Placement
 from ..report.signature import may_replace, signed
 from ..sweeps.grid import Cell
 from ..sweeps.meter import metering
@@ -32,7 +32,7 @@ def run(
     team = _team({name: value for name, value in cluster.items() if value is not None})
     with _tidy_output():
         spec = team.agree(partial(read_experiment, file))
-        swept = run_sweep(spec, out, Backend.of(), team, None, checkpoint_seconds)
+        swept = run_sweep(spec, out, Placement.of(), team, None, checkpoint_seconds)
     if not team.leads:
         return
     if json:

@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 
 from ..core.formatting import strict_json
-from ..sweeps.dataset import ESTIMATES, EXACT, NOTES, THEOREM1_CONSTANTS, THEOREM1_TERMS
+from ..sweeps.dataset import EXACT, NOTES, THEOREM1_CONSTANTS, THEOREM1_TERMS
 from ..sweeps.grid import Grid
-from ..sweeps.views import cells_of, z_score
+from ..sweeps.views import cells_of, estimates_of, z_score
 from ..theory.checks.findings import Assumptions
 from ..tuning.tune import Tuning
 
@@ -28,18 +28,19 @@ def of_results(results: xr.Dataset, grid: Grid) -> str:
     points = product(*(axis.values for axis in grid.axes.values()))
     run = {name: results.attrs[name] for name in _RUN}
     run["control_variate"] = bool(results.attrs["control_variate"])
+    estimates = list(estimates_of(results))
     cells = [
-        {"params": dict(zip(grid.axes, point, strict=True))} | _of_cell(cell) | run
+        {"params": dict(zip(grid.axes, point, strict=True))} | _of_cell(cell, estimates) | run
         for point, cell in zip(points, cells_of(results), strict=True)
     ]
     return strict_json({"cells": cells})
 
 
-def _of_cell(cell: dict[str, Any]) -> dict[str, Any]:
+def _of_cell(cell: dict[str, Any], estimates: list[str]) -> dict[str, Any]:
     def known(value: Any, figure: np.ndarray) -> Any:
         return None if np.isnan(figure).all() else value
 
-    names = ["diverged", *(name + se for name in ESTIMATES for se in ("", "_se"))]
+    names = ["diverged", *(name + se for name in estimates for se in ("", "_se"))]
     exact = {name: cell[f"exact_{name}"] for name in EXACT}
     final, flag = (
         {name: rows[-1] for name, rows in exact.items()},

@@ -32,6 +32,15 @@ def to_numpy(tree: Tree) -> Tree:
     return jax.tree.map(np.asarray, tree)
 
 
+def size_in_bytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def by_row(values: Array, array: Array) -> Array:
+    """One value for each row of the array, or one for all, in a shape that broadcasts with it."""
+    return namespace(values).reshape(values, (-1,) + (1,) * (array.ndim - 1))
+
+
 def as_matrix(matrix: Array, rows: int, columns: int) -> Array:
     """Expand a scalar to that multiple of the identity."""
     return matrix * np.eye(rows, columns, dtype=matrix.dtype) if matrix.ndim == 0 else matrix

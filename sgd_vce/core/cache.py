@@ -11,7 +11,7 @@ import numpy as np
 from .arrays import PyTree
 from .dtypes import default_dtype
 from .identity import codes_of, origins_of
-from .unstable import under_transformation
+from .unstable import trace_context, under_transformation
 
 
 def structure_of(tree: PyTree) -> Hashable:
@@ -44,6 +44,19 @@ def cached(function: Callable) -> Callable:
         contents = (sha256(np.ascontiguousarray(x)).digest() for x in jax.tree.leaves(arguments))
         if not (kept := slot((_program_of(arguments), default_dtype(), *contents))):
             kept.append(function(*arguments))
+        return kept[0]
+
+    return wrapped
+
+
+def cached_by_structure(function: Callable) -> Callable:
+    """For a function of its pytrees' structure, of hashable keywords and of JAX's settings."""
+    slot: Callable[[Hashable], list] = lru_cache(maxsize=128)(lambda key: [])
+
+    @wraps(function)
+    def wrapped(*trees: PyTree, **settings: Hashable) -> Any:
+        if not (kept := slot((_program_of(trees), trace_context(), *settings.items()))):
+            kept.append(function(*trees, **settings))
         return kept[0]
 
     return wrapped

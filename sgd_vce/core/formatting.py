@@ -35,6 +35,6 @@ def _plain(value: Any) -> Any:
         return {name: _plain(entry) for name, entry in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(entry) for entry in value]
-    if isinstance(value, float | np.generic | np.ndarray):
+    if isinstance(value, float | np.number | np.bool | np.ndarray):
         return np.where(np.isfinite(np.asarray(value)), value, np.array(None)).tolist()
     return value

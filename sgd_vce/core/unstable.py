@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax._src.config import trace_context
 from jax._src.distributed import global_state
 from jax._src.interpreters.ad import jvp_jaxpr
 from jax._src.interpreters.partial_eval import convert_constvars_jaxpr
@@ -40,6 +41,7 @@ __all__ = [
     "jvp_jaxpr",
     "mlir",
     "threefry_prng_impl",
+    "trace_context",
     "xla",
 ]
 
@@ -73,6 +75,22 @@ def jitted_like(jitted: Any, function: Callable) -> Callable:
     return jax.jit(
         function, static_argnums=info.static_argnums, static_argnames=info.static_argnames
     )
+
+
+def evaluate(equations: list[JaxprEqn], known: dict, wanted: list) -> list:
+    """Run some equations of a trace, add their results to `known`, and return those wanted."""
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else known[atom]
+
+    for equation in equations:
+        primitive = equation.primitive
+        settings = primitive.get_bind_params(equation.params)
+        with equation.ctx.manager:
+            out = primitive.bind(*map(read, equation.invars), **settings)
+        results = out if primitive.multiple_results else [out]
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, wanted))
 
 
 def distributed_client() -> Any:

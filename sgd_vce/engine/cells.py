@@ -6,6 +6,7 @@ draws it once for all the cells.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,12 +14,15 @@ import numpy as np
 
 from ..core.arrays import Array, PyTree
 from . import loop
-from .loop import Course, Tile
-from .records import Log
+from .backends.backend import Backend
+from .loop import Tile
+from .records import Log, SaveAt
 from .state import Dynamics, Paths
 
-_PATH_AXES = Paths(None, 0, 0, 0, 0, 0)  # type: ignore[arg-type]
-_TILE_AXES = Tile(_PATH_AXES, None, None, None, 0)  # type: ignore[arg-type]
+_CELL: Any = 0
+_SHARED: Any = None
+_PATH_AXES = Paths(_SHARED, *[_CELL] * 5)
+_TILE_AXES = Tile(_PATH_AXES, _SHARED, _SHARED, _SHARED, _CELL)
 
 
 class Cells(eqx.Module):
@@ -38,10 +42,31 @@ class Cells(eqx.Module):
         return cls(eqx.filter(members[0], varying, inverse=True), stacked, len(members))
 
     @property
-    def dtype(self) -> np.dtype:
-        return (self.shared if self.varied is None else eqx.combine(self.shared, self.varied)).dtype
+    def first(self) -> Dynamics:
+        if self.varied is None:
+            return self.shared
+        return eqx.combine(self.shared, jax.tree.map(lambda x: x[0, ...], self.varied))
 
-    def each(self, function: Callable, in_axes: tuple, out_axes: PyTree) -> Callable:
+    @property
+    def dtype(self) -> np.dtype:
+        return (self.shared if self.shared.minimizer is not None else self.first).dtype
+
+    def rows(self, log: Log, rows: slice) -> Log:
+        return jax.tree.map(lambda x: x[rows] if self.varied is None else x[:, rows], log)
+
+    def start_paths(self, index: Array, burn_in: Array, room: int) -> Paths:
+        return self._each(partial(loop.start_paths, room=room), (None, None), _PATH_AXES)(
+            index, burn_in
+        )
+
+    def blank_log(self, save_at: SaveAt, paths: Paths) -> Log:
+        return self._each(loop.blank_log, (None, _PATH_AXES), 0)(save_at, paths)
+
+    def run_until(self, backend: Backend, save_at: SaveAt, tile: Tile, until: Array) -> Tile:
+        run = self._each(loop.run_until, (None, None, _TILE_AXES, None), _TILE_AXES)
+        return run(backend, save_at, tile, until)
+
+    def _each(self, function: Callable, in_axes: tuple, out_axes: PyTree) -> Callable:
         """Map a function whose first argument is one cell's dynamics."""
         if self.varied is None:
             return partial(function, self.shared)
@@ -50,21 +75,3 @@ class Cells(eqx.Module):
             return function(eqx.combine(varied, self.shared), *arguments)
 
         return partial(jax.vmap(one, (0, *in_axes), out_axes, axis_size=self.count), self.varied)
-
-
-@partial(jax.jit, static_argnames="room")
-def start_paths(cells: Cells, index: Array, averaging: Array, room: int) -> Paths:
-    def start(dynamics: Dynamics) -> Paths:
-        paths = loop.start_paths(dynamics, index, averaging)
-        return loop.reserve(dynamics, paths, room) if room else paths
-
-    return cells.each(start, (), _PATH_AXES)()
-
-
-@jax.jit
-def blank_log(cells: Cells, course: Course, paths: Paths) -> Log:
-    return cells.each(loop.blank_log, (None, _PATH_AXES), 0)(course, paths)
-
-
-def run_until(cells: Cells, course: Course, tile: Tile, until: Array) -> Tile:
-    return cells.each(loop.run_until, (None, _TILE_AXES, None), _TILE_AXES)(course, tile, until)

@@ -1,6 +1,4 @@
-"""When a path counts as diverged, or an average as lost, and the likely reason."""
-
-from typing import TYPE_CHECKING
+"""The likely reason why paths diverged, or why an average was lost."""
 
 import jax
 import jax.numpy as jnp
@@ -10,33 +8,16 @@ from ..core.arrays import Array
 from ..core.dtypes import precision
 from ..model.gains import GainProcess
 from ..model.objectives import CentredObjective
+from .results import History, Run
+from .segments import LIMIT
 from .state import Dynamics
-
-if TYPE_CHECKING:
-    from .results import History, Run
-
-# One limit for both precisions. Its square, summed over a tile, still fits in float32.
-LIMIT = 1e15
-_ROUNDING_SHARE = 0.02  # of the sum of the iterates
 
 
 class DivergenceWarning(RuntimeWarning):
     """Some paths diverged, or swung too far to be averaged, so those statistics are NaN."""
 
 
-def escaped(*vectors: Array) -> Array:
-    """The paths on which an entry is NaN or beyond the limit."""
-    return ~jnp.all(jnp.stack([abs(vector) < LIMIT for vector in vectors]), axis=(0, 1))
-
-
-def swamped(last: Array, average: Array, peak: Array, count: Array, dtype: np.dtype) -> Array:
-    """From mean squares: whether the iterates' sum has cancelled down to their peak's rounding."""
-    total = average + last / np.maximum(count, 1).astype(last.dtype) ** 2
-    rounding = peak * (np.finfo(dtype).eps / np.maximum(count, 1)).astype(last.dtype) ** 2
-    return (rounding > _ROUNDING_SHARE**2 * total) & (average > 0)
-
-
-def explain_divergence(run: "Run") -> str | None:
+def explain_divergence(run: Run) -> str | None:
     """How many paths diverged, by when, and the likely cause. None if all is well."""
     lacking = _lacks_estimates(run.history, run.state.burn_in)
     if not lacking.any():
@@ -48,7 +29,7 @@ def explain_divergence(run: "Run") -> str | None:
     return explanation(run.state.dynamics, run.history, len(run.diverged), run.state.burn_in)
 
 
-def explanation(dynamics: Dynamics, history: "History", paths: int, burn_in: int) -> str | None:
+def explanation(dynamics: Dynamics, history: History, paths: int, burn_in: int) -> str | None:
     if not _lacks_estimates(history, burn_in):
         return None
     if not (counts := np.asarray(history.diverged)).any():
@@ -62,7 +43,7 @@ def explanation(dynamics: Dynamics, history: "History", paths: int, burn_in: int
     return f"{counts[-1]} of {paths} paths diverged, the first by t = {t}: {cause}"
 
 
-def _lacks_estimates(history: "History", burn_in: int) -> np.ndarray:
+def _lacks_estimates(history: History, burn_in: int) -> np.ndarray:
     diverged, t, mse = (
         np.asarray(x)[..., -1] for x in (history.diverged, history.t, history.mse_average)
     )
@@ -70,25 +51,25 @@ def _lacks_estimates(history: "History", burn_in: int) -> np.ndarray:
 
 
 def _likely_cause(dynamics: Dynamics, t: int) -> str:
-    problem = dynamics.problem
+    oracle = dynamics.oracle
     times = jnp.asarray(np.unique(np.geomspace(1, t, 256).round()), dynamics.dtype)
-    if isinstance(problem.error, GainProcess):
-        gains = np.asarray(jax.vmap(problem.error.gain_at)(times))
+    if isinstance(oracle.error, GainProcess):
+        gains = np.asarray(jax.vmap(oracle.error.gain_at)(times))
         if _amplification(times, 1 - gains) > 1e4:
             return f"the gain reaches {abs(gains).max():.3g}; keep it between 0 and 2"
 
-    H = jax.hessian(problem.objective.__call__)(dynamics.minimizer)
+    H = jax.hessian(oracle.objective.__call__)(dynamics.minimizer)
     curvatures = np.linalg.eigvalsh(np.where(np.isfinite(H).all(), H, 0))
     if curvatures[0] < 0:
         return f"the Hessian has the eigenvalue {curvatures[0]:.3g}; make the objective convex"
-    products = np.asarray(problem.step_size(times)) * curvatures[-1]
+    products = np.asarray(dynamics.step_size(times)) * curvatures[-1]
     if _amplification(times, 1 - products) > 1e4:
         return (
             f"the step size times the largest curvature reaches {products.max():.3g}, and the "
             f"iteration is unstable above 2; try step_size.D = {1 / curvatures[-1]:.3g}, "
             "with a positive alpha"
         )
-    if isinstance(problem.objective, CentredObjective):
+    if isinstance(oracle.objective, CentredObjective):
         return f"theta1, the noise or the error is NaN or beyond {LIMIT:g}; check those"
     return (
         "the gradient is NaN or too steep away from the minimizer, or the noise or the error is "

@@ -6,19 +6,17 @@ import numpy as np
 
 from ..core import inputs
 from ..core.dtypes import default_dtype
-from ..core.unstable import under_transformation
 
 MAX_PATHS = 2**31 - 1
-MAX_THREADS = 2**16
 
 
-def checked_dtype(dtype: Any) -> np.dtype:
+def checked_dtype(dtype: Any, traced: bool = False) -> np.dtype:
     if dtype is None:
         return default_dtype()
     chosen = next((known for known in map(np.dtype, "fd") if _names(dtype, known)), None)
     if chosen is None:
         raise ValueError(f"dtype is {inputs.brief(dtype)}; give float32 or float64")
-    if chosen.itemsize > default_dtype().itemsize and under_transformation():
+    if chosen.itemsize > default_dtype().itemsize and traced:
         raise ValueError(
             "dtype is float64, which jit, vmap and grad would round while x64 is off; "
             "call jax.config.update('jax_enable_x64', True) first"

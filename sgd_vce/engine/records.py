@@ -1,7 +1,6 @@
-"""What is measured over the paths at a save time."""
+"""What is kept of the paths at a save time."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -9,40 +8,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import Array, PyTree
-from ..core.dtypes import cast
-from ..statistics.moments import Moments
+from ..core.arrays import Array
+from ..core.dtypes import FLOAT64, cast
+from ..statistics.custom import Snapshot
+from ..statistics.moments import map_moments, moments_of
+from ..statistics.statistic import Observation
 from .state import Dynamics, Paths
 
 
-class Snapshot(NamedTuple):
-    """One path at a save time, as a user's `statistic` sees it."""
+class SaveAt(eqx.Module):
+    """When a run records, and how many trajectories it keeps. The last time is its end."""
 
-    t: Array
-    theta: Array
-    average: Array
-    b: Array
-    error_sum: Array
-    accumulated: PyTree
+    times: Array
+    burn_in: Array
+    trajectories: int = eqx.field(static=True)
 
 
 class Record(NamedTuple):
-    """Moments over some paths, and how many of those had diverged.
+    """Each statistic's moments over some paths, and how many of those had diverged."""
 
-    Like quantities are stacked, as each array costs a kernel to write and a transfer to read.
-    """
-
-    squared_norms: Moments  # of e_t, its average, b_t, and e at its peak
-    vectors: Moments  # of the average of e_t, and the sum of b_t
-    statistic: PyTree
+    moments: tuple
     diverged: Array
 
     def merge(self, count: Array, other: "Record", other_count: Array) -> "Record":
-        def merged(a: Moments, b: Moments) -> Moments:
-            return a.merge(count, b, other_count)
-
-        norms, vectors, statistic = map_moments(merged, self[:-1], other[:-1])
-        return Record(norms, vectors, statistic, self.diverged + other.diverged)
+        moments = map_moments(lambda a, b: a.merge(count, b, other_count), self[0], other[0])
+        return Record(moments, self.diverged + other.diverged)
 
 
 class Log(NamedTuple):
@@ -52,53 +42,36 @@ class Log(NamedTuple):
     trajectories: Array  # θ_t stacked on its average, for the first few paths
 
 
-map_moments = partial(jax.tree.map, is_leaf=lambda node: isinstance(node, Moments))
+def observe(dynamics: Dynamics, save_at: SaveAt, paths: Paths, count: Array, t: Array) -> Log:
+    """The log's row for the first `count` paths, which are at time t."""
+    averaged = jnp.where(t > save_at.burn_in, t - save_at.burn_in, 0).astype(dynamics.dtype)
+
+    def measure(path: Paths, minimizer: Array) -> tuple[tuple, Array]:
+        deviation, oracle, _, online_stats = path.iterate
+        mean = path.deviation_sum.value / jnp.maximum(averaged, 1)
+        times, sums = (t.astype(dynamics.dtype), averaged), (oracle.b, path.error_sum.value)
+        seen = Observation(*times, minimizer, deviation.value, mean, path.peak, *sums)
+        pairs, snapshot = zip(dynamics.statistics, online_stats, strict=True), Snapshot.of(seen)
+        values = tuple(statistic.measure(online, seen) for statistic, online in pairs)
+        return values, jnp.stack([snapshot.theta, snapshot.average])
+
+    minimizers = jnp.broadcast_to(dynamics.minimizer[:, None], paths.deviation_sum.value.shape)
+    values, iterates = jax.vmap(measure, -1, -1)(paths, minimizers)
+    included = jnp.arange(len(paths.index)) < count
+    diverged = (paths.diverged & included).sum(dtype=jnp.int32)
+    record = Record(moments_of(values, included, dynamics.dtype), diverged)
+    # A stored sweep has one trajectory where none was asked for.
+    return Log(record, iterates[..., : max(save_at.trajectories, 1)])
 
 
 def merge_logs(parts: Iterable[tuple[Log, int]], trajectories: int) -> Log:
     """One log from those of consecutive paths and their counts, merged in float64 on the host."""
     merged, kept, total = None, [], 0
     for log, count in parts:
-        record = cast(log.record, np.dtype(np.float64))
+        record = cast(log.record, FLOAT64)
         merged = record if merged is None else merged.merge(total, record, count)
         if total <= trajectories:
             kept.append(log.trajectories[..., :count])
         total += count
     assert merged is not None
     return Log(merged, np.concatenate(kept, axis=-1)[..., :trajectories])
-
-
-class Recorder(eqx.Module):
-    """The user's requests: a statistic, and how many trajectories."""
-
-    statistic: Callable | None
-    trajectories: int = eqx.field(static=True)
-
-    def __call__(
-        self, dynamics: Dynamics, paths: Paths, included: Array, t: Array, burn_in: Array
-    ) -> Log:
-        last, b = paths.iterate.deviation.value, paths.iterate.b
-        # During the burn-in the sum is zero. The results mark that average as undefined.
-        average = paths.deviation_sum.value / jnp.where(t > burn_in, t - burn_in, 1).astype(b.dtype)
-        error_sum, origin = paths.error_sum.value, dynamics.minimizer[:, None]
-        iterates = jnp.stack([origin + last, jnp.where(t > burn_in, origin + average, jnp.nan)])
-        statistic = paths.iterate.accumulated
-        if self.statistic is not None:
-            snapshot = Snapshot(
-                t.astype(b.dtype), iterates[0], iterates[1], b, error_sum, statistic
-            )
-            statistic = jax.vmap(self.statistic, (Snapshot(None, *[-1] * 5),), -1)(snapshot)
-
-        def moments(x: Array, joint: bool = False) -> Moments:
-            return Moments.of(x.astype(b.dtype), included, joint)
-
-        record = Record(
-            squared_norms=moments(
-                jnp.vstack([(jnp.stack([last, average, b]) ** 2).sum(1), paths.peak])
-            ),
-            vectors=moments(jnp.stack([average, error_sum]), joint=True),
-            statistic=jax.tree.map(moments, statistic),
-            diverged=(paths.diverged & included).sum(dtype=jnp.int32),
-        )
-        # An empty array crashes the compiler of JAX 0.11 on several devices.
-        return Log(record, iterates[..., : max(self.trajectories, 1)])

@@ -6,36 +6,44 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.arrays import Array, PyTree, namespace
-from ..statistics.moments import Estimate
-from .divergence import swamped
-from .records import Log, Record, map_moments
-from .state import State
+from ..core.arrays import Array, PyTree, by_row, namespace
+from ..statistics.statistic import Sample
+from .records import Log, Record, SaveAt
+from .state import Dynamics, Paths, State
+from .tiling import where_it_lies
 
 
 class History(eqx.Module):
-    """Estimates over the paths, one row for each save time. `_se` marks a standard error.
+    """Estimates over the paths, one row for each save time.
 
-    A row is NaN if a path had diverged by its time. Averages are NaN during the burn-in, and
-    where rounding has swamped them.
+    Each estimate is an attribute, and its standard error has the same name with `_se`. A row is
+    NaN if a path had diverged by its time. Averages are NaN during the burn-in, and where rounding
+    has swamped them.
+
+    Attributes:
+        t: the save times.
+        diverged: how many paths had diverged.
+        mse_last: E‖θ_t − θ*‖².
+        mse_average: E‖θ̄_t − θ*‖².
+        bias_average: E θ̄_t − θ*.
+        scaled_cov: (t − burn_in) · Cov(θ̄_t).
+        mse_error: E‖b_t‖².
+        error_sum_cov: Cov(b_1 + … + b_t) / t.
+        statistic: the mean of the user's statistic, or else of the accumulator.
+        estimates: all of these but `t` and `diverged`, by name.
     """
 
     t: Array
-    diverged: Array  # how many paths had diverged
-    mse_last: Array  # E‖θ_t − θ*‖²
-    mse_last_se: Array
-    mse_average: Array  # E‖θ̄_t − θ*‖²
-    mse_average_se: Array
-    bias_average: Array  # E θ̄_t − θ*
-    bias_average_se: Array
-    scaled_cov: Array  # (t − burn_in) · Cov(θ̄_t)
-    scaled_cov_se: Array
-    mse_error: Array  # E‖b_t‖²
-    mse_error_se: Array
-    error_sum_cov: Array  # Cov(b_1 + … + b_t) / t
-    error_sum_cov_se: Array
-    statistic: PyTree  # the mean of the user's statistic, or else of the accumulator
-    statistic_se: PyTree
+    diverged: Array
+    estimates: dict[str, PyTree]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("estimates", ()):
+            raise AttributeError(f"there is no result named {name!r}")
+        return self.estimates[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.estimates]
 
 
 class Trajectories(NamedTuple):
@@ -45,86 +53,74 @@ class Trajectories(NamedTuple):
     average: Array
 
 
-class _AtEnd:
-    """The last row of the history's field of the same name."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, run: "Run | None", owner: type) -> Any:
-        if run is None:
-            return self
-        # Under `vmap`, batch axes come before the time axis.
-        last_row = (slice(None),) * (run.history.t.ndim - 1) + (-1,)
-        return jax.tree.map(lambda rows: rows[last_row], getattr(run.history, self.name))
-
-
 class Run(eqx.Module):
-    """The paths at the final time T, and estimates at T and at the save times."""
+    """The paths at the final time T. Each estimate of `History` is an attribute too, at T.
 
-    last: Array  # θ_T, (paths, p)
-    average: Array  # θ̄_T, (paths, p)
-    diverged: Array  # (paths,)
-    accumulated: PyTree  # the accumulator, (paths, ...)
+    Attributes:
+        last: θ_T, of shape (paths, p).
+        average: θ̄_T, of shape (paths, p).
+        diverged: which paths diverged, of shape (paths,).
+        accumulated: the accumulator, with the paths on the first axis.
+        trajectories: the iterates of the first few paths at the save times.
+        history: the estimates at the save times.
+        state: what `advance` continues from.
+        backend: "kernel" or "scan".
+        backend_reason: why that back end ran.
+    """
+
+    last: Array
+    average: Array
+    diverged: Array
+    accumulated: PyTree
     trajectories: Trajectories
     history: History
     state: State
+    backend: str = eqx.field(static=True)
+    backend_reason: str = eqx.field(static=True)
 
-    mse_last, mse_last_se = _AtEnd(), _AtEnd()
-    mse_average, mse_average_se = _AtEnd(), _AtEnd()
-    bias_average, bias_average_se = _AtEnd(), _AtEnd()
-    scaled_cov, scaled_cov_se = _AtEnd(), _AtEnd()
-    mse_error, mse_error_se = _AtEnd(), _AtEnd()
-    error_sum_cov, error_sum_cov_se = _AtEnd(), _AtEnd()
-    statistic, statistic_se = _AtEnd(), _AtEnd()
+    def __getattr__(self, name: str) -> Any:
+        if "history" not in vars(self) or name not in self.history.estimates:
+            raise AttributeError(f"there is no result named {name!r}")
+        # Under `vmap`, batch axes come before the time axis.
+        last_row = (slice(None),) * (self.history.t.ndim - 1) + (-1,)
+        return jax.tree.map(lambda rows: rows[last_row], self.history.estimates[name])
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.history.estimates]
 
 
-def summarise(state: State, save_at: np.ndarray, log: Log) -> Run:
-    xp, paths, minimizer = namespace((state, log)), state.paths, state.dynamics.minimizer[None]
+def summarise(state: State, save_at: SaveAt, log: Log, backend: str, reason: str) -> Run:
+    dynamics, paths = state.dynamics, state.paths
     averaged = float(state.t - state.burn_in) if state.t > state.burn_in else np.nan
-    return Run(
-        last=minimizer + paths.iterate.deviation.value.T,
-        average=minimizer + paths.deviation_sum.value.T / averaged,
-        diverged=paths.diverged,
-        accumulated=jax.tree.map(lambda x: xp.moveaxis(x, -1, 0), paths.iterate.accumulated),
-        trajectories=trajectories_of(log.trajectories),
-        history=history_of(log.record, save_at, len(paths.index), state.burn_in, minimizer.dtype),
-        state=state,
-    )
+    history = history_of(log.record, dynamics, save_at, len(paths.index))
+    last, average, accumulated = _each_path(paths, dynamics.minimizer, averaged)
+    kept = trajectories_of(log.trajectories)
+    return Run(last, average, paths.diverged, accumulated, kept, history, state, backend, reason)
+
+
+@where_it_lies
+def _each_path(paths: Paths, minimizer: Array, averaged: float) -> tuple:
+    last = minimizer[None] + paths.iterate.deviation.value.T
+    average = minimizer[None] + paths.deviation_sum.value.T / averaged
+    custom = paths.iterate.online_stats[-1]
+    accumulated = jax.tree.map(lambda x: namespace(x).moveaxis(x, -1, 0), custom)
+    return last, average, accumulated
 
 
 def trajectories_of(logged: Array) -> Trajectories:
     return Trajectories(*logged.transpose(1, 3, 0, 2))
 
 
-def history_of(record: Record, t: np.ndarray, paths: int, burn_in: int, dtype: np.dtype) -> History:
-    xp, t = namespace(record), t.astype(np.int64)
-    averaged = t - burn_in
+def history_of(record: Record, dynamics: Dynamics, save_at: SaveAt, paths: int) -> History:
+    t = save_at.times.astype(np.int64)  # 32 bits would overflow in a user's t².
+    sample = Sample(paths, t, t - int(save_at.burn_in), dynamics.dtype)
+    estimates: dict[str, PyTree] = {}
 
-    def finished(rows: Array, defined: Array = True, factor: Array = 1.0) -> Array:
-        column = (-1,) + (1,) * (rows.ndim - 1)
-        rows = rows * np.asarray(factor, rows.dtype).reshape(column)
-        valid = (record.diverged == 0) & defined
-        return xp.where(valid.reshape(column), rows, np.nan).astype(dtype)
+    def finished(rows: Array) -> Array:
+        valid = by_row(record.diverged == 0, rows)
+        return namespace((rows, valid)).where(valid, rows, np.nan).astype(dynamics.dtype)
 
-    def fields(name: str, stacked: Estimate, position: int, *details: Array) -> dict[str, Array]:
-        value, se = (finished(rows[:, position], *details) for rows in stacked)
-        return {name: value, f"{name}_se": se}
-
-    squares = record.squared_norms.estimate_mean(paths)
-    means = record.vectors.estimate_mean(paths)
-    covariances = record.vectors.estimate_covariance(paths)
-    last, average, _, peak = squares.value.T
-    known = (averaged > 0) & ~swamped(last, average, peak, averaged, dtype)
-    return History(
-        t=t,
-        diverged=record.diverged,
-        **fields("mse_last", squares, 0),
-        **fields("mse_average", squares, 1, known),
-        **fields("mse_error", squares, 2),
-        **fields("bias_average", means, 0, known),
-        **fields("scaled_cov", covariances, 0, known, averaged),
-        **fields("error_sum_cov", covariances, 1, True, 1 / t),
-        statistic=map_moments(lambda m: finished(m.mean), record.statistic),
-        statistic_se=map_moments(lambda m: finished(m.estimate_mean(paths).se), record.statistic),
-    )
+    for statistic, moments in zip(dynamics.statistics, record.moments, strict=True):
+        for name, (value, se) in statistic.estimate(moments, sample).items():
+            estimates |= {name: value, f"{name}_se": se}
+    return History(t, record.diverged, jax.tree.map(finished, estimates))

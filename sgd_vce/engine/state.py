@@ -1,89 +1,102 @@
 """What the engine carries from one step to the next."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree
-from ..core.dtypes import cast
+from ..core.dtypes import FLOAT64, cast
 from ..core.identity import pinned
 from ..core.sums import Sum
-from ..model.problem import Problem
-
-
-class Step(NamedTuple):
-    """One path at time t, as an `Accumulator` sees it: θ_t, ξ_t, ε_t and b_t."""
-
-    t: Array
-    theta: Array
-    xi: Array
-    eps: Array
-    b: Array
-
-
-def _as_floats(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf * 1.0, tree)
-
-
-class Accumulator(eqx.Module):
-    """A value folded along each path: `value = update(value, step)` for t = 1, …, T."""
-
-    initial: PyTree = eqx.field(converter=_as_floats)
-    update: Callable = eqx.field(converter=partial(inputs.function, "update"))
-
-    def pinned_for(self, p: int, q: int, dtype: np.dtype) -> "Accumulator":
-        def rehearse(own: Accumulator, dtype: np.dtype) -> None:
-            value, step = own.initial, Step(*(jnp.ones(x, dtype) for x in ((), p, p, q, p)))
-            for _ in range(2):  # The first step may change the value's type.
-                value = own.update(cast(jax.tree.map(jnp.asarray, value), dtype), step)
-
-        return pinned(self, rehearse, dtypes=[dtype])
+from ..model.methods import SGD, Method
+from ..model.minimum import first_guess, minimizer
+from ..model.problem import Problem, StepSize
+from ..model.starts import RandomStart
+from ..statistics.statistic import Statistic
+from .oracle import Oracle, OracleState
 
 
 class Dynamics(eqx.Module):
     """What all paths share, in the precision of the run."""
 
-    problem: Problem
+    oracle: Oracle
+    method: Method
+    statistics: tuple[Statistic, ...]
+    step_size: StepSize
+    theta1: Array | RandomStart
     minimizer: Array
     start_rounding: Array  # what θ_1 − θ* loses when each is rounded to that precision
-    prepared_noise: PyTree
     key: Array
-    accumulator: Accumulator | None
-    q: int = eqx.field(static=True)
+
+    @classmethod
+    def blank(cls, problem: Any, key: Array, dtype: np.dtype, statistics: tuple) -> "Dynamics":
+        """With θ* still zero: enough to check a run, with no compiling."""
+        if not isinstance(problem, Problem):
+            raise ValueError(f"problem is {inputs.brief(problem)}; give a Problem")
+        oracle = Oracle.of(problem)
+        parts = oracle, SGD(), (), problem.step_size, problem.theta1
+        return cast(cls(*parts, np.zeros(oracle.p), np.zeros(oracle.p), key), dtype).measuring(
+            statistics
+        )
+
+    def measuring(self, statistics: tuple[Statistic, ...]) -> "Dynamics":
+        """With these statistics, whose user's code is pinned."""
+        sizes = self.p, self.oracle.q
+
+        def rehearse(statistics: tuple[Statistic, ...], dtype: np.dtype) -> None:
+            for statistic in statistics:
+                statistic.rehearse(*(jnp.ones(shape, dtype) for shape in ((), *sizes)))
+
+        own = pinned(cast(statistics, self.dtype), rehearse, (*sizes, self.dtype), [self.dtype])
+        return replace(self, statistics=own)
+
+    def centred(self, problem: Problem, traced: bool = False) -> "Dynamics":
+        """With the problem's θ*."""
+        dtype, start = self.dtype, first_guess(problem)
+        centre = minimizer(problem, dtype if traced else FLOAT64)
+        if traced:
+            return replace(self, minimizer=centre)
+        lost = (start - cast(start, dtype)) - (centre - cast(centre, dtype))
+        return replace(self, **cast({"minimizer": centre, "start_rounding": lost}, dtype))
 
     @property
     def p(self) -> int:
-        return self.minimizer.shape[-1]
+        return self.oracle.p
 
     @property
     def dtype(self) -> np.dtype:
         return self.minimizer.dtype
+
+    def room_for(self, steps: int) -> int:
+        """How many steps a path's state must make room for, up to this horizon."""
+        return steps - 1 if self.oracle.error.grows else 0
 
 
 class Iterate(NamedTuple):
     """What a step changes. It holds e_t = θ_t − θ*, which keeps its digits when θ* is large."""
 
     deviation: Sum
-    error_state: PyTree
-    b: Array
-    accumulated: PyTree
+    oracle: OracleState
+    method: PyTree
+    online_stats: tuple  # one for each statistic
 
 
 class Paths(NamedTuple):
-    """Some paths at one time. Every leaf has them on its last axis, where they vectorise."""
+    """Some paths at one time. Every leaf has them on its last axis, where they vectorise.
+
+    A stored sweep lists the leaves in this order.
+    """
 
     index: Array
     iterate: Iterate
     deviation_sum: Sum  # after the burn-in
     error_sum: Sum
     diverged: Array
-    peak: Array  # the largest ‖e_t‖² in `deviation_sum`, among those at which a leg ended
+    peak: Array  # the largest ‖e_t‖² in `deviation_sum`, among those at which a segment ended
 
 
 class State(eqx.Module):

@@ -13,7 +13,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from ..core.formatting import strict_json
-from ..engine.backend import Backend
+from ..engine.placement import Placement
 from ..report.page import STYLE, saved
 from ..report.plots.style import PALETTE
 from ..report.signature import may_replace, signed
@@ -83,7 +83,7 @@ def replicate(
             "scale": scale,
             "seed": seed,
             "false_alarm_rate": FALSE_ALARM_RATE,
-            **environment(Backend.of(), 1),
+            **environment(Placement.of(), 1),
         }
         folder.write("claims.json", strict_json(document).encode())
         folder.write("report.html", signed(replication_page(document, pictures).encode()))

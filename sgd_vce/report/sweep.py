@@ -13,7 +13,7 @@ from ..core.formatting import number, with_error
 from ..core.inputs import brief
 from ..sweeps.dataset import NOTES
 from ..sweeps.grid import as_text, where
-from ..sweeps.views import axes_of, cells_of
+from ..sweeps.views import axes_of, cells_of, entries_of, estimates_of, final_entry
 from .page import STYLE, Picture, Section, Table, render, saved
 from .plots.estimates import plot_heat_map, plot_history
 from .plots.style import evenly
@@ -35,7 +35,10 @@ def sweep_page(results: xr.Dataset) -> str:
     sections = [Section("Against time", through * bool(axes) + _CURVES, curves)]
     if maps:
         sections.append(Section("Over two axes", "At the horizon. Grey has no estimate.", maps))
-    return render("sgd_vce sweep", [*sections, _cells(results), _provenance(results)])
+    return render(
+        "sgd_vce sweep",
+        [*sections, _cells(results), _estimates(results.isel(best)), _provenance(results)],
+    )
 
 
 def _best(results: xr.Dataset) -> dict[str, int]:
@@ -114,6 +117,23 @@ def _cells(results: xr.Dataset) -> Section:
     )
     text = f"Each at its horizon. The two bounds are on mse_last.{more}"
     return Section("The cells", text, table=Table([*axes, *headers, "notes"], rows))
+
+
+def _estimates(best: xr.Dataset) -> Section:
+    (cell,), titles = cells_of(best), estimates_of(best)
+
+    def row(label: str, name: str, index: tuple[int, ...]) -> tuple[str, ...]:
+        value, se, exact = (
+            final_entry(cell, x, index) for x in (name, f"{name}_se", f"exact_{name}")
+        )
+        return label, titles[name], with_error(value, se), number(exact)
+
+    rows = [row(label, *entry) for label, entry in entries_of(best).items()]
+    exact = "linearised" if cell["linearised"] else "exact"
+    text = (
+        "At the horizon of the cell with the least MSE of the average. Large arrays are left out."
+    )
+    return Section("Every estimate", text, table=Table(("", "", "estimate", exact), rows))
 
 
 def _provenance(results: xr.Dataset) -> Section:

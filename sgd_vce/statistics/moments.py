@@ -4,13 +4,15 @@ They are central moments of data divided by a scale, so that fourth powers stay 
 range. The same code runs traced, and in NumPy's float64 when the host merges tiles.
 """
 
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, namespace
+from ..core.arrays import Array, PyTree, namespace
 
 _SMALLEST_SCALE = 1e-30
 
@@ -80,6 +82,27 @@ class Moments(NamedTuple):
         ij, iijj = self.joint[0] / count, self.joint[2] / count
         variance = (iijj - ij**2 + (ii * jj + ij**2) / _freedom(count)) / count
         return Estimate(s_i * s_j * (self.joint[0] / _freedom(count)), s_i * s_j * _root(variance))
+
+
+class Joint(NamedTuple):
+    """Marks an array whose covariances are wanted, along its last axis."""
+
+    array: Array
+
+
+def moments_of(values: PyTree, included: Array, dtype: np.dtype) -> PyTree:
+    """The moments of each array, which has the paths on its last axis."""
+
+    def is_joint(x: PyTree) -> bool:
+        return isinstance(x, Joint)
+
+    def of(x: PyTree) -> Moments:
+        return Moments.of((x.array if is_joint(x) else x).astype(dtype), included, is_joint(x))
+
+    return jax.tree.map(of, values, is_leaf=is_joint)
+
+
+map_moments = partial(jax.tree.map, is_leaf=lambda node: isinstance(node, Moments))
 
 
 def _pairs(x: Array) -> tuple[Array, Array]:

@@ -1,25 +1,22 @@
-"""Run the blocks of a batch: in stretches of time, shared among processes, stored as they go."""
+"""Run the blocks of a batch: shared among processes, and stored at checkpoints."""
 
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from math import ceil
-from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from ..core.arrays import to_numpy
-from ..core.dtypes import precision
-from ..engine.backend import Backend
-from ..engine.cells import Cells, blank_log, start_paths
-from ..engine.driver import Stretch, run_in_threads
-from ..engine.loop import LEG, Course
+from ..engine.first_use import checked_runner
+from ..engine.placement import Placement
 from ..engine.records import Log, merge_logs
+from ..engine.runner import Runner
+from ..engine.segments import segment_end_near
 from ..engine.state import Paths
-from ..engine.tiling import choose_tile
-from .batches import Batch, course_of
+from ..engine.tiling import standard_tile
+from .batches import Batch
 from .meter import Meter
 from .spec import Spec
 from .store.packing import flattened, pack, unflattened, unpack
@@ -27,100 +24,86 @@ from .store.provenance import Effort, environment
 from .store.store import Store
 from .team import Team
 
-
-class _Job(NamedTuple):
-    """What the blocks of one batch have in common."""
-
-    batch: Batch
-    cells: Cells
-    course: Course
-    paths_like: Paths
-    log_like: Log
-    most_paths: int  # that one process has of a block
+_MOST_GATHERING_SHARE = 0.1  # of the time between checkpoints
 
 
 @dataclass
 class BlockRunner:
     spec: Spec
-    backend: Backend
+    placement: Placement
     team: Team
     store: Store
     meter: Meter
     checkpoint_seconds: float
     effort: Effort = field(default_factory=Effort)
-    _steps_per_stretch: dict[int, float] = field(default_factory=dict)
+    _pace: dict[int, float] = field(default_factory=dict)  # steps a second, for each structure
+    _gathering_seconds: float = 0
+    _checking_seconds: float = 0  # of a new kernel, until a block has counted them as compiling
 
     def run(self, number: int, batch: Batch) -> Log:
         """The batch's records over all paths."""
-        cells, most = batch.cells(), ceil(max(map(len, batch.blocks)) / self.team.size)
-        course = course_of(self.spec, batch.simulations[0].burn_in, self.backend.accelerated)
-        with precision(self.spec.dtype), np.errstate(all="ignore"):
-            paths = start_paths.eval_shape(cells, np.zeros(most, np.uint32), True, batch.room)
-            job = _Job(
-                batch, cells, course, paths, blank_log.eval_shape(cells, course, paths), most
-            )
+        first, most = batch.simulations[0], ceil(max(map(len, batch.blocks)) / self.team.size)
+        size, room = (
+            standard_tile(batch.path, most, self.placement),
+            first.dynamics.room_for(first.steps),
+        )
+        save_at, began = self.spec.save_at(first.burn_in), time.perf_counter()
+        runner = checked_runner(batch.cells(), save_at, room, size, most, self.placement)
+        self._checking_seconds = time.perf_counter() - began
+        with np.errstate(all="ignore"):
             logs = (
-                (self._run_block(job, f"paths-{number}-{k}", block), len(block))
+                (self._run_block(batch, runner, f"paths-{number}-{k}", block), len(block))
                 for k, block in enumerate(batch.blocks)
             )
             return merge_logs(logs, self.spec.trajectories)
 
-    def _run_block(self, job: _Job, name: str, block: range) -> Log:
-        members = [(member.cells[0], member.is_twin) for member in job.batch.simulations]
-        shapes = [leaf.shape[:-1] for leaf in jax.tree.leaves((job.paths_like, job.log_like))]
-        content, steps, mine = (
-            repr((members, block, shapes)),
-            job.batch.steps,
-            self.team.share(block),
-        )
+    def _run_block(self, batch: Batch, runner: Runner, name: str, block: range) -> Log:
+        members = [(member.cells[0], member.is_twin) for member in batch.simulations]
+        shapes = [leaf.shape[:-1] for leaf in jax.tree.leaves(runner.shapes)]
+        content, mine = repr((members, block, shapes)), self.team.share(block)
         t, saved, log, effort = 1, 0, None, Effort()
+        paths: Paths | range = mine
         if packed := self.store.load(name, content):
             stored = unpack(packed)
             t, saved, effort = int(stored["t"]), int(stored["saved"]), Effort.of(stored["effort"])
-            log = unflattened("log", stored, job.log_like)
+            log = unflattened("log", stored, runner.shapes[1])
             self.meter.skip(len(members) * len(block) * (t - 1))
-        if log is None:
-            paths = self._start(job, mine, effort)
-        elif t < steps:
-            own = slice(mine.start - block.start, mine.stop - block.start)
-            paths = jax.tree.map(
-                lambda x: x[..., own], unflattened("paths", stored, job.paths_like)
-            )
+            if t < batch.steps and mine:
+                own = slice(mine.start - block.start, mine.stop - block.start)
+                whole = unflattened("paths", stored, runner.shapes[0])
+                paths = jax.tree.map(lambda x: x[..., own], whole)
 
-        while log is None or t < steps:
-            stretch = Stretch(t, saved, self._next_stop(job, t))
-            paths, new = self._advance(job, block, paths, stretch, effort)
+        while log is None or t < batch.steps:
+            stop = self._next_checkpoint(batch, t)
+            paths, new = self._advance(batch, runner, block, paths, (t, stop, saved), effort)
             log = new if log is None else jax.tree.map(partial(_joined, saved), log, new)
-            t, saved = stretch.stop, int(np.searchsorted(self.spec.times, stretch.stop, "right"))
+            t, saved = stop, int(np.searchsorted(self.spec.times, stop, "right"))
             if self.store.keeps:
-                state = flattened("paths", self._whole(job, paths) if t < steps else None)
-                packed = pack(
-                    t=t, saved=saved, effort=str(effort), **flattened("log", log), **state
-                )
-                self.store.save(name, content, packed)
+                state = flattened("paths", self._whole(runner, paths) if t < batch.steps else None)
+                numbers = {"t": t, "saved": saved, "effort": str(effort)}
+                self.store.save(name, content, pack(**numbers, **flattened("log", log), **state))
         self.effort.add(effort)
         return log
 
-    def _start(self, job: _Job, mine: range, effort: Effort) -> Paths:
-        began, index = time.perf_counter(), mine.start + np.arange(job.most_paths, dtype=np.uint32)
-        paths = to_numpy(start_paths(job.cells, index, job.course.burn_in == 0, job.batch.room))
-        effort.compile_seconds += time.perf_counter() - began
-        return jax.tree.map(lambda x: x[..., : len(mine)], paths)
-
-    def _next_stop(self, job: _Job, t: int) -> int:
-        """A stretch ends where a leg would anyway, so stopping there changes no rounding."""
+    def _next_checkpoint(self, batch: Batch, t: int) -> int:
         if not self.store.keeps:
-            return job.batch.steps
-        wanted = t + self._steps_per_stretch.get(id(job.batch.varying), 0)
-        stop = min(max(int(wanted) // LEG, t // LEG + 1) * LEG, job.batch.steps)
-        return int(self.team.leader(lambda: b"%d" % stop))
+            return batch.steps
+        seconds = max(self.checkpoint_seconds, self._gathering_seconds / _MOST_GATHERING_SHARE)
+        wanted = t + self._pace.get(id(batch.varying), 0) * seconds
+        return int(self.team.leader(lambda: b"%d" % segment_end_near(wanted, t, batch.steps)))
 
     def _advance(
-        self, job: _Job, block: range, paths: Paths, stretch: Stretch, effort: Effort
-    ) -> tuple[Paths, Log]:
-        """This process's paths at the end of the stretch, and the log of all processes' paths."""
-        steps, log = stretch.stop - stretch.start, None
-        work = len(job.batch.simulations) * len(block) * steps
+        self,
+        batch: Batch,
+        runner: Runner,
+        block: range,
+        paths: Paths | range,
+        span: tuple[int, int, int],
+        effort: Effort,
+    ) -> tuple[Paths | range, Log]:
+        """This process's paths at the next checkpoint, and the log of all processes' paths."""
+        steps, log = span[1] - span[0], None
+        work = len(batch.simulations) * len(block) * steps
         began = compiled = time.perf_counter()
         reported = 0
 
@@ -130,31 +113,32 @@ class BlockRunner:
             self.meter.advance(work * (done - reported) / (total or 1))
             reported = done
 
-        if len(paths.index):
-            tile = choose_tile(job.batch.path, job.most_paths, self.backend.workers, self.backend)
-            paths, log = run_in_threads(
-                job.cells, job.course, paths, stretch, tile, self.backend, report
-            )
-        where = environment(self.backend, self.team.size)
+        if self.team.share(block):
+            paths, log = runner.run(paths, *span, report)
         if self.team.size > 1:
-            log = merge_logs(self._all_logs(job, block, log), self.spec.trajectories)
-        seconds = time.perf_counter() - compiled
-        effort.add(Effort(compiled - began, seconds, work, [where]))
-        self._steps_per_stretch[id(job.batch.varying)] = steps * self.checkpoint_seconds / seconds
+            log = merge_logs(self._all_logs(runner, block, log), self.spec.trajectories)
+        seconds, (backend, reason) = time.perf_counter() - compiled, runner.choice
+        where = environment(self.placement, self.team.size)
+        where |= {"backend": backend.name, "backend_reason": reason}
+        effort.add(Effort(compiled - began + self._checking_seconds, seconds, work, [where]))
+        self._checking_seconds = 0
+        self._pace[id(batch.varying)] = steps / seconds
         assert log is not None
         return paths, log
 
-    def _all_logs(self, job: _Job, block: range, log: Log | None) -> Iterator[tuple[Log, int]]:
+    def _all_logs(self, runner: Runner, block: range, log: Log | None) -> Iterator[tuple[Log, int]]:
         for rank, packed in enumerate(self.team.gather(pack(**flattened("log", log)), to_all=True)):
             if count := len(self.team.share(block, rank)):
-                yield unflattened("log", unpack(packed), job.log_like), count
+                yield unflattened("log", unpack(packed), runner.shapes[1]), count
 
-    def _whole(self, job: _Job, paths: Paths) -> Paths | None:
-        """The block's paths, on process 0."""
+    def _whole(self, runner: Runner, paths: Paths | range) -> Paths | range | None:
+        """The block's paths, on process 0. A process with no share has an empty range."""
         if self.team.size == 1:
             return paths
-        packed = self.team.gather(pack(**flattened("paths", paths)))
-        parts = [unflattened("paths", unpack(part), job.paths_like) for part in packed]
+        began = time.perf_counter()
+        packed = self.team.gather(pack(**flattened("paths", paths)) if paths else b"")
+        self._gathering_seconds = time.perf_counter() - began
+        parts = [unflattened("paths", unpack(part), runner.shapes[0]) for part in packed if part]
         return jax.tree.map(lambda *x: np.concatenate(x, axis=-1), *parts) if parts else None
 
 

@@ -12,7 +12,7 @@ from ..engine.records import Log
 from ..engine.results import History, history_of, trajectories_of
 from ..theory.moments.exact import ExactMoments
 from .batches import Batch, Simulation
-from .dataset import ESTIMATES, EXACT, Sheet
+from .dataset import EXACT, Sheet
 
 
 class Estimates:
@@ -24,11 +24,11 @@ class Estimates:
         self.twins: dict[int, Observed] = {}
 
     def add(self, batch: Batch, log: Log) -> None:
-        spec = self.spec
+        spec, save_at = self.spec, self.spec.save_at(batch.simulations[0].burn_in)
         for k, simulation in enumerate(batch.simulations):
             record, trajectories = jax.tree.map(itemgetter(k), log)
             with np.errstate(all="ignore"):
-                history = history_of(record, spec.times, spec.paths, simulation.burn_in, spec.dtype)
+                history = history_of(record, simulation.dynamics, save_at, spec.paths)
             observed = Observed(history, trajectories_of(trajectories))
             if simulation.is_twin:
                 self.twins[simulation.cells[0]] = observed
@@ -51,12 +51,11 @@ class Estimates:
         dynamics, cell = simulation.dynamics, self.spec.grid.cells[index]
         rows = len(self.spec.times_of(cell))
         own = jax.tree.map(lambda x: np.asarray(x)[:rows], history)
-        values = {name + se: getattr(own, name + se) for name in ESTIMATES for se in ("", "_se")}
         # Past its horizon, a cell keeps its final count.
         counts = own.diverged.take(np.arange(len(history.t)), mode="clip")
         note = explanation(dynamics, own, self.spec.paths, cell.burn_in) or ""
         self.sheet.fill(
-            index, values | {"diverged": counts, "divergence_note": note, "p": dynamics.p}
+            index, own.estimates | {"diverged": counts, "divergence_note": note, "p": dynamics.p}
         )
 
     def _exact(self, cell: int, p: int) -> ExactMoments:

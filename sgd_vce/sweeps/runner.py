@@ -7,7 +7,7 @@ from pathlib import Path
 import xarray as xr
 
 from ..core import inputs
-from ..engine.backend import Backend
+from ..engine.placement import Placement
 from .batches import Limits, Simulation, batches_of, check_cells, simulations_of
 from .blocks import BlockRunner
 from .dataset import NOTES, Sheet
@@ -27,7 +27,7 @@ CHECKPOINT_SECONDS = 30
 def run_sweep(
     spec: Spec,
     out: Path | None,
-    backend: Backend,
+    placement: Placement,
     team: Team,
     progress: bool | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
@@ -35,11 +35,11 @@ def run_sweep(
     checkpoint_seconds = float(inputs.scalar("checkpoint_seconds", checkpoint_seconds, above=0))
     with team.watching(), metering("Preparing", progress) as meter:
         sheet, simulations, description = team.agree(partial(_prepare, spec))
-        with open_store(out, description, Limits.of(backend), team) as store:
+        with open_store(out, description, Limits.of(placement), team) as store:
             if (results := store.finished(description)) is not None:
                 return results
             meter.begin("Simulating", sum(spec.paths * (each.steps - 1) for each in simulations))
-            runner = BlockRunner(spec, backend, team, store, meter, checkpoint_seconds)
+            runner = BlockRunner(spec, placement, team, store, meter, checkpoint_seconds)
             estimates = Estimates(sheet)
             for number, batch in enumerate(batches_of(simulations, spec, store.limits)):
                 estimates.add(batch, runner.run(number, batch))

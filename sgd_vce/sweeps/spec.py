@@ -7,6 +7,11 @@ import numpy as np
 from ..core import inputs
 from ..engine import options
 from ..engine.random.stream import key_words
+from ..engine.records import SaveAt
+from ..engine.state import Dynamics
+from ..model.problem import Problem
+from ..statistics.errors import Errors
+from ..statistics.statistic import Statistic
 from .grid import Cell, Grid
 
 
@@ -18,6 +23,7 @@ class Spec(NamedTuple):
     dtype: np.dtype
     control_variate: bool
     theory: bool
+    statistics: tuple[Statistic, ...] = (Errors(),)
 
     @classmethod
     def of(
@@ -41,6 +47,12 @@ class Spec(NamedTuple):
     @property
     def trajectories(self) -> int:
         return self.paths if self.control_variate else 0
+
+    def blank(self, problem: Problem) -> Dynamics:
+        return Dynamics.blank(problem, self.key, self.dtype, self.statistics)
+
+    def save_at(self, burn_in: int) -> SaveAt:
+        return SaveAt(self.times, np.uint32(burn_in), self.trajectories)
 
     def times_of(self, cell: Cell) -> np.ndarray:
         return self.times[self.times <= cell.steps]

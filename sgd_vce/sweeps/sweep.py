@@ -15,8 +15,8 @@ from ..core import inputs
 from ..core.arrays import Array
 from ..core.identity import as_given
 from ..core.unstable import under_transformation
-from ..engine.backend import Backend
 from ..engine.divergence import DivergenceWarning
+from ..engine.placement import Placement
 from ..model.problem import Problem
 from . import whole_parts
 from .grid import build_grid, counted
@@ -41,6 +41,7 @@ def sweep(
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     devices: Any = None,
     tuned_for: str | None = None,
+    backend: str | None = None,
     team: Team | None = None,
     progress: bool | None = None,
 ) -> xr.Dataset:
@@ -77,14 +78,14 @@ def sweep(
             changes["error"] = whole_parts.in_place_of(base.error, changes["error"])
         return _changed(base, changes)
 
-    def check() -> tuple[Spec, Backend]:
+    def check() -> tuple[Spec, Placement]:
         grid = build_grid(axes, problem_at, steps, burn_in, reads)
         spec = Spec.of(grid, key, paths, save_at, dtype, control_variate, theory)
-        return spec, Backend.of(devices, None, tuned_for)
+        return spec, Placement.of(devices, None, tuned_for, backend)
 
     team, folder = team or Team(), None if out is None else Path(out).expanduser()
-    spec, backend = team.agree(check)
-    results = run_sweep(spec, folder, backend, team, progress, checkpoint_seconds)
+    spec, placement = team.agree(check)
+    results = run_sweep(spec, folder, placement, team, progress, checkpoint_seconds)
     if failed := int((results.divergence_note != "").sum()):
         message = f"{failed} of {results.p.size} cells lack estimates; divergence_note says why"
         warnings.warn(message, DivergenceWarning, stacklevel=2)

@@ -1,14 +1,37 @@
 """A sweep's results, one cell at a time."""
 
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from ..statistics.errors import Errors
+
+_MOST_ENTRIES = 25
+
 
 def axes_of(results: xr.Dataset) -> list[str]:
     return [str(name) for name in results.p.dims]
+
+
+def estimates_of(results: xr.Dataset) -> dict[str, str]:
+    """The title of each result that has a standard error."""
+    known = {name: result.title for name, result in Errors().results.items()}  # Format 1 has none.
+    names = [str(name) for name in results.data_vars if f"{name}_se" in results]
+    return {name: results[name].attrs.get("long_name", known.get(name, name)) for name in names}
+
+
+def entries_of(results: xr.Dataset) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """Each number of those estimates that fit a table, under a label such as x[0, 1]."""
+    shapes = {name: results[name].shape[results.p.ndim + 1 :] for name in estimates_of(results)}
+    return {
+        f"{name}{list(index) or ''}": (name, index)
+        for name, shape in shapes.items()
+        if prod(shape) <= _MOST_ENTRIES
+        for index in np.ndindex(shape)
+    }
 
 
 def cells_of(results: xr.Dataset) -> Iterator[dict[str, Any]]:
@@ -25,6 +48,14 @@ def cells_of(results: xr.Dataset) -> Iterator[dict[str, Any]]:
         rows, p = np.searchsorted(arrays["t"][1], at("steps", chosen), "right"), at("p", chosen)
         chosen |= {"t": slice(rows), "i": slice(p), "j": slice(p)}
         yield {name: at(name, chosen) for name in arrays}
+
+
+def final_entry(cell: dict[str, Any], name: str, index: tuple[int, ...]) -> float:
+    """One number at the cell's horizon. It is NaN if the cell has no such result or coordinate."""
+    try:
+        return cell[name][-1, *index]
+    except (KeyError, IndexError):
+        return np.nan
 
 
 def z_score(cell: dict[str, Any], name: str) -> np.ndarray:

@@ -6,8 +6,7 @@ has gone back, and truncate it. So traced code is sealed in a primitive, whose e
 x64 on again.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any, ParamSpec
 
@@ -15,7 +14,9 @@ import equinox as eqx
 import jax
 
 from ..core.arrays import Array, Tree, is_traced
+from ..core.derivatives import varying
 from ..core.dtypes import FLOAT64, default_dtype, on_host, precision
+from ..core.meshes import naming_mesh_remedies
 from ..core.unstable import (
     Jaxpr,
     Primitive,
@@ -33,16 +34,11 @@ _seal = Primitive("in_float64")
 _seal.multiple_results = True
 
 _NOT_ON_A_TPU = {"lu", "eigh", "svd"}  # in float64
-# JAX does not give a loop's constant start the sharding of its later values. By its complaint:
-_MESH_REMEDIES = {
-    "is not found in mesh": "wrap the vmap in jax.sharding.auto_axes",
-    "manual ax": "give shard_map check_vma=False",
-}
 
 
 def in_float64(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
     @wraps(function)
-    @_naming_mesh_remedies()
+    @naming_mesh_remedies()
     def wrapped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Tree:
         dtype = default_dtype()
 
@@ -57,32 +53,15 @@ def in_float64(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]
         # Tracing finds every traced input, also one that a user's function closes over.
         program, shapes = jax.make_jaxpr(rounded, return_shape=True)()
         traced = [i for i, const in enumerate(program.consts) if is_traced(const)]
-        inner = _varying(partial(_evaluate, program.jaxpr), program.consts, traced)
+        inner = varying(partial(_evaluate, program.jaxpr), program.consts, traced)
         outputs = _seal.bind(*(program.consts[i] for i in traced), inner=inner)
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return wrapped
 
 
-@contextmanager
-def _naming_mesh_remedies() -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        for complaint, remedy in _MESH_REMEDIES.items():
-            if complaint in str(error):
-                raise ValueError(f"the theory cannot follow a mesh's axes; {remedy}") from error
-        raise
-
-
 def _evaluate(jaxpr: Jaxpr, *consts: Array) -> list[Array]:
     return eval_jaxpr(jaxpr, consts)
-
-
-def _varying(function: Callable, values: Sequence, positions: list[int]) -> Callable:
-    """`function` of the arguments at `positions`, with the others fixed at their `values`."""
-    fixed = {i: None if i in positions else value for i, value in enumerate(values)}
-    return lambda *moved: function(*(fixed | dict(zip(positions, moved, strict=True))).values())
 
 
 @_seal.def_impl
@@ -125,7 +104,7 @@ def _jvp(values: Sequence, tangents: Sequence, inner: Callable) -> tuple[list, l
 
     def push(*both: Array) -> list[Array]:
         point = tuple(both[i] for i in moving)
-        _, slopes = jax.jvp(_varying(inner, both[:count], moving), point, both[count:])
+        _, slopes = jax.jvp(varying(inner, both[:count], moving), point, both[count:])
         return [slopes[i] for i in floating]
 
     pushed = iter(_seal.bind(*values, *(tangents[i] for i in moving), inner=push))
@@ -138,7 +117,7 @@ def _transpose(cotangents: Sequence, *values: Any, inner: Callable) -> list:
     filled = [ad.zeros_like_aval(x.aval) if i in linear else x for i, x in enumerate(values)]
 
     def pull(*both: Array) -> list[Array]:
-        _, pullback = jax.vjp(_varying(inner, both[:count], linear), *(both[i] for i in linear))
+        _, pullback = jax.vjp(varying(inner, both[:count], linear), *(both[i] for i in linear))
         return list(pullback(list(both[count:])))
 
     pulled = iter(_seal.bind(*filled, *map(ad.instantiate_zeros, cotangents), inner=pull))

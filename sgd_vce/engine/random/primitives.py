@@ -1,8 +1,4 @@
-"""The high word of a 32-bit product.
-
-`lax.mulhi` fails to compile for several devices on JAX 0.10 and 0.11. A plain 64-bit product would
-be truncated while x64 is off, so it is written in a primitive's lowering, with x64 on.
-"""
+"""Operations that the kernel writes as single instructions, and XLA in the ordinary way."""
 
 from functools import partial
 from typing import Any
@@ -14,22 +10,32 @@ import numpy as np
 from ...core.arrays import Array
 from ...core.unstable import Primitive, batching, mlir, xla
 
-_high_word = Primitive("high_word")
+_high_word, _approximate = Primitive("high_word"), Primitive("approximate")
 
 
 def high_word(multiplier: int, word: Array) -> Array:
+    """Of a 32-bit product. `lax.mulhi` fails to compile for several devices before JAX 0.12."""
     return _high_word.bind(word, multiplier=multiplier)
+
+
+def approximate(function: str, x: Array) -> Array:
+    """ "log2", "sqrt", "sin" or "cos" of float32, which a card may compute to 21 bits."""
+    return _approximate.bind(x, function=function)
 
 
 def _lower(context: Any, word: Any, multiplier: int) -> Any:
     def widened(word: Array) -> Array:
         return (word.astype(jnp.uint64) * np.uint64(multiplier) >> 32).astype(jnp.uint32)
 
-    with jax.enable_x64(True):
+    with jax.enable_x64(True):  # Otherwise the 64-bit product would be truncated.
         return mlir.lower_fun(widened, multiple_results=False)(context, word)
 
 
-_high_word.def_impl(partial(xla.apply_primitive, _high_word))
-_high_word.def_abstract_eval(lambda word, multiplier: word)
-batching.defvectorized(_high_word)
+for primitive in _high_word, _approximate:
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(lambda x, **settings: x)
+    batching.defvectorized(primitive)
 mlir.register_lowering(_high_word, _lower)
+mlir.register_lowering(
+    _approximate, mlir.lower_fun(lambda x, function: getattr(jnp, function)(x), False)
+)

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from math import factorial, log, pi
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ...core.arrays import Array
-from .primitives import high_word
+from .primitives import approximate, high_word
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_INCREMENTS = (0x9E3779B9, 0xBB67AE85)
@@ -23,6 +24,7 @@ _MANTISSA_BITS = 23
 _SQRT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
 
 
+@jax.jit  # so that it is traced once
 def philox(key: Array, counter: Sequence[Array]) -> tuple[Array, ...]:
     """Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011): four words for a four-word counter."""
     x0, x1, x2, x3 = jnp.broadcast_arrays(*counter)
@@ -34,12 +36,25 @@ def philox(key: Array, counter: Sequence[Array]) -> tuple[Array, ...]:
     return x0, x1, x2, x3
 
 
+@jax.jit
 def normal_pair(radial: Array, angular: Array) -> tuple[Array, Array]:
     """Two independent float32 normals from two words (Box–Muller). Tails end at 6.56."""
-    uniform = _to_float((radial >> 1) | 1) * 2.0**-31
-    radius = _with_random_sign(jnp.sqrt(-2 * _log(uniform)), radial)
+    radius = _with_random_sign(jnp.sqrt(-2 * _log(_uniform(radial))), radial)
     cos, sin = _half_circle(angular)
     return radius * cos, radius * sin
+
+
+def approximate_normal_pair(radial: Array, angular: Array) -> tuple[Array, Array]:
+    """The same normals to about 1e-5, from a card's special-function unit."""
+    uniform = _uniform(radial)
+    # Near 1 that unit's logarithm has an absolute error, which the square root would magnify.
+    gap = 1 - uniform
+    square = lax.select(
+        gap < 2.0**-7, gap * _series([2, 1, 2 / 3], gap), -2 * log(2) * approximate("log2", uniform)
+    )
+    radius = _with_random_sign(approximate("sqrt", square), radial)
+    angle = _to_float(angular) * (pi / 2 * 2.0**-31)
+    return radius * approximate("cos", angle), radius * approximate("sin", angle)
 
 
 def sign(word: Array) -> Array:
@@ -53,6 +68,11 @@ def student_t(coarse: Array, fine: Array, angular: Array, df: Array) -> Array:
     exponential = jnp.maximum(-_log(uniform), 2.0**-25).astype(df.dtype)
     radius = jnp.sqrt(df * jnp.expm1(2 / df * exponential))
     return radius * _with_random_sign(_half_circle(angular)[0], coarse).astype(df.dtype)
+
+
+def _uniform(word: Array) -> Array:
+    """In (0, 1], from all but the lowest bit."""
+    return _to_float((word >> 1) | 1) * 2.0**-31
 
 
 def _to_float(word: Array) -> Array:

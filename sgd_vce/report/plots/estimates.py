@@ -10,19 +10,11 @@ from matplotlib.colors import LogNorm, Normalize
 
 from ...core.inputs import brief
 from ...engine.results import Run
-from ...sweeps.dataset import ESTIMATES
-from ...sweeps.views import axes_of
+from ...statistics.statistic import results_of
+from ...sweeps.views import axes_of, estimates_of
 from .style import band, evenly, plain_text, prepared
 
 _MOST_TICKS, _MOST_WRITTEN = 12, 8
-_NAMES = {
-    "mse_last": "MSE of the last iterate",
-    "mse_average": "MSE of the average",
-    "bias_average": "bias of the average",
-    "scaled_cov": "n × covariance of the average",
-    "mse_error": "mean square of the error",
-    "error_sum_cov": "covariance of the error's sum / t",
-}
 
 
 def plot_history(
@@ -56,7 +48,7 @@ def plot_history(
     ax.set(xscale="log" if series.value.notnull().any() else "linear", xlabel="t")
     if name.startswith("mse") and (series.value > 0).any():
         ax.set_yscale("log")
-    return _finished(ax, name, power)
+    return _finished(ax, _quantity(results, name, power))
 
 
 def plot_axis(
@@ -84,7 +76,7 @@ def plot_axis(
         text = ", ".join(filter(None, [label, own_label])) or None
         band(ax, x[order], cell.value, cell.se, text, cell.exact.values)
     ax.set_xlabel(axis)
-    return _finished(ax, name, power)
+    return _finished(ax, _quantity(results, name, power))
 
 
 def plot_heat_map(
@@ -103,7 +95,7 @@ def plot_heat_map(
     known = values[np.isfinite(values)]
     norm = LogNorm() if known.size and known.max() > 10 * known.min() > 0 else Normalize()
     image = ax.imshow(values, "viridis", norm, aspect="auto", origin="lower")
-    ax.set(title=_quantity(name, power), ylabel=axes[0], xlabel=axes[1], facecolor="0.85")
+    ax.set(title=_quantity(results, name, power), ylabel=axes[0], xlabel=axes[1], facecolor="0.85")
     for ticks, axis in zip((ax.yaxis, ax.xaxis), axes, strict=True):
         shown = evenly(results.sizes[axis], _MOST_TICKS)
         ticks.set_ticks(shown, [plain_text(label) for label in results[axis].values[shown]])
@@ -127,14 +119,18 @@ def _as_dataset(results: Run | xr.Dataset) -> xr.Dataset:
         timed = [
             name
             for name in results.data_vars
-            if str(name).removeprefix("exact_").removesuffix("_se") in ESTIMATES
+            if str(name).removeprefix("exact_").removesuffix("_se") in estimates_of(results)
         ]
         return results.drop_vars([*timed, "t"]).merge(results[timed].expand_dims("t"))
     if not isinstance(results, Run) or results.history.t.ndim != 1:
         raise ValueError("results is neither one run nor a sweep's Dataset; give one of those")
     variables = {
-        name + se: (dims, np.asarray(getattr(results.history, name + se)))
-        for name, dims in ESTIMATES.items()
+        name + se: (
+            ("t", *dims),
+            np.asarray(getattr(results.history, name + se)),
+            {"long_name": title},
+        )
+        for name, (title, dims) in results_of(results.state.dynamics.statistics).items()
         for se in ("", "_se")
     }
     coordinates = {"t": results.history.t, "burn_in": results.state.burn_in}
@@ -143,8 +139,8 @@ def _as_dataset(results: Run | xr.Dataset) -> xr.Dataset:
 
 def _series(results: xr.Dataset, name: str, power: float, entry: Any) -> xr.Dataset:
     """The value, standard error, exact value and limit of one number."""
-    if name not in _NAMES:
-        raise ValueError(f"name is {brief(name)}; give one of {', '.join(_NAMES)}")
+    if name not in (names := estimates_of(results)):
+        raise ValueError(f"name is {brief(name)}; give one of {', '.join(names)}")
     n, unknown = results.t - results.burn_in, xr.full_like(results.p, np.nan, float)
     factor, limit = n.where(n > 0) ** power, unknown
     if "limit_covariance" in results and (name, power) == ("scaled_cov", 0):
@@ -174,13 +170,13 @@ def _cells(series: xr.Dataset, axes: list[str]) -> Iterator[tuple[str, xr.Datase
         yield ", ".join(f"{axis} = {plain_text(cell[axis].item())}" for axis in axes), cell
 
 
-def _quantity(name: str, power: float) -> str:
+def _quantity(results: xr.Dataset, name: str, power: float) -> str:
     factor = "" if power == 0 else "n × " if power == 1 else f"$n^{{{power:g}}}$ × "
-    return factor + _NAMES[name]
+    return factor + estimates_of(results)[name]
 
 
-def _finished(ax: Axes, name: str, power: float) -> Axes:
-    ax.set_ylabel(_quantity(name, power))
+def _finished(ax: Axes, quantity: str) -> Axes:
+    ax.set_ylabel(quantity)
     if ax.get_legend_handles_labels()[0]:
         ax.legend(fontsize="small")
     return ax

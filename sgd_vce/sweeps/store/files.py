@@ -9,22 +9,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..dataset import NOTES, VARIABLES
-from ..views import axes_of, cells_of
+from ...statistics.errors import Errors
+from ..dataset import NOTES, variables_of
+from ..views import axes_of, cells_of, entries_of, final_entry
 from .checksums import checksum, recorded_in
 from .folder import MANIFEST, RESULTS, check_version
 
-_SCALARS = (
-    *("steps", "burn_in", "diverged"),
-    *("mse_last", "mse_last_se", "exact_mse_last"),
-    *("mse_average", "mse_average_se", "exact_mse_average"),
-    *(
-        "mse_error",
-        "mse_error_se",
-        "linearised",
-    ),
-    *("theorem1_bound", "theorem1_n", "recursive_bound", *NOTES),
-)
+_THEORY = ("linearised", "theorem1_bound", "theorem1_n", "recursive_bound", *NOTES)
 _ATTRIBUTES = (
     "paths",
     "seed",
@@ -65,22 +56,36 @@ def from_netcdf(content: bytes, source: Path) -> xr.Dataset:
         remedy = _REBUILD if stored else "give a sweep's folder"
         raise ValueError(f"{source} is damaged or not netCDF; {remedy}") from None
     check_version(source, results.attrs.get("format_version"))
-    for name in sorted(VARIABLES.keys() - results.keys()):
+    for name in sorted(variables_of((Errors(),)).keys() - results.keys()):
         raise ValueError(f"{source} has no {name}; give a sweep's whole results")
     return results
 
 
 def as_csv(results: xr.Dataset) -> bytes:
-    """A row for each cell, at its own horizon."""
-    names, text = list(dict.fromkeys((*axes_of(results), *_SCALARS))), StringIO()
-    writer, constants = csv.writer(text), [results.attrs[name] for name in _ATTRIBUTES]
+    """A row for each cell, at its own horizon. The entries of small arrays come last."""
+    entries = entries_of(results)
+    scalars = [name for name, index in entries.values() if not index]
+    estimates = [
+        x for name in scalars for x in (name, f"{name}_se", f"exact_{name}") if x in results
+    ]
+    names = list(
+        dict.fromkeys((*axes_of(results), "steps", "burn_in", "diverged", *estimates, *_THEORY))
+    )
+    arrays = [(name + se, index) for name, index in entries.values() if index for se in ("", "_se")]
+    writer, constants = (
+        csv.writer(text := StringIO()),
+        [results.attrs[name] for name in _ATTRIBUTES],
+    )
     first, *last = (f"{x}_" if x in names else x for x in ("cell", "limit_trace", *_ATTRIBUTES))
-    writer.writerow([first, *names, *last])
+    writer.writerow([first, *names, *last, *(f"{name}{list(index)}" for name, index in arrays)])
     for number, cell in enumerate(cells_of(results)):
-        finals = (np.ravel(cell[name])[-1] for name in names)
-        writer.writerow(
-            map(_inert, [number, *finals, cell["limit_covariance"].trace(), *constants])
-        )
+        row = [
+            number,
+            *(np.ravel(cell[name])[-1] for name in names),
+            cell["limit_covariance"].trace(),
+        ]
+        row += constants + [final_entry(cell, name, index) for name, index in arrays]
+        writer.writerow(map(_inert, row))
     return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel garbles Greek letters.
 
 

@@ -141,7 +141,7 @@ def _round(
         points = jnp.vstack([thetas, offsets])
         probed["the objective's gradient"] = jax.vmap(problem.objective.grad)(points)
     if "noise" in with_code:
-        draws = noise.draw(BlockStream(index[:2], index[0], index, accelerated=True), p, q)[0]
+        draws = noise.draw(BlockStream(index[:2], index[0], index), p, q)[0]
         sample = jax.vmap(noise.innovation, (None, -1, 0, 0))
         probed["the noise's sampler"] = jnp.hstack(
             sample(noise.prepare(p, q), draws, times, thetas)

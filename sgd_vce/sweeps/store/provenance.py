@@ -5,9 +5,10 @@ import platform
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.metadata import version
+from itertools import chain
 from typing import Any
 
-from ...engine.backend import Backend
+from ...engine.placement import Placement
 
 
 @dataclass
@@ -33,8 +34,8 @@ class Effort:
     def attributes(self) -> dict[str, Any]:
         """A sweep that was resumed elsewhere lists each device and version that took part."""
         return {
-            name: "; ".join(dict.fromkeys(each[name] for each in self.environments))
-            for name in self.environments[0]
+            name: "; ".join(dict.fromkeys(x[name] for x in self.environments if name in x))
+            for name in dict.fromkeys(chain(*self.environments))
         } | {
             "compile_seconds": self.compile_seconds,
             "run_seconds": self.run_seconds,
@@ -42,9 +43,9 @@ class Effort:
         }
 
 
-def environment(backend: Backend, processes: int) -> dict[str, str]:
+def environment(placement: Placement, processes: int) -> dict[str, str]:
     others = f" in each of {processes} processes" if processes > 1 else ""
-    return {"device": backend.name + others, **_versions()}
+    return {"device": placement.name + others, **_versions()}
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Where a run executes. A back end chooses sizes and never changes the paths."""
+"""Where and how a run executes. None of it changes the paths."""
 
 from typing import Any, NamedTuple
 
@@ -6,24 +6,31 @@ import jax
 
 from ..core import inputs
 from ..core.host import cores
-from .options import MAX_THREADS
+
+_MAX_THREADS = 2**16
 
 
-class Backend(NamedTuple):
+class Placement(NamedTuple):
     devices: tuple[Any, ...]
-    threads: int
+    threads: int  # for each device
     accelerated: bool  # whether loops and tiles are shaped for an accelerator
+    backend: str | None  # the one that the user asked for
 
     @classmethod
-    def of(cls, devices: Any = None, threads: Any = None, tuned_for: Any = None) -> "Backend":
+    def of(
+        cls, devices: Any = None, threads: Any = None, tuned_for: Any = None, backend: Any = None
+    ) -> "Placement":
         devices = _checked_devices(devices)
         on_cpu = devices[0].platform == "cpu"
         if tuned_for not in (None, "cpu", "accelerator"):
             raise ValueError(f"tuned_for is {inputs.brief(tuned_for)}; give cpu or accelerator")
+        if backend not in (None, "kernel", "scan"):
+            raise ValueError(f"backend is {inputs.brief(backend)}; give kernel or scan")
         if threads is None:
             threads = cores() if on_cpu and len(devices) == 1 else 1
-        threads = inputs.whole_number("threads", threads, 1, MAX_THREADS)
-        return cls(devices, threads, tuned_for == "accelerator" if tuned_for else not on_cpu)
+        threads = inputs.whole_number("threads", threads, 1, _MAX_THREADS)
+        accelerated = tuned_for == "accelerator" if tuned_for else not on_cpu
+        return cls(devices, threads, accelerated, backend)
 
     @property
     def on_cpu(self) -> bool:
@@ -40,9 +47,10 @@ class Backend(NamedTuple):
             return f"CPU × {self.workers}"
         return f"{self.devices[0].device_kind} × {len(self.devices)}"
 
-    def device_bytes(self) -> int | None:
-        """The memory of one device, or None where it is the host's."""
-        return None if self.on_cpu else (self.devices[0].memory_stats() or {}).get("bytes_limit")
+    @property
+    def device_bytes(self) -> int:
+        """The memory of one device. The host's is checked elsewhere."""
+        return (self.devices[0].memory_stats() or {}).get("bytes_limit", 2**62)
 
 
 def _checked_devices(devices: Any) -> tuple[Any, ...]:

@@ -1,0 +1,114 @@
+"""Instructions for one path-step in the kernels, compiled for an H100. It needs no card."""
+
+import shutil
+import subprocess
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import sgd_vce as vce
+from sgd_vce.core.unstable import equations_of
+from sgd_vce.engine.backends.kernel.loop import Kernel
+from sgd_vce.engine.cells import Cells
+from sgd_vce.engine.loop import Tile
+from sgd_vce.engine.placement import Placement
+from sgd_vce.engine.programs import tile_shapes
+from sgd_vce.engine.random.stream import BLOCK
+from sgd_vce.engine.tiling import standard_tile
+from sgd_vce.sweeps.batches import Limits, batches_of, simulations_of
+from sgd_vce.sweeps.grid import build_grid
+from sgd_vce.sweeps.spec import Spec
+
+from . import curand
+from .machine_code import disassembled, largest_inner_loop, machine_code
+from .timing import print_header, print_row
+from .workloads import AXES, WORKLOADS
+
+_KEY = np.zeros(2, np.uint32)
+
+
+class Traced(NamedTuple):
+    """A kernel's text, and how many paths of all the cells each thread steps."""
+
+    text: str
+    paths: float
+
+    @classmethod
+    def of(cls, trace: Any, paths: int) -> "Traced":
+        (kernel,) = (
+            x.params["program"] for x in equations_of(trace.jaxpr) if "program" in x.params
+        )
+        return cls(kernel.source.text, paths / kernel.threads)
+
+    def counted(self) -> tuple[float, int]:
+        """The instructions a path-step, and a thread's registers."""
+        loop, registers = machine_code(self.text)
+        return loop.total() / BLOCK / self.paths, registers
+
+
+def _simulation(name: str, differentiate: bool = False) -> Traced:
+    workload = WORKLOADS[name]
+    problem = workload.problem()
+
+    def loss(step_size: vce.StepSize) -> jax.Array:
+        changed = replace(problem, step_size=step_size)
+        return vce.simulate(
+            changed, _KEY, workload.steps, workload.paths, tuned_for="accelerator"
+        ).mse_average
+
+    trace = jax.make_jaxpr(jax.grad(loss) if differentiate else loss)(problem.step_size)
+    return Traced.of(trace, workload.paths)
+
+
+def _sweep(name: str) -> Traced:
+    """The batch and the tile that `sweep` would make on a card."""
+    workload, placement = WORKLOADS[name], Placement.of(threads=1, tuned_for="accelerator")
+
+    def problem_at(values: dict) -> vce.Problem:
+        return replace(workload.problem(), step_size=vce.StepSize(*values.values()))
+
+    grid = build_grid(AXES, problem_at, workload.steps, 0)
+    spec = Spec.of(grid, _KEY, workload.paths, None, None, False, False)
+    (batch,) = batches_of(simulations_of(spec), spec, Limits.of(placement))
+    cells, size = batch.cells(), standard_tile(batch.path, workload.paths, placement)
+    paths, log = tile_shapes(cells, spec.save_at(0), size=size, room=0)
+    tile = Tile(paths, np.int32(size), np.uint32(1), np.int32(0), log)
+    trace = jax.make_jaxpr(Cells.run_until)(cells, Kernel(), spec.save_at(0), tile, tile.t)
+    return Traced.of(trace, cells.count * size)
+
+
+# How each kernel is made, and the most instructions that it should take for a path-step.
+CASES = {
+    "W1": (partial(_simulation, "W1"), 66),
+    "W2": (partial(_simulation, "W2"), 320),
+    "W3": (partial(_simulation, "W3"), 340),
+    "W1, each of 64 cells that differ in D and α": (partial(_sweep, "W1"), 21),
+    "W1 with its gradient in D and α": (partial(_simulation, "W1", differentiate=True), 95),
+}
+
+
+def report() -> None:
+    print_header("", "instructions a path-step", "target", "registers", "cuRAND peer")
+    missed = []
+    for name, (trace, most) in CASES.items():
+        count, registers = trace().counted()
+        peer = _of_peer(name) if name in WORKLOADS and shutil.which("nvcc") else ""
+        print_row([name, f"{count:.1f}", most, registers, peer])
+        missed += [name] * (count > most)
+    if missed:
+        raise SystemExit(f"over the target: {'; '.join(missed)}")
+
+
+def _of_peer(name: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        text, cubin = Path(folder, "peer.cu"), Path(folder, "peer.cubin")
+        text.write_text(curand.source(WORKLOADS[name]))
+        options = *curand.OPTIONS, "--cubin", "--gpu-architecture=sm_90"
+        if subprocess.run(["nvcc", *options, text, "-o", cubin], capture_output=True).returncode:
+            return "nvcc failed; are cuRAND's headers on CPATH?"
+        return f"{largest_inner_loop(disassembled(cubin.read_bytes())).total() / 2:.1f}"

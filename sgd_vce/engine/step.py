@@ -1,0 +1,58 @@
+"""The update rule, for one path. It is written here alone, for every back end."""
+
+import jax
+import jax.numpy as jnp
+
+from ..core.arrays import Array, Tree
+from ..core.sums import Sum
+from ..model.starts import RandomStart
+from ..statistics.statistic import Step
+from .oracle import Draw, Innovation
+from .state import Dynamics, Iterate
+
+
+def first(dynamics: Dynamics, draw: Draw, start_key: Array, normals: Array) -> Iterate:
+    """The iterate at t = 1."""
+    theta, t = dynamics.theta1, jnp.ones((), dynamics.dtype)
+    theta_key, oracle_key = jax.random.split(start_key)
+    if isinstance(theta, RandomStart):
+        theta = theta.sample(theta_key, normals.astype(t.dtype))
+    theta = jnp.broadcast_to(theta, dynamics.p)
+    oracle, innovation = dynamics.oracle.init(t, theta, draw, oracle_key)
+    deviation = Sum.of(theta - dynamics.minimizer + dynamics.start_rounding)
+    online_stats = tuple(statistic.init(theta) for statistic in dynamics.statistics)
+    before = Iterate(deviation, oracle, dynamics.method.init(theta), online_stats)
+    return _updated(dynamics, before, t, theta, innovation, draw)
+
+
+def following(dynamics: Dynamics, t: Array, now: Iterate, draw: Draw) -> Iterate:
+    """The iterate at t + 1: θ_{t+1} = θ_t − η_t · the method's direction for a noisy gradient."""
+    minimizer, deviation = dynamics.minimizer, now.deviation
+    gradient, innovation = dynamics.oracle.gradient(now.oracle, t, minimizer, deviation.value, draw)
+    direction, method = dynamics.method.direction(gradient, now.method, minimizer + deviation.value)
+    deviation = deviation.add(-dynamics.step_size(t) * direction)
+    moved = now._replace(deviation=deviation, method=method)
+    return _updated(dynamics, moved, t + 1, minimizer + deviation.value, innovation, draw)
+
+
+def _updated(
+    dynamics: Dynamics, now: Iterate, t: Array, theta: Array, innovation: Innovation, draw: Draw
+) -> Iterate:
+    """Bring the oracle and the statistics up to time t, which θ has reached already."""
+    oracle = dynamics.oracle.update(now.oracle, t, theta, innovation, draw)
+    step = Step(t, theta, *innovation, oracle.b)
+    online_stats = tuple(
+        statistic.update(online, step)
+        for statistic, online in zip(dynamics.statistics, now.online_stats, strict=True)
+    )
+    return _in_dtype(now._replace(oracle=oracle, online_stats=online_stats), t.dtype)
+
+
+def _in_dtype(tree: Tree, dtype: jnp.dtype) -> Tree:
+    """A user's constants may be float64, or Python floats, in a float32 run."""
+
+    def convert(leaf: Array) -> Array:
+        leaf = jnp.asarray(leaf)
+        return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(convert, tree)

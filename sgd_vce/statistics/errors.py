@@ -1,0 +1,58 @@
+"""The errors of the last iterate and of the average, and the size of b. Every run has them."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..core.arrays import Array, PyTree, by_row, namespace
+from .moments import Estimate, Joint
+from .statistic import Observation, Result, Sample, Statistic
+
+_ROUNDING_SHARE = 0.02  # of the sum of the iterates
+
+
+class Errors(Statistic):
+    @property
+    def results(self) -> dict[str, Result]:
+        return {
+            "mse_last": Result("MSE of the last iterate"),
+            "mse_average": Result("MSE of the average"),
+            "bias_average": Result("bias of the average", ("i",)),
+            "scaled_cov": Result("n × covariance of the average", ("i", "j")),
+            "mse_error": Result("mean square of the error"),
+            "error_sum_cov": Result("covariance of the error's sum / t", ("i", "j")),
+        }
+
+    def measure(self, online: None, path: Observation) -> PyTree:
+        """Like quantities are stacked, as each array costs a kernel and a transfer."""
+        squares = (jnp.stack([path.deviation, path.mean_deviation, path.b]) ** 2).sum(1)
+        sums = jnp.stack([path.mean_deviation, path.error_sum])
+        return jnp.append(squares, path.peak), Joint(sums)
+
+    def estimate(self, moments: PyTree, sample: Sample) -> dict[str, Estimate]:
+        squares, means = (each.estimate_mean(sample.paths) for each in moments)
+        covariances = moments[1].estimate_covariance(sample.paths)
+        known = (sample.averaged > 0) & ~_swamped(squares.value, sample)
+
+        def part(stacked: Estimate, k: int, factor: Array = 1, defined: Array = True) -> Estimate:
+            def finished(rows: Array) -> Array:
+                scaled = rows * by_row(np.asarray(factor, rows.dtype), rows)
+                return namespace(rows).where(by_row(defined, rows), scaled, np.nan)
+
+            return Estimate(*(finished(rows[:, k]) for rows in stacked))
+
+        return {
+            "mse_last": part(squares, 0),
+            "mse_average": part(squares, 1, defined=known),
+            "bias_average": part(means, 0, defined=known),
+            "scaled_cov": part(covariances, 0, sample.averaged, known),
+            "mse_error": part(squares, 2),
+            "error_sum_cov": part(covariances, 1, 1 / sample.t),
+        }
+
+
+def _swamped(squares: Array, sample: Sample) -> Array:
+    """Whether the sum of the iterates has cancelled down to the rounding of their peak."""
+    (last, average, _, peak), count = squares.T, np.maximum(sample.averaged, 1)
+    total = average + last / count.astype(last.dtype) ** 2
+    rounding = peak * (np.finfo(sample.dtype).eps / count).astype(last.dtype) ** 2
+    return (rounding > _ROUNDING_SHARE**2 * total) & (average > 0)

@@ -1,0 +1,263 @@
+"""The kernel and the accelerator's scan, run on the CPU and compiled for the real thing."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+
+import sgd_vce as vce
+from benchmarks import gpu_check, instructions
+from benchmarks.workloads import WORKLOADS
+from sgd_vce.engine import programs
+from sgd_vce.engine.backends.kernel import loop as kernel_loop
+from sgd_vce.engine.backends.kernel.threads import compile_cuda, sources_of
+from sgd_vce.engine.random import variates
+
+from .support import KEY, assert_close, blocks, random_covariance, unit_problem
+
+PATHS = 37
+RNG = np.random.default_rng(0)
+DENSE = vce.Problem(
+    vce.LogCosh(random_covariance(RNG, 2), minimizer=[3.0, -1.0]),
+    vce.GaussianNoise(*blocks(random_covariance(RNG, 3), 2)),
+    vce.HarmonicGain(1.5, loading=[[1.0], [-0.5]]),
+    vce.StepSize(0.4, 0.7),
+    vce.GaussianStart([1.0, 2.0], 1.0),
+)
+ACCELERATED = {"tuned_for": "accelerator", "threads": 1}
+
+
+def outcome(run):
+    return run.last, run.average, run.history, run.trajectories, run.accumulated
+
+
+def assert_same_as_on_a_cpu(problem, steps, burn_in, expected, backend=None, **options):
+    simulate = partial(vce.simulate, problem, KEY, steps, PATHS, burn_in, **options)
+    run = simulate(backend=backend, **ACCELERATED)
+    assert run.backend == expected, run.backend_reason
+    assert_close(outcome(run), outcome(simulate(threads=1)), 1e-4)
+    return run
+
+
+@pytest.mark.parametrize("backend", [pytest.param("kernel", marks=pytest.mark.compat), "scan"])
+def test_any_boundaries_give_the_results_of_a_cpu(backend):
+    for steps, burn_in, save_at in [
+        (1, 0, []),
+        (3, 0, [1, 2]),
+        (257, 255, [4, 256]),
+        (777, 130, [131, 513]),
+        (1024, 512, [511, 1023]),
+        (40_003, 16_385, [16_383, 33_000]),  # several tables
+    ]:
+        assert_same_as_on_a_cpu(DENSE, steps, burn_in, backend, backend, save_at=save_at)
+
+    state = vce.init(DENSE, KEY, PATHS, 100)
+    for stop in (7, 258, 601):
+        save_at, before = [state.t, state.t + 1], state
+        run = vce.advance(state, stop, save_at=save_at, backend=backend, **ACCELERATED)
+        state = run.state
+    straight = vce.simulate(DENSE, KEY, 601, PATHS, 100, save_at=save_at, threads=1)
+    assert_close(outcome(run), outcome(straight), 1e-4)
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(state.paths))
+    again = vce.advance(before, 601, save_at=save_at, backend=backend, **ACCELERATED)
+    np.testing.assert_array_equal(again.last, run.last, "advancing has spent the state")
+
+
+def test_a_new_number_or_horizon_compiles_no_kernel(compilations):
+    vce.simulate(DENSE, KEY, 30, PATHS, **ACCELERATED)
+    other, key = replace(DENSE, step_size=vce.StepSize(0.3, 0.9)), jax.random.key(5)
+    compilations.clear()
+    assert vce.simulate(other, key, 5000, PATHS, 17, **ACCELERATED).backend == "kernel"
+    assert compilations == []
+
+
+class Chain(vce.ErrorProcess):
+    """A random walk among the rows of a table, with a count of its visits."""
+
+    table: np.ndarray
+
+    def init(self, eps, theta, key):
+        return jnp.int32(0), jnp.zeros(len(self.table))
+
+    def step(self, state, t, eps, theta, key):
+        row = (state[0] + jax.random.randint(key, (), 0, 3, jnp.int32)) % len(self.table)
+        visits = state[1].at[row].add(1)
+        signal = jax.lax.cond(t % 2 == 0, lambda: eps / t, lambda: self.table[row] / visits[row])
+        return (row, visits), signal
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+def test_a_users_keys_branches_tables_and_accumulator_run_in_the_kernel(dtype):
+    def sampler(key, t, theta):
+        xi = jax.random.normal(key, (1,), jnp.float32) * t**-0.1
+        return xi, jax.lax.fori_loop(0, 3, lambda _, x: jnp.sin(x), xi + theta)
+
+    problem = unit_problem(noise=vce.SampledNoise(sampler), error=Chain(np.arange(5.0)[:, None]))
+    most = vce.Accumulator(0.0, lambda most, step: jnp.maximum(most, step.t * abs(step.b[0])))
+    options = {"accumulator": most, "dtype": dtype, "trajectories": 3}
+    assert_same_as_on_a_cpu(problem, 275, 21, "kernel", **options)
+
+
+def test_the_kernel_marks_the_paths_that_diverge():
+    problem = replace(DENSE, step_size=vce.StepSize(500.0, 0.7))
+    with pytest.warns(vce.DivergenceWarning, match=f"{PATHS} of {PATHS} paths diverged"):
+        assert_same_as_on_a_cpu(problem, 300, 0, "kernel")
+
+
+def test_what_the_kernel_cannot_take_runs_on_the_scan_with_the_reason():
+    problem = unit_problem(
+        noise=vce.SampledNoise(lambda key, t, theta: (t % 3, jax.random.uniform(key) - theta)),
+        error=vce.Weights(lambda t, s: s / t**2),
+    )
+    assert "wide" in assert_same_as_on_a_cpu(problem, 2075, 21, "scan", save_at=[18]).backend_reason
+    with pytest.raises(ValueError, match=r"backend is 'kernel', but .*wide"):
+        vce.simulate(WORKLOADS["W4"].problem(), KEY, 10, 4, backend="kernel")
+    talkative = vce.Accumulator(0.0, lambda total, step: jax.debug.callback(id, step.t) or total)
+    with pytest.raises(ValueError, match="backend is 'kernel', but"):
+        vce.simulate(DENSE, KEY, 10, 4, accumulator=talkative, backend="kernel")
+
+
+def spoil_normals(monkeypatch):
+    right = variates.approximate_normal_pair
+    monkeypatch.setattr(variates, "approximate_normal_pair", lambda a, b: right(a, b)[::-1])
+
+
+def spoil_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "false")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "fault"), [(spoil_normals, "differ from the scan's"), (spoil_compiler, "failed")]
+)
+def test_a_kernel_that_is_wrong_or_fails_gives_way_to_the_scan(spoil, fault, monkeypatch):
+    class Unseen(vce.Quadratic):
+        """No cache knows this structure."""
+
+    problem = unit_problem(objective=Unseen(1.0), error=vce.PowerGain(1, 0.7))
+    spoil(monkeypatch)
+    with pytest.warns(vce.KernelWarning, match=fault):
+        run = vce.simulate(problem, KEY, 50, PATHS, **ACCELERATED)
+    assert (run.backend, fault in run.backend_reason) == ("scan", True)
+    assert_close(
+        run.last, vce.simulate(replace(problem, objective=vce.Quadratic(1.0)), KEY, 50, PATHS).last
+    )
+    with pytest.raises(ValueError, match=fault):
+        vce.simulate(problem, KEY, 50, PATHS, backend="kernel", **ACCELERATED)
+
+
+def test_the_cells_of_a_sweep_share_threads_and_checkpoints(tmp_path):
+    axes = {"error.c": [1, 2, 3], "step_size.D": [0.5, 1, 1.5]}
+    problem = unit_problem(error=vce.HarmonicGain(2.0), theta1=1.0)
+    run = partial(vce.sweep, problem, KEY, axes, steps=600, paths=32, theory=False)
+    shaped = run(tuned_for="accelerator", out=tmp_path, checkpoint_seconds=1e-9)
+    assert (shaped.backend, run().backend) == ("kernel", "scan")
+    xr.testing.assert_allclose(shaped, run(), rtol=1e-3, atol=1e-6)
+
+
+def test_the_kernel_under_jit_vmap_and_grad():
+    def loss(step_size, backend):
+        problem = unit_problem(step_size=step_size, theta1=1.0)
+        return vce.simulate(problem, KEY, 300, PATHS, 33, backend=backend).mse_average
+
+    step_sizes = jax.vmap(vce.StepSize)(jnp.array([0.5, 1.0, 1.5]), jnp.array([0.6, 0.7, 0.8]))
+    ours, scans = (
+        jax.jit(jax.vmap(jax.value_and_grad(partial(loss, backend=backend))))
+        for backend in ("kernel", "scan")
+    )
+    assert len(sources_of(ours.trace(step_sizes).jaxpr)) == 1
+    assert_close(ours(step_sizes), scans(step_sizes), 1e-4)
+
+
+def test_no_thread_computes_the_step_size_and_the_table_is_bounded():
+    def last(steps):
+        return vce.simulate(unit_problem(), KEY, steps, PATHS, save_at=[], backend="kernel").last
+
+    (text,) = sources_of(jax.make_jaxpr(partial(last, 2**31))())
+    assert "pow" not in text.partition('extern "C"')[2]
+    compiled = jax.jit(partial(last, 2**31)).lower().compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * kernel_loop._TABLE_BYTES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", instructions.CASES)
+def test_the_workloads_compile_for_every_card_within_their_instructions(name):
+    pytest.importorskip("cuda.bindings")
+    trace, most = instructions.CASES[name]
+    kernel = trace()
+    for architecture in "sm_75", "sm_80", "sm_100":
+        assert compile_cuda(kernel.text, architecture, "cubin").startswith(b"\x7fELF")
+    assert 0.8 * most < kernel.counted()[0] <= most  # on sm_90
+
+
+def imprecise(function, platform, *arguments):
+    """The lowered lines with float64 or a rounded matrix product, and how many products in all."""
+    text = jax.export.export(function, platforms=[platform])(*arguments).mlir_module()
+    products = re.findall(r".*stablehlo\.(?:dot|convolution).*", text)
+    rounded = [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line]
+    return rounded + re.findall(r".*[<x](?:f64|bf16|f16)>.*", text), len(products)
+
+
+def assert_precise(function, *arguments):
+    for platform in ("cuda", "tpu"):
+        faults, products = imprecise(function, platform, *arguments)
+        assert faults == []
+        assert products > 0
+
+
+def covariance(problem, key):
+    return vce.simulate(problem, key, 300, 64, tuned_for="accelerator", backend="scan").scaled_cov
+
+
+@pytest.mark.parametrize("name", ["W3", "W4"])
+def test_a_plain_call_lowers_in_float32_with_exact_products(name, monkeypatch):
+    def lower_and_stop(function, arguments, device, **options):
+        if options:  # the loop, and not the start
+            assert_precise(jax.jit(function), *arguments)
+            raise InterruptedError
+        return compiling(function, arguments, device)
+
+    compiling = programs._compiling
+    monkeypatch.setattr(programs, "_compiling", lower_and_stop)
+    with pytest.raises(InterruptedError):
+        covariance(WORKLOADS[name].problem(), KEY)
+
+
+def test_a_traced_call_lowers_in_float32_with_exact_products():
+    assert_precise(jax.jit(partial(covariance, WORKLOADS["W4"].problem())), KEY)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_lowering_check_sees_both_faults(platform, x64):
+    assert imprecise(jax.jit(lambda x: x @ x), platform, np.eye(2, dtype=np.float32))[0]
+    assert imprecise(jax.jit(jnp.sin), platform, np.eye(2))[0]
+
+
+@pytest.mark.slow
+def test_gpu_check_passes_with_a_sweep_and_a_gradient(capsys):
+    gpu_check.main(["--small", "--workloads", "W1", "--paths", "200"])
+    expected = r"kernel.*gradient of W1 \| \d.*\| W1 \| 200 \| \d.*\| 200 \| \d.*All results agree"
+    assert re.search(expected, capsys.readouterr().out, re.S)
+
+
+@pytest.mark.slow
+def test_gpu_check_fails_on_wrong_results(monkeypatch):
+    def faulty(problem, *arguments, tuned_for=None, **options):
+        wrong = replace(problem, step_size=vce.StepSize(5.0, 0.6))
+        return vce.simulate(wrong if tuned_for else problem, *arguments, **options)
+
+    monkeypatch.setattr(gpu_check, "simulate", faulty)
+    monkeypatch.setattr(gpu_check, "_gradient", lambda *_: np.nan)
+    expected = r"(?s)W1 differs from the CPU.*from the exact moments.*gradient of W1 differs"
+    with pytest.raises(SystemExit, match=expected):
+        gpu_check.main(["--small", "--workloads", "W1", "--paths", "200"])
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="there is an accelerator")
+def test_gpu_check_says_when_there_is_no_accelerator():
+    with pytest.raises(SystemExit, match="no GPU or TPU"):
+        gpu_check.main([])
