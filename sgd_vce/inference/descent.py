@@ -15,6 +15,7 @@ from jax import lax
 from ..core import inputs
 from ..core.arrays import Array, PyTree, matvec
 from ..model.gains import GainProcess
+from ..model.plug_in import PlugInModel
 from ..model.problem import StepSize
 from .baselines import RandomScaling
 from .data import rows
@@ -22,7 +23,6 @@ from .data.order import Order
 from .data.source import FitError, Source
 from .pilot.pilot import Pilot
 from .pilot.sample import Point, block_size, summed_jacobians
-from .plug_in import PlugInModel
 from .tallies import Batches, Spread
 
 DIVERGED = "use a smaller step_size, or look for outliers"

@@ -14,6 +14,7 @@ from ..core.arrays import PyTree
 from ..core.dtypes import FLOAT64, on_host, precision
 from ..core.unstable import under_transformation
 from ..model.gains import GainProcess, check_tracking_gain
+from ..model.plug_in import PlugInModel
 from ..model.problem import StepSize, check_step_size
 from . import baselines, summary
 from .data import rows
@@ -21,7 +22,6 @@ from .data.source import opened
 from .descent import Descent, Schedule
 from .estimate import settled_estimate
 from .pilot.pilot import find_pilot
-from .plug_in import PlugInModel
 from .variance import covariance_of_average
 
 METHODS = "corrected", "finite_horizon", "sandwich", "random_scaling", "batch_means"

@@ -18,13 +18,13 @@ from ..model.errors import NoError
 from ..model.gains import GainProcess, RunningMean, check_tracking_gain
 from ..model.noise import GaussianNoise, KeyedNoise
 from ..model.objectives import Quadratic
+from ..model.plug_in import PlugInModel
 from ..model.problem import Problem, StepSize
 from .data import rows
 from .data.source import opened
 from .fit import on_cpu_in_float64
 from .pilot.newton import solve
 from .pilot.sample import Sample
-from .plug_in import PlugInModel
 
 
 class PlugInNoise(KeyedNoise):

@@ -11,7 +11,7 @@ import pandas as pd
 from ...core import inputs
 from ...core.arrays import PyTree
 from ...core.identity import renewed, traces_of
-from ..plug_in import PlugInModel, pinned_for
+from ...model.plug_in import PlugInModel, pinned_for
 from . import probes, rows
 from .rows import Layout
 

@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from ...core.arrays import Array, PyTree
+from ...model.plug_in import PlugInModel
 from ..data import rows
-from ..plug_in import PlugInModel
 from ..tallies import Spread
 
 
