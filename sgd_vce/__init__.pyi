@@ -27,6 +27,9 @@ from .model.gains import GainProcess as GainProcess
 from .model.gains import HarmonicGain as HarmonicGain
 from .model.gains import PowerGain as PowerGain
 from .model.gains import RunningMean as RunningMean
+from .model.methods import SGD as SGD
+from .model.methods import Method as Method
+from .model.methods import Momentum as Momentum
 from .model.minimum import hessian as hessian
 from .model.minimum import minimizer as minimizer
 from .model.noise import GaussianNoise as GaussianNoise
@@ -39,7 +42,6 @@ from .model.objectives import Quadratic as Quadratic
 from .model.objectives import RidgeLogistic as RidgeLogistic
 from .model.plug_in import PlugInModel as PlugInModel
 from .model.problem import Problem as Problem
-from .model.problem import StepSize as StepSize
 from .model.ready_made import TD as TD
 from .model.ready_made import AggregatedLinear as AggregatedLinear
 from .model.ready_made import AggregatedLogistic as AggregatedLogistic
@@ -49,6 +51,7 @@ from .model.ready_made import LeastSquares as LeastSquares
 from .model.ready_made import Logistic as Logistic
 from .model.ready_made import Poisson as Poisson
 from .model.ready_made import Quantile as Quantile
+from .model.schedules import StepSize as StepSize
 from .model.starts import GaussianStart as GaussianStart
 from .model.starts import SampledStart as SampledStart
 from .report.plots.estimates import plot_axis as plot_axis

@@ -20,6 +20,7 @@ from .model.minimum import hessian, minimizer
 from .model.objectives import Quadratic
 from .model.parts import named
 from .model.problem import Problem
+from .theory.hypotheses import check_step
 from .theory.linear import check_start, root
 from .theory.moments.exact import ExactMoments, exact_moments
 
@@ -40,6 +41,7 @@ def check_linearisable(problem: Problem) -> None:
             f"control_variate needs a linear error, not {named(problem.error)}; "
             "give a gain, or Weights"
         )
+    check_step("control_variate", problem)
     check_start(problem)
 
 

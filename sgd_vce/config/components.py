@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core import inputs
-from ..model import errors, gains, noise, objectives
-from ..model.problem import StepSize
+from ..model import errors, gains, methods, noise, objectives
+from ..model.schedules import StepSize
 from ..model.starts import GaussianStart
 from . import spelling
 from .functions import FunctionLoader
@@ -16,6 +16,17 @@ def _python_objective(
     target: Callable, gradient: Callable | None = None, minimizer: Any = None
 ) -> objectives.Objective:
     return objectives.Objective(target, gradient, minimizer)
+
+
+def _adam(b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8) -> methods.Method:
+    import optax
+
+    rates = (float(methods.decay_rate(*pair)) for pair in (("b1", b1), ("b2", b2)))
+    return methods.as_method(optax.scale_by_adam(*rates, float(inputs.scalar("eps", eps, above=0))))
+
+
+def _python_method(target: Callable) -> Any:
+    return target()
 
 
 _KINDS: dict[str, dict[str, Callable]] = {
@@ -39,11 +50,18 @@ _KINDS: dict[str, dict[str, Callable]] = {
         "custom": gains.CustomGain,
         "weights": errors.Weights,
     },
+    "method": {
+        "sgd": methods.SGD,
+        "momentum": methods.Momentum,
+        "adam": _adam,
+        "python": _python_method,
+    },
 }
 _UNIFORM: dict[str, Callable] = {"theta1": GaussianStart, "step_size": StepSize}
-_DEFAULT_KINDS = {"noise": "gaussian"}
+_DEFAULT_KINDS = {"noise": "gaussian", "method": "sgd"}
 _FUNCTION_KEYS = {"target", "gradient", "sampler", "gain", "scale", "W", "remainder"}
-PARTS = ("theta1", *_KINDS, "step_size")
+PARTS = ("theta1", *_KINDS, "step_size", "project")
+REQUIRED = tuple(name for name in PARTS if name not in ("method", "project"))
 OPTIONS = {"seed": 0, "burn_in": 0, "save_at": None, "dtype": "float32"}
 OPTIONS |= {"control_variate": False, "theory": True}
 TOP_KEYS = ("steps", "paths", *PARTS, *OPTIONS, "sweep")
@@ -51,6 +69,8 @@ TOP_KEYS = ("steps", "paths", *PARTS, *OPTIONS, "sweep")
 
 def keys_of(part: str) -> list[str]:
     """Those of any kind of the part."""
+    if part == "project":
+        return []
     makers = _KINDS[part].values() if part in _KINDS else [_UNIFORM[part]]
     keys = (key for make in makers for key in inspect.signature(make).parameters)
     return [*dict.fromkeys(keys), *["kind"] * (part in _KINDS)]
@@ -65,6 +85,10 @@ def table(name: str, value: Any) -> dict[str, Any]:
 def component(name: str, value: Any, load: FunctionLoader) -> Any:
     if name == "theta1" and not isinstance(value, dict):
         return value
+    if name == "project" and value == {}:
+        return None
+    if name == "project" or (name == "step_size" and isinstance(value, str)):
+        return load(name, value)
     if name in _UNIFORM:
         return _build(name, _UNIFORM[name], table(name, value), load)
     return _build(name, _maker(name, value), value, load)

@@ -16,7 +16,7 @@ from ..sweeps import whole_parts
 from ..sweeps.grid import HORIZON_AXES, as_text, build_grid
 from ..sweeps.spec import Spec
 from . import components, spelling
-from .components import OPTIONS, PARTS, TOP_KEYS
+from .components import OPTIONS, PARTS, REQUIRED, TOP_KEYS
 from .functions import FunctionLoader
 
 
@@ -48,7 +48,7 @@ def read_experiment(path: Path) -> Spec:
         for name in filter(lambda name: name in top and name not in swept, PARTS):
             key_of(name, {})
         # Only now, as a key that seems to be missing may have strayed into a table.
-        spelling.require("", top | dict.fromkeys(swept), ("steps", "paths", *PARTS))
+        spelling.require("", top | dict.fromkeys(swept), ("steps", "paths", *REQUIRED))
         grid = build_grid(axes, problem_at, top.get("steps"), top["burn_in"])
     # The data of `jax.random.key(seed)`, which would compile before the checks have run.
     key = np.array([0, inputs.whole_number("seed", top["seed"], 0, 2**32 - 1)], np.uint32)

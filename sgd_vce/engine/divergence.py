@@ -62,14 +62,16 @@ def _likely_cause(dynamics: Dynamics, t: int) -> str:
     curvatures = np.linalg.eigvalsh(np.where(np.isfinite(H).all(), H, 0))
     if curvatures[0] < 0:
         return f"the Hessian has the eigenvalue {curvatures[0]:.3g}; make the objective convex"
-    products = np.asarray(dynamics.step_size(times)) * curvatures[-1]
-    if _amplification(times, 1 - products) > 1e4:
+    products = np.asarray(jax.vmap(dynamics.step_size.__call__)(times)) * curvatures[-1]
+    beta = dynamics.method.momentum()
+    stable = np.inf if beta is None else 2 * (1 + float(beta)) / (1 - float(beta))
+    if _amplification(times, 1 - 2 * products / stable) > 1e4:
         return (
             f"the step size times the largest curvature reaches {products.max():.3g}, and the "
-            f"iteration is unstable above 2; try step_size.D = {1 / curvatures[-1]:.3g}, "
-            "with a positive alpha"
+            f"iteration is unstable above {stable:.3g}; "
+            f"try step_size.D = {1 / curvatures[-1]:.3g}, with a positive alpha"
         )
-    if isinstance(oracle.objective, CentredObjective):
+    if isinstance(oracle.objective, CentredObjective) and beta is not None:
         return f"theta1, the noise or the error is NaN or beyond {LIMIT:g}; check those"
     return (
         "the gradient is NaN or too steep away from the minimizer, or the noise or the error is "

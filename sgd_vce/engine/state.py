@@ -12,9 +12,10 @@ from ..core.arrays import Array, PyTree
 from ..core.dtypes import FLOAT64, cast
 from ..core.identity import pinned
 from ..core.sums import Sum
-from ..model.methods import SGD, Method
+from ..model.methods import Method, Projection
 from ..model.minimum import first_guess, minimizer
-from ..model.problem import Problem, StepSize
+from ..model.problem import Problem
+from ..model.schedules import Schedule
 from ..model.starts import RandomStart
 from ..statistics.statistic import Statistic
 from .oracle import Oracle, OracleState
@@ -25,8 +26,9 @@ class Dynamics(eqx.Module):
 
     oracle: Oracle
     method: Method
+    project: Projection | None
     statistics: tuple[Statistic, ...]
-    step_size: StepSize
+    step_size: Schedule
     theta1: Array | RandomStart
     minimizer: Array
     start_rounding: Array  # what θ_1 − θ* loses when each is rounded to that precision
@@ -38,7 +40,7 @@ class Dynamics(eqx.Module):
         if not isinstance(problem, Problem):
             raise ValueError(f"problem is {inputs.brief(problem)}; give a Problem")
         oracle = Oracle.of(problem)
-        parts = oracle, SGD(), (), problem.step_size, problem.theta1
+        parts = oracle, problem.method, problem.project, (), problem.step_size, problem.theta1
         return cast(cls(*parts, np.zeros(oracle.p), np.zeros(oracle.p), key), dtype).measuring(
             statistics
         )

@@ -1,8 +1,11 @@
 """The update rule, for one path. It is written here alone, for every back end."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
+from ..core import inputs
 from ..core.arrays import Array, Tree
 from ..core.sums import Sum
 from ..model.starts import RandomStart
@@ -26,13 +29,25 @@ def first(dynamics: Dynamics, draw: Draw, start_key: Array, normals: Array) -> I
 
 
 def following(dynamics: Dynamics, t: Array, now: Iterate, draw: Draw) -> Iterate:
-    """The iterate at t + 1: θ_{t+1} = θ_t − η_t · the method's direction for a noisy gradient."""
+    """The iterate at t + 1: θ_{t+1} = project(θ_t − η_t · the method's direction)."""
     minimizer, deviation = dynamics.minimizer, now.deviation
     gradient, innovation = dynamics.oracle.gradient(now.oracle, t, minimizer, deviation.value, draw)
     direction, method = dynamics.method.direction(gradient, now.method, minimizer + deviation.value)
-    deviation = deviation.add(-dynamics.step_size(t) * direction)
+    direction = inputs.returned("method", direction, t.dtype)
+    inputs.check_output("method", direction, gradient.shape)
+    deviation = _projected(dynamics, deviation.add(-dynamics.step_size(t) * direction))
     moved = now._replace(deviation=deviation, method=method)
     return _updated(dynamics, moved, t + 1, minimizer + deviation.value, innovation, draw)
+
+
+def _projected(dynamics: Dynamics, deviation: Sum) -> Sum:
+    """A coordinate that the projection leaves alone keeps its compensated digits."""
+    if dynamics.project is None:
+        return deviation
+    theta = dynamics.minimizer + deviation.value
+    projected = dynamics.project(theta)
+    moved = Sum.of(projected - dynamics.minimizer)
+    return jax.tree.map(partial(jnp.where, projected == theta), deviation, moved)
 
 
 def _updated(

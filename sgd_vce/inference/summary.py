@@ -33,9 +33,10 @@ def text(fit: "Fit", level: float, tracks: bool) -> Text:
     forms = precise, ".3g", ".2f", ".3f", precise, precise, "z.0%"
     formatters = [f"{{:{form}}}".format for form in forms[: numbers.shape[1]]]
     header, *body = numbers.to_string(formatters=formatters, col_space=9).splitlines()
+    offset = float(fit.step_size.offset)
     gain, step = (
-        "{:.3g}·t^−{:.3g}".format(*law) if (law := part.power_law()) else type(part).__name__
-        for part in (fit.error, fit.step_size)
+        f"{law[0]:.3g}·{time}^−{law[1]:.3g}" if (law := part.power_law()) else type(part).__name__
+        for part, time in ((fit.error, "t"), (fit.step_size, f"(t{offset:+g})" if offset else "t"))
     )
     rule = "─" * len(header)
     title = f"Averaged SGD on {fit.rows:,} rows: burn-in {fit.burn_in:,}, step {step}"

@@ -1,21 +1,58 @@
-"""Methods: how a noisy gradient becomes the direction of a step."""
+"""Methods, which turn a noisy gradient into the direction of a step, and projections."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
 
-from ..core.arrays import Array, PyTree
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..core import inputs
+from ..core.arrays import Array, PyTree, is_traced
+from ..core.cache import cached
+from ..core.dtypes import cast
 from ..core.inputs import Component
+from ..core.unstable import under_transformation
+from .parts import Part, describes
 
 
-class Method(Component):
-    """θ_{t+1} = θ_t − η_t · direction. Both functions are for one path."""
+class Method(Part):
+    """θ_{t+1} = θ_t − η_t · direction.
+
+    Subclass it and write `direction`, and `init` if it has a state. Both are for one path.
+    """
+
+    _pinned_methods: ClassVar = "init", "direction"
 
     def init(self, theta: Array) -> PyTree:
-        """The method's state at θ_1."""
+        """The method's state at θ_1: any pytree of numbers."""
         return None
 
     @abstractmethod
     def direction(self, gradient: Array, state: PyTree, theta: Array) -> tuple[Array, PyTree]:
-        """The direction of the step from `theta`, and the new state."""
+        """The direction of the step from `theta`, of shape (p,), and the new state."""
+
+    @describes("init", "direction", otherwise=lambda self: False)
+    def is_plain(self) -> bool:
+        """Whether the direction is the gradient."""
+        return False
+
+    @describes("init", "direction")
+    def momentum(self) -> Array | None:
+        """β if the direction is m ← βm + (1 − β) · gradient, from m = 0."""
+        return None
+
+    def check_fits(self, p: int) -> None:
+        """Refuse a method that cannot step a vector of p entries."""
+
+    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+        state = self.init(theta)
+        for _ in range(2):  # The first step may change the state's type.
+            state = cast(jax.tree.map(jnp.asarray, state), t.dtype)
+            _, state = self.direction(theta, state, theta)
 
 
 class SGD(Method):
@@ -23,3 +60,110 @@ class SGD(Method):
 
     def direction(self, gradient: Array, state: None, theta: Array) -> tuple[Array, None]:
         return gradient, state
+
+    def is_plain(self) -> bool:
+        return True
+
+    def momentum(self) -> Array:
+        return 0.0
+
+
+def decay_rate(name: str, value: Any) -> Array:
+    rate = inputs.scalar(name, value, least=0)
+    if not is_traced(rate) and rate >= 1:
+        raise ValueError(f"{name} is {rate:g}; give a number below 1")
+    return rate
+
+
+class Momentum(Method):
+    """m ← βm + (1 − β) · gradient from m = 0, and the direction is the new m.
+
+    Args:
+        beta: at least 0, which is plain SGD, and below 1.
+    """
+
+    beta: Array = eqx.field(converter=partial(decay_rate, "beta"))
+
+    def init(self, theta: Array) -> Array:
+        return jnp.zeros_like(theta)
+
+    def direction(self, gradient: Array, state: Array, theta: Array) -> tuple[Array, Array]:
+        average = self.beta * state + (1 - self.beta) * gradient
+        return average, average
+
+    def momentum(self) -> Array:
+        return self.beta
+
+
+class OptaxMethod(Method):
+    """The direction is an optax transformation's update. A problem wraps one in this."""
+
+    start: Callable = eqx.field(converter=partial(inputs.function, "method.init"))
+    update: Callable = eqx.field(converter=partial(inputs.function, "method.update"))
+
+    def init(self, theta: Array) -> PyTree:
+        return self.start(theta)
+
+    def direction(self, gradient: Array, state: PyTree, theta: Array) -> tuple[Array, PyTree]:
+        return self.update(gradient, state, theta)
+
+    def check_fits(self, p: int) -> None:
+        ones = partial(jnp.ones, p)
+        if error := inputs.failure(lambda: self.direction(ones(), self.init(ones()), ones())):
+            raise ValueError(
+                f"method cannot update θ from its gradient alone ({str(error).splitlines()[0]}); "
+                "give a transformation such as optax.scale_by_adam()"
+            )
+        state = jax.tree.leaves(jax.eval_shape(lambda: self.init(ones())))
+        if any(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in state):
+            raise ValueError("method holds a key, which all paths would share; put it in the noise")
+        if not under_transformation() and _climbs(self, np.ones(p)):
+            raise ValueError(
+                "method turns the gradient round, as optax.adam(rate) does, so θ − η_t · direction "
+                "would climb; give it without the learning rate, as optax.scale_by_adam()"
+            )
+
+
+@cached
+def _climbs(method: Method, gradient: Array) -> bool:
+    def total(gradient: Array) -> Array:
+        """Of a few directions, since a rate may warm up from 0."""
+        theta = jnp.ones_like(gradient)
+
+        def step(state: PyTree, _: None) -> tuple[PyTree, Array]:
+            return method.direction(gradient, state, theta)[::-1]
+
+        return jax.lax.scan(step, method.init(theta), length=16)[1].sum()
+
+    return bool(jax.jit(lambda g: total(g) < total(-g))(gradient))
+
+
+def as_method(value: Any) -> Method:
+    """The converter of a problem's `method`."""
+    if value is None or isinstance(value, Method):
+        return SGD() if value is None else value
+    if not all(callable(getattr(value, name, None)) for name in ("init", "update")):
+        raise ValueError(
+            f"method is {inputs.brief(value)}; give one such as Momentum(0.9) or "
+            "optax.scale_by_adam()"
+        )
+    return OptaxMethod(value.init, value.update)
+
+
+class Projection(Component):
+    """What a step's result is passed through. A problem wraps a function of θ in this."""
+
+    function: Callable = eqx.field(converter=partial(inputs.function, "project"))
+
+    def __call__(self, theta: Array) -> Array:
+        projected = inputs.returned("project", self.function(theta), theta.dtype)
+        inputs.check_output("project", projected, theta.shape)
+        return projected
+
+    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+        self(theta)
+
+
+def as_projection(value: Any) -> Projection | None:
+    """The converter of a problem's `project`."""
+    return value if value is None or isinstance(value, Projection) else Projection(value)

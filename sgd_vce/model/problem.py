@@ -1,7 +1,6 @@
 """A problem: θ_{t+1} = θ_t − η_t [∇F(θ_t) + ξ_{t+1} + b_t]."""
 
-from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,42 +13,11 @@ from ..core.dtypes import default_dtype
 from ..core.identity import pinned
 from ..core.inputs import Component, Size, agreed_size, sizes_of
 from .errors import ErrorProcess
+from .methods import Method, Projection, as_method, as_projection
 from .noise import Noise
 from .objectives import AbstractObjective
-from .parts import Part, describes
+from .schedules import Schedule, StepSize, as_schedule
 from .starts import RandomStart, SampledStart
-
-
-class StepSize(Part):
-    """η_t = D · t^−α."""
-
-    D: Array = eqx.field(converter=partial(inputs.scalar, "D", above=0))
-    alpha: Array = eqx.field(converter=partial(inputs.scalar, "alpha"))
-
-    _pinned_methods: ClassVar = "__call__", "power_law"
-
-    def __check_init__(self) -> None:
-        self._pin_times()
-
-    def __call__(self, t: Array) -> Array:
-        if eqx.is_array(t) and t.shape == () and t.dtype == jnp.int32:
-            raise ValueError(
-                "t is an int32, as optax's count from 0 is, but a StepSize counts from t = 1; "
-                "give optax step_size.schedule, or give t as a float"
-            )
-        return self.D * t**-self.alpha
-
-    def schedule(self, count: Array) -> Array:
-        """η at t = count + 1, for optax, as in `optax.sgd(step_size.schedule)`."""
-        return self(jnp.asarray(count, float) + 1)
-
-    @describes("__call__")
-    def power_law(self) -> tuple[Array, Array] | None:
-        """(D, α) if η_t = D · t^−α at all times."""
-        return self.D, self.alpha
-
-    def _rehearse_times(self, t: Array) -> None:
-        self(t), self.power_law()
 
 
 def check_step_size(step_size: object) -> None:
@@ -57,7 +25,8 @@ def check_step_size(step_size: object) -> None:
         raise ValueError(f"step_size is {inputs.brief(step_size)}; give a StepSize(D, alpha)")
 
 
-def _start(theta1: Any) -> Array | RandomStart:
+def as_start(theta1: Any) -> Array | RandomStart:
+    """The converter of a problem's `theta1`."""
     if isinstance(theta1, RandomStart):
         return theta1
     return SampledStart(theta1) if callable(theta1) else inputs.numbers("theta1", theta1, 0, 1)
@@ -66,22 +35,31 @@ def _start(theta1: Any) -> Array | RandomStart:
 class Problem(Component):
     """Everything that defines the iteration.
 
-    `theta1` is a vector, a number for every coordinate, a `GaussianStart`, or a function of a key.
     Your functions are traced now, and the problem keeps what they compute at this moment.
+
+    Args:
+        objective: F, such as `Quadratic(H)` or `Objective(fn)`.
+        noise: (ξ, ε), such as `GaussianNoise(S, Q)`.
+        error: b_t, such as `RunningMean()` or `NoError()`.
+        step_size: a `StepSize`, or a function of t.
+        theta1: a vector, a number for every coordinate, a `GaussianStart`, or a function of a key.
+        method: `Momentum(beta)`, an optax transformation or your own `Method`. By default, SGD.
+        project: a function of θ, of shape (p,), which is applied after each step.
     """
 
     objective: AbstractObjective
     noise: Noise
     error: ErrorProcess
-    step_size: StepSize
-    theta1: Array | RandomStart = eqx.field(converter=_start)
+    step_size: Schedule = eqx.field(converter=as_schedule)
+    theta1: Array | RandomStart = eqx.field(converter=as_start)
+    method: Method = eqx.field(default=None, converter=as_method, kw_only=True)
+    project: Projection | None = eqx.field(default=None, converter=as_projection, kw_only=True)
 
     def __check_init__(self) -> None:
         for name, kind, example in (
             ("objective", AbstractObjective, "Quadratic(H) or Objective(fn)"),
             ("noise", Noise, "GaussianNoise(S, Q)"),
             ("error", ErrorProcess, "RunningMean() or NoError()"),
-            ("step_size", StepSize, "StepSize(D, alpha)"),
         ):
             if not isinstance(value := getattr(self, name), kind):
                 raise ValueError(f"{name} is {inputs.brief(value)}; give one such as {example}")
@@ -93,6 +71,7 @@ class Problem(Component):
             part._rehearse(*(jnp.ones(shape, dtype) for shape in ((), p, q)))
 
         vars(self).update({name: pinned(x, rehearse, (p, q)) for name, x in vars(self).items()})
+        self.method.check_fits(p)
 
     def sizes(self) -> list[Size]:
         random = isinstance(self.theta1, RandomStart)

@@ -124,6 +124,8 @@ def as_text(value: Any) -> str:
     value = _unwrapped(as_given(value))
     if isinstance(value, float):
         return f"{value:.12g}"
+    if isinstance(value, tuple) and hasattr(value, "update"):  # an optax transformation
+        return getattr(value.update, "__qualname__", "optax").partition(".")[0]
     if isinstance(value, list | tuple):
         entries = [*map(as_text, value[:4]), *["..."] * (len(value) > 4)]
         return f"[{', '.join(entries)}]"
@@ -132,6 +134,8 @@ def as_text(value: Any) -> str:
         fields = {name: getattr(value, name) for name in names}
         if np.array_equal(fields.get("loading", 0), 1):
             del fields["loading"]
+        if np.array_equal(fields.get("offset", 1), 0):
+            del fields["offset"]
         return as_text({"kind": type(value).__name__} | fields)
     if isinstance(value, dict):
         given = [f"{k}={as_text(x)}" for k, x in value.items() if k != "kind" and x is not None]

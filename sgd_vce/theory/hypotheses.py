@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from ..core.arrays import Array, Tree, is_traced
 from ..model.errors import Hypothesis
 from ..model.parts import named
-from ..model.problem import Problem, StepSize
+from ..model.problem import Problem
+from ..model.schedules import Schedule
 
 ALPHA_RANGE = "1/2 < alpha < 1"
 
@@ -25,8 +26,8 @@ def conclude(theorem: str, conclusion: Tree, *hypotheses: Hypothesis) -> Tree:
     return conclusion
 
 
-def step_law(step_size: StepSize) -> tuple[Array, Array]:
-    """(D, α). Both theorems are about η_t = D · t^−α, and about no other schedule."""
+def step_law(step_size: Schedule) -> tuple[Array, Array]:
+    """(D, α). Both theorems are about η_t = D · (t + offset)^−α, and about no other schedule."""
     if (law := step_size.power_law()) is None:
         raise HypothesisError(
             f"the theorems need the step size D t^-alpha, and {named(step_size)} is not known to "
@@ -38,3 +39,23 @@ def step_law(step_size: StepSize) -> tuple[Array, Array]:
 def step_size_hypothesis(problem: Problem) -> Hypothesis:
     _, alpha = step_law(problem.step_size)
     return Hypothesis(ALPHA_RANGE, (alpha > 0.5) & (alpha < 1))
+
+
+def offset_hypothesis(problem: Problem) -> Hypothesis:
+    return Hypothesis("step_size.offset = 0", getattr(problem.step_size, "offset", 0) == 0)
+
+
+def uncovered_step(problem: Problem, momentum: bool) -> str | None:
+    """The name of what makes a step other than plain SGD's, or than momentum's if that will do."""
+    method = problem.method
+    if not (method.is_plain() or (momentum and method.momentum() is not None)):
+        return f"the method {named(method)}"
+    return None if problem.project is None else "a projection"
+
+
+def check_step(subject: str, problem: Problem, momentum: bool = False) -> None:
+    if name := uncovered_step(problem, momentum):
+        covered = "plain SGD" + " or Momentum" * momentum
+        raise HypothesisError(
+            f"{subject} does not cover {name}; simulate it, or give {covered} with no project"
+        )

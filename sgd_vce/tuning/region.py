@@ -12,7 +12,8 @@ from ..core import inputs
 from ..core.arrays import Array
 from ..model.gains import PowerGain
 from ..model.minimum import hessian
-from ..model.problem import Problem, StepSize
+from ..model.problem import Problem
+from ..model.schedules import StepSize
 
 # α comes before ρ, whose range depends on it.
 NAMES = ("step_size.D", "step_size.alpha", "error.c", "error.a", "error.rho")
@@ -48,7 +49,7 @@ class Region:
         """D ranges from far too timid for the steepest direction to far too bold for any."""
         moves_steps = not set(NAMES[:2]).isdisjoint(names)
         curvatures = np.linalg.eigvalsh(hessian(problem)) if moves_steps else np.zeros(1)
-        D, steepest = float(problem.step_size.D), float(abs(curvatures).max()) or 1.0
+        D, steepest = float(value_of(problem, "step_size.D")), float(abs(curvatures).max()) or 1.0
         flattest = max(float(curvatures[0]), 1e-6 * steepest)
         steps = min(1e-4 / steepest, D), max(1e3 / flattest, D)
         region = cls(problem, names, flattest, steepest, steps)
@@ -71,7 +72,8 @@ class Region:
 
     def guesses(self) -> list[np.ndarray]:
         """The start, and narrow basins that a scan would miss."""
-        alpha, curvatures = float(self.problem.step_size.alpha), (self.flattest, self.steepest)
+        alpha = float(value_of(self.problem, "step_size.alpha"))
+        curvatures = self.flattest, self.steepest
         # Such a D wipes out a far start at step t. Near 4/μ, Theorem 1 applies early for any α.
         steps = [(t**alpha / curvature, alpha) for t in (1, 2, 3) for curvature in curvatures]
         steps += [(4 / self.flattest / 100 ** (1 - a), a) for a in (0.6, 0.8, 0.9, 0.98)]
@@ -110,7 +112,7 @@ class Region:
         if name == "error.a":
             return min(1e-3, own or 1), 1.0
         if name == "error.rho":
-            return jnp.maximum(low, 2 * current.step_size.alpha - 1 + _MARGIN), high
+            return jnp.maximum(low, 2 * value_of(current, "step_size.alpha") - 1 + _MARGIN), high
         if isinstance(current.error, PowerGain):
             rho = high if "error.rho" in self.names else float(current.error.rho)
             return low, min(high, (1 + rho - _MARGIN) / 2 - 1e-12)

@@ -19,6 +19,8 @@ from ..spec import Spec
 from . import fingerprint as code
 
 _LARGEST_LISTED = 10_000  # A larger array is described by its hash.
+# Release 0.1 had no such entries, so its folders match only if the defaults are left out.
+_UNSTATED = ("step_size.offset", 0), ("method", "SGD")
 _TRACER = "traced_with"
 _OF_CODE: dict[str, tuple[Callable[[Any, Any], bool], str]] = {
     code.FEW_POINTS: (code.values_agree, "gives other values at fixed points"),
@@ -117,6 +119,7 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
 
 def _of_problem(problem: Problem, spec: Spec) -> dict[str, Any]:
     described = dict(entry for name, part in vars(problem).items() for entry in _parts(name, part))
+    described = {name: x for name, x in described.items() if (name, x) not in _UNSTATED}
     return described | code.fingerprint(problem, int(spec.times[-1]))
 
 

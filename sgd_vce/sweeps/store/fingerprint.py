@@ -16,6 +16,7 @@ from ...core.identity import Trace, traces_of
 from ...engine.random.stream import BlockStream
 from ...model.errors import Weights
 from ...model.gains import GainProcess
+from ...model.methods import Method
 from ...model.minimum import minimizer
 from ...model.problem import Problem
 from ...model.starts import RandomStart
@@ -110,7 +111,7 @@ def _with_code(problem: Problem) -> set[str]:
         return not built_in or any(map(callable, vars(part).values()))
 
     parts = {name: part for name, part in vars(problem).items() if not hasattr(part, "shape")}
-    return {name for name, part in parts.items() if has_code(part)}
+    return {name for name, part in parts.items() if part is not None and has_code(part)}
 
 
 @jax.jit
@@ -151,9 +152,21 @@ def _round(
         probed["the error's remainder"] = jax.vmap(lambda t: error.remainder_at(t, p))(times)
     if "step_size" in with_code:
         probed["the step size"] = jax.vmap(problem.step_size.__call__)(times)
+    if "method" in with_code:
+        probed["the method"] = _directions(problem.method, waves[:, :p], thetas)
+    if problem.project is not None:
+        probed["the projection"] = jax.vmap(problem.project.__call__)(jnp.vstack([thetas, offsets]))
     if "theta1" in with_code and isinstance(problem.theta1, RandomStart):
         probed["theta1's sampler"] = jax.vmap(problem.theta1.sample)(keys, waves[:, :p])
     return {name: rows.reshape(len(rows), -1) for name, rows in probed.items()}
+
+
+def _directions(method: Method, gradients: Array, thetas: Array) -> Array:
+    state, directions = method.init(thetas[0]), []
+    for gradient, theta in zip(gradients, thetas, strict=True):
+        direction, state = method.direction(gradient, state, theta)
+        directions.append(direction)
+    return jnp.stack(directions)
 
 
 def _error_values(problem: Problem, times: Array, eps: Array, thetas: Array, keys: Array) -> Array:

@@ -8,7 +8,7 @@ from ...core.arrays import Array
 from ...core.dtypes import FLOAT64, cast
 from ...model.problem import Problem
 from ..float64 import in_float64
-from ..hypotheses import conclude
+from ..hypotheses import check_step, conclude
 from ..recursion import whole_times
 from .constants import constants, warn_of
 from .totals import Setting, initial_mse, totals_at
@@ -42,6 +42,7 @@ class _Bound(eqx.Module):
 def _recursive_bound(
     problem: Problem, t: Any, mu: Any, L: Any, sigma2: Any, B: Any, beta: Any
 ) -> _Bound:
+    check_step("the recursive bound", problem)
     problem, times = cast(problem, FLOAT64), whole_times("t", t)
     known = constants(problem, mu, L, sigma2)
     setting = Setting.of(problem, B, beta, known.mu, known.L, known.sigma2, initial_mse(problem))

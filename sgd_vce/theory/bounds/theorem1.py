@@ -14,7 +14,7 @@ from ...core.dtypes import FLOAT64, cast
 from ...model.errors import Hypothesis
 from ...model.problem import Problem
 from ..float64 import in_float64
-from ..hypotheses import conclude, step_law, step_size_hypothesis
+from ..hypotheses import check_step, conclude, offset_hypothesis, step_law, step_size_hypothesis
 from ..recursion import whole_times
 from .constants import Constants, constants, given, warn_of
 from .error_size import known_power_law, later_constants
@@ -70,6 +70,7 @@ def theorem1_bound(
 
     n is the least admissible start, and has no derivative. a_n comes from the recursive bound.
     """
+    check_step("Theorem 1", problem)
     problem, times = cast(problem, FLOAT64), cast(inputs.numbers("t", t, 0, 1), FLOAT64)
     if not is_traced(times) and times.min() < 1:
         raise ValueError(f"t has {times.min():g}; time starts at 1")
@@ -98,6 +99,7 @@ def theorem1_bound(
         "Theorem 1",
         jax.tree.map(jnp.asarray, bound),
         step_size_hypothesis(problem),
+        offset_hypothesis(problem),
         Hypothesis("strong convexity, mu > 0", known.mu > 0),
         Hypothesis("an error that vanishes, beta > 0", setting.beta > 0),
         Hypothesis("n >= max((D L)^(1/alpha), (4/(mu D))^(1/(1-alpha)))", ~(n < least)),

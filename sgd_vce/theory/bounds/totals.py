@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...core.arrays import Array, Tree
-from ...model.problem import Problem, StepSize
+from ...model.problem import Problem
+from ...model.schedules import Schedule
 from ..linear import Innovations, root, start_moments
 from ..recursion import Legs, recur
 from .constants import exponent, given
@@ -21,7 +22,7 @@ _LARGEST_ERROR = 1e290  # Past it, E‖b_t‖² counts as infinite for good.
 class Setting(NamedTuple):
     """The error is described by its innovations, or else by B · t^−β."""
 
-    step_size: StepSize
+    step_size: Schedule
     innovations: Innovations | None
     B: Array  # or None
     beta: Array

@@ -1,5 +1,6 @@
 """The one call that gathers every finding."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from ...model.minimum import NoMinimizerError, first_guess, minimizer
 from ...model.parts import named
 from ...model.problem import Problem
 from ..bounds.search import RADIUS
-from ..hypotheses import ALPHA_RANGE, step_size_hypothesis
+from ..hypotheses import ALPHA_RANGE, offset_hypothesis, step_size_hypothesis, uncovered_step
 from . import error, noise, objective
 from .findings import Assumptions, Finding, Verdict, proved
 
@@ -30,6 +31,7 @@ def check_assumptions(problem: Problem, *, radius: Any = RADIUS) -> Assumptions:
         return Assumptions(
             (
                 _step_size(problem),
+                *_departures(problem),
                 *objective.findings(problem.objective, centre, found, radius),
                 *noise.findings(problem, centre, radius),
                 *error.findings(problem, centre),
@@ -43,3 +45,13 @@ def _step_size(problem: Problem) -> Finding:
         return Finding("alpha", (1, 2), ALPHA_RANGE, Verdict.SUSPECT, detail=detail)
     holds = step_size_hypothesis(problem).holds
     return Finding("alpha", (1, 2), ALPHA_RANGE, proved(holds), float(law[1]))
+
+
+def _departures(problem: Problem) -> Iterator[Finding]:
+    """From the theorems' own step. The limit of Theorem 2 outlasts an offset and momentum."""
+    if not (offset := offset_hypothesis(problem)).holds:
+        yield Finding("offset", (1,), offset.statement, Verdict.VIOLATED)
+    if name := uncovered_step(problem, momentum=False):
+        theorems = (1, 2) if uncovered_step(problem, momentum=True) else (1,)
+        detail = f"it has {name}"
+        yield Finding("method", theorems, "the step is SGD's", Verdict.VIOLATED, detail=detail)

@@ -14,8 +14,10 @@ from ...core.dtypes import FLOAT64, cast
 from ...model.errors import Weights
 from ...model.gains import GainProcess
 from ...model.minimum import hessian
-from ...model.problem import Problem, StepSize
+from ...model.problem import Problem
+from ...model.schedules import Schedule
 from ..float64 import in_float64
+from ..hypotheses import check_step
 from ..linear import Innovations, start_moments, weights_between
 from ..recursion import Legs, recur, whole_times
 
@@ -39,7 +41,7 @@ class ExactMoments(Printed):
 
 class _System(NamedTuple):
     H: Array
-    step_size: StepSize
+    step_size: Schedule
     innovations: Innovations
     start_mean: Array
     start_cov: Array
@@ -62,6 +64,7 @@ def exact_moments(problem: Problem, steps: Any, burn_in: int = 0) -> ExactMoment
 
     The average's moments are NaN within the burn-in, and where rounding has swamped them.
     """
+    check_step("exact_moments", problem)
     times = whole_times("steps", steps)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, int(times.max()) - 1)
     problem = cast(problem, FLOAT64)

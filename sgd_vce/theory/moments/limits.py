@@ -15,7 +15,7 @@ from ...model.minimum import hessian_at, minimizer
 from ...model.parts import named
 from ...model.problem import Problem
 from ..float64 import in_float64
-from ..hypotheses import HypothesisError, conclude, step_law, step_size_hypothesis
+from ..hypotheses import HypothesisError, check_step, conclude, step_law, step_size_hypothesis
 from ..linear import check_covariances
 
 
@@ -26,6 +26,7 @@ def limit_covariance(problem: Problem, Gamma: Any = None, K: Any = None) -> Arra
     An error process with no closed form needs `Gamma` (p×p) and `K` (p×q), loading included.
     A violated hypothesis raises `HypothesisError`, or gives NaN under tracing.
     """
+    check_step("Theorem 2", problem)
     check_covariances(problem.noise)
     problem, (p, q), theta = cast(problem, FLOAT64), problem.dimensions, minimizer(problem)
     H, (_, alpha) = hessian_at(problem.objective, theta), step_law(problem.step_size)
