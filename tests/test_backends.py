@@ -1,6 +1,8 @@
 """The kernel and the accelerator's scan, run on the CPU and compiled for the real thing."""
 
+import pickle
 import re
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +16,6 @@ import sgd_vce as vce
 from benchmarks import gpu_check, instructions
 from benchmarks.workloads import WORKLOADS
 from sgd_vce.engine import programs
-from sgd_vce.engine.backends.kernel import loop as kernel_loop
 from sgd_vce.engine.backends.kernel.threads import compile_cuda, sources_of
 from sgd_vce.engine.random import variates
 
@@ -64,6 +65,7 @@ def test_any_boundaries_give_the_results_of_a_cpu(backend):
     straight = vce.simulate(DENSE, KEY, 601, PATHS, 100, save_at=save_at, threads=1)
     assert_close(outcome(run), outcome(straight), 1e-4)
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(state.paths))
+    assert not run.last.committed
     again = vce.advance(before, 601, save_at=save_at, backend=backend, **ACCELERATED)
     np.testing.assert_array_equal(again.last, run.last, "advancing has spent the state")
 
@@ -95,12 +97,13 @@ class Chain(vce.ErrorProcess):
 def test_a_users_keys_branches_tables_and_accumulator_run_in_the_kernel(dtype):
     def sampler(key, t, theta):
         xi = jax.random.normal(key, (1,), jnp.float32) * t**-0.1
-        return xi, jax.lax.fori_loop(0, 3, lambda _, x: jnp.sin(x), xi + theta)
+        return xi, jax.lax.fori_loop(0, 3, lambda _, x: jax.scipy.special.ndtr(x), xi + theta)
 
     problem = unit_problem(noise=vce.SampledNoise(sampler), error=Chain(np.arange(5.0)[:, None]))
     most = vce.Accumulator(0.0, lambda most, step: jnp.maximum(most, step.t * abs(step.b[0])))
     options = {"accumulator": most, "dtype": dtype, "trajectories": 3}
-    assert_same_as_on_a_cpu(problem, 275, 21, "kernel", **options)
+    run = assert_same_as_on_a_cpu(problem, 275, 21, "kernel", **options)
+    assert pickle.loads(pickle.dumps(run.state.paths)).deviation_sum.value.dtype == dtype
 
 
 def test_the_kernel_marks_the_paths_that_diverge():
@@ -132,22 +135,39 @@ def spoil_compiler(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "fault"), [(spoil_normals, "differ from the scan's"), (spoil_compiler, "failed")]
+    ("spoil", "fault", "unused_setting"),
+    [
+        (spoil_normals, "differ from the scan's", "warn"),
+        pytest.param(spoil_compiler, "failed", "allow", marks=pytest.mark.slow),
+    ],
 )
-def test_a_kernel_that_is_wrong_or_fails_gives_way_to_the_scan(spoil, fault, monkeypatch):
-    class Unseen(vce.Quadratic):
-        """No cache knows this structure."""
-
-    problem = unit_problem(objective=Unseen(1.0), error=vce.PowerGain(1, 0.7))
+def test_a_kernel_that_is_wrong_or_fails_gives_way_to_the_scan(
+    spoil, fault, unused_setting, monkeypatch
+):
+    problem = unit_problem(error=vce.PowerGain(1, 0.7))
+    simulate = partial(vce.simulate, key=KEY, steps=50, paths=PATHS, **ACCELERATED)
     spoil(monkeypatch)
-    with pytest.warns(vce.KernelWarning, match=fault):
-        run = vce.simulate(problem, KEY, 50, PATHS, **ACCELERATED)
-    assert (run.backend, fault in run.backend_reason) == ("scan", True)
-    assert_close(
-        run.last, vce.simulate(replace(problem, objective=vce.Quadratic(1.0)), KEY, 50, PATHS).last
+    with jax.numpy_rank_promotion(unused_setting):  # It keeps the spoilt kernels out of caches.
+        with warnings.catch_warnings(action="ignore"):  # Paths that all diverge prove nothing.
+            simulate(replace(problem, step_size=vce.StepSize(1e3, 0.6)))
+        with pytest.warns(vce.KernelWarning, match=fault):
+            run = simulate(problem)
+        assert (run.backend, fault in run.backend_reason) == ("scan", True)
+        np.testing.assert_array_equal(run.last, simulate(problem, backend="scan").last)
+        with pytest.raises(ValueError, match=fault):
+            simulate(problem, backend="kernel")
+
+
+@pytest.mark.slow
+def test_first_steps_that_magnify_rounding_do_not_fail_the_check():
+    axes = {"step_size.D": np.geomspace(0.5, 16, 16), "step_size.alpha": [0.55, 0.6, 0.7, 0.8]}
+    problem, sizes = (
+        unit_problem(objective=vce.LogCosh(0.05, weight=4.0)),
+        {"steps": 300, "paths": 64},
     )
-    with pytest.raises(ValueError, match=fault):
-        vce.simulate(problem, KEY, 50, PATHS, backend="kernel", **ACCELERATED)
+    assert (
+        vce.sweep(problem, KEY, axes, theory=False, backend="kernel", **sizes).backend == "kernel"
+    )
 
 
 def test_the_cells_of_a_sweep_share_threads_and_checkpoints(tmp_path):
@@ -180,7 +200,13 @@ def test_no_thread_computes_the_step_size_and_the_table_is_bounded():
     (text,) = sources_of(jax.make_jaxpr(partial(last, 2**31))())
     assert "pow" not in text.partition('extern "C"')[2]
     compiled = jax.jit(partial(last, 2**31)).lower().compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * kernel_loop._TABLE_BYTES
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**15
+
+
+def test_a_wide_function_of_time_is_left_to_the_scan():
+    gain = vce.CustomGain(lambda t: jnp.mean(1 / (t + jnp.arange(20_000))))
+    with pytest.raises(ValueError, match=r"a function of time takes 20,?000 numbers"):
+        vce.simulate(unit_problem(error=gain), KEY, 10, PATHS, backend="kernel")
 
 
 @pytest.mark.slow

@@ -130,6 +130,7 @@ def test_a_result_that_a_loss_ignores_puts_no_nan_in_its_gradient():
     compiled = jax.jit(loss)
     expected = differences(lambda x: compiled(x["D"]), {"D": 1.0}, 1e-2)["D"]
     assert jax.grad(compiled)(1.0) == pytest.approx(expected, rel=1e-2)
+    assert np.isnan(jax.grad(compiled)(200.0)), "a diverged run must not look stationary"
 
 
 @pytest.mark.slow

@@ -10,13 +10,13 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
 from .arrays import Array, PyTree, Tree
-from .unstable import ClosedJaxpr, Primitive, Tracer, ad, batching, equations_of, eval_jaxpr, mlir
+from .undefined import chained
+from .unstable import ClosedJaxpr, Tracer, equations_of, eval_jaxpr
 
 MOST_FORWARD_NUMBERS = 8
 
@@ -100,32 +100,10 @@ def _with_jacobian(function: Callable, moving: list[int], *values: Array) -> tup
 
 @jax.jit
 def _products(jacobian: PyTree, results: PyTree, change: list[Array]) -> PyTree:
-    """An undefined result or slope must not put NaN in the gradient of a loss that ignores it."""
     flat = ravel_pytree(change)[0]
 
     def product(slopes: Array, result: Array) -> Array:
         factors = jax.lax.broadcast_in_dim(flat.astype(slopes.dtype), slopes.shape, [0])
-        return jnp.where(jnp.isfinite(result), _scale.bind(slopes, factors).sum(0), 0)
+        return chained(result[None], slopes, factors).sum(0)
 
     return jax.tree.map(product, jacobian, results)
-
-
-def _scaled(slope: Array, factor: Array) -> Array:
-    return jnp.where(factor == 0, 0, slope * factor)
-
-
-def _batched(operands: Sequence, axes: Sequence) -> tuple[Array, int]:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    pairs = zip(operands, axes, strict=True)
-    return _scale.bind(*(batching.bdim_at_front(x, axis, size) for x, axis in pairs)), 0
-
-
-# slope · factor, which is 0 where the factor is. Its transpose must keep that rule.
-_scale = Primitive("scale")
-_scale.def_impl(_scaled)
-_scale.def_abstract_eval(lambda slope, factor: slope)
-ad.defbilinear(
-    _scale, lambda ct, slope, factor: ct * factor, lambda ct, slope, factor: _scale.bind(slope, ct)
-)
-batching.primitive_batchers[_scale] = _batched
-mlir.register_lowering(_scale, mlir.lower_fun(_scaled, multiple_results=False))

@@ -74,7 +74,7 @@ class Plan:
             more = room - dynamics.room_for(start)
             given = range(self.count) if paths is None else with_room(dynamics, paths, more)
             if self.traced:
-                choice = checked_choice(dynamics, room, placement)
+                choice = checked_choice(dynamics, room, self.size, placement)
                 how = self.size, choice.backend, placement.accelerated
                 paths, log = run_traced(dynamics, save_at, given, start, *how)
             else:
@@ -92,5 +92,7 @@ class Plan:
         wide = run.state.dynamics.dtype.itemsize > default_dtype().itemsize
         names = "last", "average", "diverged", "accumulated", "trajectories", "history"
         results = {name: getattr(run, name) for name in names}
-        results = jax.device_get(results) if wide else jax.device_put(results)
+        results = (
+            jax.device_get(results | {"state": run.state}) if wide else jax.device_put(results)
+        )
         return replace(run, **results | {"history": replace(results["history"], t=run.history.t)})

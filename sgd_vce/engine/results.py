@@ -6,7 +6,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.arrays import Array, PyTree, by_row, namespace
+from ..core.arrays import Array, PyTree, by_row, is_traced, namespace
+from ..core.undefined import made_finite, undefined_where
 from ..statistics.statistic import Sample
 from .records import Log, Record, SaveAt
 from .state import Dynamics, Paths, State
@@ -114,13 +115,21 @@ def trajectories_of(logged: Array) -> Trajectories:
 def history_of(record: Record, dynamics: Dynamics, save_at: SaveAt, paths: int) -> History:
     t = save_at.times.astype(np.int64)  # 32 bits would overflow in a user's t².
     sample = Sample(paths, t, t - int(save_at.burn_in), dynamics.dtype)
-    estimates: dict[str, PyTree] = {}
 
-    def finished(rows: Array) -> Array:
-        valid = by_row(record.diverged == 0, rows)
-        return namespace((rows, valid)).where(valid, rows, np.nan).astype(dynamics.dtype)
+    def estimated(moments: tuple) -> dict[str, PyTree]:
+        pairs = zip(dynamics.statistics, moments, strict=True)
+        named = (
+            item for statistic, own in pairs for item in statistic.estimate(own, sample).items()
+        )
+        return {
+            name + end: x for name, both in named for end, x in zip(("", "_se"), both, strict=True)
+        }
 
-    for statistic, moments in zip(dynamics.statistics, record.moments, strict=True):
-        for name, (value, se) in statistic.estimate(moments, sample).items():
-            estimates |= {name: value, f"{name}_se": se}
-    return History(t, record.diverged, jax.tree.map(finished, estimates))
+    def finished(plain: Array, smooth: Array) -> Array:
+        undefined = by_row(record.diverged > 0, plain) | ~namespace(plain).isfinite(plain)
+        return undefined_where(undefined, smooth).astype(dynamics.dtype)
+
+    plain = smooth = estimated(record.moments)
+    if is_traced(record):  # The NaN of one row must not reach the gradient of another.
+        smooth = estimated(jax.tree.map(made_finite, record.moments))
+    return History(t, record.diverged, jax.tree.map(finished, plain, smooth))

@@ -120,7 +120,8 @@ class Runner:
         """Finished paths gather on the first device. A CPU's are in the host's memory already."""
         needed = 4 * size_in_bytes(tile) * count // self.size
         if self.placement.accelerated and needed < self.placement.device_bytes:
-            return jax.device_put(tile, self.placement.devices[0])
+            first = self.placement.devices[0]  # `device_put` would also tie the results to it.
+            return tile if tile.index.device == first else jax.device_put(tile, first)
         return to_numpy(tile)
 
     def _in_turn(self, each_device: Sequence, k: int) -> Any:

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import Array, PyTree, by_row, namespace
+from ..core.arrays import Array, PyTree, by_row
+from ..core.undefined import undefined_where
 from .moments import Estimate, Joint
 from .statistic import Observation, Result, Sample, Statistic
 
@@ -36,7 +37,7 @@ class Errors(Statistic):
         def part(stacked: Estimate, k: int, factor: Array = 1, defined: Array = True) -> Estimate:
             def finished(rows: Array) -> Array:
                 scaled = rows * by_row(np.asarray(factor, rows.dtype), rows)
-                return namespace(rows).where(by_row(defined, rows), scaled, np.nan)
+                return undefined_where(~by_row(defined, rows), scaled)
 
             return Estimate(*(finished(rows[:, k]) for rows in stacked))
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ...core import inputs
 from ...core.cache import cached_by_structure
 from ...core.dtypes import precision
 from ..placement import Placement
@@ -51,4 +52,6 @@ def _obstacle(dynamics: Dynamics, *, room: int) -> str | None:
             jax.eval_shape(Kernel().advance, dynamics, one_path(dynamics, room), *times)
     except Unsupported as error:
         return str(error)
+    except Exception as error:  # If the fault is the user's, the scan will meet it too.
+        return f"the kernel could not be written ({inputs.brief(error)})"
     return None

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from ...core.arrays import Array
-from ...core.unstable import Primitive, ad, batching, mlir
+from ...core.undefined import undefined_where
 
 _BASE = 1e100
 
@@ -35,31 +34,5 @@ class Wide(NamedTuple):
         return infinite_where(self.exponent > 2, value)
 
 
-@jax.custom_jvp
 def infinite_where(condition: Array, x: Array) -> Array:
-    """inf where the condition holds, or else x. An infinite entry has a NaN derivative.
-
-    `jnp.where` would give it the derivative 0. Multiplying by NaN would, in reverse mode, spoil
-    the derivatives of the finite entries too.
-    """
-    return jnp.where(condition, jnp.inf, x)
-
-
-@infinite_where.defjvp
-def _slope(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    value = infinite_where(*primals)
-    slope = jnp.broadcast_to(tangents[1], value.shape)
-    return value, jnp.where(jnp.isinf(value), _times_nan.bind(slope), slope)
-
-
-def _nan_unless_zero(x: Array) -> Array:
-    return jnp.where(x == 0, x, jnp.nan)
-
-
-# A product in which 0 · NaN is 0. Only a primitive can be declared linear, for reverse mode.
-_times_nan = Primitive("times_nan")
-_times_nan.def_impl(_nan_unless_zero)
-_times_nan.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_times_nan, mlir.lower_fun(_nan_unless_zero, multiple_results=False))
-ad.deflinear2(_times_nan, lambda cotangent, _: [_times_nan.bind(cotangent)])
-batching.defvectorized(_times_nan)
+    return undefined_where(condition, jnp.asarray(x), jnp.inf)

@@ -1,7 +1,7 @@
 """Primitives that JAX itself defines by others. The kernel is written from JAX's definitions."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from math import prod
 from typing import Any
 
@@ -46,6 +46,11 @@ def _gamma(keys: Array, a: Array, *, log_space: bool, **_: Any) -> Array:
     return sample(each.ravel(), a.ravel()).reshape(a.shape)
 
 
+def _polynomial(x: Array, *coefficients: Array, **_: Any) -> Array:
+    shape = jnp.broadcast_shapes(x.shape, *(each.shape for each in coefficients))
+    return jnp.broadcast_to(reduce(lambda total, each: total * x + each, coefficients[::-1]), shape)
+
+
 def _definition(equation: JaxprEqn) -> Callable[..., Any] | None:
     match equation.primitive.name:
         case "random_seed":
@@ -58,6 +63,8 @@ def _definition(equation: JaxprEqn) -> Callable[..., Any] | None:
             return _bits
         case "random_gamma" if gamma_sampler():
             return _gamma
+        case "polynomial":
+            return _polynomial
         case "call_hi_primitive":
             return equation.primitive.to_lojax
     return None

@@ -4,26 +4,35 @@ from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ....core.arrays import Array, PyTree, size_in_bytes
+from ....core.arrays import Array, PyTree
 from ... import step
 from ...oracle import Draw
 from ...random.stream import BLOCK, BlockStream
 from ...segments import SEGMENT, Carry, all_segments
 from ...state import Dynamics, Paths
 from ..backend import Backend
+from .limits import MOST_ENTRIES, require_at_most
 from .table import hoisted
 from .threads import per_thread
 
-_TABLE_BYTES, _MOST_SEGMENTS = 2**17, 64  # for one cell, and in one launch
+_TABLE_ENTRIES, _MOST_SEGMENTS = 2**15, 64  # for one cell, and in one launch
+_ENTRIES_A_PATH = 16
 
 
 class Kernel(Backend):
     name = "kernel"
+    table_entries: int = eqx.field(default=_TABLE_ENTRIES, static=True)
+
+    @classmethod
+    def for_any_batch(cls, paths: int) -> "Kernel":
+        """A caller's `vmap` multiplies the table, so keep it near the size of the paths' state."""
+        return cls(min(_ENTRIES_A_PATH * paths, _TABLE_ENTRIES))
 
     def advance(
         self, dynamics: Dynamics, paths: Paths, start: Array, stop: Array, burn_in: Array
@@ -34,8 +43,9 @@ class Kernel(Backend):
 
         path, t = jax.tree.map(itemgetter((..., 0)), paths), jnp.ones((), dynamics.dtype)
         draw = jax.eval_shape(draws, start, path.index)[0]
-        row_at, following = hoisted(partial(step.following, dynamics), t, path.iterate, draw)
-        segments = _TABLE_BYTES // (SEGMENT * max(size_in_bytes(jax.eval_shape(row_at, t)), 1))
+        row_at, following, width = hoisted(partial(step.following, dynamics), t, path.iterate, draw)
+        require_at_most(MOST_ENTRIES, width, "a function of time takes {} numbers")
+        segments = self.table_entries // (SEGMENT * width)
         span = SEGMENT * int(np.clip(segments, 1, _MOST_SEGMENTS))
 
         def launch(now: tuple[Paths, Array]) -> tuple[Paths, Array]:

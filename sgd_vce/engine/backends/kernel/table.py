@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ....core.arrays import Array, PyTree
-from ....core.unstable import JaxprEqn, Literal, evaluate
+from ....core.unstable import JaxprEqn, Literal, equations_of, evaluate
 
 
 class _Kind(IntEnum):
@@ -22,10 +22,11 @@ class _Kind(IntEnum):
 
 def hoisted(
     step: Callable[..., PyTree], t: Array, *own: PyTree
-) -> tuple[Callable[[Array], list[Array]], Callable[..., PyTree]]:
+) -> tuple[Callable[[Array], list[Array]], Callable[..., PyTree], int]:
     """Split `step(t, *own)` into `row_at(t)` and `rest(row, *own)`. The arguments give shapes.
 
     What depends on neither t nor the path is computed now, and both functions close over it.
+    The third result is how many numbers `row_at` needs at once.
     """
     closed, result = jax.make_jaxpr(step, return_shape=True)(t, *own)
     jaxpr, (time, *inputs) = closed.jaxpr, closed.jaxpr.invars
@@ -53,7 +54,10 @@ def hoisted(
         steps = equations[_Kind.NOTHING] + equations[_Kind.PATH]
         return jax.tree.unflatten(structure, evaluate(steps, known | given, jaxpr.outvars))
 
-    return row_at, rest
+    row: Any = jax.make_jaxpr(row_at)(t)
+    within = (x.aval for each in equations_of(row.jaxpr) for x in each.outvars)
+    sizes = [getattr(x, "size", 0) for x in within]
+    return row_at, rest, max(1, sum(x.size for x in row.out_avals), *sizes)
 
 
 def _tabulates(equation: Any) -> bool:
