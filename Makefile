@@ -5,7 +5,7 @@ OUT ?= replication
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-slow test-all test-minimum lint notebooks bench gpu-check
+.PHONY: run test test-slow test-all test-minimum lint docs notebooks bench gpu-check
 
 run: $(VENV)/.has-core
 	$(BIN)/sgd-vce replicate --out $(OUT)
@@ -31,6 +31,9 @@ $(VENV)-minimum/.has-minimum: pyproject.toml
 
 notebooks: $(VENV)/.has-notebooks
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute notebooks/*.ipynb
+
+docs: $(VENV)/.has-docs
+	NO_MKDOCS_2_WARNING=1 PATH="$(abspath $(BIN)):$$PATH" mkdocs build
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

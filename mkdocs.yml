@@ -1,0 +1,64 @@
+site_name: sgd_vce
+site_description: SGD with a vanishing, correlated gradient error, in JAX
+strict: true
+use_directory_urls: false  # so that the site opens from a folder, with no server
+hooks: [docs/hooks.py]
+exclude_docs: "*.py\n!examples/*.py"
+validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [style.css]
+
+markdown_extensions:
+  - pymdownx.arithmatex: {generic: true}
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/signatures.py]
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            separate_signature: true
+            show_signature_annotations: true
+            merge_init_into_class: true
+            docstring_section_style: list
+            docstring_options: {warn_missing_types: false, returns_multiple_items: false}
+
+nav:
+  - Home: index.md
+  - Guides:
+      - model.md
+      - simulation.md
+      - control-variate.md
+      - sweeps.md
+      - storage.md
+      - tuning.md
+      - fitting.md
+      - baselines.md
+      - optax.md
+      - plots.md
+      - accelerators.md
+      - clusters.md
+  - Theory:
+      - limit.md
+      - kernels.md
+      - exact-moments.md
+      - bounds.md
+      - assumptions.md
+      - replication.md
+  - Reference:
+      - experiment-file.md
+      - benchmarks.md
+      - changelog.md
+  - For developers:
+      - architecture.md
