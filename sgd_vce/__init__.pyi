@@ -1,6 +1,7 @@
 from .engine.backends.kernel.threads import KernelWarning as KernelWarning
 from .engine.divergence import DivergenceWarning as DivergenceWarning
 from .engine.divergence import explain_divergence as explain_divergence
+from .engine.guards import HeavyTailWarning as HeavyTailWarning
 from .engine.results import History as History
 from .engine.results import Run as Run
 from .engine.state import State as State

@@ -62,9 +62,10 @@ def _widest_precision() -> AbstractContextManager:
 
 
 def corrected(run: Run, twin: Run, exact: ExactMoments, trajectories: int) -> Run:
-    """Both runs have kept every trajectory. The result keeps as many as were asked for."""
+    """Both runs have kept every θ − θ*. The result keeps as many as were asked for."""
     ours, twins = (Observed(each.history, each.trajectories) for each in (run, twin))
-    history = corrected_history(ours, twins, exact, run.state.dynamics.minimizer, run.state.burn_in)
+    origin = np.zeros(run.state.dynamics.p, run.state.dynamics.dtype)
+    history = corrected_history(ours, twins, exact, origin, run.state.burn_in)
     kept = jax.tree.map(lambda paths: paths[:trajectories], run.trajectories)
     return replace(run, history=history, trajectories=kept)
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,17 +11,18 @@ import numpy as np
 from .control_variate import corrected, known_moments, linearised_twin
 from .core import inputs
 from .core.arrays import Array
-from .core.dtypes import precision
+from .core.dtypes import FLOAT64, precision
 from .core.unstable import under_transformation
-from .engine import options
+from .engine import guards, options
 from .engine.backends.choice import choose
 from .engine.cells import Cells
-from .engine.divergence import DivergenceWarning, explain_divergence
+from .engine.divergence import DivergenceWarning, explain_divergence, lacks_results
 from .engine.loop import start_paths
 from .engine.placement import Placement
 from .engine.plan import Plan
 from .engine.random.stream import key_words
 from .engine.records import SaveAt
+from .engine.resolution import too_long
 from .engine.results import Run
 from .engine.runner import Progress, Runner
 from .engine.state import Dynamics, State
@@ -57,7 +59,8 @@ def simulate(
         steps: the horizon T, which takes T − 1 updates.
         paths: how many paths.
         burn_in: the average is over burn_in < t ≤ T.
-        dtype: float32 or float64. By default it follows JAX's x64 setting.
+        dtype: float32 or float64. By default float32, unless x64 is on or float32 cannot resolve
+            the problem.
         save_at: times for `run.history`, to which T is added. By default 1, 2, 5, 10, 20, …
         control_variate: also run the linearised problem, and subtract its known error.
         statistic: a function of one path's `Snapshot`, averaged over paths at each save time.
@@ -78,19 +81,27 @@ def simulate(
     burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
     trajectories = inputs.whole_number("trajectories", trajectories, 0, paths)
     kept = paths if inputs.flag("control_variate", control_variate) else trajectories
-    saves = SaveAt(options.save_times(save_at, 1, steps), np.uint32(burn_in), kept)
-    words, dtype = key_words(key), options.checked_dtype(dtype, traced)
-    dynamics = Dynamics.blank(problem, words, dtype, (Errors(), Custom(accumulator, statistic)))
-    plan = Plan.of(dynamics, saves, paths, tile, placement, traced)
-    if not control_variate:
-        return _reported(plan, plan.run(dynamics.centred(problem, traced), None, 1, progress))
+    saves = SaveAt(options.save_times(save_at, 1, steps), np.uint32(burn_in), kept, centred=True)
+    words, statistics = key_words(key), (Errors(), Custom(accumulator, statistic))
 
-    twin = linearised_twin(problem)
-    exact = known_moments(twin, saves.times, burn_in)
-    twins = Dynamics.blank(twin, words, dtype, (Errors(), Custom())).centred(twin, traced)
-    run = plan.run(dynamics.centred(problem, traced), None, 1, _half(progress, 0))
-    twin_run = plan.run(twins, None, 1, _half(progress, 1))
-    return _reported(plan, corrected(run, twin_run, exact, trajectories))
+    def run_in(dtype: np.dtype, may_widen: bool) -> tuple[Plan, Run]:
+        dynamics = Dynamics.blank(problem, words, dtype, statistics)
+        if _outlasts(dynamics, steps, may_widen):
+            return run_in(FLOAT64, False)
+        plan = Plan.of(dynamics, saves, paths, tile, placement, traced)
+        if control_variate:
+            twin = linearised_twin(problem)
+            exact = known_moments(twin, saves.times, burn_in)
+        own = _half(progress, 0) if control_variate else progress
+        run = _vouched(plan.run(dynamics.centred(problem, traced), None, 1, own))
+        if may_widen and _is_rounded(run):
+            return run_in(FLOAT64, False)
+        if control_variate:
+            twins = Dynamics.blank(twin, words, dtype, (Errors(), Custom())).centred(twin, traced)
+            run = corrected(run, plan.run(twins, None, 1, _half(progress, 1)), exact, trajectories)
+        return plan, replace(run, state=replace(run.state, problem=problem if may_widen else None))
+
+    return _reported(*run_in(*options.first_dtype(dtype, traced)))
 
 
 def init(
@@ -107,7 +118,7 @@ def init(
     paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
     saves = SaveAt(np.ones(1, np.uint32), np.uint32(burn_in), 0)
-    words, dtype = key_words(key), options.checked_dtype(dtype, traced)
+    words, (dtype, may_widen) = key_words(key), options.first_dtype(dtype, traced)
     dynamics = Dynamics.blank(problem, words, dtype, (Errors(), Custom(accumulator)))
     size = Plan.of(dynamics, saves, paths, None, placement, traced).size
     dynamics = dynamics.centred(problem, traced)
@@ -117,7 +128,7 @@ def init(
         else:
             choice = choose(dynamics, 0, placement)
             first = Runner(Cells(dynamics), saves, 0, size, placement, choice).start(range(paths))
-    return State(dynamics, first, 1, burn_in)
+    return State(dynamics, first, 1, burn_in, problem if may_widen else None)
 
 
 def advance(
@@ -136,26 +147,62 @@ def advance(
 ) -> Run:
     """Continue from `init` or `run.state` to the horizon `steps`, counted from t = 1.
 
-    The paths are those of one straight run, and the history starts at `state.t`. The other
-    arguments are those of `simulate`.
+    The paths are those of one straight run, and the history starts at `state.t`. A state with the
+    default precision changes to float64 once it needs to. The other arguments are those of
+    `simulate`.
     """
     traced, placement = under_transformation(), Placement.of(devices, threads, tuned_for, backend)
-    options.checked_dtype(state.dynamics.dtype, traced)
+    first_dtype = options.checked_dtype(state.dynamics.dtype, traced)
     paths = len(state.paths.index)
     steps = inputs.whole_number("steps", steps, state.t, inputs.MAX_STEPS)
     trajectories = inputs.whole_number("trajectories", trajectories, 0, paths)
     times = options.save_times(save_at, state.t, steps)
     *others, custom = state.dynamics.statistics
     assert isinstance(custom, Custom)
-    dynamics = state.dynamics.measuring((*others, Custom(custom.accumulator, statistic)))
-    saves = SaveAt(times, np.uint32(state.burn_in), trajectories)
-    plan = Plan.of(dynamics, saves, paths, tile, placement, traced)
-    return _reported(plan, plan.run(dynamics, state.paths, state.t, progress))
+    statistics = *others, Custom(custom.accumulator, statistic)
+    saves = SaveAt(times, np.uint32(state.burn_in), trajectories, centred=True)
+
+    def run_from(state: State) -> tuple[Plan, Run]:
+        dynamics, may_widen = state.dynamics.measuring(statistics), not traced and state.may_widen
+        if _outlasts(dynamics, steps, may_widen):
+            return run_from(state.widened())
+        plan = Plan.of(dynamics, saves, paths, tile, placement, traced)
+        # At t = 1 a widened state starts again, as θ_1 itself may have been rounded.
+        begun = None if state.t == 1 and dynamics.dtype != first_dtype else state.paths
+        run = _vouched(plan.run(dynamics, begun, state.t, progress))
+        if may_widen and _is_rounded(run):
+            return run_from(state.widened())
+        problem = state.problem if may_widen else None
+        return plan, replace(run, state=replace(run.state, problem=problem))
+
+    return _reported(*run_from(state))
+
+
+def _outlasts(dynamics: Dynamics, steps: int, may_widen: bool) -> bool:
+    """Whether the horizon needs float64. It is refused if the precision is fixed."""
+    if (cause := too_long(dynamics, steps)) and not may_widen:
+        raise ValueError(f"steps is {steps}, but {cause}; use float64, which under jit needs x64")
+    return cause is not None
+
+
+def _vouched(run: Run) -> Run:
+    return replace(run, history=guards.vouched(run.state.dynamics, run.history, run.state.burn_in))
+
+
+def _is_rounded(run: Run) -> bool:
+    """Whether results are NaN although no path has diverged."""
+    return not run.history.diverged.any() and bool(lacks_results(guards.located(run)))
 
 
 def _reported(plan: Plan, run: Run) -> Run:
+    dynamics = run.state.dynamics
+    with precision(dynamics.dtype):
+        run = guards.located(run)
+        run = replace(run, history=guards.without_missing_errors(dynamics, run.history))
     if not plan.traced and (explanation := explain_divergence(run)):
         warnings.warn(explanation, DivergenceWarning, stacklevel=3)
+    if not plan.traced and not dynamics.oracle.has_fourth_moments():
+        warnings.warn(guards.HEAVY_TAILS, guards.HeavyTailWarning, stacklevel=3)
     return plan.delivered(run)
 
 

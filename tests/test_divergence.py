@@ -30,8 +30,10 @@ def test_an_average_lost_to_rounding_is_never_reported():
         return vce.simulate(problem, KEY, 1000, 256, save_at=[], **options)
 
     with pytest.warns(vce.DivergenceWarning, match="float32 loses the average"):
-        lost = run(14)
+        lost = run(14, dtype="float32")
     assert np.isnan([lost.mse_average, lost.scaled_cov[0, 0]]).all()
+    assert np.isnan(lost.average).all()
+    assert run(14).mse_average == run(14, dtype="float64").mse_average
     assert 0 < lost.mse_last < 1
     assert 0 < run(14, burn_in=100).mse_average < 0.01
     assert run(14, dtype="float64").mse_average == approx(run(9).mse_average, rel=0.02)

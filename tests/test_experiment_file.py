@@ -97,7 +97,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, old, new):
         ("seed = 3", "seed = -1", "seed is -1"),
         ("seed = 3", "burn_in = 1000", "burn_in is 1000"),
         ("seed = 3", "save_at = [2000]", "save_at is 2000"),
-        ("seed = 3", "dtype = 'half'", "dtype is 'half'; use one of float32, float64"),
+        ("seed = 3", "dtype = 'half'", "dtype is 'half'; use one of auto, float32, float64"),
         ("0.6", "0.6\n[sweep]\n'step_size.alhpa' = [1]", "did you mean alpha?"),
         ("0.6", "0.6\n[sweep]\nseed = [1, 2]", "sweep.seed is not a known key"),
         ("0.6", "0.6\n[sweep]\nsteps = 10", "the axis steps is 10; give a list"),

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..config import spelling
 from ..config.experiment import read_experiment
+from ..core.dtypes import FLOAT64
 from ..core.inputs import whole_number
 from ..engine.placement import Placement
 from ..report.signature import may_replace, signed
@@ -87,7 +88,7 @@ def replicate(out: Path, scale: str, only: list[str] | None, seed: int) -> int:
 
 def check(file: Path, json: bool, radius: float | None) -> None:
     with _tidy_output(), metering("Checking"):
-        check = partial(check_assumptions, _only_cell(read_experiment(file)).problem)
+        check = partial(check_assumptions, _only_cell(read_experiment(file, FLOAT64)).problem)
         verdicts = check() if radius is None else check(radius=radius)
     if json:
         print(documents.of_assumptions(verdicts))
@@ -99,7 +100,7 @@ def tune(file: Path, json: bool, over: list[str] | None, target: str) -> None:
     target = spelling.choice("--target", target, tuning.TARGETS)
     names = over and [name for listed in over for name in listed.replace(",", " ").split()]
     with _tidy_output(), metering("Tuning"):
-        cell = _only_cell(spec := read_experiment(file))
+        cell = _only_cell(spec := read_experiment(file, FLOAT64))
         result = tuning.tune(
             cell.problem,
             cell.steps,

@@ -9,7 +9,9 @@ import numpy as np
 import xarray as xr
 
 from ..core.formatting import number, with_error
+from ..engine.guards import HEAVY_TAILS
 from ..engine.options import save_times
+from ..sweeps.dataset import ERRORS_NOTE
 from ..sweeps.grid import as_text, where
 from ..sweeps.views import axes_of, cells_of, z_score
 from .tables import new_console, table
@@ -36,13 +38,15 @@ def show(results: xr.Dataset) -> None:
 
 
 def failures(results: xr.Dataset) -> Iterator[str]:
-    """Why cells have no estimates."""
+    """Why cells have no estimates, or no standard errors."""
     failed = [cell for cell in cells_of(results) if cell["divergence_note"]]
     for cell in failed[:_MOST_NOTES]:
         point = where({name: cell[name] for name in axes_of(results)})
         yield f"No estimates{point and f' at {point}'}: {cell['divergence_note']}."
     if len(failed) > _MOST_NOTES:
         yield f"No estimates in {len(failed) - _MOST_NOTES} more cells."
+    if ERRORS_NOTE in results:
+        yield f"Standard errors are missing where {HEAVY_TAILS}."
 
 
 def _of_sweep(cells: list[dict], axes: list[str]) -> Iterator[Any]:

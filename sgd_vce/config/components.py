@@ -62,7 +62,7 @@ _DEFAULT_KINDS = {"noise": "gaussian", "method": "sgd"}
 _FUNCTION_KEYS = {"target", "gradient", "sampler", "gain", "scale", "W", "remainder"}
 PARTS = ("theta1", *_KINDS, "step_size", "project")
 REQUIRED = tuple(name for name in PARTS if name not in ("method", "project"))
-OPTIONS = {"seed": 0, "burn_in": 0, "save_at": None, "dtype": "float32"}
+OPTIONS = {"seed": 0, "burn_in": 0, "save_at": None, "dtype": "auto"}
 OPTIONS |= {"control_variate": False, "theory": True}
 TOP_KEYS = ("steps", "paths", *PARTS, *OPTIONS, "sweep")
 

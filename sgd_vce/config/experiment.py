@@ -4,6 +4,7 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import jax
 import numpy as np
 
 from ..core import inputs
+from ..core.dtypes import FLOAT64
+from ..engine.options import checked_dtype
 from ..model.problem import Problem
 from ..sweeps import whole_parts
 from ..sweeps.grid import HORIZON_AXES, as_text, build_grid
@@ -20,12 +23,17 @@ from .components import OPTIONS, PARTS, REQUIRED, TOP_KEYS
 from .functions import FunctionLoader
 
 
-def read_experiment(path: Path) -> Spec:
-    """Raises ValueError, with one line that names the key and the remedy."""
+def read_experiment(path: Path, chosen: np.dtype | None = None) -> Spec:
+    """`chosen` is the precision if the file leaves that open.
+
+    Raises:
+        ValueError: with one line that names the key and the remedy.
+    """
     top = OPTIONS | spelling.entries("", _parse(path), TOP_KEYS)
     axes = _axes(components.table("sweep", top.get("sweep", {})))
     _check_nothing_lost(top, axes)
-    dtype = spelling.choice("dtype", top["dtype"], ("float32", "float64"))
+    dtype = spelling.choice("dtype", top["dtype"], ("auto", "float32", "float64"))
+    given = chosen if dtype == "auto" else np.dtype(dtype)
     load, built = FunctionLoader(path.parent), dict[tuple, Any]()
 
     def key_of(name: str, values: dict[str, Any]) -> tuple:
@@ -43,7 +51,7 @@ def read_experiment(path: Path) -> Spec:
         return problem
 
     # The constants in a user's file take the precision that is in force when it runs.
-    with jax.enable_x64(dtype == "float64"):
+    with jax.enable_x64(checked_dtype(given) == FLOAT64):
         swept = {axis.partition(".")[0] for axis in axes}
         for name in filter(lambda name: name in top and name not in swept, PARTS):
             key_of(name, {})
@@ -52,8 +60,10 @@ def read_experiment(path: Path) -> Spec:
         grid = build_grid(axes, problem_at, top.get("steps"), top["burn_in"])
     # The data of `jax.random.key(seed)`, which would compile before the checks have run.
     key = np.array([0, inputs.whole_number("seed", top["seed"], 0, 2**32 - 1)], np.uint32)
-    options = top["save_at"], dtype, top["control_variate"], top["theory"]
-    return Spec.of(grid, key, top["paths"], *options)
+    options = top["save_at"], given, top["control_variate"], top["theory"]
+    return Spec.of(grid, key, top["paths"], *options)._replace(
+        reread=partial(read_experiment, path)
+    )
 
 
 def _changed(name: str, value: Any, swept: dict[str, Any]) -> Any:

@@ -4,29 +4,64 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import Array
+from ..core.arrays import Array, to_numpy
 from ..core.dtypes import precision
 from ..model.gains import GainProcess
 from ..model.objectives import CentredObjective
+from . import resolution
 from .results import History, Run
 from .segments import LIMIT
 from .state import Dynamics
 
 
 class DivergenceWarning(RuntimeWarning):
-    """Some paths diverged, or swung too far to be averaged, so those statistics are NaN."""
+    """Some paths diverged, or rounding would pass for a result, so those results are NaN."""
 
 
 def explain_divergence(run: Run) -> str | None:
-    """How many paths diverged, by when, and the likely cause. None if all is well."""
-    lacking = _lacks_estimates(run.history, run.state.burn_in)
+    """Why results are NaN: how many paths diverged and why, or what float32 cannot resolve.
+
+    None if all is well.
+    """
+    lacking = lacks_results(run)
     if not lacking.any():
         return None
     if lacking.ndim:
         first = np.argwhere(lacking)[0, 0]
         member = jax.tree.map(lambda x: x[first], run)
         return f"in member {first} of the batch, {explain_divergence(member)}"
-    return explanation(run.state.dynamics, run.history, len(run.diverged), run.state.burn_in)
+    dynamics, history = to_numpy((run.state.dynamics, run.history))
+    if np.isnan(history.mse_last).all() and not history.diverged.any():
+        farthest = np.sqrt(np.max(run.state.paths.peak))
+        try:
+            dynamics.oracle.check_gradient(dynamics.minimizer, 2 * farthest)
+        except ValueError as error:
+            return str(error)
+    return (
+        (None if history.diverged.any() else explain_rounding(dynamics, history))
+        or explanation(dynamics, history, len(run.diverged), run.state.burn_in)
+        or "float32 rounds away the spread of θ near the minimizer, so each path's own iterates "
+        "are NaN; the estimates are sound, or use float64"
+    )
+
+
+def explain_rounding(dynamics: Dynamics, history: History) -> str | None:
+    """Why `guards.vouched` has withheld some save times, if it has."""
+    withheld = np.isnan(history.mse_last) & (history.diverged == 0)
+    return resolution.cause(dynamics, int(history.t[withheld][0])) if withheld.any() else None
+
+
+def lacks_results(run: Run) -> np.ndarray:
+    """For each member of a batch, whether it has a NaN that the burn-in does not account for."""
+
+    def has_nan(x: Array, *axes: int) -> np.ndarray:
+        return np.asarray((x != x).any(axes))  # Paths on an accelerator stay there.
+
+    kept, averaged = run.trajectories, np.asarray(run.history.t) > run.state.burn_in
+    rows = has_nan(kept.last, -3, -1) | (has_nan(kept.average, -3, -1) & averaged)
+    final = has_nan(run.last, -2, -1) | (has_nan(run.average, -2, -1) & averaged[..., -1])
+    rows |= np.isnan(run.history.mse_last)
+    return rows.any(axis=-1) | final | _lacks_estimates(run.history, run.state.burn_in)
 
 
 def explanation(dynamics: Dynamics, history: History, paths: int, burn_in: int) -> str | None:

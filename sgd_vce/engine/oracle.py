@@ -5,7 +5,9 @@ from typing import NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 
-from ..core.arrays import Array, PyTree
+from ..core.arrays import Array, PyTree, namespace
+from ..core.identity import codes_of
+from ..model import gradients
 from ..model.errors import ErrorProcess
 from ..model.noise import Noise
 from ..model.objectives import AbstractObjective
@@ -78,3 +80,24 @@ class Oracle(eqx.Module):
     def reserve(self, state: OracleState, steps: int) -> OracleState:
         """Make room for more steps, in an error whose state grows."""
         return state._replace(error=self.error.reserve(state.error, steps))
+
+    # What `resolution` and `guards` ask of any oracle.
+
+    def resolution(self, minimizer: Array) -> Array:
+        """About the least change of each coordinate of θ near θ* that the gradient follows."""
+        blur = gradients.resolution(self.objective, minimizer)
+        if self.noise.is_iid() and self.error.is_linear():
+            return blur
+        return namespace((blur, minimizer)).maximum(blur, gradients.spacing(minimizer))
+
+    @property
+    def reads_time(self) -> bool:
+        """Whether a user's code gets t."""
+        return any(codes_of((self.noise, self.error)))
+
+    def check_gradient(self, minimizer: Array, reach: Array) -> Array:
+        """Whether a given gradient is right within `reach` of θ*. Unless traced, False raises."""
+        return gradients.check_gradient(self.objective, minimizer, reach)
+
+    def has_fourth_moments(self) -> Array:
+        return self.noise.has_fourth_moments()

@@ -22,6 +22,7 @@ class SaveAt(eqx.Module):
     times: Array
     burn_in: Array
     trajectories: int = eqx.field(static=True)
+    centred: bool = eqx.field(default=False, static=True)  # whether they are measured from θ*
 
 
 class Record(NamedTuple):
@@ -51,7 +52,8 @@ def observe(dynamics: Dynamics, save_at: SaveAt, paths: Paths, count: Array, t: 
         mean = path.deviation_sum.value / jnp.maximum(averaged, 1)
         times, sums = (t.astype(dynamics.dtype), averaged), (oracle.b, path.error_sum.value)
         seen = Observation(*times, minimizer, deviation.value, mean, path.peak, *sums)
-        pairs, snapshot = zip(dynamics.statistics, online_stats, strict=True), Snapshot.of(seen)
+        pairs = zip(dynamics.statistics, online_stats, strict=True)
+        snapshot = Snapshot.of(seen._replace(minimizer=0) if save_at.centred else seen)
         values = tuple(statistic.measure(online, seen) for statistic, online in pairs)
         return values, jnp.stack([snapshot.theta, snapshot.average])
 

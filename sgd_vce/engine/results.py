@@ -18,8 +18,8 @@ class History(eqx.Module):
     """Estimates over the paths, one row for each save time.
 
     Each estimate is an attribute, and its standard error has the same name with `_se`. A row is
-    NaN if a path had diverged by its time. Averages are NaN during the burn-in, and where rounding
-    has swamped them.
+    NaN if a path had diverged by its time, or if float32 cannot resolve it. Averages are NaN
+    during the burn-in, and where rounding has swamped them.
 
     Attributes:
         t: the save times.
@@ -91,18 +91,18 @@ class Run(eqx.Module):
 
 
 def summarise(state: State, save_at: SaveAt, log: Log, backend: str, reason: str) -> Run:
+    """Each path's iterates are still measured from θ*. `guards.located` adds it."""
     dynamics, paths = state.dynamics, state.paths
     averaged = float(state.t - state.burn_in) if state.t > state.burn_in else np.nan
     history = history_of(log.record, dynamics, save_at, len(paths.index))
-    last, average, accumulated = _each_path(paths, dynamics.minimizer, averaged)
+    last, average, accumulated = _each_path(paths, averaged)
     kept = trajectories_of(log.trajectories)
     return Run(last, average, paths.diverged, accumulated, kept, history, state, backend, reason)
 
 
 @where_it_lies
-def _each_path(paths: Paths, minimizer: Array, averaged: float) -> tuple:
-    last = minimizer[None] + paths.iterate.deviation.value.T
-    average = minimizer[None] + paths.deviation_sum.value.T / averaged
+def _each_path(paths: Paths, averaged: float) -> tuple:
+    last, average = paths.iterate.deviation.value.T, paths.deviation_sum.value.T / averaged
     custom = paths.iterate.online_stats[-1]
     accumulated = jax.tree.map(lambda x: namespace(x).moveaxis(x, -1, 0), custom)
     return last, average, accumulated

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -108,3 +109,16 @@ class State(eqx.Module):
     paths: Paths
     t: int = eqx.field(static=True)
     burn_in: int = eqx.field(static=True)
+    problem: Problem | None = None  # with all its digits, while the run may still change to float64
+
+    @property
+    def may_widen(self) -> bool:
+        """A problem that has been through `jit` has lost its digits."""
+        return any(isinstance(x, np.ndarray) for x in jax.tree.leaves(self.problem))
+
+    def widened(self) -> "State":
+        """The same paths in float64."""
+        assert self.problem is not None
+        key, statistics = self.dynamics.key, self.dynamics.statistics
+        dynamics = Dynamics.blank(self.problem, key, FLOAT64, statistics).centred(self.problem)
+        return State(dynamics, cast(self.paths, FLOAT64), self.t, self.burn_in)

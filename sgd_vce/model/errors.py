@@ -54,6 +54,7 @@ class ErrorProcess(Part):
     _pinned_methods: ClassVar[tuple[str, ...]] = (
         "init",
         "step",
+        "reserve",
         "weight_limits",
         "remainder_at",
         "load",
@@ -135,6 +136,7 @@ class ErrorProcess(Part):
         self.load(signal, t, len(theta))
         self.remainder_at(t, len(theta))
         self.weight_limits(t)
+        self.reserve(state, 1)
 
 
 class NoError(ErrorProcess):

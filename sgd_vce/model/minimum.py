@@ -13,8 +13,8 @@ from ..core.cache import cached
 from ..core.dtypes import cast, default_dtype, on_host, precision
 from ..core.inputs import brief
 from ..core.unstable import under_transformation
+from .gradients import check_gradient
 from .objectives import AbstractObjective, CentredObjective
-from .parts import named
 from .problem import Problem
 from .starts import GaussianStart, RandomStart
 
@@ -31,28 +31,25 @@ class _Finding(NamedTuple):
     theta: Array
     gradient: Array
     is_minimum: Array
-    gradient_matches: Array
 
 
 def minimizer(problem: Problem, dtype: np.dtype | None = None) -> Array:
     """θ*, of shape (p,). Raises ValueError if it is wrong or not found (NaN under tracing)."""
     dtype = default_dtype() if dtype is None else np.dtype(dtype)
     objective, p = problem.objective, problem.p
-    if (centre := objective.known_minimizer()) is not None:
+    working = dtype if under_transformation() else np.dtype(np.float64)
+    with precision(working):
+        centre = objective.known_minimizer()
+    if centre is not None:
         return namespace(centre).broadcast_to(cast(centre, dtype), p)
     stated = _stated_minimizer(objective)
     guess = first_guess(problem) if stated is None else stated
-    working = dtype if under_transformation() else np.dtype(np.float64)
     with on_host(), precision(working):
         found = _find(*cast((objective, guess), working), p)
+    found = found if is_traced(found) else jax.device_get(found)
+    right = check_gradient(objective, found.theta, _reach(found.theta, first_guess(problem)))
     if is_traced(found):
-        return jnp.where(found.is_minimum & found.gradient_matches, found.theta, jnp.nan)
-    found = jax.device_get(found)
-    if not found.gradient_matches:
-        raise ValueError(
-            f"objective.gradient is not the gradient of fn in {named(objective)}; "
-            "correct it or leave it out"
-        )
+        return jnp.where(found.is_minimum & right, found.theta, jnp.nan)
     if found.is_minimum:
         return found.theta.astype(dtype)
     where = f"{brief(found.theta)}, where the gradient is {brief(found.gradient)}"
@@ -87,6 +84,12 @@ def hessian_at(objective: AbstractObjective, theta: Array) -> Array:
 def _stated_minimizer(objective: AbstractObjective) -> Array | None:
     """In a changed `Quadratic` or `LogCosh`, `minimizer` is a mere parameter of F."""
     return None if isinstance(objective, CentredObjective) else objective.minimizer
+
+
+def _reach(theta: Array, start: Array) -> Array:
+    """How far from θ* any run goes. One that goes further checks the gradient there too."""
+    xp = namespace((theta, start))
+    return xp.maximum(xp.linalg.norm(start - theta), 0.1 * (1 + abs(theta).max()))
 
 
 def first_guess(problem: Problem) -> Array:
@@ -162,8 +165,4 @@ def _judge(objective: AbstractObjective, theta: Array) -> _Finding:
     if (stated := _stated_minimizer(objective)) is not None:
         is_minimum |= (abs(gradient @ axes) <= reach * abs(curvatures)).all()
         is_minimum &= (abs(theta - stated) <= 10 * _TOLERANCE * (1 + abs(theta))).all()
-
-    probe = theta + scale * jnp.linspace(0.05, 0.1, len(theta), dtype=theta.dtype)
-    given, exact = objective.grad_near(theta, probe - theta), jax.grad(objective.__call__)(probe)
-    mismatch = jnp.linalg.norm(given - exact) > 1e-3 * jnp.linalg.norm(exact)
-    return _Finding(theta, gradient, is_minimum, ~mismatch)
+    return _Finding(theta, gradient, is_minimum)

@@ -60,7 +60,7 @@ class Noise(Part):
     Q: Array = 1.0
     C0: Array = 0.0
 
-    _pinned_methods: ClassVar[tuple[str, ...]] = "prepare", "draw", "innovation"
+    _pinned_methods: ClassVar[tuple[str, ...]] = "prepare", "draw", "innovation", "covariances"
 
     def __init__(self, S: Any = 1.0, Q: Any = 1.0, C0: Any = 0.0) -> None:
         self.S = covariance("S", S)
@@ -110,6 +110,10 @@ class Noise(Part):
         """Whether `innovation` draws from one key. S, Q and C0 are then the user's word."""
         return False
 
+    def has_fourth_moments(self) -> Array:
+        """False if they are known to be infinite."""
+        return True
+
     @abstractmethod
     def prepare(self, p: int, q: int) -> PyTree:
         """Constants that `innovation` needs, computed once for a run."""
@@ -134,6 +138,8 @@ class Noise(Part):
         p, q = len(theta), len(eps)
         prepared = cast(self.prepare(p, q), t.dtype)
         self.innovation(prepared, self.draw(_BlankStream(t), p, q)[0], t, theta)
+        if self.S is not None:
+            self.covariances(p, q)
 
 
 class IndependentNoise(Noise):
@@ -183,6 +189,9 @@ class StudentTNoise(IndependentNoise):
     def __init__(self, S: Any = 1.0, Q: Any = 1.0, C0: Any = 0.0, *, df: Any) -> None:
         super().__init__(S, Q, C0)
         self.df = inputs.scalar("df", df, above=2)
+
+    def has_fourth_moments(self) -> Array:
+        return self.df > 4
 
     def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]:
         scale = jnp.sqrt(1 - 2 / self.df)

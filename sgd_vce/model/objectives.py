@@ -32,7 +32,7 @@ class AbstractObjective(Part):
 
     minimizer: eqx.AbstractVar[Array | None]
 
-    _pinned_methods: ClassVar = "__call__", "grad", "grad_near", "curvature"
+    _pinned_methods: ClassVar = *_BEHAVIOUR, "curvature", "known_minimizer", "constant_hessian"
 
     @abstractmethod
     def __call__(self, theta: Array) -> Array:
@@ -65,6 +65,17 @@ class AbstractObjective(Part):
         """H, if F is quadratic."""
         return None
 
+    @describes(*_BEHAVIOUR)
+    def is_centred(self) -> bool:
+        """Whether `grad_near` works on θ − θ* alone, and so never rounds θ."""
+        return False
+
+    @property
+    def has_own_gradient(self) -> bool:
+        """Whether the gradient is a user's word, and not autodiff's or this package's."""
+        methods = type(self).grad, type(self).grad_near
+        return not all(method.__module__.startswith("sgd_vce.") for method in methods)
+
     def check_fits(self, p: int, stated: bool) -> None:
         """Refuse a size of θ that the shapes of the arguments do not rule out."""
 
@@ -73,6 +84,7 @@ class AbstractObjective(Part):
 
     def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
         self(theta), self.curvature(), self.grad(theta), self.grad_near(theta, theta)
+        self.known_minimizer(), self.constant_hessian()
 
 
 class CentredObjective(AbstractObjective):
@@ -97,6 +109,9 @@ class CentredObjective(AbstractObjective):
 
     def known_minimizer(self) -> Array:
         return self.minimizer
+
+    def is_centred(self) -> bool:
+        return True
 
     def sizes(self) -> list[Size]:
         return sizes_of("objective.H", self.H, "pp") + super().sizes()
@@ -213,6 +228,10 @@ class Objective(AbstractObjective):
         gradient = jnp.atleast_1d(gradient)
         inputs.check_output("objective.gradient", gradient, theta.shape)
         return gradient
+
+    @property
+    def has_own_gradient(self) -> bool:
+        return self.gradient is not None or super().has_own_gradient
 
     def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
         self.fn(theta)

@@ -15,10 +15,11 @@ from .parts import Part, describes
 
 
 class RandomStart(Part):
-    _pinned_methods: ClassVar = ("sample",)
+    _pinned_methods: ClassVar = "sample", "moments"
 
     def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
         self.sample(jax.random.key(0, impl="threefry2x32"), theta)
+        self.moments()
 
     @abstractmethod
     def sample(self, key: Array, normals: Array) -> Array:

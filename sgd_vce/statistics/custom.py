@@ -7,9 +7,12 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree
+from ..core.dtypes import precision
+from ..core.sums import piles_up_rounding
 from .moments import Estimate, map_moments
 from .statistic import Observation, Result, Sample, Statistic, Step
 
@@ -63,6 +66,14 @@ class Custom(Statistic):
 
     def update(self, online: PyTree, step: Step) -> PyTree:
         return self.accumulator and self.accumulator.update(online, step)
+
+    def sums_plainly(self, p: int, q: int, dtype: np.dtype) -> bool:
+        if self.accumulator is None:
+            return False
+        t, theta, eps = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((), (p,), (q,)))
+        with precision(dtype):
+            step = Step(t, theta, theta, eps, theta)
+            return piles_up_rounding(self.update, self.accumulator.initial, step)
 
     def measure(self, online: PyTree, path: Observation) -> PyTree:
         return online if self.function is None else self.function(Snapshot.of(path, online))

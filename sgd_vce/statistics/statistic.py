@@ -75,6 +75,10 @@ class Statistic(eqx.Module):
         """From moments with a row for each save time. By default, the means of a dict's arrays."""
         return {name: each.estimate_mean(sample.paths) for name, each in moments.items()}
 
+    def sums_plainly(self, p: int, q: int, dtype: np.dtype) -> bool:
+        """Whether `update` does arithmetic on what it carries, with no compensation."""
+        return False
+
     def rehearse(self, t: Array, theta: Array, eps: Array) -> None:
         """Call each function as a run would, so that a user's code in it can be pinned."""
         online = self.init(theta)

@@ -20,6 +20,7 @@ EXACT = {
 THEOREM1_TERMS = ("bound", "transient", "noise", "error")
 THEOREM1_CONSTANTS = ("n", "a_n", "mu", "L", "sigma2", "B", "B_W", "B_delta", "beta")
 NOTES = ("divergence_note", "exact_note", "limit_note", "theorem1_note", "recursive_bound_note")
+ERRORS_NOTE = "standard_error_note"  # only in results that lack some standard errors
 
 # Each variable's dimensions after those of the grid, and its value where nothing is known.
 Variables = dict[str, tuple[tuple[str, ...], Any]]

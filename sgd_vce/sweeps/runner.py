@@ -7,12 +7,14 @@ from pathlib import Path
 import xarray as xr
 
 from ..core import inputs
+from ..core.dtypes import FLOAT64
 from ..engine.placement import Placement
 from .batches import Limits, Simulation, batches_of, check_cells, simulations_of
 from .blocks import BlockRunner
 from .dataset import NOTES, Sheet
 from .estimates import Estimates
 from .meter import Meter, metering
+from .precision import as_stored, guarded, needs_float64
 from .predictions import predict
 from .spec import Spec
 from .store.description import describe
@@ -34,10 +36,11 @@ def run_sweep(
 ) -> xr.Dataset:
     checkpoint_seconds = float(inputs.scalar("checkpoint_seconds", checkpoint_seconds, above=0))
     with team.watching(), metering("Preparing", progress) as meter:
-        sheet, simulations, description = team.agree(partial(_prepare, spec))
+        sheet, simulations, description = team.agree(partial(_prepare, as_stored(spec, out, team)))
+        spec = sheet.spec
         with open_store(out, description, Limits.of(placement), team) as store:
             if (results := store.finished(description)) is not None:
-                return results
+                return guarded(results, spec, simulations)
             meter.begin("Simulating", sum(spec.paths * (each.steps - 1) for each in simulations))
             runner = BlockRunner(spec, placement, team, store, meter, checkpoint_seconds)
             estimates = Estimates(sheet)
@@ -52,14 +55,17 @@ def run_sweep(
                 **runner.effort.attributes(),
                 "spec": json.dumps(description),
             }
-            store.finish(results := sheet.labelled(attributes))
+            store.finish(results := guarded(sheet.labelled(attributes), spec, simulations))
     return results
 
 
 def _prepare(spec: Spec) -> tuple[Sheet, list[Simulation], dict]:
     sheet = Sheet(spec)
     check_cells(spec)
-    return sheet, simulations_of(spec), describe(spec)
+    simulations = simulations_of(spec)
+    if needs_float64(spec, simulations):
+        return _prepare(spec.settled(FLOAT64))
+    return sheet, simulations, describe(spec)
 
 
 def _add_theory(sheet: Sheet, store: Store, meter: Meter) -> None:

@@ -1,5 +1,6 @@
 """Everything that decides a sweep's numbers, checked."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ class Spec(NamedTuple):
     control_variate: bool
     theory: bool
     statistics: tuple[Statistic, ...] = (Errors(),)
+    open_dtype: bool = False  # whether the precision is still to be chosen
+    reread: Callable[[np.dtype], "Spec"] | None = None  # from its file, in another precision
 
     @classmethod
     def of(
@@ -42,7 +45,13 @@ class Spec(NamedTuple):
         flags = inputs.flag("control_variate", control_variate), inputs.flag("theory", theory)
         if control_variate and not theory:
             raise ValueError("control_variate needs the exact moments; leave theory true")
-        return cls(grid, key_words(key), paths, times, options.checked_dtype(dtype), *flags)
+        spec = cls(grid, key_words(key), paths, times, options.checked_dtype(dtype), *flags)
+        return spec if dtype is not None else spec._replace(open_dtype=True)
+
+    def settled(self, dtype: np.dtype) -> "Spec":
+        if self.reread and dtype != self.dtype:
+            return self.reread(dtype)
+        return self._replace(dtype=dtype, open_dtype=False)
 
     @property
     def trajectories(self) -> int:

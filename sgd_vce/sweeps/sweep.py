@@ -16,9 +16,11 @@ from ..core.arrays import Array
 from ..core.identity import as_given
 from ..core.unstable import under_transformation
 from ..engine.divergence import DivergenceWarning
+from ..engine.guards import HEAVY_TAILS, HeavyTailWarning
 from ..engine.placement import Placement
 from ..model.problem import Problem
 from . import whole_parts
+from .dataset import ERRORS_NOTE
 from .grid import build_grid, counted
 from .runner import CHECKPOINT_SECONDS, run_sweep
 from .spec import Spec
@@ -89,6 +91,8 @@ def sweep(
     if failed := int((results.divergence_note != "").sum()):
         message = f"{failed} of {results.p.size} cells lack estimates; divergence_note says why"
         warnings.warn(message, DivergenceWarning, stacklevel=2)
+    if ERRORS_NOTE in results:
+        warnings.warn(f"in some cells {HEAVY_TAILS}", HeavyTailWarning, stacklevel=2)
     return results
 
 

@@ -43,7 +43,9 @@ def _cases(lab: Lab) -> dict[str, Case]:
     def case(objective: Any, error: vce.ErrorProcess, curvature: float, **known: float) -> Case:
         parts = {"objective": objective, "step_size": vce.StepSize(D, ALPHA), "theta1": [1.0, 1.0]}
         problem, watch = unit_problem(error, **parts), _watching(objective, lab.scale.steps)
-        run = lab.simulate(problem, paths=lab.scale.paths // 4, accumulator=watch, trajectories=8)
+        dtype = "float64" if lab.scale.steps > 10**5 else "float32"  # for the accumulator's sum
+        paths = lab.scale.paths // 4
+        run = lab.simulate(problem, paths=paths, dtype=dtype, accumulator=watch, trajectories=8)
         return Case(problem, run, known, curvature)
 
     drifting = vce.HarmonicGain(2.0, remainder=Partial(_power, 0.5))

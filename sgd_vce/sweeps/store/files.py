@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from ...statistics.errors import Errors
-from ..dataset import NOTES, variables_of
+from ..dataset import ERRORS_NOTE, NOTES, variables_of
 from ..views import axes_of, cells_of, entries_of, final_entry
 from .checksums import checksum, recorded_in
 from .folder import MANIFEST, RESULTS, check_version
@@ -90,15 +90,23 @@ def as_csv(results: xr.Dataset) -> bytes:
 
 
 def same_values(stored: xr.Dataset, rebuilt: xr.Dataset) -> bool:
-    """Up to the rounding of another machine, and apart from what a later version has added."""
+    """Up to the rounding of another machine, and apart from what a later version has added.
 
-    def same(old: np.ndarray, new: np.ndarray) -> bool:
+    An earlier version may have stored a number that is now withheld, with a note that says why.
+    """
+    noted = rebuilt.divergence_note != ""
+    heavy = rebuilt.get(ERRORS_NOTE, "") != ""
+
+    def same(name: Any) -> bool:
+        old, new = stored[name].values, rebuilt[name].values
         if old.shape == new.shape and old.dtype.kind == new.dtype.kind == "f":
-            return np.allclose(old, new, rtol=1e-6, atol=0, equal_nan=True)
+            withheld = rebuilt[name].isnull() & (noted | (heavy & name.endswith("_se")))
+            close = np.isclose(old, new, rtol=1e-6, atol=0, equal_nan=True)
+            return bool((rebuilt[name].copy(data=close) | withheld).all())
         return old.tolist() == new.tolist()
 
     names = stored.variables.keys() - {"divergence_note"}  # A later version may reword it.
-    return all(x in rebuilt.variables and same(stored[x].values, rebuilt[x].values) for x in names)
+    return all(x in rebuilt.variables and same(x) for x in names)
 
 
 def summarises(content: bytes, results: xr.Dataset) -> bool:

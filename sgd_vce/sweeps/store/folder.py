@@ -85,6 +85,13 @@ class Folder:
         self.identity = sha256(json.dumps(manifest).encode()).digest()
         return manifest["limits"]
 
+    def recorded_dtype(self) -> str:
+        """The precision of the sweep in it, or "". `claim` says what is wrong with a folder."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            name = json.loads((self.path / MANIFEST).read_bytes())["spec"]["dtype"]
+            return name if name in ("float32", "float64") else ""
+        return ""
+
     def release(self) -> None:
         self.lock.release()
 
