@@ -1,5 +1,7 @@
 """How often `fit`'s 95% intervals cover with its defaults."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -10,50 +12,67 @@ import sgd_vce as vce
 from .populations import POPULATIONS, Population
 from .timing import print_header, print_row
 
-ROWS = 20_000
-
 
 class Coverage(NamedTuple):
-    """For each coefficient. Refused fits are counted apart."""
+    """For each coefficient. Refused fits are counted apart, and a missing interval is a miss."""
 
     share: np.ndarray
-    width: np.ndarray  # over the offline interval's
+    width: np.ndarray  # the median, over the offline interval's
     refused: int
+    offline_share: np.ndarray  # NaN where the population has no peer
 
 
 def measure(
     population: Population, replications: int, methods: tuple = ("corrected",), **options: Any
 ) -> dict[str, Coverage]:
-    rng, intervals = np.random.default_rng(0), []
+    rng, intervals, offline = np.random.default_rng(0), {method: [] for method in methods}, []
     for _ in range(replications):
-        try:
-            result = vce.fit(population.model, population.draw(rng, ROWS), **options)
-        except vce.FitError:
-            continue
-        intervals.append([result.conf_int(0.95, method) for method in methods])
-    lower, upper = np.moveaxis(intervals, -1, 0)
-    shares = ((lower <= population.theta) & (population.theta <= upper)).mean(axis=0)
-    offline = 2 * NormalDist().inv_cdf(0.975) * population.offline / np.sqrt(ROWS)
-    widths, refused = (upper - lower).mean(axis=0) / offline, replications - len(intervals)
-    return {method: Coverage(shares[i], widths[i], refused) for i, method in enumerate(methods)}
+        data = population.draw(rng, population.rows)
+        with suppress(vce.FitError):
+            result = vce.fit(population.model, data, **options)
+            if population.peer:
+                offline.append(population.peer(*data))
+            for method in methods:
+                with suppress(vce.FitError):
+                    intervals[method].append(result.conf_int(0.95, method))
+
+    def share(intervals: list) -> np.ndarray:
+        lower, upper = np.moveaxis(intervals, -1, 0)
+        return ((lower <= population.theta) & (population.theta <= upper)).mean(axis=0)
+
+    unit = 2 * NormalDist().inv_cdf(0.975) * population.offline / np.sqrt(population.rows)
+    of_peer = share(offline) if offline else np.nan * unit
+    return {
+        method: Coverage(
+            share(found),
+            np.nanmedian(np.diff(found)[..., 0], axis=0) / unit,
+            replications - len(found),
+            of_peer,
+        )
+        for method, found in intervals.items()
+    }
 
 
 def standard_error(share: float, replications: int) -> float:
     return np.sqrt(share * (1 - share) / replications)
 
 
-def report(replications: int) -> None:
+def report(replications: int, names: Iterable[str] = POPULATIONS) -> None:
     slack, missed = 3 * standard_error(0.95, replications), []
-    print_header("population", "coverage, %", "width over offline", "refused")
-    for name, make in POPULATIONS.items():
-        share, width, refused = measure(make(), replications)["corrected"]
-        spans = (
-            f"{100 * share.min():.1f}–{100 * share.max():.1f}",
-            f"{width.min():.2f}–{width.max():.2f}",
-        )
-        print_row([name, *spans, refused])
-        too_wide = name.startswith(("randhie", "fair")) and width.max() > 1.2
-        if too_wide or share.min() < 0.94 - slack or share.max() > 0.96 + slack:
+    print_header("population", "rows", "coverage, %", "offline, %", "width over offline", "refused")
+    for name in names:
+        population = POPULATIONS[name]()
+        share, width, refused, offline = measure(population, replications)["corrected"]
+        of_peer = _span(100 * offline, 1) if population.peer else ""
+        print_row([name, population.rows, _span(100 * share, 1), of_peer, _span(width, 2), refused])
+        # Either near 95%, or no further from it than the offline interval.
+        allowed = np.fmax(0.01, abs(offline - 0.95)) + slack
+        too_wide = population.rows >= 20_000 and width.max() > 1.2
+        if too_wide or (abs(share - 0.95) > allowed).any() or refused >= replications / 100:
             missed.append(name)
     if missed:
-        raise SystemExit(f"coverage or width is off its target for: {'; '.join(missed)}")
+        raise SystemExit(f"coverage, width or refusals are off target for: {'; '.join(missed)}")
+
+
+def _span(values: np.ndarray, digits: int) -> str:
+    return f"{values.min():.{digits}f}–{values.max():.{digits}f}"

@@ -17,7 +17,12 @@ GAINS = {
 
 def report(replications: int) -> None:
     print_header(
-        "population", "gain", *METHODS, "width, corrected", "width, finite_horizon", "refused"
+        "population",
+        "gain",
+        *METHODS,
+        "width, corrected",
+        "width, finite_horizon",
+        "refused, finite_horizon",
     )
     for name in "control variate", "randhie, logistic":
         for gain, error in GAINS.items():
@@ -25,4 +30,4 @@ def report(replications: int) -> None:
             worst = (each.share[abs(each.share - 0.95).argmax()] for each in found.values())
             cells = (f"{100 * x:.1f} ± {100 * standard_error(x, replications):.1f}" for x in worst)
             widths = (f"{found[method].width.max():.2f}" for method in METHODS[:2])
-            print_row([name, gain, *cells, *widths, found["corrected"].refused])
+            print_row([name, gain, *cells, *widths, found["finite_horizon"].refused])

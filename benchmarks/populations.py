@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import statsmodels.api as sm
+from scipy import special, stats
 
 import sgd_vce as vce
 
@@ -16,12 +17,39 @@ REAL = {
 
 
 class Population(NamedTuple):
-    """`offline` is √rows times the standard error of the estimate that holds all the rows."""
+    """`offline` is √rows times the standard error of the estimate that holds all the rows.
+
+    Where the offline interval may itself fall short, `peer` computes it from the same rows.
+    """
 
     model: vce.PlugInModel
     draw: Callable[[np.random.Generator, int], tuple]
     theta: np.ndarray
     offline: np.ndarray
+    rows: int = 20_000
+    peer: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+
+
+def _least_squares(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return sm.OLS(y, X).fit(cov_type="HC0").conf_int()
+
+
+def _logistic(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return sm.Logit(y, X).fit(disp=False, cov_type="HC0").conf_int()
+
+
+def _linear(
+    model: vce.PlugInModel, feature: Callable, moments: tuple, rows: int, intercept: float = 1
+) -> Population:
+    """An intercept, one feature with this mean and mean square, and unit noise."""
+
+    def draw(rng: np.random.Generator, rows: int) -> tuple:
+        X = np.c_[np.ones(rows), feature(rng, rows)]
+        return X, X @ theta + rng.normal(size=rows)
+
+    (mean, square), theta = moments, np.array([intercept, 1.0])
+    offline = np.linalg.inv([[1, mean], [mean, square]]).diagonal() ** 0.5
+    return Population(model, draw, theta, offline, rows, _least_squares)
 
 
 def real(name: str, logistic: bool = True, scale: float = 1, shift: float = 0) -> Population:
@@ -56,17 +84,43 @@ def centring(ratio: float, features: int = 1) -> Population:
     return Population(vce.CentredRegression(), draw, theta, offline)
 
 
-def skewed() -> Population:
+def skewed(model: vce.PlugInModel, rows: int) -> Population:
     """A lognormal feature, whose few largest rows carry much of the information."""
+    return _linear(model, lambda rng, n: rng.lognormal(size=n), np.exp([0.5, 2]), rows)
+
+
+def gaussian(model: vce.PlugInModel, rows: int, intercept: float = 1) -> Population:
+    return _linear(model, lambda rng, n: rng.normal(size=n), (0, 1), rows, intercept)
+
+
+def rare_category() -> Population:
+    """About 10 rows in 2000."""
+    return _linear(vce.LeastSquares(), lambda rng, n: rng.random(n) < 0.005, (0.005, 0.005), 2000)
+
+
+def rare_event() -> Population:
+    """Two equal groups, with about 10 and 30 events in 4000 rows."""
+    chances = np.array([0.005, 0.015])
 
     def draw(rng: np.random.Generator, rows: int) -> tuple:
-        X = np.c_[np.ones(rows), rng.lognormal(size=rows)]
-        return X, X.sum(axis=1) + rng.normal(size=rows)
+        group = rng.integers(2, size=rows)
+        return np.c_[np.ones(rows), group], 1.0 * (rng.random(rows) < chances[group])
 
-    moments = np.exp([[0, 0.5], [0.5, 2]])
-    return Population(
-        vce.AggregatedLinear(), draw, np.ones(2), np.linalg.inv(moments).diagonal() ** 0.5
-    )
+    theta = np.diff(special.logit(chances), prepend=0)
+    offline = np.sqrt(np.cumsum(2 / (chances * (1 - chances))))
+    return Population(vce.Logistic(), draw, theta, offline, 4000, _logistic)
+
+
+def quantile(tau: float, noise: Any, rows: int) -> Population:
+    """A Gaussian feature, and noise from one of SciPy's distributions."""
+
+    def draw(rng: np.random.Generator, rows: int) -> tuple:
+        X = np.c_[np.ones(rows), rng.normal(size=rows)]
+        return X, X[:, 1] + noise.rvs(size=rows, random_state=rng)
+
+    theta = np.array([noise.ppf(tau), 1])
+    offline = np.full(2, np.sqrt(tau * (1 - tau)) / noise.pdf(theta[0]))
+    return Population(vce.Quantile(tau), draw, theta, offline, rows)
 
 
 def control_variate() -> Population:
@@ -89,6 +143,13 @@ POPULATIONS: dict[str, Callable[[], Population]] = {
     "centring, slope 1": partial(centring, 1),
     "centring, slope 10": partial(centring, 10),
     "centring, 4 slopes of 10": partial(centring, 10, 4),
-    "linear, a lognormal feature": skewed,
     "control variate": control_variate,
+    "linear, an intercept of 1000": partial(gaussian, vce.AggregatedLinear(), 20_000, 1000),
+    "linear, a lognormal feature": partial(skewed, vce.AggregatedLinear(), 20_000),
+    "least squares, a lognormal feature": partial(skewed, vce.LeastSquares(), 1000),
+    "least squares, few rows": partial(gaussian, vce.LeastSquares(), 30),
+    "a rare category": rare_category,
+    "a rare event": rare_event,
+    "median, skewed noise": partial(quantile, 0.5, stats.gamma(3), 5000),
+    "0.9 quantile": partial(quantile, 0.9, stats.norm(), 5000),
 }

@@ -8,7 +8,7 @@ from .engine.state import State as State
 from .inference.baselines import BatchMeans as BatchMeans
 from .inference.baselines import RandomScaling as RandomScaling
 from .inference.baselines import random_scaling_quantile as random_scaling_quantile
-from .inference.data.source import FitError as FitError
+from .inference.data.failure import FitError as FitError
 from .inference.fit import Fit as Fit
 from .inference.fit import fit as fit
 from .inference.linearisation import Linearisation as Linearisation

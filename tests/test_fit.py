@@ -1,24 +1,28 @@
+import pickle
 import tracemalloc
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 from scipy import stats
 
 import sgd_vce as vce
 from benchmarks import coverage
 from benchmarks.populations import POPULATIONS, centring, control_variate, real
-from sgd_vce.inference.data.shuffle import shuffled
 from sgd_vce.inference.descent import Schedule
 from sgd_vce.inference.fit import on_cpu_in_float64
 from sgd_vce.inference.variance import covariance_of_average
 
 from .support import Z_LIMIT, assert_close, assert_within_error, blocks, random_covariance
 
-LEAST_SQUARES = vce.PlugInModel(loss=lambda theta, _, row: (row[0] @ theta - row[1]) ** 2 / 2)
+
+def squared_error(theta, nuisance, row):
+    return (row[0] @ theta - row[1]) ** 2 / 2
+
+
+LEAST_SQUARES = vce.PlugInModel(loss=squared_error)
 CENTRED = vce.CentredRegression()
 
 
@@ -98,7 +102,7 @@ def test_with_no_nuisance_it_is_averaged_sgd_with_the_usual_variance():
     result = vce.fit(LEAST_SQUARES, (X, y), [0, 0])
     assert result.nuisance is None
     assert abs(result.bias).max() < 1e-12
-    assert abs((result.estimate - np.linalg.lstsq(X, y)[0]) / result.standard_error).max() < 0.5
+    assert_close(result.estimate, np.linalg.lstsq(X, y)[0], 1e-12)
     assert_close(result.covariance, np.linalg.inv(X.T @ X), 0.05)
     assert_close(np.diff(result.conf_int()), np.diff(result.conf_int(method="sandwich")), 0.02)
     assert not result.nuisance_share.any()
@@ -152,7 +156,8 @@ def test_memory_does_not_grow_with_the_rows():
         return peak
 
     vce.fit(CENTRED, regression()).conf_int()
-    assert peak(regression(400_000)) < 1.2 * peak(regression(80_000))
+    order = 8 * 320_000  # The shuffle keeps one index a row.
+    assert peak(regression(400_000)) - order < 1.2 * peak(regression(80_000))
     short, long = (peak(regression(5000, seed) for seed in range(n)) for n in (16, 80))
     assert long < 1.2 * short
 
@@ -173,53 +178,6 @@ def test_a_file_sorted_by_its_label_is_shuffled():
     X, y = population.draw(np.random.default_rng(0), 20_000)
     result = vce.fit(population.model, (X[y.argsort()], np.sort(y)))
     assert_within_error(result.estimate, result.standard_error, population.theta)
-
-
-@pytest.mark.parametrize("n", [1, 2, 3, 1000, 2**14, 2**14 + 1])
-def test_the_shuffle_is_a_permutation(n):
-    order = shuffled(np.arange(n), n, 0)
-    assert sorted(order) == list(range(n))
-    assert list(shuffled(np.arange(n // 2, n), n, 0)) == list(order[n // 2 :])
-
-
-def test_the_shuffle_mixes_like_a_random_order():
-    n = 5000
-    orders = np.array([shuffled(np.arange(n), n, seed) for seed in range(400)])
-    for values in orders / n - 0.5, orders % 2 - 0.5:
-        values = values / values.std()
-        for z in values[:, : n // 2].sum(1) * 2, (values[:, 1:] * values[:, :-1]).sum(1):
-            assert_within_error(np.mean(z**2) / n, np.sqrt(2 / 400), 1)
-
-
-@pytest.mark.compat
-def test_tables_keep_their_names():
-    X, y = regression()
-    table = pd.DataFrame({"id": range(5000), "größe": X[:, 0], "age": X[:, 1], "y": y, "note": "a"})
-    features, plain = table[["größe", "age"]], vce.fit(LEAST_SQUARES, (X, y), [0, 0])
-    result = vce.fit(LEAST_SQUARES, (features, table.y), [0, 0])
-    assert (plain.names, result.names) == (["theta[0]", "theta[1]"], ["größe", "age"])
-    assert vce.fit(CENTRED, (features, table[["y"]])).names == ["intercept", "größe", "age"]
-    row = next(line for line in repr(result.summary(0.9)).splitlines() if line.startswith("age"))
-    assert float(row.split()[5]) == pytest.approx(result.conf_int(0.9)[1, 0], abs=1e-3)
-    assert list(result.to_frame().estimate) == list(plain.estimate)
-
-    by_name = vce.PlugInModel(
-        loss=lambda theta, _, row: (theta[0] * row["größe"] + theta[1] * row["age"] - row["y"]) ** 2
-    )
-    named = vce.fit(by_name, table, {"a": 0, "b": 0})
-    assert named.names == ["a", "b"]
-    assert_close(outcome(named), outcome(plain), 1e-9)
-
-
-def test_a_csv_file_streams(tmp_path):
-    X, y = regression()
-    text = "".join(f"{a:.17g},{b:.17g}\n" for a, b in zip(X[:, 1].round(), y, strict=True))
-    (tmp_path / "rows.csv").write_text("x,y\n" + text)
-    model = vce.PlugInModel(loss=lambda theta, _, row: (theta[0] * row["x"] - row["y"]) ** 2)
-    with pd.read_csv(tmp_path / "rows.csv", chunksize=700) as chunks:
-        streamed = vce.fit(model, chunks, 0)
-    whole = vce.fit(model, {"y": y, "x": jnp.asarray(X[:, 1].round())}, 0, shuffle=False)
-    assert_close(outcome(streamed), outcome(whole), 1e-9)
 
 
 def test_rows_with_no_noise_give_the_exact_answer():
@@ -250,7 +208,7 @@ def test_the_bias_of_a_bending_gradient_is_corrected():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["randhie, logistic", "fair, linear", "centring, slope 10"])
 def test_default_intervals_cover(name):
-    share, width, refused = coverage.measure(POPULATIONS[name](), 400)["corrected"]
+    share, width, refused, _ = coverage.measure(POPULATIONS[name](), 400)["corrected"]
     assert abs(share - 0.95).max() < Z_LIMIT * coverage.standard_error(0.95, 400)
     assert (refused, width.max() < 1.2) == (0, True)
 
@@ -320,3 +278,28 @@ def test_modules_that_hold_functions_and_rows_that_hold_indices():
         vce.fit(vce.PlugInModel(loss=Loss(jnp.array(x))), (groups, y), [0, 0]) for x in (0.0, 1.0)
     )
     assert_close(high.estimate, low.estimate + 1)
+
+
+def test_a_result_survives_pickle():
+    head, tail = chunked(regression(), 3000)
+    result = vce.fit(LEAST_SQUARES, head, [0, 0])
+    copy = pickle.loads(pickle.dumps(result))
+    assert_close(copy.update(tail).conf_int(), result.update(tail).conf_int(), 1e-12)
+
+
+def test_progress_counts_the_rows(capsys):
+    vce.fit(CENTRED, regression())
+    assert capsys.readouterr().err == ""
+    vce.fit(CENTRED, regression(), progress=True)
+    assert "5,000 rows read" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["least squares, a lognormal feature", "a rare category", "median, skewed noise"]
+)
+def test_intervals_cover_on_awkward_data(name):
+    found = coverage.measure(POPULATIONS[name](), 300)["corrected"]
+    slack = Z_LIMIT * coverage.standard_error(0.95, 300)
+    assert found.refused == 0
+    assert (found.share > np.fmin(found.offline_share, 0.95) - slack).all()

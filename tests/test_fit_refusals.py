@@ -31,12 +31,10 @@ def model(gradient):
 
 
 FIT_ERRORS = {
-    "too few rows: data has 100,": (LINEAR, (X[:100], Y[:100])),
     "data has none": (LINEAR, iter([])),
     "singular in a, b:": (LINEAR, (TABLE.assign(b=2 * TABLE.a), Y)),
     "singular in const, a, b:": (LOGISTIC, (TABLE.assign(b=np.float32(TABLE.a / 3 + 1)), LABELS)),
     "singular in b:": (LINEAR, (TABLE.assign(b=0), Y)),
-    "carry the information on b": (LINEAR, (TABLE.assign(b=np.arange(N) % 500 == 0), Y)),
     "labels may be all alike": (PLAIN, (X, 0 * Y), np.zeros(3)),
     "separated by a column": (PLAIN, (X, X[:, 1] > 0), np.zeros(3)),
     "separated": (
@@ -53,7 +51,6 @@ FIT_ERRORS = {
         Y,
         0,
     ),
-    "information on x2; look for outliers": (LINEAR, (changed(X, (5000, 2), 999), Y)),
     "not finite": (model(lambda theta, x, y: theta - jnp.log(y)), (X, Y), 0),
     r"mean of data\[1\] drifts": (LOGISTIC, streamed(LABELS.argsort(kind="stable"), LABELS)),
     "mean of column 'a' drifts": (LINEAR, streamed(X[:, 1].argsort())),
@@ -79,13 +76,19 @@ def test_data_that_supports_no_interval(message):
         ((LINEAR, (X, Y)), {"step_size": vce.StepSize(5, 0)}, "diverged"),
         ((LINEAR, (X, Y)), {"step_size": vce.StepSize(300, 0.9)}, "diverged"),
         ((LINEAR, (X, Y)), {"error": vce.PowerGain(3, 0)}, "diverged"),
-        ((LOGISTIC, (X, LABELS)), {"step_size": vce.StepSize(0.1, 0)}, "too large to correct"),
         ((LINEAR, (X, Y)), {"burn_in": N}, "0 follow the burn-in"),
     ],
 )
 def test_runs_that_support_no_interval(arguments, options, message):
     with pytest.raises(vce.FitError, match=message):
         vce.fit(*arguments, **options)
+
+
+def test_a_biased_average_is_refused_and_the_estimate_stands():
+    result = vce.fit(LOGISTIC, (X, LABELS), step_size=vce.StepSize(0.1, 0))
+    assert list(result.estimate) == list(vce.fit(LOGISTIC, (X, LABELS)).estimate)
+    with pytest.raises(vce.FitError, match="too large to correct"):
+        result.conf_int(method="finite_horizon")
 
 
 MALFORMED = {
@@ -102,7 +105,7 @@ MALFORMED = {
     "not a number": (LINEAR, (X, Y + 1j)),
     "has 10 rows and data": (LINEAR, (X, Y[:10])),
     "different pandas indexes": (LINEAR, (TABLE, pd.Series(Y).sort_values())),
-    "same columns": (LINEAR, [(TABLE, Y), (TABLE[["const", "b", "a"]], Y)]),
+    "same columns": (LINEAR, [(TABLE, Y), (TABLE.rename(columns={"b": "c"}), Y)]),
     "a tuple such as": (LINEAR, [X, Y]),
     "data is 'rows.csv'": (LINEAR, "rows.csv"),
     r"give the data as \(X, y\)": (LINEAR, TABLE),
@@ -149,8 +152,8 @@ def test_bad_options():
 
 
 def test_a_refused_update_leaves_the_result_whole():
-    result = vce.fit(LINEAR, (X, Y))
-    before = result.update((X, Y)).estimate
+    result, more = vce.fit(LINEAR, (X[:3000], Y[:3000])), (X[3000:], Y[3000:])
+    before = result.update(more).estimate
     with pytest.raises(vce.FitError, match="drifts"):
-        result.update((X, Y + 1))
-    assert list(result.update((X, Y)).estimate) == list(before)
+        result.update([more, (X, Y + 1)])
+    assert list(result.update(more).estimate) == list(before)

@@ -13,10 +13,10 @@ from ..config import spelling
 from ..config.experiment import read_experiment
 from ..core.dtypes import FLOAT64
 from ..core.inputs import whole_number
+from ..core.meter import metering
 from ..engine.placement import Placement
 from ..report.signature import may_replace, signed
 from ..sweeps.grid import Cell
-from ..sweeps.meter import metering
 from ..sweeps.runner import run_sweep
 from ..sweeps.spec import Spec
 from ..sweeps.store.files import open_results

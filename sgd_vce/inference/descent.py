@@ -1,10 +1,9 @@
-"""The one pass: preconditioned SGD from the pilot's solution, and tallies of what it meets.
+"""Preconditioned SGD from the pilot's solution, and tallies of its path.
 
 Row t takes θ_{t−1} to θ_t with ν_{t−1}, and then takes ν_{t−1} to ν_t. The pilot's n rows count as
 the first n times, so the large early steps never happen.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -12,20 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core import inputs
 from ..core.arrays import Array, PyTree, matvec
 from ..model.gains import GainProcess
 from ..model.plug_in import PlugInModel
 from ..model.problem import StepSize
 from .baselines import RandomScaling
 from .data import rows
-from .data.order import Order
-from .data.source import FitError, Source
+from .data.failure import FitError
 from .pilot.pilot import Pilot
-from .pilot.sample import Point, block_size, summed_jacobians
+from .pilot.terms import Point
 from .tallies import Batches, Spread
 
-DIVERGED = "use a smaller step_size, or look for outliers"
+_THINNING = 8  # Neighbouring iterates are so alike that few are needed for their covariance.
 
 
 class Schedule(NamedTuple):
@@ -35,81 +32,78 @@ class Schedule(NamedTuple):
 
 
 class Carry(NamedTuple):
-    u: Array  # θ_t = pilot's θ + basis @ u
+    deviation: Array  # θ_t − pilot's θ
     z: Array  # ν_t − pilot's ν
-    scaling: RandomScaling  # of θ_t − pilot's θ
-    jacobians: tuple[Array, Array]
+    scaling: RandomScaling  # of the deviation
 
 
 class Descent(NamedTuple):
-    """All that is kept after t rows."""
+    """The iterate, and tallies of the path after the burn-in."""
 
-    source: Source
-    pilot: Pilot
     schedule: Schedule
-    t: int
     carry: Carry
-    order: Order
-    spread: Spread  # of (u, z, whitened gradient, statistic) after the burn-in
-    batches: Batches  # of the same
+    batches: Batches  # of θ_t − pilot's θ
+    spread: Spread  # of (u, z), in the pilot's coordinates
 
     @classmethod
-    def start(cls, source: Source, pilot: Pilot, schedule: Schedule, order: Order) -> "Descent":
-        p, q = pilot.M.shape
-        carry = Carry(
-            np.zeros(p), np.zeros(q), RandomScaling.empty(p), (np.zeros((p, p)), 0 * pilot.M)
-        )
-        tallies = Spread.empty(2 * (p + q)), Batches.empty(2 * (p + q))
-        return cls(source, pilot, schedule, pilot.n, carry, order, *tallies)
+    def start(cls, pilot: Pilot, schedule: Schedule) -> "Descent":
+        p, q = pilot.means.M.shape
+        carry = Carry(np.zeros(p), np.zeros(q), jax.tree.map(np.asarray, RandomScaling.empty(p)))
+        return cls(schedule, carry, Batches.empty(p), Spread.empty(p + q))
 
-    def through(self, pieces: Iterable[PyTree]) -> "Descent":
-        t, carry, order, spread, batches = self[3:]
-        carry, *fixed = jax.device_put((carry, self.source.model, self.pilot.point, self.schedule))
-        for block, count in rows.blocks(pieces, block_size(len(carry.u), 4096)):
-            carry, met = _advance(*fixed, carry, t, block, count)
-            order = order.add(rows.sliced(block, 0, count))
-            if not np.isfinite(values := np.asarray(met)[:count]).all():
-                order.check(self.source.layout)
-                raise FitError(
-                    f"the run diverged, or the model is not finite, within {t + count} rows; "
-                    + DIVERGED
-                )
-            if (skipped := max(self.schedule.burn_in - t, 0)) < count:
-                spread, batches = spread.add(met, skipped, count), batches.add(values[skipped:])
-            t = inputs.whole_number("the number of rows", t + count, 1, inputs.MAX_STEPS)
-        return Descent(*self[:3], t, jax.device_get(carry), order, spread, batches)
+    def launch(self, pilot: Pilot, t: int, block: PyTree, count: int, longest: np.ndarray) -> tuple:
+        """Start on the rows after the t-th, with no step above `longest`. It does not wait."""
+        model, (step_size, error, _) = pilot.sample.model, self.schedule
+        longest = rows.padded(longest, rows.length(block))
+        return _advance(model, pilot.point, step_size, error, self.carry, t, block, count, longest)
+
+    def after(self, launched: tuple, to_pilot: np.ndarray, t: int, count: int) -> "Descent":
+        """With the rows of a launch, which lie wholly within the burn-in or wholly after it."""
+        carry, deviations, zs = launched
+        if t < self.schedule.burn_in:
+            return self._replace(carry=carry._replace(scaling=self.carry.scaling))
+        deviations, zs = np.asarray(deviations)[:count], np.asarray(zs)[:count]
+        few = slice(-t % _THINNING, None, _THINNING)
+        spread = self.spread.add(np.hstack([deviations[few] @ to_pilot.T, zs[few]]))
+        return Descent(self.schedule, carry, self.batches.add(deviations), spread)
+
+    def check_stable(self, pilot: Pilot, t: int) -> None:
+        """That it neither overflowed, nor strayed beyond one row's noise with an unstable step."""
+        (step_size, error, _), p = self.schedule, len(pilot.means.H)
+        mean, variances = self.spread.mean[:p], self.spread.covariance.diagonal()[:p]
+        distance = (mean**2 + variances).sum() + 0 * self.carry.deviation.sum()
+        if distance <= pilot.noise.apart.trace():
+            return
+        ends = np.array([pilot.n, t], float)
+        unstable = (step_size(t) * pilot.kurtosis > 2 or error.gain_at(t) > 2 for t in ends)
+        if not np.isfinite(distance) or any(unstable):
+            raise FitError("SGD diverged; use a smaller step_size or gain, or look for outliers")
 
 
 @jax.jit
 def _advance(
     model: PlugInModel,
     point: Point,
-    schedule: Schedule,
+    step_size: StepSize,
+    error: GainProcess,
     carry: Carry,
     before: Array,
     block: PyTree,
     count: Array,
-) -> tuple[Carry, Array]:
+    longest: Array,
+) -> tuple[Carry, Array, Array]:
     t = (before + 1 + jnp.arange(rows.length(block))).astype(float)
-    real = jnp.arange(len(t)) < count
-    counted = real & (t > jnp.asarray(schedule.burn_in, float))
-    etas = jnp.where(real, jax.vmap(schedule.step_size.__call__)(t - 1), 0)
-    gains = jnp.where(real, jax.vmap(schedule.error.gain_at)(t), 0)
-    eps = jax.vmap(lambda row: model.phi(row, float) - point.nu)(block)
+    etas = jnp.minimum(jax.vmap(step_size.__call__)(t - 1), longest)
+    gains = jnp.zeros_like(t) if model.statistic is None else jax.vmap(error.gain_at)(t)
 
-    def step(state: tuple[Array, Array], given: tuple) -> tuple[tuple, tuple]:
-        (u, z), (row, eps, eta, gain) = state, given
-        theta = point.theta + matvec(point.basis, u)
-        gradient = matvec(point.basis.T, model.g(theta, point.nu + z, row))
-        return (u - eta * gradient, z + gain * (eps - z)), (u, z, gradient)
+    def step(i: Array, state: tuple) -> tuple:
+        (deviation, z, scaling), deviations, zs = state
+        row = rows.chosen(block, i)
+        gradient = model.g(point.theta + deviation, point.nu + z, row)
+        deviation -= etas[i] * matvec(point.basis, matvec(point.basis.T, gradient))
+        z += gains[i] * (model.phi(row, float) - point.nu - z)
+        carry = Carry(deviation, z, scaling.add(deviation))
+        return carry, deviations.at[i].set(deviation), zs.at[i].set(z)
 
-    def scale(scaling: RandomScaling, given: tuple[Array, Array]) -> tuple[RandomScaling, None]:
-        theta, counts = given
-        return jax.tree.map(lambda a, b: jnp.where(counts, a, b), scaling.add(theta), scaling), None
-
-    (last_u, last_z), (u, z, gradients) = lax.scan(step, carry[:2], (block, eps, etas, gains))
-    thetas = jnp.vstack([u[1:], last_u]) @ point.basis.T
-    scaling, _ = lax.scan(scale, carry.scaling, (thetas, counted))
-    jacobians = summed_jacobians(model, point, u, z, block, counted)
-    jacobians = jax.tree.map(jnp.add, carry.jacobians, jacobians)
-    return Carry(last_u, last_z, scaling, jacobians), jnp.hstack([u, z, gradients, eps])
+    paths = (jnp.zeros((len(t), len(x))) for x in carry[:2])
+    return lax.fori_loop(0, count, step, (carry, *paths))

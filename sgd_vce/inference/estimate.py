@@ -1,122 +1,125 @@
-"""From a run's tallies to an estimate, or to the reason why there is none to trust.
-
-The average is off in two ways that the run itself shows. A bending gradient sees the spread of the
-iterates. And θ and ν lag behind their noise, which leaves a mean gradient that is not zero.
-"""
+"""From what the pass kept to an estimate, or to the reason why there is none to trust."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from ..model.covariance import cholesky
+from .data.failure import FitError
 from .data.order import BRIDGE_LIMIT, REMEDY, Z_LIMIT
-from .data.source import FitError
-from .descent import DIVERGED, Descent
-from .pilot.newton import check_symmetric, resolution
-from .pilot.pilot import apart, loaded, total
-from .pilot.sample import Point
+from .one_pass import Pass
+from .pilot.newton import resolution, solve, whitening
+from .pilot.noise import Noise, columns, effective_rows
+from .pilot.sample import means_of, spread_of
+from .pilot.terms import Point
+from .tangent import AllRows
 
-_LARGEST_BIAS = 3  # standard errors
+_LARGEST_BIAS = _LARGEST_PULL = 3  # standard errors
 
 
 class Estimate(NamedTuple):
-    """In the pilot's whitened coordinates, with its θ and ν as the origin."""
+    """The point's basis is the pilot's, and the matrices are means in those coordinates."""
 
-    u: np.ndarray
-    z: np.ndarray
-    covariance: np.ndarray
-    if_known: np.ndarray  # the covariance, were ν* known
+    point: Point
     H: np.ndarray
-    noise: np.ndarray  # Cov(ξ, Mε) along the run
-    bias: np.ndarray  # of the average
-    bias_covariance: np.ndarray
+    noise: Noise
+    informing: np.ndarray  # each coefficient's `effective_rows`
+    pulled: bool  # whether outliers took it far from where the tangents were taken
+
+    def deviations(self, covariance: np.ndarray) -> np.ndarray:
+        """Of each coefficient, for one row whose gradient has this covariance."""
+        return np.sqrt(abs(self.sandwich(covariance).diagonal()))
+
+    def sandwich(self, covariance: np.ndarray) -> np.ndarray:
+        """H⁻¹ covariance H⁻ᵀ, for θ itself."""
+        return self.to_theta @ covariance @ self.to_theta.T
+
+    @property
+    def to_theta(self) -> np.ndarray:
+        return np.linalg.solve(self.H.T, self.point.basis.T).T
 
 
-def settled_estimate(descent: Descent) -> Estimate:
-    """One Newton step from the average, on the mean gradient of the pilot's rows and the run's."""
-    _check_run(descent)
-    pilot, spread, (p, q) = descent.pilot, descent.spread, descent.pilot.M.shape
-    H, M = (summed / spread.n for summed in descent.carry.jacobians)
-    check_symmetric(H, pilot.skew_squares, spread.n)
-    if not (np.isfinite(H).all() and np.linalg.eigvalsh(H + H.T)[0] > 0):
-        raise FitError(f"the run has not settled: the loss is not convex along it; {DIVERGED}")
-    # A row's ξ is its gradient, less what the errors of θ and ν explain.
-    to_joint = np.eye(p + q, 2 * (p + q), p + q)
-    to_joint[:p, : p + q] = -np.hstack([H, M])
-    joint, means = to_joint @ spread.covariance @ to_joint.T, to_joint @ spread.mean
-
-    n = pilot.n + spread.n
-    share = spread.n / n
-    inverse = np.linalg.inv(share * H + (1 - share) * np.eye(p))
-    pooled_M, z = share * M + (1 - share) * pilot.M, share * means[p:]
-    u = -inverse @ (share * means[:p] + pooled_M @ z)
-
-    # Second-order terms: of the path's spread, and of the Newton step from the path and the pilot.
-    path, solution = spread.mean[: p + q], np.concatenate([u, z])
-    steps = np.zeros((p + q, p + q))
-    steps[:, :2] = np.transpose([share**0.5 * (solution - path), (1 - share) ** 0.5 * solution])
-    theta, nu, basis = pilot.point
-    centre = Point(theta + basis @ path[:p], nu + path[p:], basis)
-    of_path, of_steps = (
-        pilot.sample.remainder(centre, factor)
-        for factor in (cholesky(spread.covariance[: p + q, : p + q]), steps)
-    )
-    bend = share * of_path.mean - of_steps.mean
-    of_bend = (share**2 * of_path.covariance + of_steps.covariance) / pilot.n
-
-    pooled = loaded(share * joint + (1 - share) * pilot.joint, pooled_M)
-    tracked, known = (
-        inverse @ (x / n + of_bend) @ inverse.T for x in (total(pooled), pooled[:p, :p])
-    )
-    H = (H + H.T) / 2
-    bias_covariance = np.linalg.solve(H, np.linalg.solve(H, of_path.covariance).T) / pilot.n
-    of_average = H, loaded(joint, M), -np.linalg.solve(H, of_path.mean), bias_covariance
-    estimate = Estimate(u + inverse @ bend, z, tracked, known, *of_average)
-    largest_bend = np.maximum(*(abs(basis @ inverse @ x.mean) for x in (of_path, of_steps)))
-    _check_settled(descent, estimate, to_joint[:p] + M @ to_joint[p:], largest_bend)
-    return estimate
+def offline_estimate(run: Pass) -> Estimate:
+    """Where the pilot took all the rows."""
+    (sample, point, (_, _, H, M), _, noise), n = run.pilot[:5], run.t
+    return Estimate(point, H, noise, effective_rows(sample, point, H, M, noise.total, n), False)
 
 
-def _check_run(descent: Descent) -> None:
-    pilot, spread, (step_size, error, burn_in) = descent.pilot, descent.spread, descent.schedule
-    if spread.n < pilot.n:
-        raise FitError(
-            f"too few rows: {spread.n} follow the burn-in of {burn_in}, and {pilot.n} are needed; "
-            "give more rows, or a smaller burn_in"
+def corrected_estimate(run: Pass) -> Estimate:
+    """The root of the mean gradient, with the tangent standing for the rows that are gone."""
+    pilot, tangent, n = run.pilot, run.tangent, run.t
+    everything, (offset, H) = AllRows(pilot, tangent), tangent.root(pilot)
+    basis, unpulled = pilot.point.basis, pilot.point.moved(offset)
+    near = unpulled._replace(basis=basis @ whitening(H)[0])
+    point = solve(everything, run.source, near)._replace(basis=basis)
+
+    terms = list(everything.held.terms(point))
+    _, _, H, M = everything.with_tangent(point, means_of(terms, everything.held.n))
+    of_held = spread_of(columns(each, pilot.loading) for each in terms)
+    of_others = sum(stage.noise.products for stage in tangent.stages)
+    noise = Noise.of((of_held.products + of_others) / n, pilot.loading, M)
+    estimate = Estimate(point, H, noise, np.full((2, len(H)), np.inf), False)
+    se = _row_deviations(estimate, n) / np.sqrt(n)
+
+    if (abs(point.theta - unpulled.theta) > _LARGEST_PULL * se).any() and tangent.held:
+        # The other rows' gradients have moved too, as the pilot's show.
+        pairs = zip(*map(pilot.sample.terms, (point, unpulled)), strict=True)
+        moved = spread_of(columns(a, pilot.loading) - columns(b, pilot.loading) for a, b in pairs)
+        products = of_held.products + of_others + tangent.n * moved.covariance
+        estimate = estimate._replace(noise=Noise.of(products / n, pilot.loading, M), pulled=True)
+    if tangent.held or pilot.leverage > n / 32:
+        informing = effective_rows(everything.held, point, H, M, estimate.noise.total, n)
+        estimate = estimate._replace(informing=informing)
+    bend = estimate.to_theta @ tangent.remainder(pilot, everything.offset_of(point)) / n
+    if estimate.pulled and not (abs(bend) <= _LARGEST_BIAS * se).all():
+        raise Pulled(
+            "a few outlying rows pull the estimate too far for one pass to follow; drop them, or "
+            "give all the data in memory to one call"
         )
-    descent.order.check(descent.source.layout)
-    p, ends = len(pilot.M), np.array([[pilot.n], [descent.t]], float)
-    unstable = any(step_size(t) * pilot.kurtosis > 2 or error.gain_at(t) > 2 for (t,) in ends)
-    squared_distance = spread.covariance[:p, :p].trace() + spread.mean[:p] @ spread.mean[:p]
-    if unstable and not squared_distance < loaded(pilot.joint_ahead, pilot.M).trace():
-        raise FitError(f"the run diverged: θ strays further than one row's noise; {DIVERGED}")
+    return estimate._replace(point=point._replace(theta=point.theta - bend))
 
 
-def _check_settled(
-    descent: Descent, estimate: Estimate, to_influence: np.ndarray, bend: np.ndarray
-) -> None:
-    """Each test is in the units of a coefficient's standard error."""
-    pilot, spread, names = descent.pilot, descent.spread, descent.source.names
-    basis, floor = pilot.point.basis, descent.t * np.diag(resolution(pilot.point) ** 2)
-    to_theta = basis @ np.linalg.inv(estimate.H)
+class Pulled(FitError):
+    """Only a second look at all the rows can give the estimate."""
 
-    def deviation(covariance: np.ndarray, through: np.ndarray) -> np.ndarray:
-        return np.sqrt(abs(np.diag(through @ (covariance + floor) @ through.T)))
 
-    # The second term keeps the unit above rounding where ξ and Mε cancel entirely.
-    of_row = deviation(total(estimate.noise) + 1e-8 * apart(estimate.noise), to_theta)
-    of_pilot = np.maximum(of_row, deviation(total(loaded(pilot.joint, pilot.M)), basis))
-    wander = abs(descent.batches.wander() @ (to_theta @ to_influence).T).max(axis=0)
+def check_order(run: Pass, estimate: Estimate) -> None:
+    """That no coefficient drifts along the rows. Each test is in its standard errors."""
+    batches, pilot, to_theta = run.tangent.batches, run.pilot, estimate.to_theta
+    of_row = _row_deviations(estimate, run.t)
+    of_pilot = np.maximum(of_row, estimate.deviations(pilot.noise.total))
+    later = to_theta @ batches.sums.sum(axis=0) / batches.n
     for excess, cause in (
-        (wander / of_row / BRIDGE_LIMIT, "{} drifts along the rows; " + REMEDY),
         (
-            bend * np.sqrt(spread.n) / of_row / _LARGEST_BIAS,
-            "the bias of {} is too large to correct; change step_size or the gain, or add rows",
+            abs(batches.wander() @ to_theta.T).max(0) / of_row / BRIDGE_LIMIT,
+            "{} drifts along the rows",
         ),
-        (
-            abs(basis @ estimate.u) * np.sqrt(pilot.n / 2) / of_pilot / Z_LIMIT,
-            "the first rows differ in {}; " + REMEDY,
-        ),
+        (abs(later) * np.sqrt(pilot.n / 2) / of_pilot / Z_LIMIT, "the first rows differ in {}"),
     ):
         if not excess.max() <= 1:
-            raise FitError("the run has not settled: " + cause.format(names[excess.argmax()]))
+            name = run.source.names[excess.argmax()]
+            raise FitError(f"the run has not settled: {cause.format(name)}; {REMEDY}")
+
+
+def bias_of_average(run: Pass, estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
+    """A bending gradient sees the spread of the iterates. This is the bias, and its covariance."""
+    assert run.descent is not None
+    pilot, path = run.pilot, run.descent.spread
+    remainder = pilot.sample.remainder(pilot.point.moved(path.mean), cholesky(path.covariance))
+    return -estimate.to_theta @ remainder.mean, estimate.sandwich(remainder.covariance) / pilot.n
+
+
+def check_bias(run: Pass, estimate: Estimate, bias: np.ndarray) -> None:
+    assert run.descent is not None
+    excess = abs(bias) * np.sqrt(run.descent.batches.n) / _row_deviations(estimate, run.t)
+    if not excess.max() <= _LARGEST_BIAS:
+        raise FitError(
+            f"the average's bias in {run.source.names[excess.argmax()]} is too large to correct; "
+            "use the default interval, or change step_size or the gain"
+        )
+
+
+def _row_deviations(estimate: Estimate, n: int) -> np.ndarray:
+    """Kept above rounding, where there is no noise or where ξ and Mε cancel entirely."""
+    noise, floor = estimate.noise, n * np.diag(resolution(estimate.point) ** 2)
+    return estimate.deviations(noise.total + 1e-12 * noise.apart + floor)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
+from scipy import stats
+from threadpoolctl import ThreadpoolController
 
 from ..core import inputs
 from ..core.arrays import PyTree
@@ -18,105 +20,174 @@ from ..model.plug_in import PlugInModel
 from ..model.problem import StepSize, check_step_size
 from . import baselines, summary
 from .data import rows
-from .data.source import opened
-from .descent import Descent, Schedule
-from .estimate import settled_estimate
-from .pilot.pilot import find_pilot
+from .data.failure import FitError
+from .data.source import examined
+from .descent import Descent
+from .estimate import bias_of_average, check_bias
+from .outcome import Options, Outcome, outcome_of
 from .variance import covariance_of_average
 
 METHODS = "corrected", "finite_horizon", "sandwich", "random_scaling", "batch_means"
+_FEW_ROWS, _TOO_FEW_ROWS = 16, 1.9
+_thread_pools = cache(ThreadpoolController)
 
 
 @contextmanager
 def on_cpu_in_float64() -> Iterator[None]:
-    """One path is sequential, so an accelerator is no help. Overflow is reported by its cause."""
+    """One path is sequential, so an accelerator is no help. Overflow is reported by its cause.
+
+    BLAS gets one thread, as more would fight XLA's, and take ten times as long on a busy machine.
+    """
     if under_transformation():
         raise ValueError("this reads data on the host; call it outside jit, vmap and grad")
-    with on_host(), precision(FLOAT64), np.errstate(all="ignore"):
+    one_thread = _thread_pools().limit(limits=1, user_api="blas")
+    with one_thread, on_host(), precision(FLOAT64), np.errstate(all="ignore"):
         yield
 
 
 class Fit:
-    """The result of `fit`. Its arrays are NumPy float64."""
+    """The result of `fit`. Its arrays are NumPy float64.
 
-    def __init__(self, descent: Descent, seed: int | None) -> None:
-        self._descent, self._seed, self._estimate = descent, seed, settled_estimate(descent)
-        self._origin, _, self._basis = descent.pilot.point
-        self.names, self.rows = list(descent.source.names), descent.t
-        self.step_size, self.error, self.burn_in = descent.schedule
-        self.average = self._origin + descent.carry.scaling.mean.value
-        self.bias = self._basis @ self._estimate.bias
-        self.estimate = self._origin + self._basis @ self._estimate.u
-        self.covariance = self._in_theta(self._estimate.covariance)
-        tracked, known = (
-            self.covariance.diagonal(),
-            self._in_theta(self._estimate.if_known).diagonal(),
-        )
-        self.standard_error = np.sqrt(tracked)
-        self.nuisance_share = (tracked - known) / np.where(tracked > 0, tracked, 1)
+    Attributes:
+        estimate: (p,), with its `covariance` and `standard_error`.
+        few_rows: the coefficients that few rows inform, and the effective number of those rows.
+        offline: whether the pilot took all the rows. Then no SGD ran, `average` is `estimate`,
+            and `step_size` and `error` are None.
+        average: (p,), the plain averaged iterate.
+        nuisance_share: (p,), the share of each variance that would go if ν* were known.
+    """
+
+    def __init__(self, options: Options, outcome: Outcome) -> None:
+        self._options, self._outcome = options, outcome
+        run, estimate, _ = outcome
+        self.names, self.rows, self.offline = list(run.source.names), run.t, run.descent is None
+        self.estimate = self.average = estimate.point.theta
+        self.step_size = self.error = None
+        self.burn_in = run.t
+        if run.descent is not None:
+            self.step_size, self.error, self.burn_in = run.descent.schedule
+            self.average = run.pilot.point.theta + run.descent.carry.scaling.mean.value
+        self.covariance = _covariance(estimate.sandwich(estimate.noise.total) / run.t)
+        tracked, known = self.covariance.diagonal(), estimate.deviations(estimate.noise.S) ** 2
+        tracks = run.source.model.statistic is not None
+        self.nuisance_share = tracks * (tracked - known / run.t) / np.where(tracked > 0, tracked, 1)
+
+        # The mean of k equal rows has Student's law with k − 1 degrees of freedom. Satterthwaite's
+        # rule gives a variance that k rows carry 2k of them.
+        informing, varying = estimate.informing
+        effective = np.minimum(informing, 2 * varying + 1)
+        few = effective < _FEW_ROWS
+        self.few_rows = {self.names[j]: float(effective[j]) for j in np.flatnonzero(few)}
+        self.standard_error = np.where(informing < _TOO_FEW_ROWS, np.nan, np.sqrt(tracked))
+        self._freedom = np.where(few, effective - 1, np.inf)
+        self._scale = self.standard_error / np.sqrt(1 - few / informing)
 
     @property
     def nuisance(self) -> PyTree:
-        """The mean of the statistic over the pilot and the averaged rows."""
-        pilot = self._descent.pilot
-        nu = pilot.point.nu + self._estimate.z
-        row = jax.tree.map(lambda part: part[0], pilot.sample.blocks[0][0])
+        """The mean of the statistic over all the rows."""
+        run, estimate, _ = self._outcome
         with on_cpu_in_float64():
-            return jax.device_get(pilot.sample.model.nuisance(jax.device_put(nu), row))
+            nu = jax.device_put(estimate.point.nu)
+            return jax.device_get(run.source.model.nuisance(nu, run.source.row))
 
-    def conf_int(self, level: float = 0.95, method: str = "corrected") -> np.ndarray:
-        """Lower and upper ends, (p, 2). Only the default is centred on `estimate`."""
-        descent, p = self._descent, len(self.names)
-        if method == "corrected":
-            return baselines.normal_interval(self.estimate, self.covariance, level)
-        if method == "finite_horizon":
-            return baselines.normal_interval(
-                self.average - self.bias, self.average_covariance, level
-            )
-        if method == "sandwich":
-            bread = self._basis @ np.linalg.inv(self._estimate.H)
-            sandwich = bread @ self._estimate.noise[:p, :p] @ bread.T / descent.spread.n
-            return baselines.normal_interval(self.average, sandwich, level)
-        if method == "random_scaling":
-            return self._origin[:, None] + descent.carry.scaling.conf_int(level)
-        if method == "batch_means":
-            means = descent.batches.means()[:, :p] @ self._basis.T
-            squares = len(means) * means.var(axis=0)
-            return baselines.student_interval(self.average, squares, len(means), level)
-        raise ValueError(f"method is {inputs.brief(method)}; give one of {', '.join(METHODS)}")
-
-    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
-        """The summary's numbers, with a row for each coefficient."""
-        return summary.frame(self, level)
-
-    def summary(self, level: float = 0.95) -> str:
-        return summary.text(self, level, self._descent.source.model.statistic is not None)
-
-    def update(self, data: Any) -> "Fit":
-        """Go on with rows that it has not seen. This result stays as it is."""
-        with on_cpu_in_float64():
-            self._descent.source.check_unchanged()
-            seed = self._seed if rows.in_memory(data) else None
-            pieces = self._descent.source.pieces(rows.chunks_of(data), seed)
-            return Fit(self._descent.through(pieces), self._seed)
-
-    def __repr__(self) -> str:
-        return str(self.summary())
+    @property
+    def bias(self) -> np.ndarray:
+        """Of `average`, from the bend of the gradient."""
+        return self._bias[0]
 
     @cached_property
     def average_covariance(self) -> np.ndarray:
         """Of `average − bias`, at this horizon and with this gain. It costs O(rows)."""
-        descent, estimate = self._descent, self._estimate
+        if self.offline:
+            return self.covariance
+        (run, estimate, _), schedule = self._outcome, self._descent().schedule
+        H, basis = (estimate.H + estimate.H.T) / 2, estimate.point.basis
         with on_cpu_in_float64():
-            exact = covariance_of_average(
-                estimate.H, estimate.noise, descent.schedule, descent.pilot.n, descent.t
-            )
-        return self._in_theta(exact + estimate.bias_covariance)
+            exact = covariance_of_average(H, estimate.noise.joint, schedule, run.pilot.n, run.t)
+        return _covariance(basis @ exact @ basis.T + self._bias[1])
 
-    def _in_theta(self, whitened: np.ndarray) -> np.ndarray:
-        """Rounding can leave a variance of 0 just below it."""
-        matrix = self._basis @ whitened @ self._basis.T
-        return (matrix + matrix.T) / 2 - np.diag(np.minimum(matrix.diagonal(), 0))
+    def conf_int(self, level: float = 0.95, method: str = "corrected") -> np.ndarray:
+        """Confidence intervals for the coefficients.
+
+        Args:
+            level: between 0 and 1.
+            method: "corrected" lies around `estimate`, and "finite_horizon" around
+                `average − bias`. "sandwich", "random_scaling" and "batch_means" ignore the
+                nuisance, and lie around `average`.
+
+        Returns:
+            The lower and upper ends, (p, 2). Where `standard_error` is NaN, so are the default's.
+
+        Raises:
+            FitError: if the method needs a path of SGD, and there is none to trust.
+        """
+        if method not in METHODS:
+            raise ValueError(f"method is {inputs.brief(method)}; give one of {', '.join(METHODS)}")
+        run, estimate, _ = self._outcome
+        if method == "corrected" or (method == "finite_horizon" and self.offline):
+            quantile = stats.t.ppf((1 + baselines.checked_level(level)) / 2, self._freedom)
+            return baselines.interval(self.estimate, quantile * self._scale)
+        if method == "sandwich":
+            n = self.rows if self.offline else self._descent().batches.n
+            sandwich = _covariance(estimate.sandwich(estimate.noise.S) / n)
+            return baselines.normal_interval(self.average, sandwich, level)
+        descent = self._descent()
+        if method == "finite_horizon":
+            check_bias(run, estimate, self.bias)
+            centre = self.average - self.bias
+            return baselines.normal_interval(centre, self.average_covariance, level)
+        if method == "random_scaling":
+            return run.pilot.point.theta[:, None] + descent.carry.scaling.conf_int(level)
+        means = descent.batches.means()
+        squares = len(means) * means.var(axis=0)
+        return baselines.student_interval(self.average, squares, len(means), level)
+
+    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
+        """The summary's numbers, with a row for each coefficient."""
+        p_values = 2 * stats.t.sf(abs(summary.ratio(self.estimate, self._scale)), self._freedom)
+        return summary.frame(self, level, p_values)
+
+    def summary(self, level: float = 0.95) -> str:
+        """A table of the estimates and their intervals, with notes on how far they go."""
+        return summary.text(self, level, self._outcome.run.source.model.statistic is not None)
+
+    def update(self, data: Any) -> "Fit":
+        """A new result that goes on with more rows. This one stays as it is.
+
+        Raises:
+            FitError: as `fit` does, and if a chunk repeats an earlier one.
+        """
+        source, options = self._outcome.run.source, self._options
+        with on_cpu_in_float64():
+            source.check_unchanged()
+            chunks = rows.chunks_of(data)
+            return Fit(options, outcome_of(source, options, data, chunks, self._outcome))
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _descent(self) -> Descent:
+        run = self._outcome.run
+        if run.descent is None:
+            raise FitError(
+                "the pilot took all the rows, so there is no path of SGD; use the default interval"
+            )
+        with on_cpu_in_float64():
+            run.descent.check_stable(run.pilot, run.t)
+        return run.descent
+
+    @cached_property
+    def _bias(self) -> tuple[np.ndarray, np.ndarray]:
+        if self.offline:
+            return 0 * self.estimate, 0 * self.covariance
+        self._descent()
+        with on_cpu_in_float64():
+            return bias_of_average(*self._outcome[:2])
+
+
+def _covariance(matrix: np.ndarray) -> np.ndarray:
+    """Rounding can leave a variance of 0 just below it."""
+    return (matrix + matrix.T) / 2 - np.diag(np.minimum(matrix.diagonal(), 0))
 
 
 def fit(
@@ -129,19 +200,28 @@ def fit(
     burn_in: int = 0,
     shuffle: bool = True,
     seed: int = 0,
+    progress: bool | None = None,
 ) -> Fit:
-    """Averaged SGD with a tracked nuisance, in one pass. Raises `FitError` if it cannot be trusted.
+    """Estimates and intervals from one pass over the rows, with averaged SGD and its nuisance.
 
     Args:
         model: a `PlugInModel`.
-        data: an array, a DataFrame or a dict of columns, a tuple such as (X, y), or an iterator
-            of such chunks.
+        data: an array, a table (pandas, polars or Arrow) or a dict of columns, a tuple such as
+            (X, y), or an iterator of such chunks.
         theta1: where the pilot's search starts. A dict or a Series also names the coefficients.
         step_size: for coordinates in which the Hessian is I. By default the pilot chooses.
         error: the gain that tracks the nuisance. By default the pilot chooses.
         burn_in: how many rows to leave out of the average, if more than the pilot's.
         shuffle: whether to shuffle data in memory. An iterator is read in its own order.
         seed: of the shuffle.
+        progress: show a bar. By default it shows after a second, on a terminal or in a notebook.
+
+    Returns:
+        A `Fit`. The step, the gain and the burn-in change its `average`, but not its `estimate`.
+
+    Raises:
+        FitError: if no interval would be valid, as with collinear columns or a sorted stream.
+        ValueError: if the input is malformed.
     """
     if step_size is not None:
         check_step_size(step_size)
@@ -149,11 +229,9 @@ def fit(
         check_tracking_gain(error)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS)
     seed = inputs.whole_number("seed", seed, 0, 2**64 - 1)
+    progress = None if progress is None else inputs.flag("progress", progress)
     order_seed = seed if inputs.flag("shuffle", shuffle) else None
+    options = Options(step_size, error, burn_in, order_seed, progress)
     with on_cpu_in_float64():
-        source, pieces = opened(model, data, theta1, order_seed if rows.in_memory(data) else None)
-        pilot, order, rest = find_pilot(source, pieces)
-        schedule = Schedule(
-            step_size or pilot.step_size(), error or pilot.gain(), max(burn_in, pilot.n)
-        )
-        return Fit(Descent.start(source, pilot, schedule, order).through(rest), order_seed)
+        source, chunks = examined(model, data, theta1)
+        return Fit(options, outcome_of(source, options, data, chunks, None))

@@ -23,7 +23,7 @@ from ..model.problem import Problem, StepSize
 from .data import rows
 from .data.source import opened
 from .fit import on_cpu_in_float64
-from .pilot.newton import solve
+from .pilot.newton import check_symmetric, solve
 from .pilot.sample import Sample
 
 
@@ -125,6 +125,7 @@ def linearise(
         sample = Sample(source.model, [held], p)
         point = solve(sample, source)._replace(basis=np.eye(p))
         (H, M), joint = sample.jacobians(point), sample.noise(point).covariance
+        check_symmetric(sample, point, H)
     return Linearisation(
         *(point.theta, point.nu, (H + H.T) / 2, M, joint[:p, :p], joint[p:, p:], joint[:p, p:]),
         *(source.names, source.theta1, source.model, sampler or Partial(_resample, held)),

@@ -2,11 +2,7 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-
-from ..core.arrays import Array
 
 _MOST_BATCHES = 64
 
@@ -22,11 +18,19 @@ class Spread(NamedTuple):
     def empty(cls, size: int) -> "Spread":
         return cls(0, np.zeros(size), np.zeros((size, size)))
 
-    def add(self, block: Array, start: int, stop: int) -> "Spread":
-        mean, products = map(np.asarray, _moments(block, start, stop))
-        n = self.n + stop - start
-        gap, share = mean - self.mean, (stop - start) / n
-        products = self.products + products + self.n * share * np.outer(gap, gap)
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Spread":
+        mean = column_sums(values) / len(values)
+        centred = values - mean
+        return cls(len(values), mean, centred.T @ centred)
+
+    def add(self, values: np.ndarray) -> "Spread":
+        return self.merged(Spread.of(values)) if len(values) else self
+
+    def merged(self, other: "Spread") -> "Spread":
+        n = self.n + other.n
+        gap, share = other.mean - self.mean, other.n / n
+        products = self.products + other.products + self.n * share * np.outer(gap, gap)
         return Spread(n, self.mean + share * gap, products)
 
     @property
@@ -34,14 +38,9 @@ class Spread(NamedTuple):
         return self.products / self.n
 
 
-@jax.jit
-def _moments(block: Array, start: Array, stop: Array) -> tuple[Array, Array]:
-    """In XLA: on a busy machine, the threads of NumPy's BLAS take ten times as long as the pass."""
-    index = jnp.arange(len(block))[:, None]
-    inside = (start <= index) & (index < stop)
-    mean = jnp.where(inside, block, 0).sum(axis=0) / (stop - start).astype(block.dtype)
-    centred = jnp.where(inside, block - mean[None], 0)
-    return mean, centred.T @ centred
+def column_sums(values: np.ndarray) -> np.ndarray:
+    """Of each column. For a few columns this product is many times faster than `sum`."""
+    return np.ones(len(values)) @ values
 
 
 class Batches(NamedTuple):
@@ -55,12 +54,14 @@ class Batches(NamedTuple):
     def empty(cls, width: int) -> "Batches":
         return cls(0, 1, np.zeros((_MOST_BATCHES, width)))
 
-    def add(self, values: np.ndarray) -> "Batches":
-        n, size, sums = self.n + len(values), self.size, self.sums.copy()
+    def add(self, *values: np.ndarray) -> "Batches":
+        """The arrays' columns stand side by side."""
+        n, size, sums = self.n + len(values[0]), self.size, self.sums.copy()
         while n > size * _MOST_BATCHES:
             size, sums = 2 * size, np.vstack([sums[::2] + sums[1::2], 0 * sums[::2]])
         batches = np.arange(self.n // size, (n - 1) // size + 1)
-        sums[batches] += np.add.reduceat(values, np.maximum(batches * size - self.n, 0))
+        starts = np.maximum(batches * size - self.n, 0)
+        sums[batches] += np.hstack([np.add.reduceat(each, starts) for each in values])
         return Batches(n, size, sums)
 
     def means(self) -> np.ndarray:

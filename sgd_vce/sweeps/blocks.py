@@ -9,6 +9,7 @@ from math import ceil
 import jax
 import numpy as np
 
+from ..core.meter import Meter
 from ..engine.first_use import checked_runner
 from ..engine.placement import Placement
 from ..engine.records import Log, merge_logs
@@ -17,7 +18,6 @@ from ..engine.segments import segment_end_near
 from ..engine.state import Paths
 from ..engine.tiling import standard_tile
 from .batches import Batch
-from .meter import Meter
 from .spec import Spec
 from .store.packing import flattened, pack, unflattened, unpack
 from .store.provenance import Effort, environment

@@ -8,12 +8,12 @@ import xarray as xr
 
 from ..core import inputs
 from ..core.dtypes import FLOAT64
+from ..core.meter import Meter, metering
 from ..engine.placement import Placement
 from .batches import Limits, Simulation, batches_of, check_cells, simulations_of
 from .blocks import BlockRunner
 from .dataset import NOTES, Sheet
 from .estimates import Estimates
-from .meter import Meter, metering
 from .precision import as_stored, guarded, needs_float64
 from .predictions import predict
 from .spec import Spec

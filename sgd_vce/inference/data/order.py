@@ -1,5 +1,7 @@
 """Tests that the rows come in random order. Independent rows fail one about once in 10¹⁰ times."""
 
+from functools import reduce
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +9,12 @@ import numpy as np
 from ...core.arrays import PyTree
 from ..tallies import Batches
 from . import rows
-from .source import FitError
+from .failure import FitError
 
 BRIDGE_LIMIT = 4  # A Brownian bridge passes x with probability 2·exp(−2x²).
 Z_LIMIT = 7
 REMEDY = "shuffle the rows, as fit does with data in memory, or else look for outliers"
+_GROUP = 4096
 
 
 class Order(NamedTuple):
@@ -24,16 +27,19 @@ class Order(NamedTuple):
 
     @classmethod
     def of(cls, first: PyTree) -> "Order":
-        centre = rows.as_table(first).mean(axis=0)
+        centre = rows.as_columns(rows.sliced(first, 0, _GROUP)).mean(axis=1)
         size = len(centre)
-        return cls(centre, 0 * centre, Batches.empty(2 * size), np.zeros((3, size))).add(first)
+        order = cls(centre, 0 * centre, Batches.empty(2 * size), np.zeros((3, size)))
+        return reduce(cls.add, rows.regrouped([first], repeat(_GROUP)), order)
 
-    def add(self, block: PyTree) -> "Order":
-        d = rows.as_table(block) - self.centre
-        lagged = d * np.vstack([self.previous, d[:-1]])
-        sums = [np.einsum("ni,ni->i", *pair) for pair in ((d, d), (lagged, lagged))]
-        sums.insert(1, np.einsum("ni->i", lagged))
-        return Order(self.centre, d[-1], self.batches.add(np.hstack([d, abs(d)])), self.sums + sums)
+    def add(self, group: PyTree) -> "Order":
+        d = rows.as_columns(group)
+        d -= self.centre[:, None]
+        lagged = d[:, 1:] * d[:, :-1]
+        across = d[:, 0] * self.previous
+        sums = np.vecdot(d, d), lagged.sum(axis=1) + across, np.vecdot(lagged, lagged) + across**2
+        batches = self.batches.add(d.T, abs(d).T)
+        return Order(self.centre, d[:, -1].copy(), batches, self.sums + sums)
 
     def check(self, layout: rows.Layout) -> None:
         n, (squares, lagged, lagged_squares) = self.batches.n, self.sums

@@ -1,4 +1,4 @@
-"""Trials of a user's model on a row: what it reads, and whether it reads past an end."""
+"""Trials of a user's model on a row: what it reads, and how it pairs that with θ."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,13 +13,13 @@ from ...core.arrays import Array, PyTree
 from ...core.identity import in_python
 from ...core.unstable import checkify
 from ...model.plug_in import PlugInModel
-from . import rows
+from . import rows, tables
 
 
 class _NotedRow(Mapping):
     """A row of zeros that notes which columns are read."""
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: Mapping) -> None:
         self.table, self.read = table, set[Any]()
 
     def __getitem__(self, key: Any) -> Any:
@@ -29,7 +29,7 @@ class _NotedRow(Mapping):
                 f"{inputs.brief(list(self))}; read one of them, or give the data as (X, y)"
             )
         self.read.add(key)
-        return jnp.zeros(np.shape(self.table[key])[1:])
+        return jnp.zeros(np.shape(tables.wrapped(self.table[key]))[1:])
 
     def __contains__(self, key: object) -> bool:
         return key in self.table
@@ -38,10 +38,10 @@ class _NotedRow(Mapping):
         return iter(self.table)
 
     def __len__(self) -> int:
-        return len(self.table.keys())
+        return len(self.table)
 
 
-def columns_read(model: PlugInModel, table: Any, theta: np.ndarray) -> tuple[Any, ...]:
+def columns_read(model: PlugInModel, table: Mapping, theta: np.ndarray) -> tuple[Any, ...]:
     """The others may hold text, gaps or a row number, and do no harm."""
     row = _NotedRow(table)
     with _explained(theta, "a dict of numbers, by column"):
@@ -71,6 +71,23 @@ def check_indexes(model: PlugInModel, theta: np.ndarray, piece: PyTree) -> None:
         errors = jax.device_get(_index_errors(model, theta, block))
         if message := errors.get():
             raise ValueError(_past_the_end(theta, message.splitlines()[0].partition(": ")[2]))
+
+
+def pairs_with_columns(model: PlugInModel, row: PyTree) -> bool:
+    """Whether column j of the first part, with the others at 0, moves entry j of g and no other."""
+    gradients = np.asarray(_by_lone_column(model, row))
+    moved = ~np.isclose(gradients[:-1], gradients[-1], rtol=1e-12, atol=0)
+    return np.array_equal(moved, np.eye(len(moved)))
+
+
+@jax.jit
+def _by_lone_column(model: PlugInModel, row: PyTree) -> Array:
+    (first, *rest), structure = jax.tree.flatten(row)
+    theta, nu = np.linspace(0.137, 0.291, len(first)), model.phi(row, float)
+    lone = np.eye(len(first) + 1, len(first))  # The last row is all 0.
+    return jax.vmap(
+        lambda x: model.g(jnp.asarray(theta), nu, jax.tree.unflatten(structure, [x, *rest]))
+    )(lone)
 
 
 def _past_the_end(theta: np.ndarray, detail: object) -> str:

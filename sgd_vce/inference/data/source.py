@@ -1,6 +1,7 @@
 """A model meets its data: the shape of a row, and the start and the names of θ."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,12 +13,10 @@ from ...core import inputs
 from ...core.arrays import PyTree
 from ...core.identity import renewed, traces_of
 from ...model.plug_in import PlugInModel, pinned_for
-from . import probes, rows
+from . import probes, rows, tables
+from .failure import FitError
+from .repeats import Seen
 from .rows import Layout
-
-
-class FitError(ValueError):
-    """The data or the run does not support an estimate."""
 
 
 class Source(NamedTuple):
@@ -34,31 +33,41 @@ class Source(NamedTuple):
         if [x.digest for x in traces_of(now)] != [x.digest for x in traces_of(self.model)]:
             raise ValueError("a variable that the model reads has changed; restore it, or fit anew")
 
-    def pieces(self, chunks: Iterator[Any], seed: int | None) -> Iterator[PyTree]:
-        for piece in rows.pieces(chunks, self.layout, seed):
-            self.model.check(piece)
-            if self.indexes:
-                probes.check_indexes(self.model, self.theta1, piece)
-            yield piece
+    def pieces(self, chunks: Iterable[Any], seed: int | None, seen: Seen) -> Iterator[PyTree]:
+        """The checked rows. A seed shuffles each chunk, and `seen` takes note of it."""
+        for chunk in chunks:
+            if rows.size(chunk) == 0:
+                continue
+            for piece in seen.noting(partial(rows.pieces, chunk, self.layout, seed, seen.rows)):
+                self.model.check(piece)
+                if self.indexes:
+                    probes.check_indexes(self.model, self.theta1, piece)
+                yield piece
 
 
 def opened(
     model: PlugInModel, data: Any, theta1: Any, seed: int | None
 ) -> tuple[Source, Iterator[PyTree]]:
     """The checked source, and its rows. Float64 must be on."""
+    source, chunks = examined(model, data, theta1)
+    return source, source.pieces(chunks, seed, Seen())
+
+
+def examined(model: PlugInModel, data: Any, theta1: Any) -> tuple[Source, Iterator[Any]]:
+    """The checked source, and the data's chunks. Float64 must be on."""
     if not isinstance(model, PlugInModel):
         raise ValueError(f"model is {inputs.brief(model)}; give a PlugInModel")
     model, (given, names) = renewed(model), _start(theta1)
     chunks = rows.chunks_of(data)
-    first = next((chunk for chunk in chunks if not rows.is_empty(chunk)), None)
+    first = next((chunk for chunk in chunks if rows.size(chunk) != 0), None)
     if first is None:
         raise FitError("too few rows: data has none; an iterator can be read only once")
     keys = None
-    if rows.has_named_columns(first):
+    if (columns := tables.named_columns(first)) is not None:
         model.check(first)
-        keys = probes.columns_read(model, first, _sized(given, None))
+        keys = probes.columns_read(model, columns, _sized(given, None))
     layout = Layout.of(first, keys)
-    piece = next(rows.pieces([first], layout, seed))
+    piece = next(rows.pieces(first, layout, None))
     model.check(piece)
 
     decided = model.coefficients(layout.columns())
@@ -69,14 +78,22 @@ def opened(
     like_theta = len(start) > 1 and getattr(first, "shape", None) == start.shape
     if like_theta and not rows.in_memory(data):
         raise ValueError("data yields single rows; make it yield chunks, such as row[None]")
-    source = Source(model, layout, start, _names(names, decided, layout, len(start)), indexes, row)
-    return source, source.pieces(chain([first], chunks), seed)
+    names = _names(names, decided, model, layout, row, len(start))
+    return Source(model, layout, start, names, indexes, row), chain([first], chunks)
 
 
-def _names(given: list[str] | None, decided: list[str] | None, layout: Layout, p: int) -> list[str]:
-    """From θ_1, or else the model, or else a first table that has p columns."""
-    if layout.parts[0].columns is not None and layout.parts[0].shape == (p,):
-        decided = decided or layout.columns()
+def _names(
+    given: list[str] | None,
+    decided: list[str] | None,
+    model: PlugInModel,
+    layout: Layout,
+    row: PyTree,
+    p: int,
+) -> list[str]:
+    """From θ_1, or else the model, or else a first table whose columns pair with θ's entries."""
+    first = layout.parts[0]
+    if not decided and first.is_table and first.shape == (p,):
+        decided = layout.columns() if probes.pairs_with_columns(model, row) else None
     if given and decided and given != decided and set(given) == set(decided):
         raise ValueError(f"theta1 has the order {given}, but the data has {decided}; reorder it")
     return given or decided or [f"theta[{j}]" for j in range(p)]

@@ -20,6 +20,9 @@ class Meter:
     def advance(self, work: float) -> None:
         self.bar.advance(self.task, work)
 
+    def reach(self, description: str, work: float, total: float | None) -> None:
+        self.bar.update(self.task, description=description, completed=work, total=total)
+
     def skip(self, work: float) -> None:
         """Stored work leaves the total. Counted as done, it would flatter the time left."""
         self.total -= work
