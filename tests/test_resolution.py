@@ -268,3 +268,38 @@ def test_closed_forms_that_a_user_overrides_keep_what_they_computed():
     assert build().error.reserve(jnp.ones((1, 1)), 5)[0] == 2
     with pytest.raises(ValueError, match="has changed since the model was built"):
         old.error.reserve(jnp.ones((1, 1)), 5)
+
+
+class Tally(vce.ErrorProcess):
+    def init(self, eps, theta, key):
+        return eps
+
+    def step(self, total, t, eps, theta, key):
+        return total + eps, abs(theta) ** 0.5
+
+
+@pytest.mark.parametrize("part", [{"error": Tally()}, {"method": optax.scale_by_rss()}])
+def test_a_plain_state_is_not_carried_for_long_in_float32(part):
+    with pytest.raises(ValueError, match="float32 blurs your error's or method's state"):
+        vce.simulate(unit_problem(**part), KEY, 2**20 + 1, 2, dtype="float32")
+
+
+@pytest.mark.slow
+def test_an_error_that_reads_theta_is_judged_with_theta_moving():
+    report = vce.check_assumptions(unit_problem(error=Tally()))
+    assert report["beta"].figure == approx(0.3, abs=0.02)  # E|θ_t| is of order t^(−α/2)
+
+
+def test_a_traced_call_keeps_the_digits_of_a_concrete_start():
+    problem = unit_problem(objective=vce.Quadratic(1, 1e6 + 0.01), theta1=1e6 + 0.04)
+    first = jax.jit(lambda: vce.init(problem, KEY, 2).paths.iterate.deviation.value)()
+    assert_close(first, [[0.03, 0.03]])
+
+
+def test_a_variance_of_zero_has_no_derivative_and_spoils_no_other():
+    def size(S, Q):
+        factor = vce.GaussianNoise(S, Q).prepare(1, 1)
+        return sum(factor.correlate(jnp.ones(1), jnp.ones(1))).sum()
+
+    slopes = jax.jit(jax.grad(size, (0, 1)))
+    np.testing.assert_allclose([slopes(4.0, 0.0), slopes(4.0, 1.0)], [[0.25, np.nan], [0.25, 0.5]])

@@ -41,6 +41,17 @@ def made_finite(x: Array) -> Array:
 made_finite.defjvp(lambda primals, tangents: (made_finite(*primals), tangents[0]))
 
 
+@jax.custom_jvp
+def without_slope(x: Array) -> Array:
+    """x, with a NaN derivative."""
+    return x
+
+
+@without_slope.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return primals[0], _chain.bind(jnp.full_like(primals[0], jnp.nan), tangents[0])
+
+
 def chained(value: Array, slope: Array, change: Array) -> Array:
     """slope · change, of one shape. The slope of an undefined value is NaN, and NaN · 0 is 0."""
     return _chain.bind(jnp.where(jnp.isfinite(value), slope, jnp.nan), change)

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import jax
-import numpy as np
 
 from ..core.arrays import Array, by_row, namespace
 from ..core.dtypes import FLOAT64
+from ..core.undefined import undefined_where
 from ..model.gradients import spacing
 from .resolution import Resolution, too_coarse
 from .results import History, Run, Trajectories
@@ -38,7 +38,7 @@ def vouched(
     reach = xp.where(history.diverged[-1] == 0, xp.nan_to_num(abs(squares)).max(), 0) ** 0.5
     right = dynamics.oracle.check_gradient(dynamics.minimizer, _REACH * reach)
     missed = Resolution.of(dynamics, keeps_theta).misses(t, t - burn_in, estimates) | ~right
-    kept = jax.tree.map(lambda rows: _withheld(rows, by_row(missed, rows)), estimates)
+    kept = jax.tree.map(lambda rows: undefined_where(by_row(missed, rows), rows), estimates)
     return replace(history, estimates=kept)
 
 
@@ -47,8 +47,7 @@ def without_missing_errors(dynamics: Dynamics, history: History) -> History:
     if (exist := dynamics.oracle.has_fourth_moments()) is True:
         return history
     errors = {name: history.estimates[name] for name in (f"{x}_se" for x in _SQUARES)}
-    xp = namespace((exist, errors))
-    errors = {name: xp.where(exist | (se == 0), se, np.nan) for name, se in errors.items()}
+    errors = {name: undefined_where(~exist & (se != 0), se) for name, se in errors.items()}
     return replace(history, estimates=history.estimates | errors)
 
 
@@ -73,17 +72,6 @@ def _located(deviations: Trajectories, minimizer: Array, lost: list[Array]) -> T
         if minimizer.dtype != FLOAT64:
             # Paths that are all alike have a range of exactly 0, unlike their deviation.
             missed = missed | too_coarse(spacing(minimizer)[None], xp.ptp(deviation, axis=0) / 4)
-        by_time = _withheld(deviation.swapaxes(0, 1), missed[:, None])
-        return minimizer[None, None] + by_time.swapaxes(0, 1)
+        return minimizer[None, None] + undefined_where(missed[None], deviation)
 
     return Trajectories(*map(theta, deviations, lost))
-
-
-def _withheld(rows: Array, missed: Array) -> Array:
-    """NaN where `missed`. Both have the save times on their first axis.
-
-    A NaN at the last time makes derivatives NaN, not a silent 0. An earlier one leaves them alone.
-    """
-    xp = namespace((rows, missed))
-    factor = xp.where(missed & missed[-1:], np.nan, 1).astype(rows.dtype)
-    return xp.where(missed, np.nan, rows * factor)

@@ -1,7 +1,7 @@
 """Where float32 cannot resolve a problem, so that rounding is never reported as a result.
 
 Three things are rounded: θ itself, for all code that sees it and not θ − θ*; the time, past 2²⁴;
-and an accumulator's plain sum. The last two are known before a run. The first is judged after it,
+and a user's long plain sum. The last two are known before a run. The first is judged after it,
 against the spread that the paths had.
 """
 
@@ -15,6 +15,7 @@ from jax import lax
 from ..core.arrays import Array, by_row, namespace
 from ..core.dtypes import FLOAT64, precision
 from ..core.identity import codes_of
+from ..core.sums import piles_up_rounding
 from ..model.gradients import spacing
 from ..model.starts import RandomStart
 from . import step
@@ -24,6 +25,7 @@ from .state import Dynamics
 SHARE = 0.01  # of the root mean square error: the most that rounding may be
 LAST_EXACT_TIME = 2**24
 LONGEST_PLAIN_SUM = 2**17  # It can be 0.4% off by then.
+LONGEST_PLAIN_STATE = 2**20  # Its terms are random, so their rounding adds up more slowly.
 _PILOT_PATHS, _PILOT_MARGIN = 64, 4
 
 
@@ -79,7 +81,27 @@ def too_long(dynamics: Dynamics, steps: int) -> str | None:
     sizes = dynamics.p, dynamics.oracle.q, dynamics.dtype
     if steps > LONGEST_PLAIN_SUM and any(x.sums_plainly(*sizes) for x in dynamics.statistics):
         return f"float32 loses an accumulator's sum of more than {LONGEST_PLAIN_SUM:,} terms"
+    if steps > LONGEST_PLAIN_STATE and _has_plain_state(dynamics):
+        return f"float32 blurs your error's or method's state after {LONGEST_PLAIN_STATE:,} steps"
     return None
+
+
+def _has_plain_state(dynamics: Dynamics) -> bool:
+    """Whether a user's error or method does arithmetic on its state, with no compensation."""
+    error, method = dynamics.oracle.error, dynamics.method
+    shapes = (), (dynamics.p,), (dynamics.oracle.q,)
+    t, theta, eps = (jax.ShapeDtypeStruct(shape, dynamics.dtype) for shape in shapes)
+    with precision(dynamics.dtype):
+        if any(codes_of(error)) and not error.is_linear():
+            key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+            state = jax.eval_shape(lambda *x: error.init(*x), eps, theta, key)
+            if piles_up_rounding(error.step, state, t, eps, theta, key):
+                return True
+        return any(codes_of(method)) and piles_up_rounding(
+            lambda state, theta: method.direction(theta, state, theta),
+            jax.eval_shape(lambda theta: method.init(theta), theta),
+            theta,
+        )
 
 
 def cause(dynamics: Dynamics, t: int) -> str:

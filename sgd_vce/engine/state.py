@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree
+from ..core.arrays import Array, PyTree, is_traced
 from ..core.dtypes import FLOAT64, cast
 from ..core.identity import pinned
 from ..core.sums import Sum
@@ -61,6 +61,8 @@ class Dynamics(eqx.Module):
         """With the problem's θ*."""
         dtype, start = self.dtype, first_guess(problem)
         centre = minimizer(problem, dtype if traced else FLOAT64)
+        if traced and not is_traced((start, centre)):  # They still have all their digits.
+            return self.centred(problem)
         if traced:
             return replace(self, minimizer=centre)
         lost = (start - cast(start, dtype)) - (centre - cast(centre, dtype))

@@ -8,6 +8,7 @@ from jax import lax
 
 from ..core.arrays import Array, as_matrix, is_traced, matvec, namespace
 from ..core.inputs import ROUNDING, symmetric
+from ..core.undefined import without_slope
 
 
 def is_semidefinite(matrix: Array) -> Array:
@@ -71,6 +72,14 @@ def cholesky(matrix: Array) -> Array:
     return factor
 
 
+def _at_zero(covariance: Array, factor: Array) -> Array:
+    """A path grows like the root of a variance, so it has no derivative where that is 0."""
+    if not is_traced(covariance):
+        return factor
+    total = jnp.atleast_2d(covariance).trace()
+    return factor + jnp.where(total == 0, without_slope(total), 0)
+
+
 class JointFactor(NamedTuple):
     """The blocks of the Cholesky factor of Cov(ξ, ε), each a scalar where it can be."""
 
@@ -81,14 +90,14 @@ class JointFactor(NamedTuple):
     @classmethod
     def of(cls, S: Array, Q: Array, C0: Array, p: int, q: int) -> "JointFactor":
         if C0.ndim == 0 and p != q:  # Only C0 = 0 fits.
-            return cls(cholesky(S), None, cholesky(Q))
+            return cls(_at_zero(S, cholesky(S)), None, _at_zero(Q, cholesky(Q)))
         if S.ndim == Q.ndim == C0.ndim == 0:
             p = q = 1
         factor = cholesky(joint_covariance(S, Q, C0, p, q))
         return cls(
-            factor[:p, :p] if S.ndim else factor[0, 0],
+            _at_zero(S, factor[:p, :p] if S.ndim else factor[0, 0]),
             factor[p:, :p] if S.ndim + C0.ndim else factor[p, 0],
-            factor[p:, p:] if S.ndim + C0.ndim + Q.ndim else factor[p, p],
+            _at_zero(Q, factor[p:, p:] if S.ndim + C0.ndim + Q.ndim else factor[p, p]),
         )
 
     def correlate(self, u: Array, v: Array) -> tuple[Array, Array]:

@@ -127,14 +127,16 @@ def _remainder_exponent(problem: Problem) -> float:
 
 
 def _simulated_exponent(problem: Problem, centre: np.ndarray) -> float:
-    """From the user's process alone, on Gaussian innovations, with θ held at θ*."""
+    """From the user's process alone, on Gaussian innovations, with θ_t about √η_t from θ*."""
     error, (p, q) = problem.error, problem.dimensions
 
     def path(key: Array) -> Array:
         def step(state: Array, t: Array) -> tuple[Array, Array]:
             noise_key, own_key = jax.random.split(jax.random.fold_in(key, t.astype(int)))
             eps = jax.random.normal(noise_key, (q,))
-            state, signal = error.step(state, t, eps, jnp.asarray(centre), own_key)
+            away = jax.random.normal(jax.random.fold_in(noise_key, 1), (p,))
+            theta = jnp.asarray(centre) + problem.step_size(t) ** 0.5 * away
+            state, signal = error.step(state, t, eps, theta, own_key)
             return state, (error.load(signal, t, p) ** 2).sum()
 
         state = error.init(jnp.zeros(q), jnp.asarray(centre), jax.random.fold_in(key, 0))
