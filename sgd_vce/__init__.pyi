@@ -67,7 +67,7 @@ from .simulation import simulate as simulate
 from .statistics.custom import Accumulator as Accumulator
 from .statistics.custom import Snapshot as Snapshot
 from .statistics.statistic import Step as Step
-from .sweeps.store.description import ProbedFunctionWarning as ProbedFunctionWarning
+from .sweeps.store.changes import ProbedFunctionWarning as ProbedFunctionWarning
 from .sweeps.store.files import open_results as open_results
 from .sweeps.store.folder import DamagedBlockWarning as DamagedBlockWarning
 from .sweeps.sweep import sweep as sweep

@@ -1,12 +1,13 @@
 """Real processes: killed, on several devices, and together on the loopback interface."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
@@ -68,17 +69,16 @@ def team_options(size):
 
 
 def stored_time(folder):
-    try:
-        with open(folder / "blocks/paths-0-0", "rb") as file:
-            file.seek(32)
-            return int(np.load(file)["t"])
-    except FileNotFoundError:
-        return 0
+    times = [0]
+    for path in folder.glob("blocks/*.block"):
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            times.append(json.loads(file.readline())["t"])
+    return max(times)
 
 
 def wait_for_a_checkpoint(folder, process):
     before = stored_time(folder)
-    while stored_time(folder) == before:
+    while stored_time(folder) <= before:
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.005)
 

@@ -26,14 +26,14 @@ LABELS = ['=HYPERLINK("x")', "<script>alert(1)</script> $\\bad{$ _ρ,漢\n"]
 
 
 @pytest.fixture(autouse=True)
-def two_blocks(monkeypatch):
-    monkeypatch.setattr(Limits, "of", lambda backend: Limits(32, 2**15))
+def two_ranges(monkeypatch):
+    monkeypatch.setattr(Limits, "of", lambda backend: Limits(32, 2**16))
 
 
-def run(out, problem=PROBLEM, axes=None, **options):
-    """It saves after every leg, so each of its two blocks is written four times."""
+def run(out, problem=PROBLEM, axes=None, key=KEY, **options):
+    """It saves every 256 steps, so each of its two ranges of paths is written four times."""
     options = {"steps": 1000, "paths": 600, "checkpoint_seconds": 1e-9, "theory": False} | options
-    return vce.sweep(problem, KEY, axes or {"error.c": [1, 2]}, out=out, **options)
+    return vce.sweep(problem, key, axes or {"error.c": [1, 2]}, out=out, **options)
 
 
 def contents(folder):
@@ -201,13 +201,15 @@ def test_a_folder_in_use_or_with_someone_elses_results(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"paths": 601}, "paths was 600 and is now 601"),
-        ({"steps": 2000}, r"steps was \[1000\] and is now \[2000\]"),
+        ({"key": jax.random.key(1)}, "seed was 0 and is now 1"),
+        ({"burn_in": 5}, "burn_in was 0 and is now 5"),
+        ({"control_variate": True, "theory": True}, "control_variate was False"),
         ({"dtype": "float64"}, "dtype was 'float32'"),
         (
-            {"axes": {"error.c": [1, 3]}},
-            r"the axis error.c was \[1.0, 2.0\] and is now \[1.0, 3.0\]",
+            {"axes": {"error.c": [3, 4]}, "problem": replace(PROBLEM, theta1=2.0)},
+            "theta1 was 1.0 and is now 2.0",
         ),
+        ({"axes": {"error.c": {"one": 1}}}, "the axis error.c was"),
         ({"axes": {"step_size.D": [1, 2]}}, "the list of axes was"),
         (
             {"problem": replace(PROBLEM, theta1=1 + 1e-12)},
@@ -277,7 +279,7 @@ def test_another_version_resumes_on_many_probes(tmp_path, monkeypatch):
     stored = edited(tmp_path)
     monkeypatch.setattr(fingerprint, "tracer", lambda: "jax 9")
     with pytest.warns(vce.ProbedFunctionWarning, match="compared at 1040 points"):
-        xr.testing.assert_identical(edited(tmp_path, step=0), stored)
+        xr.testing.assert_equal(edited(tmp_path, step=0), stored)
     with pytest.raises(ValueError, match="the noise's sampler gives other values"):
         edited(tmp_path, rare=30.0)
 
@@ -334,7 +336,7 @@ def test_an_unfinished_folder_of_format_1_resumes(tmp_path, stretches):
 def test_results_of_a_later_format_or_of_none_are_refused(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 2
     assert "give a sweep's folder" in capsys.readouterr().err
-    vce.open_results(STORED).assign_attrs(format_version=2).to_netcdf(tmp_path / "results.nc")
+    vce.open_results(STORED).assign_attrs(format_version=3).to_netcdf(tmp_path / "results.nc")
     with pytest.raises(ValueError, match="upgrade sgd_vce"):
         vce.open_results(tmp_path)
 

@@ -77,9 +77,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_run_options(run: argparse.ArgumentParser) -> None:
-    run.add_argument("--out", type=Path, metavar="DIR", help="store the results, or resume, here")
+    run.add_argument("--out", type=Path, metavar="DIR", help="store, resume or extend here")
     run.add_argument(
         "--checkpoint-seconds", type=float, default=30, metavar="S", help="between saves (30)"
+    )
+    run.add_argument(
+        "--state-megabytes",
+        type=float,
+        default=500,
+        metavar="MB",
+        help="of disk for the final states that a longer horizon goes on from (500)",
     )
     team = run.add_argument_group("several machines, each given the same command")
     team.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")

@@ -28,12 +28,19 @@ from . import documents, results, tables
 
 
 def run(
-    file: Path, json: bool, out: Path | None, checkpoint_seconds: float, **cluster: Any
+    file: Path,
+    json: bool,
+    out: Path | None,
+    checkpoint_seconds: float,
+    state_megabytes: float,
+    **cluster: Any,
 ) -> None:
     team = _team({name: value for name, value in cluster.items() if value is not None})
     with _tidy_output():
         spec = team.agree(partial(read_experiment, file))
-        swept = run_sweep(spec, out, Placement.of(), team, None, checkpoint_seconds)
+        swept = run_sweep(
+            spec, out, Placement.of(), team, None, checkpoint_seconds, state_megabytes
+        )
     if not team.leads:
         return
     if json:

@@ -10,11 +10,10 @@ from rich.progress import Progress
 
 
 class Meter:
-    def __init__(self, bar: Progress, description: str) -> None:
-        self.bar, self.task, self.total = bar, bar.add_task(description, total=None), 0.0
+    def __init__(self, bar: Progress, description: str, quiet: bool) -> None:
+        self.bar, self.task, self.quiet = bar, bar.add_task(description, total=None), quiet
 
     def begin(self, description: str, total: float) -> None:
-        self.total = total
         self.bar.reset(self.task, description=description, total=total)
 
     def advance(self, work: float) -> None:
@@ -23,17 +22,17 @@ class Meter:
     def reach(self, description: str, work: float, total: float | None) -> None:
         self.bar.update(self.task, description=description, completed=work, total=total)
 
-    def skip(self, work: float) -> None:
-        """Stored work leaves the total. Counted as done, it would flatter the time left."""
-        self.total -= work
-        self.bar.update(self.task, total=self.total)
+    def say(self, line: str) -> None:
+        if not self.quiet:
+            print(line, file=sys.stderr)
 
 
 @contextmanager
 def metering(description: str, shown: bool | None = None) -> Iterator[Meter]:
     """By default it shows on a terminal, and in a notebook that has widgets."""
     console = Console(stderr=True, force_terminal=shown or None)
+    quiet = shown is False
     if shown is None:
         shown = sys.stderr.isatty() or (console.is_jupyter and bool(find_spec("ipywidgets")))
     with Progress(console=console, transient=True, redirect_stdout=False, disable=not shown) as bar:
-        yield Meter(bar, description)
+        yield Meter(bar, description, quiet)

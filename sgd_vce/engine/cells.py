@@ -59,6 +59,9 @@ class Cells(eqx.Module):
             index, burn_in
         )
 
+    def with_room(self, paths: Paths, room: int) -> Paths:
+        return self._each(partial(loop.with_room, room=room), (_PATH_AXES,), _PATH_AXES)(paths)
+
     def blank_log(self, save_at: SaveAt, paths: Paths) -> Log:
         return self._each(loop.blank_log, (None, _PATH_AXES), 0)(save_at, paths)
 

@@ -1,7 +1,7 @@
 """The labelled results of a sweep."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import xarray as xr
@@ -19,11 +19,23 @@ EXACT = {
 }
 THEOREM1_TERMS = ("bound", "transient", "noise", "error")
 THEOREM1_CONSTANTS = ("n", "a_n", "mu", "L", "sigma2", "B", "B_W", "B_delta", "beta")
-NOTES = ("divergence_note", "exact_note", "limit_note", "theorem1_note", "recursive_bound_note")
 ERRORS_NOTE = "standard_error_note"  # only in results that lack some standard errors
+THEORY_NOTES = ("exact_note", "limit_note", "theorem1_note", "recursive_bound_note")
+NOTES = ("divergence_note", *THEORY_NOTES)
+NO_THEORY = "theory is switched off"
 
 # Each variable's dimensions after those of the grid, and its value where nothing is known.
 Variables = dict[str, tuple[tuple[str, ...], Any]]
+
+THEORY: Variables = {
+    **{f"exact_{name}": (dims, np.nan) for name, dims in EXACT.items()},
+    "linearised": ((), False),
+    "limit_covariance": (("i", "j"), np.nan),
+    **{f"theorem1_{name}": (("t",), np.nan) for name in THEOREM1_TERMS},
+    **{f"theorem1_{name}": ((), np.nan) for name in THEOREM1_CONSTANTS},
+    "recursive_bound": (("t",), np.nan),
+    **{name: ((), np.array("", object)) for name in THEORY_NOTES},
+}
 
 
 def variables_of(statistics: tuple[Statistic, ...]) -> Variables:
@@ -31,15 +43,47 @@ def variables_of(statistics: tuple[Statistic, ...]) -> Variables:
     return {
         **{name + se: (("t", *x.dims), np.nan) for name, x in estimates for se in ("", "_se")},
         "diverged": (("t",), 0),
-        **{f"exact_{name}": (dims, np.nan) for name, dims in EXACT.items()},
-        "linearised": ((), False),
-        "limit_covariance": (("i", "j"), np.nan),
-        **{f"theorem1_{name}": (("t",), np.nan) for name in THEOREM1_TERMS},
-        **{f"theorem1_{name}": ((), np.nan) for name in THEOREM1_CONSTANTS},
-        "recursive_bound": (("t",), np.nan),
+        "divergence_note": ((), np.array("", object)),
+        ERRORS_NOTE: ((), np.array("", object)),
+        "path_count": (("t",), 0),
         "p": ((), 0),
-        **{name: ((), np.array("", object)) for name in NOTES},
+        **THEORY,
     }
+
+
+class Table(Protocol):
+    """Results with one leading axis of cells."""
+
+    arrays: dict[str, np.ndarray]
+    times: np.ndarray
+
+
+def copy_rows(
+    names: Iterable[str],
+    source: tuple[Table, np.ndarray],
+    target: tuple[Table, np.ndarray],
+    variables: Variables,
+    rows: np.ndarray,
+    timeless: Any = slice(None),
+) -> None:
+    """Copy from some cells of one table to as many of another.
+
+    `rows` marks the source's times for each cell, and `timeless` the cells for all else.
+    """
+    (old, these), (new, those) = source, target
+    cell, row = np.nonzero(np.broadcast_to(rows, (len(these), len(old.times))))
+    timed = (these[cell], row), (those[cell], np.searchsorted(new.times, old.times)[row])
+    for name in old.arrays.keys() & set(names):
+        of, to = timed if "t" in variables[name][0] else ((these[timeless],), (those[timeless],))
+        values, into = old.arrays[name], new.arrays[name]
+        common = tuple(map(slice, np.minimum(values.shape, into.shape)[len(of) :]))
+        into[(*to, *common)] = values[(*of, *common)]
+
+
+def carry_diverged(table: Table) -> None:
+    """At a time with no estimates, as past its horizon, a cell keeps its last count."""
+    diverged, lacking = table.arrays["diverged"], table.arrays["path_count"] == 0
+    np.copyto(diverged, np.maximum.accumulate(diverged * ~lacking, axis=1), where=lacking)
 
 
 class Sheet:
@@ -49,9 +93,10 @@ class Sheet:
         self.spec, self.variables, cells = spec, variables_of(spec.statistics), spec.grid.cells
         for name in spec.grid.axes.keys() & {*self.variables, "t", "i", "j"}:
             raise ValueError(f"the axis {name} has the name of a result; rename it")
-        p = max(
-            problem.p for problem in {id(cell.problem): cell.problem for cell in cells}.values()
-        )
+        problems = {id(cell.problem): cell.problem for cell in cells}
+        sizes = {number: problem.p for number, problem in problems.items()}
+        self.times, p = spec.times.astype(np.int64), max(sizes.values())
+        self.steps = np.array([cell.steps for cell in cells])
         self.sizes = {"t": len(spec.times), "i": p, "j": p}
         inputs.check_memory(
             8 * 24 * len(cells) * len(spec.times) * (p**2 + 4),
@@ -67,6 +112,9 @@ class Sheet:
             name: np.full((len(cells), *map(self.sizes.__getitem__, dims)), blank)
             for name, (dims, blank) in self.variables.items()
         }
+        self.arrays["p"][:] = [sizes[id(cell.problem)] for cell in cells]
+        for name in () if spec.theory else THEORY_NOTES:
+            self.arrays[name][:] = NO_THEORY
 
     def fill(self, cell: int, values: Mapping[str, Any]) -> None:
         """A cell with an earlier horizon or a smaller p leaves the rest blank."""
@@ -92,7 +140,11 @@ class Sheet:
         coordinates = {
             **{name: getattr(first, name) for name in HORIZON_AXES},
             **{name: axis.labels for name, axis in axes.items()},
-            "t": self.spec.times.astype(np.int64),
+            "t": self.times,
             **{name: np.arange(self.sizes[name]) for name in "ij"},
         }
-        return xr.Dataset(variables, coordinates, attributes)
+        return tidied(xr.Dataset(variables, coordinates, attributes))
+
+
+def tidied(results: xr.Dataset) -> xr.Dataset:
+    return results if (results[ERRORS_NOTE] != "").any() else results.drop_vars(ERRORS_NOTE)

@@ -22,14 +22,20 @@ class Estimates:
         self.sheet, self.spec = sheet, sheet.spec
         self.kept: list[tuple[Simulation, Observed]] = []
         self.twins: dict[int, Observed] = {}
+        self.complete: dict[int, np.ndarray] = {}  # for a cell and its twin alike
 
-    def add(self, batch: Batch, log: Log) -> None:
+    def add(self, batch: Batch, log: Log, recorded: np.ndarray) -> None:
+        """`recorded` marks the save times at which the log has every path."""
         spec, save_at = self.spec, self.spec.save_at(batch.simulations[0].burn_in)
         for k, simulation in enumerate(batch.simulations):
             record, trajectories = jax.tree.map(itemgetter(k), log)
             with np.errstate(all="ignore"):
                 history = history_of(record, simulation.dynamics, save_at, spec.paths)
             observed = Observed(history, trajectories_of(trajectories))
+            for index in simulation.cells:
+                due = recorded & (spec.times <= self.sheet.steps[index])
+                self.complete[index] = self.complete.get(index, due) & due
+                self.sheet.fill(index, {"path_count": spec.paths * self.complete[index]})
             if simulation.is_twin:
                 self.twins[simulation.cells[0]] = observed
                 continue
@@ -54,9 +60,7 @@ class Estimates:
         # Past its horizon, a cell keeps its final count.
         counts = own.diverged.take(np.arange(len(history.t)), mode="clip")
         note = explanation(dynamics, own, self.spec.paths, cell.burn_in) or ""
-        self.sheet.fill(
-            index, own.estimates | {"diverged": counts, "divergence_note": note, "p": dynamics.p}
-        )
+        self.sheet.fill(index, own.estimates | {"diverged": counts, "divergence_note": note})
 
     def _exact(self, cell: int, p: int) -> ExactMoments:
         def stored(name: str) -> np.ndarray:

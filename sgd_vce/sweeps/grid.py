@@ -35,6 +35,7 @@ class Cell(NamedTuple):
 class Grid(NamedTuple):
     axes: dict[str, Axis]
     cells: list[Cell]  # the last axis varies fastest
+    reads: tuple[str, ...] = ()  # the axes that a user's function turns into problems
 
 
 def build_grid(
@@ -63,7 +64,7 @@ def build_grid(
             if (key := tuple(point[name] for name in shaping)) not in problems:
                 problems[key] = shared(problem_at({name: values[name] for name in shaping}))
         cells.append(Cell(problems[key], T, left_out, point))
-    return Grid(axes, cells)
+    return Grid(axes, cells, tuple(reads))
 
 
 def where(point: Mapping[str, Any]) -> str:

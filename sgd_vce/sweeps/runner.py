@@ -1,29 +1,32 @@
-"""Run a spec from its checks to its results."""
+"""Run a spec from its checks to its results. With a folder, compute only what it lacks."""
 
 import json
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import xarray as xr
 
 from ..core import inputs
 from ..core.dtypes import FLOAT64
-from ..core.meter import Meter, metering
+from ..core.meter import metering
 from ..engine.placement import Placement
-from .batches import Limits, Simulation, batches_of, check_cells, simulations_of
-from .blocks import BlockRunner
-from .dataset import NOTES, Sheet
+from .batches import Batch, Limits, Simulation, batches_of, check_cells, give_keys, simulations_of
+from .dataset import Sheet
 from .estimates import Estimates
-from .precision import as_stored, guarded, needs_float64
-from .predictions import predict
+from .pieces import BatchRunner, Session
+from .precision import guard, needs_float64
 from .spec import Spec
-from .store.description import describe
+from .store.changes import difference
+from .store.description import Description, describe
+from .store.earlier import Held
 from .store.folder import FORMAT_VERSION
-from .store.packing import pack, unpack
+from .store.provenance import Effort
 from .store.store import Store, open_store
 from .team import Team
+from .theory import add_theory
 
-CHECKPOINT_SECONDS = 30
+CHECKPOINT_SECONDS, STATE_MEGABYTES = 30, 500
 
 
 def run_sweep(
@@ -33,58 +36,175 @@ def run_sweep(
     team: Team,
     progress: bool | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    state_megabytes: float = STATE_MEGABYTES,
 ) -> xr.Dataset:
-    checkpoint_seconds = float(inputs.scalar("checkpoint_seconds", checkpoint_seconds, above=0))
+    """The results of the spec's own cells. The folder's results.nc may hold more."""
+    seconds = float(inputs.scalar("checkpoint_seconds", checkpoint_seconds, above=0))
+    budget = 1e6 * float(inputs.scalar("state_megabytes", state_megabytes, least=0))
     with team.watching(), metering("Preparing", progress) as meter:
-        sheet, simulations, description = team.agree(partial(_prepare, as_stored(spec, out, team)))
-        spec = sheet.spec
-        with open_store(out, description, Limits.of(placement), team) as store:
-            if (results := store.finished(description)) is not None:
-                return guarded(results, spec, simulations)
-            meter.begin("Simulating", sum(spec.paths * (each.steps - 1) for each in simulations))
-            runner = BlockRunner(spec, placement, team, store, meter, checkpoint_seconds)
-            estimates = Estimates(sheet)
-            for number, batch in enumerate(batches_of(simulations, spec, store.limits)):
-                estimates.add(batch, runner.run(number, batch))
-            _add_theory(sheet, store, meter)
-            estimates.apply_control_variates()
-            attributes = {
-                "format_version": FORMAT_VERSION,
-                **{name: description[name] for name in ("seed", "paths", "dtype")},
-                "control_variate": int(spec.control_variate),
-                **runner.effort.attributes(),
-                "spec": json.dumps(description),
-            }
-            store.finish(results := guarded(sheet.labelled(attributes), spec, simulations))
+        team.agree(partial(_check, spec))
+        budget = float(team.leader(lambda: repr(budget).encode()))
+        with open_store(out, team) as store:
+            session = Session(spec, placement, team, None, meter, seconds, budget)
+            if store is None or store.stored is None:
+                return _begun(session, store)
+            if spec.open_dtype:
+                dtype = np.dtype(store.stored.options["dtype"])
+                session.spec = team.agree(partial(spec.settled, dtype))
+            return _extended(session, store)
+
+
+def _check(spec: Spec) -> None:
+    """Before the folder is touched."""
+    Sheet(spec)
+    check_cells(spec)
+
+
+def _begun(session: Session, store: Store | None) -> xr.Dataset:
+    """A sweep with no stored work."""
+    spec, simulations = session.team.agree(partial(_in_its_precision, session.spec))
+    session.spec, asked = spec, _agreed_description(spec, store, session.team)
+    if store is not None:
+        store.claim(spec, asked)
+    sheet, nothing = Sheet(spec), Held.nothing(len(spec.grid.cells))
+    _compute(spec, sheet, simulations, nothing, session, store)
+    results = sheet.labelled(_attributes(asked, session.effort))
+    if store is not None:
+        store.finish(None, results)
     return results
 
 
-def _prepare(spec: Spec) -> tuple[Sheet, list[Simulation], dict]:
-    sheet = Sheet(spec)
-    check_cells(spec)
-    simulations = simulations_of(spec)
-    if needs_float64(spec, simulations):
-        return _prepare(spec.settled(FLOAT64))
-    return sheet, simulations, describe(spec)
+def _in_its_precision(spec: Spec) -> tuple[Spec, list[Simulation]]:
+    simulations = simulations_of(spec) if spec.paths else []
+    if not needs_float64(spec, simulations):
+        return spec, simulations
+    check_cells(wide := spec.settled(FLOAT64))
+    return wide, simulations_of(wide)
 
 
-def _add_theory(sheet: Sheet, store: Store, meter: Meter) -> None:
-    """The processes take a cell each, in turn."""
-    spec, team, cells = sheet.spec, store.team, sheet.spec.grid.cells
-    meter.begin("Computing the theory", len(cells))
-    missing = []
-    for index in range(len(cells)):
-        if not spec.theory:
-            sheet.fill(index, dict.fromkeys(NOTES[1:], "theory is switched off"))
-        elif packed := store.load(f"theory-{index}", str(index)):
-            sheet.fill(index, unpack(packed))
-            meter.skip(1)
-        else:
-            missing.append(index)
-    for first in range(0, len(missing), team.size):
-        turn = missing[first : first + team.size]
-        own = [pack(**predict(cells[index], spec)) for index in turn[team.rank :][:1]]
-        for index, packed in zip(turn, team.gather(b"".join(own), to_all=True), strict=False):
-            store.save(f"theory-{index}", str(index), packed)
-            sheet.fill(index, unpack(packed))
-            meter.advance(1)
+def _extended(session: Session, store: Store) -> xr.Dataset:
+    """A sweep in a folder that has work already, and perhaps results."""
+    spec, team = session.spec, session.team
+    store.claim(spec, asked := _agreed_description(spec, store, team))
+    earlier, unchecked = store.earlier()
+    if earlier is not None:
+        # New paths record at the folder's times too, so that those stay complete.
+        times = np.union1d(spec.times, earlier.times[earlier.times < spec.times[-1]])
+        session.spec = spec._replace(times=times.astype(np.uint32))
+    sheet = Sheet(session.spec)
+    held = taken = earlier.held(asked, sheet) if earlier else Held.nothing(len(sheet.steps))
+    if earlier is not None:
+        # Results with no checksum are rebuilt from their blocks, and compared.
+        if unchecked and held.estimates.sum() == len(earlier.description.cells):
+            taken = held.untrusted()
+        earlier.answer(asked, sheet, taken)
+
+    def simulations(cells: np.ndarray) -> list[Simulation]:
+        return team.agree(
+            partial(simulations_of, spec, np.flatnonzero(cells & (spec.paths > 0)).tolist())
+        )
+
+    _compute(spec, sheet, simulations(~taken.estimates), taken, session, store)
+    if earlier is not None and (store.format1 or taken is not held):
+        earlier.answer(asked, stored := Sheet(sheet.spec), held)
+        old = simulations(held.estimates)
+        for each in sheet, stored:  # Format 1 withheld nothing.
+            guard(each, old)
+        if not held.agrees(stored, sheet):
+            store.set_results_aside()
+            earlier = None
+    effort = earlier.effort_beside(taken) if earlier else Effort()
+    effort.add(session.effort)
+    results = sheet.labelled(_attributes(asked, effort))
+    own = results.sel(t=spec.times.astype(np.int64))
+    store.finish(earlier, earlier.grown(asked, sheet, held, results) if earlier else own)
+    return own
+
+
+def _agreed_description(spec: Spec, store: Store | None, team: Team) -> Description:
+    probed_to = store.stored.options["probed_to"] if store and store.stored else None
+    own = team.agree(partial(describe, spec, probed_to))
+
+    def check() -> None:
+        if change := difference(leaders, own):
+            raise ValueError(
+                f"the experiment is not that of process 0: {change}; give all the same"
+            )
+
+    if team.size > 1:
+        leaders = Description.of(
+            json.loads(team.leader(lambda: json.dumps(own.document()).encode()))
+        )
+        team.each(check)
+    return own
+
+
+def _compute(
+    asked: Spec,
+    sheet: Sheet,
+    simulations: list[Simulation],
+    held: Held,
+    session: Session,
+    store: Store | None,
+) -> None:
+    """Run these simulations, and add the theory that is not held."""
+    team, keys = session.team, list[str]()
+    unpredicted = np.flatnonzero(~held.theory).tolist() if asked.theory else []
+    if store is not None and (simulations or unpredicted):
+        give_keys(simulations, keys := store.keys)
+        session.blocks = store.blocks
+    for each in simulations:
+        each.age = held.steps[each.cells[0]], held.paths[each.cells[0]]
+    limits = json.loads(team.leader(lambda: json.dumps(Limits.of(session.placement)).encode()))
+    stored = session.blocks.of if session.blocks else None
+    batches = list(batches_of(simulations, asked, Limits(*limits), stored))
+    if store is not None and store.stored is not None and team.leads:
+        _tell_of_reuse(batches, session, store)
+
+    session.meter.begin("Simulating", sum(batch.work for batch in batches))
+    estimates = Estimates(sheet)
+    for batch in batches:
+        estimates.add(batch, *BatchRunner(session, batch).run())
+    if session.over_budget and team.leads:
+        session.meter.say(
+            f"The paths' final states exceed the budget of {session.state_bytes / 1e6:g} MB, so "
+            "some are not kept. A longer horizon will run those paths again from the start."
+        )
+    if store is not None and unpredicted and store.format1:
+        unpredicted = store.format1.fill_theory(sheet, unpredicted)
+    add_theory(sheet, unpredicted, keys, session)
+    estimates.apply_control_variates()
+    guard(sheet, simulations)
+
+
+def _tell_of_reuse(batches: list[Batch], session: Session, store: Store) -> None:
+    spec, horizons = session.spec, dict[tuple, int]()
+    for cell in spec.grid.cells:
+        which = id(cell.problem), cell.burn_in
+        horizons[which] = max(horizons.get(which, 0), cell.steps - 1)
+    total = sum(horizons.values()) * spec.paths * (1 + spec.control_variate)
+    reused = total - sum(batch.work for batch in batches)
+    share = 100 * reused // total if total else 100
+    session.meter.say(
+        f"Reusing {reused:,} of {total:,} path-steps ({share}%) from {store.folder.path}."
+    )
+    if any(
+        block.t < batch.steps and not block.state_bytes and paths.start in block.paths
+        for batch in batches
+        for paths, blocks in batch.pieces
+        for each in ([] if blocks else batch.simulations)
+        for block in store.blocks.of[each.key]
+    ):
+        session.meter.say(
+            "Some paths have no final state stored, so they run again from the start."
+        )
+
+
+def _attributes(asked: Description, effort: Effort) -> dict:
+    return {
+        "format_version": FORMAT_VERSION,
+        **{name: asked.options[name] for name in ("seed", "paths", "dtype")},
+        "control_variate": int(asked.options["control_variate"]),
+        **effort.attributes(),
+        "spec": json.dumps(asked.document()),
+    }

@@ -22,7 +22,7 @@ from ..model.problem import Problem
 from . import whole_parts
 from .dataset import ERRORS_NOTE
 from .grid import build_grid, counted
-from .runner import CHECKPOINT_SECONDS, run_sweep
+from .runner import CHECKPOINT_SECONDS, STATE_MEGABYTES, run_sweep
 from .spec import Spec
 from .team import Team
 
@@ -41,6 +41,7 @@ def sweep(
     theory: bool = True,
     out: str | PathLike | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    state_megabytes: float = STATE_MEGABYTES,
     devices: Any = None,
     tuned_for: str | None = None,
     backend: str | None = None,
@@ -55,10 +56,14 @@ def sweep(
         axes: a list, or a dict with labels as keys, for each name such as "error.c" or "error".
         steps: the horizon T, unless it is an axis.
         theory: also compute the exact moments, the limit and the bounds.
-        out: a folder for the results. The same call resumes in it.
+        out: a folder for the results. The same call resumes in it, and one with more values,
+            paths or steps computes only what the folder lacks.
         checkpoint_seconds: about the most work that a kill can lose.
+        state_megabytes: the most disk for finished paths' states, which a longer horizon goes on
+            from.
         team: from `connect`, to share the work with other processes.
-        progress: show a bar. By default it shows on a terminal and in a notebook.
+        progress: show a bar. By default it shows on a terminal and in a notebook. False also
+            silences the line that says how much was reused.
 
     The other arguments are those of `simulate`.
     """
@@ -87,7 +92,9 @@ def sweep(
 
     team, folder = team or Team(), None if out is None else Path(out).expanduser()
     spec, placement = team.agree(check)
-    results = run_sweep(spec, folder, placement, team, progress, checkpoint_seconds)
+    results = run_sweep(
+        spec, folder, placement, team, progress, checkpoint_seconds, state_megabytes
+    )
     if failed := int((results.divergence_note != "").sum()):
         message = f"{failed} of {results.p.size} cells lack estimates; divergence_note says why"
         warnings.warn(message, DivergenceWarning, stacklevel=2)

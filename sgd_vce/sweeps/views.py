@@ -43,7 +43,7 @@ def cells_of(results: xr.Dataset) -> Iterator[dict[str, Any]]:
         dims, values = arrays[name]
         return values[tuple(chosen[dim] for dim in dims)]
 
-    for index in np.ndindex(results.p.shape):
+    for index in map(tuple, np.argwhere(results.p.values > 0)):  # A folder's grid may have gaps.
         chosen: dict = dict(zip(axes, index, strict=True))
         rows, p = np.searchsorted(arrays["t"][1], at("steps", chosen), "right"), at("p", chosen)
         chosen |= {"t": slice(rows), "i": slice(p), "j": slice(p)}

@@ -6,14 +6,16 @@ from hashlib import sha256
 from pathlib import Path
 
 CHECKSUMS = "checksums.json"
+BEFORE = " before"  # ends the name under which a file that is being replaced keeps its checksum
 
 
 def checksum(content: bytes) -> str:
     return sha256(content).hexdigest()
 
 
-def recorded_in(folder: Path) -> dict[str, str]:
-    """By file name. A record that is missing or unreadable vouches for nothing."""
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / CHECKSUMS).read_bytes()))
-    return {}
+def is_sound(path: Path, content: bytes) -> bool | None:
+    """None if there is no record of the file, or the record cannot be read."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        record = dict(json.loads(path.with_name(CHECKSUMS).read_bytes()))
+        return checksum(content) in (record[path.name], record.get(path.name + BEFORE))
+    return None

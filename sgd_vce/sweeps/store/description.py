@@ -1,10 +1,13 @@
-"""A spec as JSON, and how two of them differ."""
+"""A spec as JSON: its options, its axes, and each cell's own parameters."""
 
-import operator
-import warnings
-from collections.abc import Callable, Iterator
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from functools import cache
 from hashlib import sha256
-from typing import Any
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,130 +15,195 @@ import numpy as np
 
 from ...core.dtypes import FLOAT64, on_host, precision
 from ...core.identity import as_given, fields_of
-from ...core.inputs import brief
-from ...model.problem import Problem
-from ..grid import where
+from ...engine.state import Dynamics
+from ...statistics.errors import Errors
+from ..grid import MAX_CELLS
 from ..spec import Spec
 from . import fingerprint as code
 
 _LARGEST_LISTED = 10_000  # A larger array is described by its hash.
-# Release 0.1 had no such entries, so its folders match only if the defaults are left out.
-_UNSTATED = ("step_size.offset", 0), ("method", "SGD")
-_TRACER = "traced_with"
-_OF_CODE: dict[str, tuple[Callable[[Any, Any], bool], str]] = {
-    code.FEW_POINTS: (code.values_agree, "gives other values at fixed points"),
-    code.MANY_POINTS: (code.values_agree, "gives other values at fixed points"),
-    code.OPERATIONS: (operator.eq, "has a function that computes something else"),
-    code.CONSTANTS: (code.constants_agree, "has a function that reads other numbers"),
-    code.ARRAYS: (code.arrays_agree, "has a function that reads other numbers"),
-}
 
 
-class ProbedFunctionWarning(UserWarning):
-    """A stored sweep has no traces that can be compared, so its functions were only probed."""
+class Entries(dict[str, Any]):
+    """What makes one cell, by names such as "error.c". It knows which are at their defaults."""
+
+    defaults: frozenset[str] = frozenset()
 
 
-def describe(spec: Spec) -> dict[str, Any]:
-    """The first cell in full, and each cell by what it changes."""
-    cells, problems = spec.grid.cells, {}
+class Description(NamedTuple):
+    """The cells go by their labels on the axes. A folder's grid may lack some."""
+
+    options: dict[str, Any]
+    axes: dict[str, list]
+    cells: dict[tuple, Entries]
+
+    @classmethod
+    def of(cls, document: dict[str, Any]) -> "Description":
+        options, axes = dict(document), dict(document["axes"])
+        first, changes, _ = map(options.pop, ("problem", "cells", "axes"))
+        cells = {
+            point: Entries((name, x) for name, x in (first | own).items() if x is not None)
+            for point, own in zip(product(*axes.values()), changes, strict=True)
+            if own is not None
+        }
+        return cls(options, axes, cells)
+
+    def document(self) -> dict[str, Any]:
+        """The first cell in full, and each cell by what it changes."""
+        first = next(iter(self.cells.values()))
+
+        def changes(own: Entries | None) -> dict[str, Any] | None:
+            return own and {k: own.get(k) for k in first | own if own.get(k) != first.get(k)}
+
+        cells = [changes(self.cells.get(point)) for point in product(*self.axes.values())]
+        return self.options | {"axes": list(self.axes.items()), "problem": first, "cells": cells}
+
+    def points(self, axes: Sequence[str]) -> list[tuple]:
+        """Each cell's labels on these axes. Where it has no such axis, its parameter stands in."""
+        places = {name: k for k, name in enumerate(self.axes)}
+        return [
+            tuple(point[places[name]] if name in places else own.get(name) for name in axes)
+            for point, own in self.cells.items()
+        ]
+
+    def joined(self, new: "Description") -> "Description":
+        """The grid that holds both. A cell of both keeps its entries, with the longer horizon."""
+        names = list(new.axes | self.axes)
+        cells = dict(zip(self.points(names), self.cells.values(), strict=True))
+        axes = {name: _labels(self, new, name) for name in names}
+        if (count := prod(map(len, axes.values()))) > MAX_CELLS:
+            raise ValueError(f"the folder's grid would have {count:,} cells; choose a new folder")
+        for point, own in zip(new.points(names), new.cells.values(), strict=True):
+            if cells.setdefault(point, own)["steps"] < own["steps"]:
+                cells[point] = Entries(cells[point], steps=own["steps"])
+        ordered = {x: cells[x] for x in product(*axes.values()) if x in cells}
+        both = {name: (self.options[name], x) for name, x in new.options.items()}
+        options = new.options | {name: max(both[name]) for name in ("paths", "theory")}
+        options |= {x: sorted(set().union(*both[x])) for x in ("steps", "burn_in", "save_at")}
+        return Description(options, axes, ordered)
+
+    def keys(self, reads: Sequence[str]) -> list[str]:
+        """What each cell's work is stored under: the same for any horizon, grid and release.
+
+        Cells may differ only in a function, so a label counts unless it repeats a parameter.
+        """
+
+        def key(point: tuple, own: Entries) -> str:
+            left_out = own.defaults | {"steps"}
+            given = {k: x for k, x in own.items() if k not in left_out and not code.is_code(k)}
+            pairs = zip(self.axes, point, strict=True)
+            labels = {k: x for k, x in pairs if k in reads or x != own.get(k)}
+            return digest(json.dumps([given, labels], sort_keys=True).encode())
+
+        return [key(*cell) for cell in self.cells.items()]
+
+
+def digest(content: bytes) -> str:
+    return sha256(content).hexdigest()[:24]
+
+
+def _labels(old: Description, new: Description, axis: str) -> list:
+    was, now = (
+        each.axes.get(axis) or list(dict.fromkeys(x for (x,) in each.points([axis])))
+        for each in (old, new)
+    )
+    if set(was) <= set(now):
+        return now
+    labels = list(dict.fromkeys(was + now))
+    return labels if len(labels) == len(was) or isinstance(was[0], str) else sorted(labels)
+
+
+def describe(spec: Spec, probed_to: int | None = None) -> Description:
+    """A user's functions are probed at times up to `probed_to`, by default the horizon."""
+    grid, probed_to = spec.grid, probed_to or int(spec.times[-1])
+    problems: dict[int, Entries] = {}
+    cells, listed = {}, dict[int, Any]()
     with on_host(), precision(FLOAT64):
-        first = _of_problem(cells[0].problem, spec)
-        for cell in cells:
+        statistics = _of_statistics(spec, listed)
+        for cell in grid.cells:
             if id(cell.problem) not in problems:
-                own = dict.fromkeys(first) | _of_problem(cell.problem, spec)
-                problems[id(cell.problem)] = {k: x for k, x in own.items() if x != first.get(k)}
-    return {
-        "axes": [[name, axis.labels] for name, axis in spec.grid.axes.items()],
-        "steps": sorted({cell.steps for cell in cells}),
-        "burn_in": sorted({cell.burn_in for cell in cells}),
+                problems[id(cell.problem)] = _of_fields(cell.problem, listed)
+                problems[id(cell.problem)].update(code.fingerprint(cell.problem, probed_to))
+            shared = problems[id(cell.problem)]
+            own = Entries(shared | statistics, steps=cell.steps, burn_in=cell.burn_in)
+            own.defaults = shared.defaults | statistics.defaults
+            cells[tuple(cell.point.values())] = own
+    options = {
+        "steps": sorted({cell.steps for cell in grid.cells}),
+        "burn_in": sorted({cell.burn_in for cell in grid.cells}),
         "seed": int(spec.key[0]) << 32 | int(spec.key[1]),
         "paths": spec.paths,
         "save_at": spec.times.tolist(),
         "dtype": spec.dtype.name,
         "control_variate": spec.control_variate,
         "theory": spec.theory,
-        _TRACER: code.tracer(),
-        "problem": first,
-        "cells": [problems[id(cell.problem)] for cell in cells],
+        "probed_to": probed_to,
     }
+    return Description(options, {name: axis.labels for name, axis in grid.axes.items()}, cells)
 
 
-def difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
-    """The first thing that has changed, in words."""
-    unknown: tuple[str, ...] = ()
-    if _TRACER not in old:
-        unknown = code.OPERATIONS, code.CONSTANTS, code.ARRAYS, code.MANY_POINTS
-        cause = "has no traces of your functions, so they were compared at only 16 points"
-    elif old[_TRACER] != new[_TRACER]:
-        unknown = code.OPERATIONS, code.CONSTANTS
-        cause = f"was traced with {old[_TRACER]}, so your functions were compared at 1040 points"
-    change = next(_differences(_without(unknown, old), _without(unknown, new)), None)
-    names = (name for problem in (new["problem"], *new["cells"]) for name in problem)
-    if change is None and unknown and any(name.endswith(code.FEW_POINTS) for name in names):
-        message = f"the stored sweep {cause}; if you have edited one, choose a new folder"
-        warnings.warn(message, ProbedFunctionWarning, stacklevel=1)
-    return change
+def _of_statistics(spec: Spec, listed: dict[int, Any]) -> Entries:
+    """Those that every sweep has, and those with no results, are left out."""
+    entries = Entries()
+    if asked := tuple(x for x in spec.statistics if x.results and type(x) is not Errors):
+        for each in Dynamics.blank(spec.grid.cells[0].problem, spec.key, FLOAT64, asked).statistics:
+            name = type(each).__name__.lower()
+            own = _of_fields(each, listed, f"{name}.")
+            entries.update({name: "asked for"} | own | code.of_traces(name, each))
+            entries.defaults |= own.defaults
+    return entries
 
 
-def _without(endings: tuple[str, ...], description: dict[str, Any]) -> dict[str, Any]:
-    def kept(problem: dict[str, Any]) -> dict[str, Any]:
-        return {name: x for name, x in problem.items() if not name.endswith(endings)}
-
-    rest = {name: x for name, x in description.items() if name != _TRACER}
-    return rest | {"problem": kept(rest["problem"]), "cells": list(map(kept, rest["cells"]))}
-
-
-def _differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
-    before, now = dict(old["axes"]), dict(new["axes"])
-    yield from _changes({"the list of axes": list(before)}, {"the list of axes": list(now)})
-    yield from (f"the axis {change}" for change in _changes(before, now))
-    yield from _changes(
-        *({k: x[k] for k in new if k not in ("problem", "cells")} for x in (old, new))
-    )
-    yield from _changes(old["problem"], new["problem"])
-    shape = [len(labels) for labels in now.values()]
-    for index, was, own in zip(np.ndindex(*shape), old["cells"], new["cells"], strict=True):
-        if was != own:
-            point = {name: now[name][k] for name, k in zip(now, index, strict=True)}
-            changes = _changes(old["problem"] | was, new["problem"] | own)
-            yield from (f"in the cell {where(point)}, {change}" for change in changes)
+def _of_fields(module: Any, listed: dict[int, Any], prefix: str = "") -> Entries:
+    found = list(_fields(prefix, module, listed))
+    entries = Entries((name, value) for name, value, _ in found)
+    entries.defaults = frozenset(name for name, _, is_default in found if is_default)
+    return entries
 
 
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
-    for name in old | new:
-        was: Any = old.get(name)
-        now: Any = new.get(name)
-        if ending := next(filter(name.endswith, _OF_CODE), None):
-            agree, complaint = _OF_CODE[ending]
-            if not agree(was, now):
-                yield f"{name.removesuffix(ending)} {complaint}"
-        elif was != now:
-            # Two long lists may differ only where `brief` leaves them out.
-            while brief(was) == brief(now) and isinstance(was, list) and len(was) == len(now):
-                k = next(k for k in range(len(was)) if was[k] != now[k])
-                name, was, now = f"{name}[{k}]", was[k], now[k]
-            yield f"{name} was {brief(was)} and is now {brief(now)}"
+def _fields(prefix: str, module: Any, listed: dict[int, Any]) -> Iterator[tuple[str, Any, bool]]:
+    for field, part in fields_of(module).items():
+        own = list(_parts(prefix + field, part, listed))
+        is_default = [value for _, value, _ in own] == _default(module.__class__, field)
+        yield from ((name, value, is_default or inner) for name, value, inner in own)
 
 
-def _of_problem(problem: Problem, spec: Spec) -> dict[str, Any]:
-    described = dict(entry for name, part in vars(problem).items() for entry in _parts(name, part))
-    described = {name: x for name, x in described.items() if (name, x) not in _UNSTATED}
-    return described | code.fingerprint(problem, int(spec.times[-1]))
+@cache
+def _default(kind: type, name: str) -> list | None:
+    field = next((x for x in dataclasses.fields(kind) if x.name == name), None)
+    if field is None or field.default is dataclasses.MISSING:
+        return None
+    converter = field.metadata.get("converter") or (lambda value: value)
+    try:
+        return [value for _, value, _ in _parts(name, converter(field.default), {})]
+    except ValueError:  # The default only marks the field as left out.
+        return None
 
 
-def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    given = as_given(value)
-    if isinstance(given, eqx.Module) and all(map(eqx.is_array_like, jax.tree.leaves(given))):
-        yield name, type(given).__name__
-        for field, part in fields_of(given).items():
-            yield from _parts(f"{name}.{field}", part)
-    elif eqx.is_array_like(value):
-        array = np.asarray(value)
-        digest = sha256(array.tobytes()).hexdigest() if array.size > _LARGEST_LISTED else None
-        yield name, {"shape": list(array.shape), "sha256": digest} if digest else array.tolist()
+def _parts(name: str, value: Any, listed: dict[int, Any]) -> Iterator[tuple[str, Any, bool]]:
+    """`listed` remembers each array, as the cells share most of theirs."""
+    if isinstance(value, np.ndarray) or eqx.is_array_like(value):
+        if id(value) not in listed:
+            listed[id(value)] = value, _listed(np.asarray(value))
+        yield name, listed[id(value)][1], False
     elif isinstance(value, str):
-        yield name, value
+        yield name, value, False
+    elif isinstance(value, tuple) and value and all(isinstance(x, str) for x in value):
+        yield name, list(value), False
+    elif _is_plain_module(given := as_given(value)):
+        yield name, type(given).__name__, False
+        yield from _fields(f"{name}.", given, listed)
     elif value is not None:
-        yield name, "a function" if callable(value) else type(value).__name__
+        yield name, "a function" if callable(value) else type(value).__name__, False
         for k, leaf in enumerate(filter(eqx.is_array_like, jax.tree.leaves(value))):
-            yield from _parts(f"{name}[{k}]", leaf)
+            yield from _parts(f"{name}[{k}]", leaf, listed)
+
+
+def _is_plain_module(value: Any) -> bool:
+    return isinstance(value, eqx.Module) and all(map(eqx.is_array_like, jax.tree.leaves(value)))
+
+
+def _listed(array: np.ndarray) -> Any:
+    if array.size > _LARGEST_LISTED or (array.dtype.kind == "f" and np.isnan(array).any()):
+        return {"shape": list(array.shape), "sha256": sha256(array.tobytes()).hexdigest()}
+    return array.tolist()

@@ -10,9 +10,9 @@ import numpy as np
 import xarray as xr
 
 from ...statistics.errors import Errors
-from ..dataset import ERRORS_NOTE, NOTES, variables_of
+from ..dataset import ERRORS_NOTE, NOTES, THEORY, variables_of
 from ..views import axes_of, cells_of, entries_of, final_entry
-from .checksums import checksum, recorded_in
+from .checksums import is_sound
 from .folder import MANIFEST, RESULTS, check_version
 
 _THEORY = ("linearised", "theorem1_bound", "theorem1_n", "recursive_bound", *NOTES)
@@ -38,7 +38,7 @@ def open_results(folder: str | PathLike) -> xr.Dataset:
         unfinished = (path / MANIFEST).exists()
         remedy = "run the sweep again to finish it" if unfinished else "give a sweep's folder"
         raise ValueError(f"{file} cannot be read: {error.strerror}; {remedy}") from None
-    if recorded_in(file.parent).get(file.name) not in (None, checksum(content)):
+    if is_sound(file, content) is False:
         raise ValueError(f"{file} is damaged or has been changed; {_REBUILD}")
     return from_netcdf(content, file)
 
@@ -56,7 +56,9 @@ def from_netcdf(content: bytes, source: Path) -> xr.Dataset:
         remedy = _REBUILD if stored else "give a sweep's folder"
         raise ValueError(f"{source} is damaged or not netCDF; {remedy}") from None
     check_version(source, results.attrs.get("format_version"))
-    for name in sorted(variables_of((Errors(),)).keys() - results.keys()):
+    for name in sorted(
+        variables_of((Errors(),)).keys() - {"path_count", ERRORS_NOTE, *THEORY, *results}
+    ):
         raise ValueError(f"{source} has no {name}; give a sweep's whole results")
     return results
 
@@ -74,7 +76,7 @@ def as_csv(results: xr.Dataset) -> bytes:
     arrays = [(name + se, index) for name, index in entries.values() if index for se in ("", "_se")]
     writer, constants = (
         csv.writer(text := StringIO()),
-        [results.attrs[name] for name in _ATTRIBUTES],
+        [results.attrs.get(name, "") for name in _ATTRIBUTES],
     )
     first, *last = (f"{x}_" if x in names else x for x in ("cell", "limit_trace", *_ATTRIBUTES))
     writer.writerow([first, *names, *last, *(f"{name}{list(index)}" for name, index in arrays)])
@@ -84,29 +86,10 @@ def as_csv(results: xr.Dataset) -> bytes:
             *(np.ravel(cell[name])[-1] for name in names),
             cell["limit_covariance"].trace(),
         ]
-        row += constants + [final_entry(cell, name, index) for name, index in arrays]
+        paths = cell["path_count"][-1] if "path_count" in cell else constants[0]
+        row += [paths, *constants[1:]] + [final_entry(cell, name, index) for name, index in arrays]
         writer.writerow(map(_inert, row))
     return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel garbles Greek letters.
-
-
-def same_values(stored: xr.Dataset, rebuilt: xr.Dataset) -> bool:
-    """Up to the rounding of another machine, and apart from what a later version has added.
-
-    An earlier version may have stored a number that is now withheld, with a note that says why.
-    """
-    noted = rebuilt.divergence_note != ""
-    heavy = rebuilt.get(ERRORS_NOTE, "") != ""
-
-    def same(name: Any) -> bool:
-        old, new = stored[name].values, rebuilt[name].values
-        if old.shape == new.shape and old.dtype.kind == new.dtype.kind == "f":
-            withheld = rebuilt[name].isnull() & (noted | (heavy & name.endswith("_se")))
-            close = np.isclose(old, new, rtol=1e-6, atol=0, equal_nan=True)
-            return bool((rebuilt[name].copy(data=close) | withheld).all())
-        return old.tolist() == new.tolist()
-
-    names = stored.variables.keys() - {"divergence_note"}  # A later version may reword it.
-    return all(x in rebuilt.variables and same(x) for x in names)
 
 
 def summarises(content: bytes, results: xr.Dataset) -> bool:
@@ -119,7 +102,8 @@ def summarises(content: bytes, results: xr.Dataset) -> bool:
     except (ValueError, csv.Error):
         return False
     rows = zip(stored, wanted, strict=False)
-    return len(stored) == len(wanted) and all(old.items() <= new.items() for old, new in rows)
+    differing = {name for old, new in rows for name in old if old[name] != new.get(name)}
+    return len(stored) == len(wanted) and differing <= {"format_version"}
 
 
 def _inert(value: Any) -> Any:

@@ -1,67 +1,62 @@
-"""A finished sweep's two files: checked before they are used, and rebuilt if they are damaged."""
+"""A finished sweep's two files: checked before they are used, and replaced only by larger ones."""
 
 import json
-from collections.abc import Callable
-from typing import Any
 
 import xarray as xr
 
 from . import files
-from .checksums import CHECKSUMS, checksum, recorded_in
-from .description import difference
+from .checksums import BEFORE, CHECKSUMS, checksum, is_sound
 from .folder import RESULTS, SUMMARY, Folder
 
 
-def trusted_results(folder: Folder, description: dict[str, Any]) -> bytes | None:
-    """The content of results.nc, unless it is missing or the blocks must be consulted."""
+def sound_results(folder: Folder) -> bytes | None:
+    """The content of results.nc. A damaged one is set aside."""
     if (content := folder.read(RESULTS)) is None:
         return None
-    if recorded := recorded_in(folder.path).get(RESULTS):
-        return content if recorded == checksum(content) else None
-    if (stored := _parsed(content, folder)) is None:
-        return None
-    if change := difference(json.loads(stored.attrs["spec"]), description):
-        raise ValueError(f"{folder.path / RESULTS} is another sweep's: {change}; move it away")
-    # With no checksum and no blocks, nothing short of the whole simulation could check it.
-    return None if any(folder.path.glob("blocks/paths-*")) else content
+    sound = is_sound(folder.path / RESULTS, content)
+    if sound or (sound is None and _can_be_read(content, folder)):
+        return content
+    folder.set_aside(RESULTS)
+    return None
 
 
-def write(folder: Folder, results: xr.Dataset) -> None:
-    """Write each file that is missing or damaged. A sound one is never replaced."""
-    recorded = recorded_in(folder.path)
-
-    def sound(name: str, agrees: Callable[[bytes], bool]) -> bytes | None:
-        """By its checksum, or else by its values."""
-        if (content := folder.read(name)) is None:
-            return None
-        if recorded[name] == checksum(content) if name in recorded else agrees(content):
-            return content
-        folder.set_aside(name)
-        return None
-
-    def has_the_results(content: bytes) -> bool:
-        return (stored := _parsed(content, folder)) is not None and files.same_values(
-            stored, results
+def write(folder: Folder, old: xr.Dataset | None, new: xr.Dataset | None) -> None:
+    """Replace the `old` results by the `new`, and mend a summary that is missing or damaged."""
+    kept = {RESULTS: None if old is None else folder.read(RESULTS), SUMMARY: folder.read(SUMMARY)}
+    latest = old if new is None else new
+    assert latest is not None
+    is_current = False
+    if (summary := kept[SUMMARY]) is not None:
+        sound = is_sound(folder.path / SUMMARY, summary)
+        if sound is None:
+            sound = files.summarises(summary, latest if old is None else old)
+        if not sound:
+            folder.set_aside(SUMMARY)
+            kept[SUMMARY] = None
+        is_current = (
+            sound and new is None and BEFORE.encode() not in (folder.read(CHECKSUMS) or b"")
         )
-
-    def has_their_summary(content: bytes) -> bool:
-        return files.summarises(content, files.from_netcdf(netcdf, folder.path / RESULTS))
-
-    kept = {RESULTS: sound(RESULTS, has_the_results)}
-    netcdf = kept[RESULTS] or files.as_netcdf(results)
-    kept[SUMMARY] = sound(SUMMARY, has_their_summary)
-    contents = {RESULTS: netcdf, SUMMARY: kept[SUMMARY] or files.as_csv(results)}
-    # The record goes first, so that a kill leaves no file that it does not vouch for.
-    if (checksums := {name: checksum(x) for name, x in contents.items()}) != recorded:
-        folder.write(CHECKSUMS, json.dumps(checksums).encode())
-    for name in filter(lambda name: kept[name] is None, contents):
+    contents = {
+        RESULTS: files.as_netcdf(new) if new is not None else kept[RESULTS] or b"",
+        SUMMARY: summary if summary and is_current else files.as_csv(latest),
+    }
+    # The record goes first and knows both versions, so a kill leaves no file that it disowns.
+    record = {name: checksum(content) for name, content in contents.items()}
+    changed = [name for name in contents if contents[name] != kept[name]]
+    _record(folder, record | {x + BEFORE: checksum(was) for x in changed if (was := kept[x])})
+    for name in changed:
         folder.write(name, contents[name])
+    _record(folder, record)
 
 
-def _parsed(content: bytes, folder: Folder) -> xr.Dataset | None:
+def _record(folder: Folder, checksums: dict[str, str]) -> None:
+    if (content := json.dumps(checksums).encode()) != folder.read(CHECKSUMS):
+        folder.write(CHECKSUMS, content)
+
+
+def _can_be_read(content: bytes, folder: Folder) -> bool:
     try:
-        results = files.from_netcdf(content, folder.path / RESULTS)
-        json.loads(results.attrs["spec"])
+        json.loads(files.from_netcdf(content, folder.path / RESULTS).attrs["spec"])
     except (ValueError, KeyError):
-        return None
-    return results
+        return False
+    return True

@@ -1,5 +1,7 @@
 """A user's code cannot be stored, so its traces, and its values at fixed points, stand for it."""
 
+import operator
+from collections.abc import Callable
 from functools import cache, lru_cache
 from hashlib import sha256
 from importlib.metadata import version
@@ -12,7 +14,7 @@ from jax import lax
 
 from ...core.arrays import Array, PyTree
 from ...core.dtypes import FLOAT64, cast
-from ...core.identity import Trace, traces_of
+from ...core.identity import Trace, codes_of, traces_of
 from ...engine.random.stream import BlockStream
 from ...model.errors import Weights
 from ...model.gains import GainProcess
@@ -27,6 +29,7 @@ MANY_POINTS = " at many fixed points"
 ARRAYS = "'s arrays"  # the large constants, which are the user's own under any version of JAX
 CONSTANTS = "'s constants"
 OPERATIONS = "'s operations"
+TRACER = "traced_with"  # a whole name
 
 _POINTS, _ROUNDS = 16, 64
 _LARGEST_LISTED = 64
@@ -43,24 +46,54 @@ def tracer() -> str:
 
 def fingerprint(problem: Problem, steps: int) -> dict[str, Any]:
     """JSON entries for each part that is more than its own numbers. x64 must be on."""
-    if not _with_code(problem):
+    entries = _probed(problem, steps) if _with_code(problem) else {}
+    for name, part in vars(problem).items() if entries or any(codes_of(problem)) else ():
+        entries |= of_traces(name, part)
+    return entries and entries | {TRACER: tracer()}
+
+
+def of_traces(name: str, part: PyTree) -> dict[str, Any]:
+    if not (traces := traces_of(part)):
         return {}
+    digests = "".join(trace.operations for trace in traces)
+    constants = [constant for trace in traces for constant in _summaries(trace)]
+    large = {repr(x): x for x in constants if x["size"] > _LARGEST_LISTED}
+    return {
+        name + OPERATIONS: sha256(digests.encode()).hexdigest(),
+        name + CONSTANTS: constants,
+        name + ARRAYS: list(large.values()),
+        TRACER: tracer(),
+    }
+
+
+def is_code(name: str) -> bool:
+    return name == TRACER or name.endswith(tuple(COMPARISONS))
+
+
+def is_probe(name: str) -> bool:
+    return name.endswith((FEW_POINTS, MANY_POINTS))
+
+
+def part_of(name: str) -> str | None:
+    """The part whose traces an entry stands for."""
+    return name.rpartition("'s ")[0] if name.endswith((OPERATIONS, CONSTANTS, ARRAYS)) else None
+
+
+def incomparable(old_tracer: str | None, new_tracer: str | None) -> tuple[str, ...]:
+    """The endings of the entries that say nothing. Release 0.1 named no tracer."""
+    if old_tracer is None:
+        return OPERATIONS, CONSTANTS, ARRAYS, MANY_POINTS
+    return () if old_tracer == new_tracer else (OPERATIONS, CONSTANTS)
+
+
+def _probed(problem: Problem, steps: int) -> dict[str, Any]:
     few, many = (np.geomspace(1, max(steps, 2), _POINTS * n).round() for n in (1, _ROUNDS))
     times = np.vstack([few, many.reshape(_POINTS, _ROUNDS).T])
     probed = jax.device_get(_probe(cast(problem, FLOAT64), minimizer(problem), times))
-    entries = {
+    return {
         name: np.where(np.isfinite(rows), rows, np.array(None)).tolist()
         for name, rows in probed.items()
     }
-    for name, part in vars(problem).items():
-        if traces := traces_of(part):
-            digests = "".join(trace.operations for trace in traces)
-            constants = [constant for trace in traces for constant in _summaries(trace)]
-            large = {repr(x): x for x in constants if x["size"] > _LARGEST_LISTED}
-            entries[name + OPERATIONS] = sha256(digests.encode()).hexdigest()
-            entries[name + CONSTANTS] = constants
-            entries[name + ARRAYS] = list(large.values())
-    return entries
 
 
 def values_agree(old: Any, new: Any, tolerance: float = _TOLERANCE) -> bool:
@@ -80,6 +113,16 @@ def constants_agree(old: list | None, new: list | None) -> bool:
 def arrays_agree(old: list | None, new: list | None) -> bool:
     """In any order, as another version of JAX may meet them in another."""
     return all(any(_constant_agrees(was, now) for now in new or []) for was in old or [])
+
+
+# For each ending: whether two entries agree, and what to say if they do not.
+COMPARISONS: dict[str, tuple[Callable[[Any, Any], bool], str]] = {
+    FEW_POINTS: (values_agree, "gives other values at fixed points"),
+    MANY_POINTS: (values_agree, "gives other values at fixed points"),
+    OPERATIONS: (operator.eq, "has a function that computes something else"),
+    CONSTANTS: (constants_agree, "has a function that reads other numbers"),
+    ARRAYS: (arrays_agree, "has a function that reads other numbers"),
+}
 
 
 def _constant_agrees(old: dict[str, Any], new: dict[str, Any]) -> bool:

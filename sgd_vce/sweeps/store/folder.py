@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from hashlib import sha256
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,28 +12,30 @@ from typing import Any
 import filelock
 
 from ..team import SweepError
-from .description import difference
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULTS, SUMMARY, MANIFEST = "results.nc", "summary.csv", "spec.json"
-_CHECKSUM_BYTES = 32
 
 
 class DamagedBlockWarning(UserWarning):
     """A stored block or result is not as it was written, so it is made again."""
 
 
+def warn_of_damage(path: Path) -> None:
+    warnings.warn(f"{path} is damaged, so it is computed again", DamagedBlockWarning, stacklevel=1)
+
+
 def check_version(source: Path, version: Any) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"{source} has format version {version}, and this sgd_vce reads {FORMAT_VERSION}; "
-            "upgrade sgd_vce, or check that sgd_vce wrote it"
+            f"{source} has format version {version}, and this sgd_vce reads up to "
+            f"{FORMAT_VERSION}; upgrade sgd_vce, or check that sgd_vce wrote it"
         )
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path, self.identity, self.read_only = path, b"", False
+        self.path, self.read_only = path, False
         # The system releases it when a process dies, so a killed run leaves no stale lock.
         self.lock = filelock.FileLock(path / ".lock", blocking=False)
 
@@ -65,32 +66,15 @@ class Folder:
         finally:
             self.release()
 
-    def claim(self, spec: dict[str, Any], limits: dict[str, int]) -> dict[str, int]:
-        """Lock the folder for this spec, and return the limits with which its sweep began.
-
-        A finished folder that cannot be changed is only read.
-        """
+    def open(self) -> dict[str, Any] | None:
+        """Lock the folder, and return its spec.json. A finished, read-only one is only read."""
         writable = all(map(is_writable, (self.path, Path(self.lock.lock_file))))
         self.read_only = not writable and os.path.exists(self.path / RESULTS)
         if not self.read_only:
             self.acquire("blocks")
-        manifest = self._manifest()
-        if manifest is None:
-            manifest = {"format_version": FORMAT_VERSION, "limits": limits, "spec": spec}
-            self.write(MANIFEST, json.dumps(manifest).encode())
-        elif change := difference(manifest["spec"], spec):
-            raise ValueError(
-                f"{self.path} holds another experiment: {change}; undo that, or choose a new folder"
-            )
-        self.identity = sha256(json.dumps(manifest).encode()).digest()
-        return manifest["limits"]
-
-    def recorded_dtype(self) -> str:
-        """The precision of the sweep in it, or "". `claim` says what is wrong with a folder."""
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            name = json.loads((self.path / MANIFEST).read_bytes())["spec"]["dtype"]
-            return name if name in ("float32", "float64") else ""
-        return ""
+        for name in self.names("blocks/.*.part"):  # what a kill has left
+            self.remove(name)
+        return self._manifest()
 
     def release(self) -> None:
         self.lock.release()
@@ -110,22 +94,12 @@ class Folder:
         check_version(self.path / MANIFEST, version)
         return manifest
 
-    def load_block(self, name: str, content: str) -> bytes | None:
-        if (stored := self.read(f"blocks/{name}")) is None:
-            return None
-        checksum, packed = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-        if checksum == self._checksum(content, packed):
-            return packed
-        message = f"{self.path / 'blocks' / name} is damaged, so it is computed again"
-        warnings.warn(message, DamagedBlockWarning, stacklevel=1)
-        return None
+    def names(self, pattern: str) -> list[str]:
+        return sorted(path.relative_to(self.path).as_posix() for path in self.path.glob(pattern))
 
-    def save_block(self, name: str, content: str, packed: bytes) -> None:
-        self.write(f"blocks/{name}", self._checksum(content, packed) + packed)
-
-    def _checksum(self, content: str, packed: bytes) -> bytes:
-        """It covers the spec and what the block is of, so no other's block can pass for it."""
-        return sha256(self.identity + content.encode() + packed).digest()
+    def first_line(self, name: str) -> bytes:
+        with _reported("read", self.path / name), (self.path / name).open("rb") as file:
+            return file.readline()
 
     def read(self, name: str) -> bytes | None:
         with _reported("read", self.path / name), suppress(FileNotFoundError):
@@ -135,6 +109,11 @@ class Folder:
     def write(self, name: str, content: bytes) -> None:
         if not self.read_only:
             write_whole(self.path / name, content)
+
+    def remove(self, name: str) -> None:
+        if not self.read_only:
+            with _reported("remove", self.path / name):
+                (self.path / name).unlink(missing_ok=True)
 
     def set_aside(self, name: str) -> None:
         """Make way for a damaged file's replacement. It is kept, as it may hold a user's edits."""

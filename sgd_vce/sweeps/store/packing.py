@@ -1,5 +1,6 @@
 """Arrays as bytes, for the disk and for other processes. Nothing is pickled."""
 
+import re
 from io import BytesIO
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import numpy as np
 
 from ...core.arrays import PyTree
+
+_OF_A_STATISTIC = re.compile(r"(?<=\.moments)\[(\d+)\]|(?<=\.online_stats)\[(\d+)\]")
 
 
 def pack(**arrays: Any) -> bytes:
@@ -20,10 +23,18 @@ def unpack(packed: bytes) -> dict[str, np.ndarray]:
         return dict(arrays)
 
 
-def flattened(name: str, tree: PyTree) -> dict[str, np.ndarray]:
-    return {f"{name}{k}": leaf for k, leaf in enumerate(jax.tree.leaves(tree))}
+def by_name(tree: PyTree, statistics: tuple) -> dict[str, Any]:
+    """The leaves of `Paths` or a `Log`, under names such as ".iterate.deviation.value"."""
+
+    def statistic(match: re.Match) -> str:
+        return f".{type(statistics[int(match[1] or match[2])]).__name__}"
+
+    return {
+        _OF_A_STATISTIC.sub(statistic, jax.tree_util.keystr(path), count=1): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
 
 
-def unflattened(name: str, arrays: dict[str, np.ndarray], like: PyTree) -> PyTree:
+def as_tree(arrays: dict[str, Any], like: PyTree, statistics: tuple) -> PyTree:
     structure: Any = jax.tree.structure(like)
-    return structure.unflatten([arrays[f"{name}{k}"] for k in range(structure.num_leaves)])
+    return structure.unflatten([arrays[name] for name in by_name(like, statistics)])

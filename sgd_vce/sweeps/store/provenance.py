@@ -8,7 +8,11 @@ from importlib.metadata import version
 from itertools import chain
 from typing import Any
 
+import xarray as xr
+
 from ...engine.placement import Placement
+
+_PLACES = ("device", "backend", "backend_reason")
 
 
 @dataclass
@@ -21,6 +25,18 @@ class Effort:
     @classmethod
     def of(cls, text: Any) -> "Effort":
         return cls(**json.loads(str(text)))
+
+    @classmethod
+    def of_results(cls, results: xr.Dataset) -> "Effort":
+        run = results.attrs
+        names = [name for name in (*_PLACES, *_versions()) if name in run]
+        places = [{name: each} for name in names for each in run[name].split("; ")]
+        work = round(run["path_steps_per_second"] * run["run_seconds"])
+        return cls(float(run["compile_seconds"]), float(run["run_seconds"]), work, places)
+
+    def times(self, share: float) -> "Effort":
+        seconds = share * self.compile_seconds, share * self.run_seconds
+        return Effort(*seconds, round(share * self.path_steps), list(self.environments))
 
     def __str__(self) -> str:
         return json.dumps(asdict(self))
@@ -39,7 +55,7 @@ class Effort:
         } | {
             "compile_seconds": self.compile_seconds,
             "run_seconds": self.run_seconds,
-            "path_steps_per_second": self.path_steps / self.run_seconds,
+            "path_steps_per_second": self.path_steps / (self.run_seconds or 1),
         }
 
 

@@ -1,0 +1,126 @@
+"""Whether a sweep extends a stored one, or is another experiment."""
+
+import warnings
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from ...core.inputs import brief
+from ..grid import where
+from . import fingerprint as code
+from .description import Description, Entries
+
+_FIXED = ("seed", "dtype", "control_variate")
+
+
+class ProbedFunctionWarning(UserWarning):
+    """A stored sweep has no traces that can be compared, so its functions were only probed."""
+
+
+def conflict(old: Description, new: Description, reads: Collection[str]) -> str | None:
+    """The first thing, in words, that keeps the two out of one folder.
+
+    `reads` has the axes that a user's function turns into problems.
+    """
+    return next(_conflicts(old, new, reads), None)
+
+
+def difference(old: Description, new: Description) -> str | None:
+    """The first thing, in words, that is not the same in both."""
+    axes = ({f"the axis {name}": labels for name, labels in x.axes.items()} for x in (old, new))
+    order = ({"the list of axes": list(x.axes)} for x in (old, new))
+    for pair in order, axes, (old.options, new.options):
+        if change := next(_changes(*pair), None):
+            return change
+    return conflict(old, new, ["steps"])
+
+
+def warn_if_probed(old: Description, new: Description) -> None:
+    now = {own.get(code.TRACER) for own in new.cells.values()} - {None}
+    coded = (own for own in old.cells.values() if any(map(code.is_code, own)))
+    if now and (others := {own.get(code.TRACER, "") for own in coded} - now):
+        cause = "has no traces of your functions, so they were compared at only 16 points"
+        if was := min(others):
+            cause = f"was traced with {was}, so your functions were compared at 1040 points"
+        message = f"the stored sweep {cause}; if you have edited one, choose a new folder"
+        warnings.warn(message, ProbedFunctionWarning, stacklevel=1)
+
+
+def _conflicts(old: Description, new: Description, reads: Collection[str]) -> Iterator[str]:
+    yield from _changes(*({name: x.options[name] for name in _FIXED} for x in (old, new)))
+    yield from _of_axes(old, new)
+    axes = [name for name in new.axes | old.axes if name != "steps" or name in reads]
+    stored, met = dict(zip(old.points(axes), old.cells.values(), strict=True)), False
+    for k, (point, own) in enumerate(zip(new.points(axes), new.cells.values(), strict=True)):
+        if point in stored:
+            cell = f"in the cell {where(dict(zip(axes, point, strict=True)))}, " if k else ""
+            yield from (cell + change for change in _of_cell(stored[point], own))
+            met = True
+    if not met:
+        yield from _of_the_rest(old, new, axes, reads)
+
+
+def _of_axes(old: Description, new: Description) -> Iterator[str]:
+    """An axis may come or go, if it is a number that the other sweep holds fixed."""
+    nested = old.axes.keys() <= new.axes.keys() or new.axes.keys() <= old.axes.keys()
+    for name in old.axes | new.axes:
+        kinds = {type(x) for each in (old, new) for (x,) in each.points([name])}
+        if name in old.axes and name in new.axes:
+            if str in kinds and len(kinds) > 1:
+                yield f"the axis {name} was {brief(old.axes[name])}, which has other labels"
+        elif not (nested and kinds <= {int, float}):
+            yield f"the list of axes was {list(old.axes)} and is now {list(new.axes)}"
+
+
+def _of_the_rest(
+    old: Description, new: Description, axes: list[str], reads: Collection[str]
+) -> Iterator[str]:
+    """With no cell in common, the two must agree on what no axis changes."""
+    labels = {name: [set(x.points([name])) for x in (old, new)] for name in axes}
+    moved = [name for name, (was, now) in labels.items() if not now <= was]
+    if any(name in reads and len(labels[name][0]) == 1 for name in moved):
+        return  # The function may make anything of that axis, and one value shows nothing.
+    (was, varied), (now, varies) = map(_first_and_varying, (old, new))
+
+    def is_swept(name: str) -> bool:
+        part = code.part_of(name)
+        return any(
+            f"{name}.".replace("[", ".").startswith(f"{axis}.")
+            or (axis.startswith(f"{part}.") and now.get(axis) == "a function")
+            or axis == part
+            for axis in moved
+        )
+
+    # Probed values follow the swept numbers, and so tell nothing here.
+    free = varied | varies | {x for x in was | now if is_swept(x) or code.is_probe(x)}
+    yield from _of_cell(was, now, free)
+
+
+def _first_and_varying(description: Description) -> tuple[Entries, set[str]]:
+    first, *rest = description.cells.values()
+    return first, {name for own in rest for name in first | own if own.get(name) != first.get(name)}
+
+
+def _of_cell(old: Entries, new: Entries, free: Collection[str] = ()) -> Iterator[str]:
+    """A field that a later release has added makes no difference while it is at its default."""
+    if old == new:
+        return
+    unknown = code.incomparable(old.get(code.TRACER), new.get(code.TRACER))
+    skipped = {"steps", code.TRACER, *free, *new.defaults.difference(old)}
+    names = [x for x in old | new if x not in skipped and not x.endswith(unknown)]
+    yield from _changes(*({name: each.get(name) for name in names} for each in (old, new)))
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    for name in old | new:
+        was: Any = old.get(name)
+        now: Any = new.get(name)
+        if ending := next(filter(name.endswith, code.COMPARISONS), None):
+            agree, complaint = code.COMPARISONS[ending]
+            if not agree(was, now):
+                yield f"{name.removesuffix(ending)} {complaint}"
+        elif was != now:
+            # Two long lists may differ only where `brief` leaves them out.
+            while brief(was) == brief(now) and isinstance(was, list) and len(was) == len(now):
+                k = next(k for k in range(len(was)) if was[k] != now[k])
+                name, was, now = f"{name}[{k}]", was[k], now[k]
+            yield f"{name} was {brief(was)} and is now {brief(now)}"
