@@ -18,7 +18,7 @@ from .records import Log, SaveAt
 from .state import Paths
 
 _PADDED_ROWS, _MOST_PADDED_BYTES, _NEVER = 32, 2**20, 2**32 - 1
-_CPU_COMPILER_OPTIONS = {
+CPU_COMPILER_OPTIONS = {
     # There is a thread on each core already. XLA's own threads would only fight those.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     # XLA stops at 256 bits by default. A CPU without wider vectors ignores this.
@@ -56,7 +56,7 @@ def loop_program(
     cells: Cells, backend: Backend, save_at: SaveAt, tile: Tile, *, device: Any
 ) -> Future:
     """(cells, backend, save_at, tile, until) → tile. The tile's memory is used again."""
-    options = _CPU_COMPILER_OPTIONS if device.platform == "cpu" else None
+    options = CPU_COMPILER_OPTIONS if device.platform == "cpu" else None
     arguments = cells, backend, save_at, tile, tile.t
     return _compiling(
         Cells.run_until, arguments, device, donate_argnums=3, compiler_options=options

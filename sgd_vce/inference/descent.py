@@ -4,6 +4,7 @@ Row t takes θ_{t−1} to θ_t with ν_{t−1}, and then takes ν_{t−1} to ν_
 the first n times, so the large early steps never happen.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -13,13 +14,14 @@ from jax import lax
 
 from ..core.arrays import Array, PyTree, matvec
 from ..model.gains import GainProcess
+from ..model.methods import Method
 from ..model.plug_in import PlugInModel
 from ..model.problem import StepSize
 from .baselines import RandomScaling
 from .data import rows
 from .data.failure import FitError
 from .pilot.pilot import Pilot
-from .pilot.terms import Point
+from .pilot.terms import compiled
 from .tallies import Batches, Spread
 
 _THINNING = 8  # Neighbouring iterates are so alike that few are needed for their covariance.
@@ -29,6 +31,30 @@ class Schedule(NamedTuple):
     step_size: StepSize
     error: GainProcess
     burn_in: int
+
+
+class Preconditioned(Method):
+    """The direction is H⁻¹ times the gradient: each of the matrices is applied in turn."""
+
+    matrices: tuple[Array, ...]
+
+    @classmethod
+    def of(cls, basis: np.ndarray) -> "Preconditioned":
+        """H⁻¹ as one matrix takes half the time, but loses digits where columns nearly agree."""
+        inflation = np.linalg.norm(basis, axis=1) * np.linalg.norm(np.linalg.inv(basis), axis=0)
+        return cls((basis @ basis.T,) if inflation.max() < 1e4 else (basis.T, basis))
+
+    def direction(self, gradient: Array, state: None, theta: Array) -> tuple[Array, None]:
+        return reduce(lambda x, matrix: matvec(matrix, x), self.matrices, gradient), state
+
+
+class Leg(NamedTuple):
+    """A block of rows that lies wholly within the burn-in, or wholly after it."""
+
+    t: int  # the number of rows before it
+    block: PyTree
+    n: int
+    longest: np.ndarray  # the longest step that each row may take
 
 
 class Carry(NamedTuple):
@@ -41,6 +67,7 @@ class Descent(NamedTuple):
     """The iterate, and tallies of the path after the burn-in."""
 
     schedule: Schedule
+    method: Preconditioned
     carry: Carry
     batches: Batches  # of θ_t − pilot's θ
     spread: Spread  # of (u, z), in the pilot's coordinates
@@ -49,23 +76,39 @@ class Descent(NamedTuple):
     def start(cls, pilot: Pilot, schedule: Schedule) -> "Descent":
         p, q = pilot.means.M.shape
         carry = Carry(np.zeros(p), np.zeros(q), jax.tree.map(np.asarray, RandomScaling.empty(p)))
-        return cls(schedule, carry, Batches.empty(p), Spread.empty(p + q))
+        return cls(
+            schedule,
+            Preconditioned.of(pilot.point.basis),
+            carry,
+            Batches.empty(p),
+            Spread.empty(p + q),
+        )
 
-    def launch(self, pilot: Pilot, t: int, block: PyTree, count: int, longest: np.ndarray) -> tuple:
-        """Start on the rows after the t-th, with no step above `longest`. It does not wait."""
+    def launch(self, pilot: Pilot, leg: Leg) -> tuple:
+        """Start on some rows, without waiting."""
+        t, block, count, longest = leg
         model, (step_size, error, _) = pilot.sample.model, self.schedule
-        longest = rows.padded(longest, rows.length(block))
-        return _advance(model, pilot.point, step_size, error, self.carry, t, block, count, longest)
+        return _advance(
+            model,
+            *pilot.point[:2],
+            self.method,
+            step_size,
+            error,
+            self.carry,
+            t,
+            block,
+            count,
+            longest,
+        )
 
-    def after(self, launched: tuple, to_pilot: np.ndarray, t: int, count: int) -> "Descent":
-        """With the rows of a launch, which lie wholly within the burn-in or wholly after it."""
-        carry, deviations, zs = launched
+    def after(self, leg: Leg, launched: tuple, to_pilot: np.ndarray) -> "Descent":
+        (t, _, count, _), (carry, deviations, zs) = leg, launched
         if t < self.schedule.burn_in:
             return self._replace(carry=carry._replace(scaling=self.carry.scaling))
         deviations, zs = np.asarray(deviations)[:count], np.asarray(zs)[:count]
         few = slice(-t % _THINNING, None, _THINNING)
         spread = self.spread.add(np.hstack([deviations[few] @ to_pilot.T, zs[few]]))
-        return Descent(self.schedule, carry, self.batches.add(deviations), spread)
+        return self._replace(carry=carry, batches=self.batches.add(deviations), spread=spread)
 
     def check_stable(self, pilot: Pilot, t: int) -> None:
         """That it neither overflowed, nor strayed beyond one row's noise with an unstable step."""
@@ -80,10 +123,12 @@ class Descent(NamedTuple):
             raise FitError("SGD diverged; use a smaller step_size or gain, or look for outliers")
 
 
-@jax.jit
+@compiled
 def _advance(
     model: PlugInModel,
-    point: Point,
+    origin: Array,
+    nu: Array,
+    method: Method,
     step_size: StepSize,
     error: GainProcess,
     carry: Carry,
@@ -99,9 +144,9 @@ def _advance(
     def step(i: Array, state: tuple) -> tuple:
         (deviation, z, scaling), deviations, zs = state
         row = rows.chosen(block, i)
-        gradient = model.g(point.theta + deviation, point.nu + z, row)
-        deviation -= etas[i] * matvec(point.basis, matvec(point.basis.T, gradient))
-        z += gains[i] * (model.phi(row, float) - point.nu - z)
+        gradient = model.g(origin + deviation, nu + z, row)
+        deviation -= etas[i] * method.direction(gradient, None, origin + deviation)[0]
+        z += gains[i] * (model.phi(row, float) - nu - z)
         carry = Carry(deviation, z, scaling.add(deviation))
         return carry, deviations.at[i].set(deviation), zs.at[i].set(z)
 

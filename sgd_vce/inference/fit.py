@@ -41,7 +41,9 @@ def on_cpu_in_float64() -> Iterator[None]:
     if under_transformation():
         raise ValueError("this reads data on the host; call it outside jit, vmap and grad")
     one_thread = _thread_pools().limit(limits=1, user_api="blas")
-    with one_thread, on_host(), precision(FLOAT64), np.errstate(all="ignore"):
+    # Nothing rounds a float64 product, and asking for the highest precision slows it eightfold.
+    plain_products = jax.default_matmul_precision("default")
+    with one_thread, on_host(), precision(FLOAT64), plain_products, np.errstate(all="ignore"):
         yield
 
 

@@ -11,10 +11,13 @@ from ..core.arrays import PyTree
 from .data import rows
 from .data.order import Order
 from .data.source import Source
-from .descent import Descent, Schedule
+from .descent import Descent, Leg, Schedule
 from .pilot.pilot import Pilot
 from .pilot.sample import block_size
+from .pilot.terms import launch, terms_of
 from .tangent import Tangent
+
+_SAMPLE = 4096
 
 
 class Pass(NamedTuple):
@@ -38,21 +41,28 @@ class Pass(NamedTuple):
         source, pilot, t, order, tangent, descent = self
         assert descent is not None
         size, to_pilot = block_size(len(source.theta1), 8192), np.linalg.inv(pilot.point.basis)
+        behind = None  # SGD is a block behind, so that XLA runs it while the host takes the sums.
         for group in rows.regrouped(pieces, _lengths(t, size, descent.schedule.burn_in)):
             if t.bit_count() == 1:
                 if not shuffled:
                     order.check(source.layout)
                 tangent = tangent.renewed(pilot, t)
             block, count = rows.padded(group, size), rows.length(group)
-            terms = tangent.terms(pilot, block, count)
+            arguments = source.model, tangent.stages[-1].point, block, count
+            of_terms, of_descent = launch(*arguments), behind and descent.launch(pilot, behind)
+            # Of shuffled rows, a sample is enough to compare an update's rows with.
+            order = order if shuffled and t >= _SAMPLE else order.add(group)
+            terms = terms_of(*arguments, of_terms)
             outlying = tangent.standing_out(leverages := terms.leverages())
-            # A longer step than 1 / leverage overshoots. SGD runs while the host does the rest.
-            longest = np.full(count, np.inf)
-            longest[outlying] = np.nan_to_num(1 / leverages[outlying])
-            launched = descent.launch(pilot, t, block, count, longest)
-            tangent, order = tangent.add(pilot, block, terms, outlying), order.add(group)
-            descent = descent.after(launched, to_pilot, t, count)
+            tangent = tangent.add(pilot, block, terms, outlying)
+            if behind and of_descent:
+                descent = descent.after(behind, of_descent, to_pilot)
+            # A step that is longer than 1 / leverage overshoots.
+            behind = Leg(t, block, count, np.full(size, np.inf))
+            behind.longest[:count][outlying] = np.nan_to_num(1 / leverages[outlying])
             t = inputs.whole_number("the number of rows", t + count, 1, inputs.MAX_STEPS)
+        if behind:
+            descent = descent.after(behind, descent.launch(pilot, behind), to_pilot)
         descent = descent._replace(carry=jax.device_get(descent.carry))
         return Pass(source, pilot, t, order, tangent, descent)
 

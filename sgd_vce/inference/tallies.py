@@ -20,9 +20,9 @@ class Spread(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Spread":
+        """Of values whose mean is not far above their spread, as it costs digits."""
         mean = column_sums(values) / len(values)
-        centred = values - mean
-        return cls(len(values), mean, centred.T @ centred)
+        return cls(len(values), mean, values.T @ values - np.outer(len(values) * mean, mean))
 
     def add(self, values: np.ndarray) -> "Spread":
         return self.merged(Spread.of(values)) if len(values) else self
@@ -54,14 +54,18 @@ class Batches(NamedTuple):
     def empty(cls, width: int) -> "Batches":
         return cls(0, 1, np.zeros((_MOST_BATCHES, width)))
 
-    def add(self, *values: np.ndarray) -> "Batches":
-        """The arrays' columns stand side by side."""
-        n, size, sums = self.n + len(values[0]), self.size, self.sums.copy()
+    def add(self, values: np.ndarray, centre: np.ndarray | float = 0) -> "Batches":
+        """With more rows of values, each less the centre."""
+        n, size, sums = self.n + len(values), self.size, self.sums.copy()
         while n > size * _MOST_BATCHES:
             size, sums = 2 * size, np.vstack([sums[::2] + sums[1::2], 0 * sums[::2]])
         batches = np.arange(self.n // size, (n - 1) // size + 1)
         starts = np.maximum(batches * size - self.n, 0)
-        sums[batches] += np.hstack([np.add.reduceat(each, starts) for each in values])
+        if len(batches) > 8:
+            added = np.add.reduceat(values, starts)
+        else:  # Long batches are summed several times faster as products.
+            added = np.array([column_sums(part) for part in np.split(values, starts[1:])])
+        sums[batches] += added - np.diff(starts, append=len(values))[:, None] * centre
         return Batches(n, size, sums)
 
     def means(self) -> np.ndarray:

@@ -64,9 +64,6 @@ class Tangent(NamedTuple):
         stage = Stage(t, offset, point, H @ offset[: len(H)], Spread.empty(len(pilot.spread.mean)))
         return self._replace(stages=(*self.stages, stage))
 
-    def terms(self, pilot: Pilot, block: PyTree, count: int) -> Terms:
-        return terms_of(pilot.sample.model, self.stages[-1].point, block, count)
-
     def standing_out(self, leverages: np.ndarray) -> np.ndarray:
         """The limit grows with the rows, so that only O(p) are ever held."""
         return ~(leverages <= 8 * len(self.H) + self.stages[-1].start / 64)
@@ -78,7 +75,7 @@ class Tangent(NamedTuple):
             if not len(kept := np.flatnonzero(~outlying)):
                 return self._replace(held=held)
             others = rows.padded(rows.chosen(block, kept), rows.length(block))
-            terms = self.terms(pilot, others, len(kept))
+            terms = terms_of(pilot.sample.model, stage.point, others, len(kept))
         values, u, z = columns(terms, pilot.loading), stage.offset[:p], stage.offset[p:]
         return Tangent(
             self.g + column_sums(terms.g) - terms.H @ u - terms.M @ z,
@@ -86,7 +83,7 @@ class Tangent(NamedTuple):
             self.M + terms.M,
             self.eps + column_sums(terms.eps) + len(values) * z,
             (*earlier, stage._replace(noise=stage.noise.add(values))),
-            self.batches.add(values[:, :p] - stage.drift),
+            self.batches.add(values[:, :p], stage.drift),
             held,
         )
 

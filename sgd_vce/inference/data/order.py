@@ -38,7 +38,7 @@ class Order(NamedTuple):
         lagged = d[:, 1:] * d[:, :-1]
         across = d[:, 0] * self.previous
         sums = np.vecdot(d, d), lagged.sum(axis=1) + across, np.vecdot(lagged, lagged) + across**2
-        batches = self.batches.add(d.T, abs(d).T)
+        batches = self.batches.add(np.vstack([d, abs(d)]).T)
         return Order(self.centre, d[:, -1].copy(), batches, self.sums + sums)
 
     def check(self, layout: rows.Layout) -> None:

@@ -24,8 +24,8 @@ class Means(NamedTuple):
 
 
 def block_size(p: int, most: int) -> int:
-    """A power of two, for which a block's gradients take a few megabytes at most."""
-    return int(np.clip(2**20 >> p.bit_length(), 256, most))
+    """A power of two, for which a block's gradients stay in the cache."""
+    return int(np.clip(2**19 >> p.bit_length(), 256, most))
 
 
 class Sample:

@@ -16,11 +16,12 @@ import numpy as np
 from jax import lax
 
 from ...core.arrays import Array, PyTree
+from ...engine.programs import CPU_COMPILER_OPTIONS
 from ...model.plug_in import PlugInModel
 from ..data import rows
-from ..tallies import column_sums
 
 _POINTS_A_CALL = 32
+compiled = partial(jax.jit, compiler_options=CPU_COMPILER_OPTIONS)
 
 
 class Point(NamedTuple):
@@ -49,24 +50,31 @@ class Terms(NamedTuple):
         return np.einsum("ni,ni->n", self.roots, self.roots)
 
 
-def terms_of(model: PlugInModel, point: Point, block: PyTree, count: int) -> Terms:
+def terms_of(
+    model: PlugInModel, point: Point, block: PyTree, count: int, launched: tuple | None = None
+) -> Terms:
+    """`launched` is the result of `launch`, if that has been called already."""
     basis, (first, second) = point.basis, _probes(len(point.basis))
-    found = _by_row(
-        model, point.theta, point.nu, point.bandwidth, basis @ first, basis @ second, block, count
-    )
-    g, eps, along, check = (np.asarray(each)[:count] for each in found[:-1])
+    *by_row, check, loading = map(np.asarray, launched or launch(model, point, block, count))
+    g, eps, along = (each[:count] for each in by_row)
     roots = along @ basis
     curvatures = roots @ first
-    roots /= np.sqrt(np.where(curvatures == 0, np.inf, abs(curvatures)))[:, None]
+    roots *= 1 / np.sqrt(np.where(curvatures == 0, np.inf, abs(curvatures)))[:, None]
     H = roots.T @ roots
     scale = np.sqrt(H.diagonal())
     if (concave := curvatures < 0).any():
         H -= 2 * roots[concave].T @ roots[concave]
-    mismatch = abs(H @ second - column_sums(check) @ basis)
+    mismatch = abs(H @ second - check @ basis)
     if not (mismatch <= 1e-7 * scale * (scale @ abs(second))).all():
         columns, diagonals = map(np.asarray, _by_column(model, point, block, count))
         H, roots = basis.T @ columns.T, np.sqrt(abs(diagonals.T[:count]))
-    return Terms(g @ basis, eps, roots, H, basis.T @ np.asarray(found[-1]).T)
+    return Terms(g @ basis, eps, roots, H, basis.T @ loading.T)
+
+
+def launch(model: PlugInModel, point: Point, block: PyTree, count: int) -> tuple:
+    """Start XLA's share of `terms_of`, without waiting for it."""
+    directions = _probes(len(point.basis)) @ point.basis.T
+    return _by_row(model, point.theta, point.nu, point.bandwidth, directions, block, count)
 
 
 def summed_gradients(
@@ -94,46 +102,47 @@ def _sum(values: Array, count: Array) -> Array:
     return (jnp.arange(len(values)) < count).astype(values.dtype) @ values
 
 
-@jax.jit
+@compiled
 def _by_row(
     model: PlugInModel,
     theta: Array,
     nu: Array,
     bandwidth: Array,
-    first: Array,
-    second: Array,
+    directions: Array,
     block: PyTree,
     count: Array,
 ) -> tuple[Array, ...]:
-    """Each row's gradient, ε and Hessian times the two directions; and the sum of Mᵀ."""
+    """Each row's gradient, ε and Hessian times one direction; sums of H times another, and Mᵀ."""
     g, phi = jax.vmap(lambda row: (model.g(theta, nu, row), model.phi(row, float)))(block)
-    slope = jax.linearize(partial(_smoothed, model, bandwidth, block), theta, nu)[1]
+    slope = jax.linearize(partial(_smoothed, model, bandwidth, block, nu=nu), theta)[1]
     if model.statistic is None:
         loading = jnp.zeros((1, len(theta)))
     else:
         in_nu = partial(_smoothed, model, bandwidth, block, theta)
         loading = lax.map(lambda z: _sum(jax.jvp(in_nu, (nu,), (z,))[1], count), jnp.eye(len(nu)))
-    still = jnp.zeros_like(nu)
-    return g, phi - nu[None], slope(first, still), slope(second, still), loading
+    along, check = map(slope, directions)
+    return g, phi - nu[None], along, _sum(check, count), loading
 
 
-@jax.jit
+@compiled
 def _by_column(model: PlugInModel, point: Point, block: PyTree, count: Array) -> tuple:
     def column(direction: Array) -> tuple[Array, Array]:
-        slopes = slopes_along(model, point, direction, block)
+        slopes = _slopes_along(model, point, direction, block)
         return _sum(slopes, count), slopes @ direction
 
     return lax.map(column, point.basis.T)
 
 
-@jax.jit
-def slopes_along(model: PlugInModel, point: Point, direction: Array, block: PyTree) -> Array:
+def _slopes_along(model: PlugInModel, point: Point, direction: Array, block: PyTree) -> Array:
     """Each row's Hessian times a direction, both in θ's own coordinates."""
     in_theta = partial(_smoothed, model, point.bandwidth, block, nu=point.nu)
     return jax.jvp(in_theta, (point.theta,), (direction,))[1]
 
 
-@jax.jit
+slopes_along = compiled(_slopes_along)
+
+
+@compiled
 def _summed(
     model: PlugInModel,
     thetas: Array,
@@ -153,17 +162,17 @@ def _summed(
     return lax.fori_loop(0, points, fill, jnp.zeros_like(thetas))
 
 
-@jax.jit
+@compiled
 def statistics(model: PlugInModel, block: PyTree) -> Array:
     return jax.vmap(lambda row: model.phi(row, float))(block)
 
 
-@jax.jit
+@compiled
 def residuals(model: PlugInModel, point: Point, block: PyTree) -> Array | None:
     return jax.vmap(lambda row: model.residual(point.theta, point.nu, row))(block)
 
 
-@jax.jit
+@compiled
 def remainders(model: PlugInModel, point: Point, factor: Array, block: PyTree) -> Array:
     """Second differences, which unlike a third derivative of the loss also see a kink."""
     at = partial(_smoothed, model, point.bandwidth, block)
