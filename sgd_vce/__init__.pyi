@@ -53,6 +53,7 @@ from .model.ready_made import Logistic as Logistic
 from .model.ready_made import Poisson as Poisson
 from .model.ready_made import Quantile as Quantile
 from .model.schedules import StepSize as StepSize
+from .model.smooth import Smooth as Smooth
 from .model.starts import GaussianStart as GaussianStart
 from .model.starts import SampledStart as SampledStart
 from .report.plots.estimates import plot_axis as plot_axis

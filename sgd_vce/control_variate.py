@@ -41,7 +41,7 @@ def check_linearisable(problem: Problem) -> None:
             f"control_variate needs a linear error, not {named(problem.error)}; "
             "give a gain, or Weights"
         )
-    check_step("control_variate", problem)
+    check_step("control_variate", problem, momentum=True)
     check_start(problem)
 
 

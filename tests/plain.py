@@ -41,9 +41,10 @@ def tracked(eps, gain, z=0.0):
     return np.array([z := z + gain(t) * (e - z) for t, e in enumerate(eps, start=1)])
 
 
-def iterates(gradient, theta1, D, alpha, xi, b):
+def iterates(gradient, theta1, D, alpha, xi, b, beta=0.0, offset=0.0):
     """θ_1, …, θ_T. Row t of `xi` is ξ_{t+1}, and row t − 1 of `b` is b_t."""
-    thetas = [np.broadcast_to(theta1, xi[0].shape)]
+    thetas, m = [np.broadcast_to(theta1, xi[0].shape)], 0
     for t in range(1, len(xi)):
-        thetas.append(thetas[-1] - D * t**-alpha * (gradient(thetas[-1]) + xi[t] + b[t - 1]))
+        m = beta * m + (1 - beta) * (gradient(thetas[-1]) + xi[t] + b[t - 1])
+        thetas.append(thetas[-1] - D * (t + offset) ** -alpha * m)
     return np.array(thetas)

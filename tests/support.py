@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -48,6 +49,11 @@ def case_problem(case, noise=vce.GaussianNoise):
         vce.StepSize(spec["D"], spec["alpha"]),
         spec["theta1"],
     )
+
+
+def linear_field(H):
+    """The mean field Hθ, for the theory alone. H need not be symmetric."""
+    return eqx.tree_at(lambda objective: objective.H, vce.Quadratic(np.eye(len(H))), np.array(H))
 
 
 def random_covariance(rng, size, rank=None):

@@ -16,6 +16,7 @@ from .support import (
     assert_close,
     blocks,
     case_problem,
+    linear_field,
     random_covariance,
     unit_problem,
 )
@@ -55,18 +56,28 @@ ERRORS = {
 }
 
 
-@pytest.mark.parametrize("name", ERRORS)
-def test_against_the_response_to_each_innovation(name):
+@pytest.mark.parametrize(
+    ("name", "beta"),
+    [*((name, 0) for name in ERRORS), ("custom gain", 0.7), ("scalar weights", 0.7)],
+)
+def test_against_the_response_to_each_innovation(name, beta):
     """Path 0 has no noise. Each other path has one unit impulse, in the start or the noise."""
     error, signal = ERRORS[name]
     impulses = np.eye(1 + P + T * (P + Q))[:, 1:]
     theta1 = MEAN + impulses[:, :P] @ np.linalg.cholesky(START).T
     noise = impulses[:, P:].reshape(-1, T, P + Q).swapaxes(0, 1) @ np.linalg.cholesky(JOINT).T
     b = signal(noise[..., P:]) + DELTA / times
-    thetas = plain.iterates(lambda x: x @ H, theta1, 0.7, 0.62, noise[..., :P], b)
+    # With momentum, the step has an offset too, and the mean field is not a gradient.
+    field, offset = H + beta * np.tri(P, k=-1), 5 * beta
+    thetas = plain.iterates(
+        lambda x: x @ field.T, theta1, 0.7, 0.62, noise[..., :P], b, beta, offset
+    )
 
-    parts = vce.GaussianNoise(*blocks(JOINT, P)), error, vce.StepSize(0.7, 0.62)
-    problem = vce.Problem(vce.Quadratic(H), *parts, vce.GaussianStart(MEAN, START))
+    parts = vce.GaussianNoise(*blocks(JOINT, P)), error, vce.StepSize(0.7, 0.62, offset)
+    method = vce.Momentum(beta) if beta else None
+    problem = vce.Problem(
+        linear_field(field), *parts, vce.GaussianStart(MEAN, START), method=method
+    )
     moments = vce.exact_moments(problem, [T, 5, 19], BURN_IN)
     for row, t in [(0, T), (2, 19)]:
         last, average = thetas[t - 1], thetas[BURN_IN:t].mean(0)
@@ -95,6 +106,7 @@ def test_gradients_at_repeated_eigenvalues_and_a_singular_covariance(C0):
     assert along == approx((mse(above) - mse(below)) / 2e-6, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_gradient_at_a_million_steps_needs_little_memory():
     problem = unit_problem(objective=vce.Quadratic(np.eye(4)))
     slope = jax.jit(jax.grad(lambda problem: vce.exact_moments(problem, 10**6).mse_average))

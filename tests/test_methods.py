@@ -171,7 +171,7 @@ THEORY = {
     [
         ({"method": Softened(0.5)}, THEORY, "does not cover the method Softened"),
         ({"project": jnp.tanh}, THEORY, "does not cover a projection"),
-        ({"method": vce.Momentum(0.5)}, THEORY, "cover the method Momentum"),
+        ({"method": vce.Momentum(0.5)}, ["recursive", "theorem1"], "cover the method Momentum"),
         ({"step_size": lambda t: 1 / t}, ["limit", "theorem1"], "StepFunction is not known"),
         ({"step_size": vce.StepSize(1, 0.6, 2)}, ["theorem1"], "needs step_size.offset = 0"),
     ],

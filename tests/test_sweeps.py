@@ -13,8 +13,10 @@ from sgd_vce.cli import main
 from sgd_vce.engine.records import SaveAt
 from sgd_vce.engine.state import Dynamics
 from sgd_vce.engine.tiling import Footprint
+from sgd_vce.sweeps import predictions
 from sgd_vce.sweeps.batches import Limits
 from sgd_vce.sweeps.grid import build_grid
+from sgd_vce.sweeps.spec import Spec
 
 from .support import KEY, RESULTS, approx, assert_close, unit_problem
 from .test_experiment_file import write
@@ -195,3 +197,22 @@ def test_a_bad_grid_is_refused_before_compiling(problem, axes, message, compilat
 def test_an_oversized_axis_is_refused_before_its_values_are_read(values):
     with pytest.raises(ValueError, match="100,000"):
         vce.sweep(unit_problem(), KEY, {"theta1": values}, steps=10, paths=2)
+
+
+def test_cells_that_are_predicted_together_get_what_each_gets_alone(monkeypatch):
+    def problem_at(values):
+        return unit_problem(step_size=vce.StepSize(values["D"], values["alpha"]), theta1=1.0)
+
+    grid = build_grid({"D": [0.1, 1, 2, 5, 22], "alpha": [0.4, 0.6, 0.7, 0.9]}, problem_at, 1000, 0)
+    spec = Spec.of(grid, KEY, 8, None, None, False, True)
+    alone = [predictions.predict([cell], spec)[0] for cell in grid.cells]
+    monkeypatch.delattr(predictions, "_alone")
+    for ours, expected in zip(predictions.predict(grid.cells, spec), alone, strict=True):
+        assert ours.keys() == expected.keys()
+        for name, value in expected.items():
+            if name.endswith("note"):
+                assert ours[name] == value
+            else:
+                np.testing.assert_allclose(ours[name], value, 1e-5, err_msg=name)
+    assert "it needs 1/2 < alpha < 1" in alone[0]["limit_note"]
+    assert "overshoot" in alone[-3]["exact_note"]

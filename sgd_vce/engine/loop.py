@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..core.arrays import Array
+from ..core.loops import bounded_loop
 from . import segments, step
 from .backends.backend import Backend
-from .backends.scan import Scan, bounded_loop
+from .backends.scan import Scan
 from .random.stream import CHANNEL_START, BlockStream
 from .records import Log, SaveAt, observe
 from .state import Dynamics, Paths

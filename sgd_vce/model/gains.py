@@ -14,8 +14,13 @@ from ..core.inputs import Size, sizes_of
 from ..core.sums import Sum
 from .errors import BEHAVIOUR, ErrorProcess, Hypothesis, WeightLimits
 from .parts import describes, named
+from .smooth import are_smooth
 
 _initial = partial(inputs.optional_vector, "initial")
+
+
+def _is_smooth_law(error: "GainProcess") -> bool:
+    return error.power_law() is not None and are_smooth(error.remainder)
 
 
 class GainProcess(ErrorProcess):
@@ -49,6 +54,11 @@ class GainProcess(ErrorProcess):
     def harmonic_rate(self) -> Array | None:
         """c if γ_t = c/t from t = 1 on, and m_t = 1."""
         return None
+
+    @describes(*BEHAVIOUR, "gain_at", "scale_at", otherwise=_is_smooth_law)
+    def is_smooth(self) -> bool:
+        """Whether the gain, the scale and δ_t are as smooth in t as `Smooth` asks."""
+        return _is_smooth_law(self)
 
     def init(self, eps: Array, theta: Array, key: Array) -> Sum:
         return Sum.of(eps if self.z0 is None else eps + self.z0)
@@ -147,6 +157,9 @@ class CustomGain(GainProcess):
         return (
             super().scale_at(t) if self.scale is None else _evaluate("error.scale", self.scale, t)
         )
+
+    def is_smooth(self) -> bool:
+        return are_smooth(self.gain, self.scale, self.remainder)
 
 
 def check_gain(error: object) -> None:

@@ -12,6 +12,11 @@ import jax.numpy as jnp
 from ..core import inputs
 from ..core.arrays import Array
 from .parts import Part, describes
+from .smooth import are_smooth
+
+
+def _is_power_law(schedule: "Schedule") -> bool:
+    return schedule.power_law() is not None
 
 
 class Schedule(Part):
@@ -34,6 +39,11 @@ class Schedule(Part):
     def power_law(self) -> tuple[Array, Array] | None:
         """(D, α) if η_t = D · (t + offset)^−α at all times."""
         return None
+
+    @describes("__call__", otherwise=_is_power_law)
+    def is_smooth(self) -> bool:
+        """Whether η is as smooth in t as `Smooth` asks."""
+        return _is_power_law(self)
 
     def _rehearse_times(self, t: Array) -> None:
         self(t), self.power_law()
@@ -83,6 +93,9 @@ class StepFunction(Schedule):
         eta = inputs.returned("step_size", self.function(t), t.dtype)
         inputs.check_output("step_size", eta, ())
         return eta
+
+    def is_smooth(self) -> bool:
+        return are_smooth(self.function)
 
 
 def as_schedule(value: Any) -> Schedule:

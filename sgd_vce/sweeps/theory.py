@@ -29,7 +29,7 @@ def add_theory(sheet: Sheet, cells: list[int], keys: list[str], session: Session
 
     for first in range(0, len(cells), team.size):
         turn = cells[first : first + team.size]
-        mine = [pack(**predict(spec.grid.cells[k], spec)) for k in turn[team.rank :][:1]]
+        mine = [pack(**predict([spec.grid.cells[k]], spec)[0]) for k in turn[team.rank :][:1]]
         for k, packed in zip(turn, team.gather(b"".join(mine), to_all=True), strict=False):
             sheet.fill(k, unpack(packed))
         session.meter.advance(len(turn))

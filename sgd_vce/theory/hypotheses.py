@@ -1,9 +1,13 @@
 """A theorem's conclusion is given only where its hypotheses hold."""
 
+from itertools import compress
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ..core.arrays import Array, Tree, is_traced
+from ..core.arrays import Array, PyTree, is_traced, namespace
 from ..model.errors import Hypothesis
 from ..model.parts import named
 from ..model.problem import Problem
@@ -16,14 +20,34 @@ class HypothesisError(ValueError):
     """A theorem's conclusion was asked for where the theorem does not give it."""
 
 
-def conclude(theorem: str, conclusion: Tree, *hypotheses: Hypothesis) -> Tree:
-    """Raise with the hypotheses that fail. Under tracing, give NaN, with a NaN derivative."""
-    holds = jnp.array([hypothesis.holds for hypothesis in hypotheses])
-    if is_traced((holds, conclusion)):
-        return jax.tree.map(lambda x: x * jnp.where(holds.all(), 1, jnp.nan), conclusion)
-    if failed := [hypothesis.statement for hypothesis in hypotheses if not hypothesis.holds]:
-        raise HypothesisError(f"{theorem} does not apply: it needs {' and '.join(failed)}")
-    return conclusion
+class Claim(eqx.Module):
+    """A conclusion, with whether each hypothesis holds. A batch of them can name what fails."""
+
+    theorem: str = eqx.field(static=True)
+    statements: tuple[str, ...] = eqx.field(static=True)
+    holds: Array
+    conclusion: PyTree
+
+    @classmethod
+    def of(cls, theorem: str, conclusion: PyTree, *hypotheses: Hypothesis) -> "Claim":
+        holds = [hypothesis.holds for hypothesis in hypotheses]
+        statements = tuple(hypothesis.statement for hypothesis in hypotheses)
+        return cls(theorem, statements, namespace(holds).array(holds, bool), conclusion)
+
+    def concluded(self) -> PyTree:
+        """Raise with the hypotheses that fail. Under tracing, give NaN, with a NaN derivative."""
+        if is_traced(self):
+            factor = jnp.where(self.holds.all(), 1, jnp.nan)
+            return jax.tree.map(lambda x: x * factor, self.conclusion)
+        if refusal := self.refusals()[0]:
+            raise HypothesisError(refusal)
+        return self.conclusion
+
+    def refusals(self) -> list[str]:
+        """For each member of a batch, why the theorem does not apply, or else nothing."""
+        rows = (~np.atleast_2d(self.holds)).tolist()
+        needs = (" and ".join(compress(self.statements, failed)) for failed in rows)
+        return [x and f"{self.theorem} does not apply: it needs {x}" for x in needs]
 
 
 def step_law(step_size: Schedule) -> tuple[Array, Array]:

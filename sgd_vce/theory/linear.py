@@ -15,6 +15,7 @@ from ..model.minimum import minimizer
 from ..model.noise import Noise
 from ..model.parts import named
 from ..model.problem import Problem
+from ..model.schedules import Schedule
 from ..model.starts import RandomStart
 from .hypotheses import HypothesisError
 
@@ -25,6 +26,13 @@ class _ZeroGain(GainProcess):
 
     def power_law(self) -> tuple[Array, Array]:
         return 0.0, 1.0
+
+
+def step_at(step_size: Schedule, t: Array) -> Array:
+    """η_t. Across a batch, exp and log are several times quicker than a power."""
+    if (law := step_size.power_law()) is None:
+        return step_size(t)
+    return law[0] * jnp.exp(-law[1] * jnp.log(t + getattr(step_size, "offset", 0)))
 
 
 def knows_covariances(noise: Noise) -> bool:
@@ -105,7 +113,7 @@ class Innovations(NamedTuple):
     def initial_error(self) -> Array:
         """M z_0."""
         z0 = self.error.z0 if isinstance(self.error, GainProcess) else None
-        return self.M @ jnp.broadcast_to(0.0 if z0 is None else z0, self.M.shape[1])
+        return self.M @ ((0.0 if z0 is None else z0) * np.ones(self.M.shape[1]))
 
 
 def check_start(problem: Problem) -> None:
@@ -119,10 +127,11 @@ def check_start(problem: Problem) -> None:
 def start_moments(problem: Problem) -> tuple[Array, Array]:
     """The mean and the covariance of θ_1 − θ*."""
     check_start(problem)
-    start, p = cast(problem.theta1, FLOAT64), problem.p
+    start, centre = cast(problem.theta1, FLOAT64), minimizer(problem)
+    p = len(centre)
     if isinstance(start, RandomStart) and (moments := start.moments()):
-        return moments[0] - minimizer(problem), nan_if_indefinite(as_matrix(moments[1], p, p))
-    return start - minimizer(problem), np.zeros((p, p))
+        return moments[0] - centre, nan_if_indefinite(as_matrix(moments[1], p, p))
+    return start - centre, np.zeros((p, p))
 
 
 def root(x: Array) -> Array:

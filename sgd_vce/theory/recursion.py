@@ -23,6 +23,15 @@ def whole_times(name: str, value: Any, most: int = inputs.MAX_STEPS) -> np.ndarr
     return times.astype(np.int64)
 
 
+def check_reach(name: str, times: np.ndarray, smooth: bool) -> None:
+    """Refuse a horizon that would have to be reached one step at a time, and is too far."""
+    if not smooth and times.max() > inputs.MAX_STEPS:
+        raise ValueError(
+            f"{name} has {times.max()}, but with your own step size or error each step is taken "
+            f"in turn; give at most {inputs.MAX_STEPS}, or use the built-in parts"
+        )
+
+
 class Legs(NamedTuple):
     """Stretches of time, first < t ≤ last, one of which ends at each wanted time."""
 

@@ -20,7 +20,7 @@ from ..simulation import simulate
 from ..theory.bounds.constants import constants
 from ..theory.bounds.recursive import recursive_bound
 from ..theory.bounds.theorem1 import mse_bound
-from ..theory.hypotheses import conclude, step_law, step_size_hypothesis
+from ..theory.hypotheses import Claim, step_law, step_size_hypothesis
 from ..theory.moments.exact import exact_moments, is_linearised
 from .minimise import minimise
 from .region import Region, tunable, value_of
@@ -143,7 +143,7 @@ def _target(
         return lambda problem: getattr(run(problem), name), ("the values are on the tuning noise",)
     if name.endswith("bound"):
         known = constants(start, None, None, None)  # once, as it may take a search
-        conclude("the bound", None, *known.hypotheses)
+        Claim.of("the bound", None, *known.hypotheses).concluded()
         bound = mse_bound if name == "mse_bound" else recursive_bound
         return partial(bound, t=steps, mu=known.mu, L=known.L, sigma2=known.sigma2), known.caveats
     caveats = ("the values are those of the linearised problem",) * is_linearised(start)

@@ -1,6 +1,5 @@
 """The back end for any problem on any device: an XLA loop over arrays of paths."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -9,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...core.arrays import Array, Tree
+from ...core.arrays import Array
 from ...core.fusion import in_one_pass
+from ...core.loops import bounded_loop
 from .. import step
 from ..oracle import Draw
 from ..random.stream import BLOCK, BlockStream
@@ -58,17 +58,6 @@ class Scan(Backend):
         if reversible:
             return bounded_loop(turn, carry, turns, SEGMENT // (BLOCK * blocks))
         return lax.fori_loop(jnp.uint32(0), turns, turn, carry)
-
-
-def bounded_loop(body: Callable[[Array, Tree], Tree], carry: Tree, count: Array, most: int) -> Tree:
-    """`fori_loop(0, count)` as a scan of static length, which reverse mode needs."""
-
-    def maybe(carry: Tree, i: Array) -> tuple[Tree, None]:
-        return lax.cond(i < count, body, lambda _, carry: carry, i, carry), None
-
-    # Without the checkpoint, `cond` makes the scan store all of the body's constants each time.
-    maybe_again = jax.checkpoint(maybe, prevent_cse=False)
-    return lax.scan(maybe_again, carry, jnp.arange(most, dtype=jnp.uint32))[0]
 
 
 def _block(

@@ -70,7 +70,11 @@ def exponent(problem: Problem, beta: Any) -> Array:
     return jnp.ones(()) if law is None else decay_exponent(*law)
 
 
+def unproved(caveats: tuple[str, ...]) -> str:
+    reasons = ", and ".join(caveats)
+    return reasons and f"this bound is not proved: {reasons}; give your own if you can"
+
+
 def warn_of(caveats: tuple[str, ...]) -> None:
     if caveats:
-        message = f"this bound is not proved: {', and '.join(caveats)}; give your own if you can"
-        warnings.warn(message, UnprovedConstantWarning, stacklevel=3)
+        warnings.warn(unproved(caveats), UnprovedConstantWarning, stacklevel=3)

@@ -29,6 +29,10 @@ class Wide(NamedTuple):
         factor = jnp.where(large, 1 / _BASE, jnp.where(small, _BASE, 1))
         return Wide(factor * self.mantissa, self.exponent + 1.0 * large - 1.0 * small)
 
+    def log(self) -> Array:
+        """Of a number that is a little larger, and never 0."""
+        return jnp.log(self.mantissa + _BASE**-3) + self.exponent * jnp.log(_BASE)
+
     def value(self) -> Array:
         value = self.mantissa * _BASE ** jnp.minimum(self.exponent, 3)
         return infinite_where(self.exponent > 2, value)

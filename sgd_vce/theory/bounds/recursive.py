@@ -7,11 +7,13 @@ import equinox as eqx
 from ...core.arrays import Array
 from ...core.dtypes import FLOAT64, cast
 from ...model.problem import Problem
+from ..chains.evolution import MAX_HORIZON
 from ..float64 import in_float64
-from ..hypotheses import check_step, conclude
-from ..recursion import whole_times
+from ..hypotheses import Claim, check_step
+from ..recursion import check_reach, whole_times
 from .constants import constants, warn_of
-from .totals import Setting, initial_mse, totals_at
+from .leaps import bounds_at, can_leap
+from .totals import Setting, initial_mse
 
 
 def recursive_bound(
@@ -24,11 +26,12 @@ def recursive_bound(
     B: Any = None,
     beta: Any = None,
 ) -> Array:
-    """A bound on E‖θ_t − θ*‖² from t = 1, for any step size, in O(t).
+    """A bound on E‖θ_t − θ*‖² from t = 1, for any step size.
 
-    It uses the exact E‖b_t‖², or B · t^−β if B is given.
+    It uses the exact E‖b_t‖², or B · t^−β if B is given. With a built-in step size and gain and
+    no remainder, t may be up to 1e15 and costs O(log t). Otherwise it costs O(t).
     """
-    bound = _recursive_bound(problem, t, mu, L, sigma2, B, beta)
+    bound = _concluded(problem, t, mu, L, sigma2, B, beta)
     warn_of(bound.caveats)
     return bound.value
 
@@ -39,15 +42,26 @@ class _Bound(eqx.Module):
 
 
 @in_float64
-def _recursive_bound(
-    problem: Problem, t: Any, mu: Any, L: Any, sigma2: Any, B: Any, beta: Any
-) -> _Bound:
+def _concluded(*arguments: Any) -> _Bound:
+    return recursive_claim(*arguments).concluded()
+
+
+def recursive_claim(
+    problem: Problem,
+    t: Any,
+    mu: Any = None,
+    L: Any = None,
+    sigma2: Any = None,
+    B: Any = None,
+    beta: Any = None,
+) -> Claim:
     check_step("the recursive bound", problem)
-    problem, times = cast(problem, FLOAT64), whole_times("t", t)
+    problem, times = cast(problem, FLOAT64), whole_times("t", t, MAX_HORIZON)
     known = constants(problem, mu, L, sigma2)
     setting = Setting.of(problem, B, beta, known.mu, known.L, known.sigma2, initial_mse(problem))
-    bound = conclude("the recursive bound", totals_at(setting, times).v, *known.hypotheses)
-    return _Bound(bound, known.caveats)
+    check_reach("t", times, can_leap(setting))
+    bound = _Bound(bounds_at(setting, times).v, known.caveats)
+    return Claim.of("the recursive bound", bound, *known.hypotheses)
 
 
 @in_float64
@@ -58,5 +72,7 @@ def cumulative_error_bound(
 
     It uses the exact E‖b_t‖², or B · t^−β if B is given.
     """
-    problem, times = cast(problem, FLOAT64), whole_times("steps", steps)
-    return totals_at(Setting.of(problem, B, beta), times).squared_sum / (1.0 * times)
+    problem, times = cast(problem, FLOAT64), whole_times("steps", steps, MAX_HORIZON)
+    setting = Setting.of(problem, B, beta).of_error_alone()
+    check_reach("steps", times, can_leap(setting))
+    return bounds_at(setting, times).squared_sum / (1.0 * times)

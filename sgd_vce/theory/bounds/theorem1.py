@@ -1,5 +1,6 @@
 """Theorem 1: a bound on E‖θ_t − θ*‖² in closed form, from a start n on."""
 
+from math import ceil
 from typing import Any
 
 import equinox as eqx
@@ -14,7 +15,7 @@ from ...core.dtypes import FLOAT64, cast
 from ...model.errors import Hypothesis
 from ...model.problem import Problem
 from ..float64 import in_float64
-from ..hypotheses import check_step, conclude, offset_hypothesis, step_law, step_size_hypothesis
+from ..hypotheses import Claim, check_step, offset_hypothesis, step_law, step_size_hypothesis
 from ..recursion import whole_times
 from .constants import Constants, constants, given, warn_of
 from .error_size import known_power_law, later_constants
@@ -22,6 +23,7 @@ from .overflow import infinite_where
 from .totals import Setting, Totals, initial_mse, totals_at
 
 _EXACT_STEPS = 2**16  # Past them, a power law's constants come from closed forms.
+_REACHES = 2**12  # Horizons within so many steps share a compiled program.
 _NEAR_INTEGER = 1e-5  # More than rounding α and D to float32 moves n.
 
 
@@ -70,6 +72,22 @@ def theorem1_bound(
 
     n is the least admissible start, and has no derivative. a_n comes from the recursive bound.
     """
+    return theorem1_claim(problem, t, n, a_n, mu, L, sigma2, B, B_W, B_delta, beta).concluded()
+
+
+def theorem1_claim(
+    problem: Problem,
+    t: Any,
+    n: Any = None,
+    a_n: Any = None,
+    mu: Any = None,
+    L: Any = None,
+    sigma2: Any = None,
+    B: Any = None,
+    B_W: Any = None,
+    B_delta: Any = None,
+    beta: Any = None,
+) -> Claim:
     check_step("Theorem 1", problem)
     problem, times = cast(problem, FLOAT64), cast(inputs.numbers("t", t, 0, 1), FLOAT64)
     if not is_traced(times) and times.min() < 1:
@@ -86,16 +104,20 @@ def theorem1_bound(
 
     law = None if setting.innovations is None else known_power_law(setting.innovations.error)
     N = _EXACT_STEPS if B is not None or law is not None else int(whole_times("t", t).max())
-    totals = totals_at(setting, np.array(N))
+    # a_n matters only if n is within t. The error alone goes on, which a batch may share.
+    reach = N if is_traced(times) else min(ceil(times.max() / _REACHES) * _REACHES, N)
+    totals = early = totals_at(setting, np.array(reach))
+    if reach < N:
+        totals = totals_at(setting.of_error_alone(), np.array(N))
     suprema = totals.suprema if law is None else _suprema(setting, totals, law, times.max())
     B_W, B_delta = suprema[0] if B_W is None else B_W, suprema[1] if B_delta is None else B_delta
     setting = setting._replace(B=_combined(B_W, B_delta) if B is None else setting.B)
-    a_n = _at_start(setting, totals, N) if a_n is None else a_n
+    a_n = _at_start(setting, early, reach) if a_n is None else a_n
 
     terms: tuple[Array, Array, Array] = _terms(setting, a_n, times)
     used = known.mu, known.L, known.sigma2, setting.B, B_W, B_delta, setting.beta
     bound = Theorem1Bound(sum(terms), *terms, n, a_n, *used, known.caveats)
-    return conclude(
+    return Claim.of(
         "Theorem 1",
         jax.tree.map(jnp.asarray, bound),
         step_size_hypothesis(problem),

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...core.arrays import Array, Tree
 from ...model.problem import Problem
-from ...model.schedules import Schedule
-from ..linear import Innovations, root, start_moments
+from ...model.schedules import Schedule, StepSize
+from ..linear import Innovations, root, start_moments, step_at
 from ..recursion import Legs, recur
 from .constants import exponent, given
 from .error_size import ErrorSize
@@ -38,6 +38,9 @@ class Setting(NamedTuple):
         B, beta = given("B", B, least=0), exponent(problem, beta)
         return cls(problem.step_size, innovations, B, beta, *others)
 
+    def of_error_alone(self) -> "Setting":
+        return Setting(StepSize(1.0, 0.0), self.innovations, self.B, self.beta)
+
 
 class Totals(NamedTuple):
     size: ErrorSize | None
@@ -47,6 +50,7 @@ class Totals(NamedTuple):
     suprema: Array  # so far, of t^β times the two parts of E‖b_t‖²
     norm_sum: Array
     squared_sum: Array = None  # norm_sum², once the recursion has ended
+    log_v: Array = None  # likewise; it is finite where v has overflowed
 
 
 def initial_mse(problem: Problem) -> Array:
@@ -66,7 +70,7 @@ def _totals(setting: Setting, legs: Legs, longest: int) -> Totals:
 
     def schedule(t: Array) -> tuple:
         """What takes time t − 1 to t. At t = 1, θ does not move."""
-        eta = jnp.where(t > 1, setting.step_size(jnp.maximum(t - 1, 1)), 0)
+        eta = jnp.where(t > 1, step_at(setting.step_size, jnp.maximum(t - 1, 1)), 0)
         contraction = jnp.maximum(abs(1 - eta * setting.mu), abs(1 - eta * setting.L))
         of_error = None if innovations is None else ErrorSize.schedule(innovations, t, longest)
         return t <= setting.n, t**setting.beta, eta, contraction, of_error
@@ -99,6 +103,7 @@ def _finished(totals: Totals) -> Totals:
         v_n=bounded(totals.v_n.value()),
         suprema=bounded(totals.suprema),
         squared_sum=bounded(totals.norm_sum**2),
+        log_v=totals.v.log(),
     )
 
 

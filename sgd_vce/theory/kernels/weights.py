@@ -15,13 +15,16 @@ from ...core.dtypes import FLOAT64
 from ...model.errors import ErrorProcess, Weights
 from ...model.gains import GainProcess
 from ...model.problem import Problem
+from ..chains.evolution import MAX_HORIZON
 from ..float64 import in_float64
 from ..linear import Innovations, linear_error, weights_between
-from ..recursion import whole_times
+from ..recursion import check_reach, whole_times
 from . import harmonic
+from .tail import Tail, tail_of
 
 _COLUMNS_AT_ONCE = 64
 _LEAST_BLOCK = 4096
+_LONGEST_DIRECT = 2**15  # Up to it, leaps are not worth their compiling.
 
 
 class WeightSummary(NamedTuple):
@@ -61,11 +64,33 @@ def limit_kernel(c: Any, x: Any) -> Array:
 
 @in_float64
 def weight_summary(problem: Problem, steps: Any) -> WeightSummary:
-    """The summaries at one horizon, or along a leading axis at many."""
-    times, innovations = whole_times("steps", steps), Innovations.of(problem)
-    _check_c(innovations.error)
-    rows = _summaries(innovations, times.ravel() * 1.0, int(times.max()))
+    """The summaries at one horizon, or along a leading axis at many.
+
+    With a built-in gain, a horizon T may be up to 1e15, and costs O(log² T).
+    """
+    times, innovations = whole_times("steps", steps, MAX_HORIZON), Innovations.of(problem)
+    error, longest, tail = innovations.error, int(times.max()), None
+    _check_c(error)
+    peaks_early = _peaks_early(error)
+    leaps = is_traced(peaks_early) or bool(peaks_early)
+    check_reach("steps", times, leaps)
+    if leaps and longest > _LONGEST_DIRECT:
+        assert isinstance(error, GainProcess)
+        longest, tail = _LEAST_BLOCK, tail_of(error, times.ravel(), _LEAST_BLOCK)
+    rows = _summaries(innovations, times.ravel() * 1.0, longest, tail)
     return jax.tree.map(lambda x: x.reshape(times.shape + x.shape[1:]), rows)
+
+
+def _peaks_early(error: ErrorProcess) -> Array:
+    """Whether the column sums fall with s after the first block, so that it holds the largest.
+
+    k_s moves from k_{s+1} towards 1 / (1 − Δ_s), where Δ_s = 1/γ_{s+1} − 1/γ_s, and never past it
+    while γ ≤ 1. If 1/γ is concave, that level rises as s falls, and k stays under it from s = T.
+    """
+    if (law := error.power_law()) is None:
+        return False
+    a, rho = law
+    return (rho >= 0) & (rho <= 1) & (a <= (1.0 * _LEAST_BLOCK) ** rho)
 
 
 def _entries(error: ErrorProcess, steps: int, at: Any, part: int) -> Array:
@@ -139,7 +164,10 @@ def _recursive(error: GainProcess, T: Array, s: Array, later: Array) -> tuple[Ar
 
 
 @partial(jax.jit, static_argnames="longest")
-def _summaries(innovations: Innovations, horizons: Array, longest: int) -> WeightSummary:
+def _summaries(
+    innovations: Innovations, horizons: Array, longest: int, tail: Tail | None
+) -> WeightSummary:
+    """From the columns up to `longest`, and from the tail of any horizon beyond."""
     error = innovations.error
     size = min(max(isqrt(longest), _LEAST_BLOCK), longest)
 
@@ -159,10 +187,24 @@ def _summaries(innovations: Innovations, horizons: Array, longest: int) -> Weigh
             error_cov=innovations.spread(w),
         )
 
-    def summary(T: Array) -> WeightSummary:
+    def summary(T: Array, tail: Tail | None) -> WeightSummary:
         firsts = jnp.arange(1.0, longest + 1, size)
-        _, rows = lax.scan(jax.checkpoint(partial(block, T)), jnp.zeros(2), firsts, reverse=True)
+        later = jnp.zeros(2) if tail is None else tail.later
+        _, rows = lax.scan(jax.checkpoint(partial(block, T)), later, firsts, reverse=True)
         totals = jax.tree.map(lambda x: x.sum(axis=0), rows)
-        return totals._replace(max_weight=rows.max_weight.max())
+        totals = totals._replace(max_weight=rows.max_weight.max())
+        if tail is None:
+            return totals
+        unit, unknown = (
+            innovations.spread(jnp.ones(1)),
+            (longest < T) & jnp.logical_not(_peaks_early(error)),
+        )
+        return WeightSummary(
+            Gamma=totals.Gamma + tail.k_squared / T * unit,
+            K=totals.K + tail.k / T * innovations.M,
+            max_weight=totals.max_weight * jnp.where(unknown, jnp.nan, 1),
+            flatness=totals.flatness + tail.unevenness / T,
+            error_cov=totals.error_cov + tail.w_squared * unit,
+        )
 
-    return lax.map(summary, horizons)
+    return lax.map(lambda both: summary(*both), (horizons, tail))

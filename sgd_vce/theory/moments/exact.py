@@ -1,28 +1,30 @@
 """Exact moments at a finite horizon. For a quadratic F, the iterates are linear in the noise."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from ...core import inputs
-from ...core.arrays import Array, Printed, matvec
+from ...core.arrays import Array, Printed
 from ...core.dtypes import FLOAT64, cast
 from ...model.errors import Weights
 from ...model.gains import GainProcess
 from ...model.minimum import hessian
 from ...model.problem import Problem
 from ...model.schedules import Schedule
+from ..chains.evolution import MAX_HORIZON, Moments, evolve
+from ..chains.maps import MEAN, Map, trace
 from ..float64 import in_float64
 from ..hypotheses import check_step
-from ..linear import Innovations, start_moments, weights_between
-from ..recursion import Legs, recur, whole_times
+from ..linear import Innovations, linear_error, start_moments
+from ..recursion import check_reach, whole_times
+from .responses import moments_by_responses
+from .system import EPS, TRUSTED, System
 
-_COLUMNS_AT_ONCE = 64
-_EPS, _TRUSTED = 2.0**-52, 1e-5
+_LARGE_P, _SHORTEST_LARGE_LEAP = 8, 2048  # Matrix products then outweigh a step's overhead.
 
 
 class ExactMoments(Printed):
@@ -39,45 +41,35 @@ class ExactMoments(Printed):
     linearised: bool = eqx.field(static=True)
 
 
-class _System(NamedTuple):
-    H: Array
-    step_size: Schedule
-    innovations: Innovations
-    start_mean: Array
-    start_cov: Array
-    burn_in: Array
-
-
-class _Moments(NamedTuple):
-    """Means and covariances of e = θ_t − θ* and of s, the sum of e after the burn-in."""
-
-    e: Array
-    s: Array
-    ee: Array
-    ss: Array
-    rounding: Array  # about how much of tr(ss) + ‖s‖² rounding may have made up
-
-
 @in_float64
 def exact_moments(problem: Problem, steps: Any, burn_in: int = 0) -> ExactMoments:
-    """The moments at one horizon, or along a leading axis at many, in one pass.
+    """The moments that `simulate` estimates. Works under `jit`, `vmap` and `grad`.
 
-    The average's moments are NaN within the burn-in, and where rounding has swamped them.
+    Args:
+        problem: with plain SGD or momentum. Any F but a quadratic is linearised at θ*.
+        steps: one horizon T, or a list of them, which adds a leading axis. T may be up to 1e15
+            if the step size and the gain are built in or `Smooth`, and then costs O(log² T).
+        burn_in: the average is over burn_in < t ≤ T.
+
+    Returns:
+        The moments. Those of the average are NaN within the burn-in, and where rounding has
+        swamped them.
+
+    Raises:
+        HypothesisError: for a part of the problem that has no known linear form.
     """
-    check_step("exact_moments", problem)
-    times = whole_times("steps", steps)
+    times = whole_times("steps", steps, MAX_HORIZON)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, int(times.max()) - 1)
-    problem = cast(problem, FLOAT64)
-    innovations = Innovations.of(problem)
-    if (H := problem.objective.constant_hessian()) is None:
-        H = hessian(problem)
-    system = _System(H, problem.step_size, innovations, *start_moments(problem), float(burn_in))
-    if isinstance(innovations.error, Weights):
-        rows = _backward(system, times.ravel() * 1.0, int(times.max()))
+    problem, flat = cast(problem, FLOAT64), times.ravel()
+    if isinstance(problem.error, Weights):
+        check_reach("steps", times, smooth=False)
+        parts = _curvature(problem), problem.step_size, problem.method.momentum()
+        noise = Innovations.of(problem), start_moments(problem)
+        rows = moments_by_responses(*parts, *noise, 1.0 * burn_in, 1.0 * flat, int(flat.max()))
+        results = _results(None, rows, 1.0 * (flat - burn_in))
     else:
-        rows = _forward(system, Legs.to(times.ravel()))
-    results = _results(rows, times.ravel() - float(burn_in))
-    last, average, bias, cov = (x.reshape(times.shape + x.shape[1:]) for x in results)
+        results = moments_of(system_of(problem), flat, burn_in)
+    last, average, bias, cov = results if times.ndim else _first(results)
     return ExactMoments(last, average, bias, cov, is_linearised(problem))
 
 
@@ -85,100 +77,51 @@ def is_linearised(problem: Problem) -> bool:
     return problem.objective.constant_hessian() is None or not problem.noise.is_iid()
 
 
+def is_smooth(problem: Problem) -> bool:
+    """Whether the moments can be reached in leaps."""
+    return _is_smooth(problem.step_size, linear_error(problem.error))
+
+
+def _is_smooth(step_size: Schedule, error: GainProcess | Weights) -> bool:
+    return bool(isinstance(error, GainProcess) and error.is_smooth() and step_size.is_smooth())
+
+
+def system_of(problem: Problem) -> System:
+    """For a problem in float64 whose error is a gain, or none."""
+    return System.of(problem, _curvature(problem))
+
+
+def moments_of(system: System, times: np.ndarray, burn_in: int, **options: int) -> list[Array]:
+    """The fields of `ExactMoments` at a vector of times. The options are those of `evolve`."""
+    check_reach("steps", times, smooth := _is_smooth(system.step_size, system.error))
+    if system.H.shape[1] > _LARGE_P:
+        options["shortest_leap"] = _SHORTEST_LARGE_LEAP
+    rows = evolve(system, times, smooth=smooth, restart=burn_in + 1, **options)
+    return _results(system, rows, 1.0 * (times - burn_in))
+
+
+def _curvature(problem: Problem) -> Array:
+    check_step("exact_moments", problem, momentum=True)
+    H = problem.objective.constant_hessian()
+    return hessian(problem) if H is None else H
+
+
 @jax.jit
-def _results(rows: _Moments, counts: Array) -> tuple[Array, ...]:
-    def results(moments: _Moments, count: Array) -> tuple[Array, ...]:
-        n = jnp.maximum(count, 1)
-        bias, scaled_cov = moments.s / n, (moments.ss + moments.ss.T) / (2 * n)
-        averages = bias @ bias + scaled_cov.trace() / n, bias, scaled_cov
-        mse_last = moments.e @ moments.e + moments.ee.trace()
+def _first(rows: list[Array]) -> list[Array]:
+    return [x[0] for x in rows]
+
+
+@jax.jit
+def _results(system: System | None, rows: Moments, counts: Array) -> list[Array]:
+    def results(moments: Moments, count: Array) -> list[Array]:
+        if system is not None:  # Its sum still lacks the last iterate.
+            moments = system.after(moments, Map({("s", "e"): jnp.ones((1, 1, 1))}, {}, {}))
+        n, (e, s) = jnp.maximum(count, 1), (moments.mean[i, MEAN].ravel() for i in "es")
+        bias, cov = s / n, moments.cov["s", "s"] / n
+        mse_last, mse_average = e @ e + trace(moments.cov["e", "e"]), bias @ bias + trace(cov) / n
+        averages = mse_average, bias, (cov[..., 0] + cov[..., 0].T) / 2
         # An unstable start can swing e so far that its sum cancels to nothing but rounding.
-        trusted = moments.rounding <= _TRUSTED * averages[0] * n**2 + _EPS
-        return mse_last, *(jnp.where((count > 0) & trusted, x, jnp.nan) for x in averages)
+        trusted = moments.rounding <= TRUSTED * mse_average * n**2 + EPS
+        return [mse_last, *(jnp.where((count > 0) & trusted, x, jnp.nan) for x in averages)]
 
     return jax.vmap(results)(rows, counts)
-
-
-@jax.jit
-def _forward(system: _System, legs: Legs) -> _Moments:
-    """A gain, in O(T): carry the moments of (e, y, s), where y = M z has the covariance v·MQMᵀ."""
-    error, M, S, Q, C0 = system.innovations
-    assert isinstance(error, GainProcess)
-    Q, C0, p = M @ Q @ M.T, C0 @ M.T, len(M)
-
-    def schedule(t: Array) -> tuple[Array, ...]:
-        """What takes time t − 1 to t. At t = 1, θ does not move."""
-        before = jnp.maximum(t - 1, 1)
-        eta = jnp.where(t > 1, system.step_size(before), 0)
-        pull, drift = eta * error.scale_at(before), eta * error.remainder_at(before, p)
-        return eta, pull, drift, error.gain_at(t), 1.0 * (t > system.burn_in)
-
-    def step(state: tuple, scheduled: tuple[Array, ...]) -> tuple:
-        (e, s, ee, ss, rounding), (y, v, ey, es, ys) = state
-        eta, pull, drift, gain, counted = scheduled
-
-        def contracted(x: Array) -> Array:
-            return x - eta * jax.vmap(matvec, (None, 1), 1)(system.H, x)
-
-        e = e - eta * matvec(system.H, e) - pull * y - drift
-        ey, es = contracted(ey), contracted(es) - pull * ys
-        ee = contracted(contracted(ee).T) - pull * (ey + ey.T) + eta**2 * S + pull**2 * v * Q
-        # ε_t reaches y in the very step in which ξ_t reaches e.
-        ey = (1 - gain) * (ey - pull * v * Q) - eta * gain * C0
-        y, v = (1 - gain) * y, (1 - gain) ** 2 * v + gain**2
-        s, ss = s + counted * e, ss + counted * (es + es.T + ee)
-        es, ys = es + counted * ee, (1 - gain) * ys + counted * ey.T
-        rounding += counted * _EPS * (ee.trace() + _EPS / _TRUSTED * e @ e)
-        return _Moments(e, s, ee, ss, rounding), (y, v, ey, es, ys)
-
-    zero = jnp.zeros((p, p))
-    start = _Moments(system.start_mean, zero[0], system.start_cov, zero, zero[0, 0])
-    hidden = system.innovations.initial_error(), zero[0, 0], zero, zero, zero
-    return recur(schedule, step, (start, hidden), legs)[0]
-
-
-@partial(jax.jit, static_argnames="longest")
-def _backward(system: _System, horizons: Array, longest: int) -> _Moments:
-    """General weights, in O(T²): find the coefficient of each ξ_s and ε_s in (e_T, s_T)."""
-    error, M, S, Q, C0 = system.innovations
-    assert isinstance(error, Weights)
-    times, p = jnp.arange(1.0, longest + 1), len(M)
-    joint = jnp.block([[S, C0], [C0.T, Q]])
-
-    curvatures = jnp.linalg.eigvalsh(lax.stop_gradient(jnp.atleast_2d(system.H)))
-    inputs_size = system.start_mean @ system.start_mean + system.start_cov.trace()
-    inputs_size += system.step_size(1.0) ** 2 * (S.trace() + system.innovations.variance())
-
-    def at_horizon(T: Array) -> _Moments:
-        def back(carry: tuple[Array, Array], t: Array) -> tuple[tuple, Array]:
-            """From the coefficient of e_{t+1} to those of e_t and of ξ_{t+1} + b_t."""
-            (later, squared_rounding), eta = carry, system.step_size(t)
-            squared_rounding *= ((1 - eta * curvatures) ** 2).max()
-            squared_rounding += _EPS**2 * (later[p:] ** 2).sum()
-            drive = -eta * later
-            direct = jnp.stack([t == T, (t > system.burn_in) & (t <= T)])
-            through = later + jax.vmap(matvec, (None, 0))(system.H, drive)
-            return (through + jnp.kron(direct[:, None], jnp.eye(p)), squared_rounding), drive
-
-        nothing = jnp.zeros((2 * p, p)), jnp.zeros(())
-        (of_start, squared_rounding), of_b = lax.scan(back, nothing, times, reverse=True)
-
-        @jax.checkpoint
-        def of_eps(s: Array) -> Array:
-            column = weights_between(error, times, s, T)
-            if column.ndim == 1:
-                return jnp.einsum("tip,t->ip", of_b, column) @ M
-            return jnp.einsum("tir,trq->iq", of_b @ M, column)
-
-        of_xi = jnp.concatenate([jnp.zeros_like(of_b[:1]), of_b[:-1]])
-        of_noise = jnp.concatenate([of_xi, lax.map(of_eps, times, batch_size=_COLUMNS_AT_ONCE)], 2)
-        cov = jnp.einsum("sia,ab,sjb->ij", of_noise, joint, of_noise)
-        cov += of_start @ system.start_cov @ of_start.T
-        deltas = jax.vmap(lambda t: jnp.broadcast_to(error.remainder_at(t, p), p))(times)
-        mean = of_start @ system.start_mean + jnp.einsum("tip,tp->i", of_b, deltas)
-        size = squared_rounding * inputs_size * (mean[p:] @ mean[p:] + cov[p:, p:].trace())
-        return _Moments(
-            mean[:p], mean[p:], cov[:p, :p], cov[p:, p:], lax.stop_gradient(size) ** 0.5
-        )
-
-    return lax.map(at_horizon, horizons)

@@ -15,7 +15,7 @@ from ...model.minimum import hessian_at, minimizer
 from ...model.parts import named
 from ...model.problem import Problem
 from ..float64 import in_float64
-from ..hypotheses import HypothesisError, check_step, conclude, step_law, step_size_hypothesis
+from ..hypotheses import Claim, HypothesisError, check_step, step_law, step_size_hypothesis
 from ..linear import check_covariances
 
 
@@ -26,21 +26,27 @@ def limit_covariance(problem: Problem, Gamma: Any = None, K: Any = None) -> Arra
     An error process with no closed form needs `Gamma` (p×p) and `K` (p×q), loading included.
     A violated hypothesis raises `HypothesisError`, or gives NaN under tracing.
     """
-    check_step("Theorem 2", problem)
+    return limit_claim(problem, Gamma, K).concluded()
+
+
+def limit_claim(problem: Problem, Gamma: Any = None, K: Any = None) -> Claim:
+    check_step("Theorem 2", problem, momentum=True)
     check_covariances(problem.noise)
     problem, (p, q), theta = cast(problem, FLOAT64), problem.dimensions, minimizer(problem)
     H, (_, alpha) = hessian_at(problem.objective, theta), step_law(problem.step_size)
     # A curvature that vanishes at θ*, as a quartic's does, is left as a trace by Newton's method.
     nearby = hessian_at(problem.objective, theta + 1e-4 * (1 + abs(theta)))
+    if (constant := problem.objective.constant_hessian()) is not None:  # It may not be symmetric.
+        H = nearby = as_matrix(constant, p, p)
     Gamma, K, weight_hypotheses = _weight_limits(problem, alpha, Gamma, K)
     S, _, C0 = problem.noise.covariances(p, q)
     effective = S + Gamma + C0 @ K.T + K @ C0.T
     limit = jnp.linalg.solve(H, jnp.linalg.solve(H, effective).T)
-    return conclude(
+    return Claim.of(
         "Theorem 2",
         (limit + limit.T) / 2,
         step_size_hypothesis(problem),
-        Hypothesis("a positive definite Hessian at the minimizer", _is_definite(H - nearby / 100)),
+        Hypothesis("a positive definite Hessian at the minimizer", _is_stable(H - nearby / 100)),
         *weight_hypotheses,
         Hypothesis("a remainder that vanishes fast enough", remainder_vanishes(problem, alpha)),
     )
@@ -74,10 +80,21 @@ def _fitted(name: str, matrix: Array, rows: int, columns: int) -> Array:
     return as_matrix(matrix, rows, columns)
 
 
-def _is_definite(H: Array) -> Array:
+@jax.jit
+def _is_stable(H: Array) -> Array:
+    """Whether every eigenvalue has a positive real part. H need not be symmetric."""
+    H, eye = jax.lax.stop_gradient(H), jnp.eye(len(H))
     scale = jnp.sqrt(jnp.diag(H))  # Units do not matter; a negative diagonal gives NaN, so False.
-    smallest = jnp.linalg.eigvalsh(jax.lax.stop_gradient(H / jnp.outer(scale, scale)))[0]
-    return smallest > len(H) * jnp.finfo(H.dtype).eps
+    smallest = jnp.linalg.eigvalsh(H / jnp.outer(scale, scale))[0]  # of the symmetric part
+
+    def powers_vanish() -> Array:
+        """Those of the Cayley transform, which maps the right half-plane onto the unit disc."""
+        unit = H / abs(H).max()
+        cayley = jnp.linalg.solve(eye + unit, eye - unit)
+        return abs(jax.lax.fori_loop(0, 40, lambda _, x: x @ x, cayley)).max() < 1e-3
+
+    definite = smallest > len(H) * jnp.finfo(H.dtype).eps
+    return jax.lax.cond(definite, lambda: True, powers_vanish)
 
 
 def remainder_vanishes(problem: Problem, alpha: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Means and covariances of a linear recursion, at any horizon."""

@@ -1,0 +1,249 @@
+"""Take the moments of a chain to many horizons, leg by leg: in one leap, or else step by step.
+
+A leg ends at each horizon and each power of 2. Whether its leap can be trusted shows only once it
+is taken, so the loops have traced lengths, and a new horizon seldom compiles. Reverse mode cannot
+pass through such loops. A derivative therefore runs the legs again, the same way, in bounded ones.
+"""
+
+from abc import abstractmethod
+from functools import lru_cache, partial
+from math import ceil
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+
+from ...core.arrays import Array, Tree
+from ...core.derivatives import varying
+from ...core.loops import bounded_loop
+from .doubling import leap
+from .maps import Blocks, Map, pushed, trace
+
+MAX_HORIZON = 10**15
+LONGEST_WALK = 2**24  # A longer leg whose leap fails gives NaN.
+
+_SHORTEST_LEAP = 512  # Fewer steps are quicker one by one.
+_LEGS_TO_COMPILE = 16  # A horizon under so many shortest leaps is not worth their compiling.
+_CHUNK = 64
+_ROUGH = 1e-10  # for the estimate of a leap's error, which is some ten times too high
+# A leap is exact only relative to what goes into it. So a leg in which a moment falls this far, as
+# after an overshoot, is stepped if it is short.
+_STEEP_FALL, _LONGEST_FALL = 1e-6, 2**16
+
+
+class Moments(NamedTuple):
+    mean: Blocks
+    cov: Blocks
+    rounding: Array
+
+
+class Chain(eqx.Module):
+    """x_{t+1} = x_t + E_t x_t + w_t, with independent w_t."""
+
+    @abstractmethod
+    def start(self) -> Moments:
+        """With every block that the steps will fill."""
+
+    @abstractmethod
+    def step(self, t: Array) -> Map:
+        """The maps from each of the times t to t + 1."""
+
+    def restarted(self, moments: Moments) -> Moments:
+        return moments
+
+    def rounding(self, moments: Moments) -> Array:
+        """What a map from these moments adds to their tally of rounding."""
+        return 0.0
+
+    def after(self, moments: Moments, through: Map) -> Moments:
+        rounding = moments.rounding + self.rounding(moments)
+        return Moments(*pushed(moments.mean, moments.cov, through), rounding)
+
+
+class _Leg(NamedTuple):
+    first: Array
+    count: Array
+    restarts: Array
+
+
+class _Limits(NamedTuple):
+    shortest_leap: int | None  # None if nothing leaps
+    longest_walk: int
+    levels: int
+
+
+def evolve(
+    chain: Chain,
+    times: np.ndarray,
+    *,
+    smooth: bool,
+    start: int = 1,
+    restart: int = 0,
+    shortest_leap: int = _SHORTEST_LEAP,
+    longest_walk: int = LONGEST_WALK,
+) -> Moments:
+    """The moments at each of the times, on a leading axis.
+
+    Args:
+        chain: its numbers may be traced.
+        times: a vector of whole numbers, from `start` on.
+        smooth: whether a step is a smooth function of t. If not, all are taken one by one.
+        start: the time of `chain.start()`.
+        restart: the time at which `chain.restarted` is applied, if any.
+        shortest_leap: the length from which a leap is quicker than the steps.
+        longest_walk: the length up to which a leg is stepped if its leap fails.
+    """
+    plan = _plan(tuple(times.tolist()), smooth, start, restart, shortest_leap, longest_walk)
+    return _evolve(plan[0], chain, *plan[1:])
+
+
+@lru_cache(maxsize=16)
+def _plan(
+    times: tuple, smooth: bool, start: int, restart: int, shortest_leap: int, longest_walk: int
+) -> tuple[_Limits, _Leg, np.ndarray]:
+    """With the leg that ends at each of the times."""
+    end = max(times)
+    leaps = smooth and end > _LEGS_TO_COMPILE * shortest_leap
+    powers = range(shortest_leap.bit_length() - 1, end.bit_length() if leaps else 0)
+    cuts = np.array([restart, *(2**k for k in powers)], np.int64)
+    last = np.union1d(times, cuts[(cuts > start) & (cuts < end)])
+    # Empty legs bring the count to one that is likely to be compiled already.
+    last = np.pad(last, (0, 2 ** (len(last) - 1).bit_length() - len(last)), "edge")
+    first = np.concatenate([[start], last[:-1]])
+    legs = _Leg(first * 1.0, (last - first) * 1.0, (last == restart) & (last > first))
+    longest = int(legs.count.max())
+    if leaps:
+        limits = _Limits(shortest_leap, min(longest, longest_walk), (longest - 1).bit_length())
+    else:
+        limits = _Limits(None, longest, 0)
+    return limits, legs, np.searchsorted(last, times)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _evolve(limits: _Limits, chain: Chain, legs: _Leg, wanted: Array) -> Moments:
+    return _decided(chain, legs, wanted, 1.0 * limits.longest_walk, limits.shortest_leap)[0]
+
+
+@partial(_evolve.defjvp, symbolic_zeros=True)
+def _slopes(limits: _Limits, primals: tuple, tangents: tuple) -> tuple[Moments, Moments]:
+    chain, legs, wanted = primals
+    walked, lost = np.ones(len(legs.first), bool), False
+    if limits.shortest_leap is not None:
+        settings = legs, wanted, 1.0 * limits.longest_walk, limits.shortest_leap
+        _, (walked, lost) = _decided(lax.stop_gradient(chain), *settings)
+    (numbers, structure), slopes = jax.tree.flatten(chain), jax.tree.leaves(tangents[0])
+    moving = [k for k, slope in enumerate(slopes) if not isinstance(slope, SymbolicZero)]
+
+    def run(*numbers: Array) -> Moments:
+        return _repeated(jax.tree.unflatten(structure, numbers), legs, wanted, walked, lost, limits)
+
+    point, direction = ([values[k] for k in moving] for values in (numbers, slopes))
+    return jax.jvp(varying(run, numbers, moving), point, direction)
+
+
+@partial(jax.jit, static_argnames="shortest_leap")
+def _decided(
+    chain: Chain, legs: _Leg, wanted: Array, longest_walk: Array, shortest_leap: int | None
+) -> tuple[Moments, tuple[Array, Array]]:
+    """The moments, which legs were walked, and which were lost."""
+
+    def tried(moments: Moments, leg: _Leg) -> tuple[Moments, Array, Array]:
+        whole, error = leap(chain.step, leg.first, leg.count)
+        later = chain.after(moments, whole)
+        before, after = _sizes(moments), _sizes(later)
+        rough = ~(error < _ROUGH) & jnp.isfinite(before).all()  # Nothing mends an overflow.
+        falls = (after < _STEEP_FALL * before).any() & (leg.count <= _LONGEST_FALL)
+        too_long = leg.count > longest_walk
+        return later, _in_any_member(rough | falls) & ~too_long, rough & too_long
+
+    def take(moments: Moments, leg: _Leg) -> tuple[Moments, tuple]:
+        def untried(moments: Moments, leg: _Leg) -> tuple[Moments, Array, Array]:
+            return moments, True, False
+
+        leapt, walks, lost = untried(moments, leg)
+        if shortest_leap is not None:
+            leapt, walks, lost = lax.cond(leg.count < shortest_leap, untried, tried, moments, leg)
+        count = jnp.where(walks, leg.count, 0).astype(int)
+        moments = _chosen(walks, moments, leapt)
+        moments = lax.fori_loop(0, count, lambda k, x: _stepped(chain, leg.first + k, x), moments)
+        moments = _finished(chain, moments, leg, lost)
+        return moments, (moments, (walks, lost))
+
+    rows, decisions = lax.scan(take, chain.start(), legs)[1]
+    return jax.tree.map(lambda x: x[wanted], rows), decisions
+
+
+@partial(jax.jit, static_argnames="limits")
+def _repeated(
+    chain: Chain, legs: _Leg, wanted: Array, walked: Array, lost: Array, limits: _Limits
+) -> Moments:
+    """The same moments. Reverse mode stores O(√T) states for a walk of T steps."""
+    longest = max(limits.longest_walk, 1)
+    # Beside leaps most walks are short, and a third level of loops skips the rest quickly.
+    chunk = ceil(longest**0.5) if limits.shortest_leap is None else _CHUNK
+    width = ceil(longest / chunk if limits.shortest_leap is None else (longest / chunk) ** 0.5)
+
+    def walk(moments: Moments, leg: _Leg) -> Moments:
+        def step(moments: Moments, k: Array) -> tuple[Moments, None]:
+            stepped = _stepped(chain, leg.first + jnp.minimum(k, leg.count - 1), moments)
+            return _chosen(k < leg.count, stepped, moments), None
+
+        def chunks(i: Array, moments: Moments) -> Moments:
+            def one(j: Array, moments: Moments) -> Moments:
+                return lax.scan(step, moments, (i * width + j) * 1.0 * chunk + np.arange(chunk))[0]
+
+            return bounded_loop(one, moments, leg.count / chunk - i * width, width)
+
+        if limits.shortest_leap is None:
+            return chunks(0, moments)
+        return bounded_loop(chunks, moments, leg.count / (chunk * width), width)
+
+    def jump(moments: Moments, leg: _Leg) -> Moments:
+        return chain.after(moments, leap(chain.step, leg.first, leg.count, limits.levels)[0])
+
+    def take(moments: Moments, inputs: tuple) -> tuple[Moments, Moments]:
+        leg, walks, lost = inputs
+        if limits.shortest_leap is None:
+            moments = walk(moments, leg)
+        else:
+            moments = lax.cond(walks, walk, jump, moments, leg)
+        return (_finished(chain, moments, leg, lost),) * 2
+
+    inputs = legs, walked, jnp.broadcast_to(lost, walked.shape)
+    rows = lax.scan(jax.checkpoint(take, prevent_cse=False), chain.start(), inputs)[1]
+    return jax.tree.map(lambda x: x[wanted], rows)
+
+
+def _stepped(chain: Chain, t: Array, moments: Moments) -> Moments:
+    return chain.after(moments, chain.step(t[None]))
+
+
+def _finished(chain: Chain, moments: Moments, leg: _Leg, lost: Array) -> Moments:
+    moments = _chosen(leg.restarts, chain.restarted(moments), moments)
+    return jax.tree.map(lambda x: x * jnp.where(lost, jnp.nan, 1), moments)
+
+
+def _sizes(moments: Moments) -> Array:
+    """The mean square of each vector."""
+    means = moments.mean.items()
+    return jnp.stack([(mean**2).sum() + trace(moments.cov[i, i]) for (i, _), mean in means])
+
+
+def _chosen(condition: Array, first: Tree, second: Tree) -> Tree:
+    return jax.tree.map(partial(jnp.where, condition), first, second)
+
+
+@custom_vmap
+def _in_any_member(flag: Array) -> Array:
+    """Under `vmap` all members take one branch, as they would otherwise all pay for both."""
+    return flag
+
+
+@_in_any_member.def_vmap
+def _over_members(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
+    return _in_any_member(flags.any(axis=0)), False

@@ -1,0 +1,199 @@
+"""The theory in leaps, against the same theory step by step and against closed forms."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+import sgd_vce as vce
+
+from .support import approx, assert_close, blocks, linear_field, random_covariance, unit_problem
+
+pytestmark = pytest.mark.usefixtures("x64")
+TIMES, BURN_IN = [300, 2500, 9001, 40_000], 1700
+
+
+class Stepped(vce.StepSize):
+    def is_smooth(self):
+        return False
+
+
+def stepped(problem):
+    step = problem.step_size
+    return replace(problem, step_size=Stepped(step.D, step.alpha, offset=step.offset))
+
+
+def random_problem(seed, momentum):
+    """Stiff, far from θ*, with singular noise, and often with first steps that overshoot."""
+    rng = np.random.default_rng(seed)
+    axes = np.linalg.qr(rng.normal(size=(2, 2))).Q
+    H = axes * [10 ** rng.uniform(-5, 0), 1] @ axes.T
+    H += (seed % 3 == 0) * rng.uniform(0, 2) * np.array([[0, 1], [-1, 0]]) * np.linalg.det(H) ** 0.5
+    loading, start = rng.normal(size=(2, 3)), 10 ** rng.uniform(-2, 4) * rng.normal(size=2)
+    if momentum:
+        error = vce.PowerGain(10 ** rng.uniform(-2, 0.5), rng.uniform(0.4, 1), loading=loading)
+    else:
+        error = vce.HarmonicGain(10 ** rng.uniform(-1, 1.3), rng.normal(size=3), loading=loading)
+    return vce.Problem(
+        linear_field(H),
+        vce.GaussianNoise(*blocks(random_covariance(rng, 5, rng.integers(1, 6)), 2)),
+        error,
+        vce.StepSize(
+            10 ** rng.uniform(-1, 1.6), rng.uniform(0.5, 1), (seed % 2) * 10 ** rng.uniform(0, 4)
+        ),
+        vce.GaussianStart(start, rng.uniform()),
+        method=vce.Momentum(1 - 10 ** rng.uniform(-3, 0)) if momentum else None,
+    )
+
+
+def moments(problem):
+    return jax.tree.leaves(vce.exact_moments(problem, TIMES, BURN_IN))
+
+
+@pytest.mark.parametrize("momentum", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_leaps_give_the_values_of_the_steps(momentum):
+    for seed in range(60):
+        problem = random_problem(seed, momentum)
+        (last, average, bias, cov), expected = moments(problem), moments(stepped(problem))
+        assert np.isfinite(last).all()
+        np.testing.assert_allclose([last, average], expected[:2], 1e-9, err_msg=f"{seed}")
+        for k in np.flatnonzero(
+            np.isfinite(average)
+        ):  # A bias that has died out is judged against the whole error.
+            assert abs(bias[k] - expected[2][k]).max() < 1e-9 * average[k] ** 0.5
+            assert_close(cov[k], expected[3][k], 1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("momentum", [False, True])
+def test_leaps_give_the_slopes_of_the_steps(momentum):
+    @jax.jit
+    def elasticities(problem):
+        slopes = jax.grad(lambda x: sum(jnp.log(mse[-1]) for mse in moments(x)[:2]))(problem)
+        return jnp.hstack(
+            jax.tree.leaves(jax.tree.map(lambda a, b: (a * b).ravel(), slopes, problem))
+        )
+
+    for seed in range(20):
+        problem = random_problem(seed, momentum)
+        expected = elasticities(stepped(problem))
+        assert np.isfinite(expected).all()
+        assert_close(elasticities(problem), expected, 1e-9)
+
+
+@pytest.mark.parametrize("c", [50.5, 100, 333.3])
+def test_a_large_c_leaps_too(c):
+    # Such a gain swings θ past what float64 can cancel. Only a steep F forgets that in time.
+    problem = unit_problem(error=vce.HarmonicGain(c), step_size=vce.StepSize(1, 0.25))
+    ours, expected = (vce.exact_moments(x, 10**6, 5000) for x in (problem, stepped(problem)))
+    assert np.isfinite(ours.mse_average)
+    assert_close(ours, expected, 1e-9)
+
+
+def test_a_batch_gives_each_member_its_own_values():
+    def mse(D):
+        problem = unit_problem(step_size=vce.StepSize(D, 0.6), theta1=1.0)
+        return vce.exact_moments(problem, 10**6, 5000).mse_average
+
+    steps = np.array([0.1, 1.0, 60.0, 1e5])  # The third overshoots, and the last overflows.
+    np.testing.assert_allclose(jax.vmap(mse)(steps), [*map(mse, steps[:3]), np.nan], 1e-11)
+
+
+def test_the_last_iterate_at_the_step_one_over_t_is_a_sample_mean():
+    # θ_T is minus the mean of T − 1 draws, and Σ θ_t weighs the k-th by h_{T−1} − h_{k−1}.
+    times = np.array([10**4, 10**9 + 7, 10**15])
+    problem = unit_problem(error=vce.NoError(), step_size=vce.StepSize(1, 1))
+    exact, n = vce.exact_moments(problem, times), times - 1.0
+    np.testing.assert_allclose(exact.mse_last, 1 / n, 1e-11)
+    squares = 2 * n - special.digamma(n + 1) - np.euler_gamma
+    np.testing.assert_allclose(exact.mse_average, squares / (n + 1) ** 2, 1e-11)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"step_size": vce.StepSize(1.0, 0.6, 1000)},
+        {"method": vce.Momentum(0.9)},
+        pytest.param({"objective": linear_field([[1, 3], [-0.1, 1]])}, marks=pytest.mark.slow),
+    ],
+    ids=["offset", "momentum", "no gradient"],
+)
+def test_the_moments_reach_the_limit(parts):
+    problem = unit_problem(noise=vce.GaussianNoise(1, 2, 0.5), **parts)
+    assert_close(vce.exact_moments(problem, 1e15).scaled_cov, vce.limit_covariance(problem), 1e-5)
+
+
+def test_the_limit_needs_a_stable_field():
+    with pytest.raises(vce.HypothesisError, match="positive definite"):
+        vce.limit_covariance(unit_problem(objective=linear_field([[1, 3], [0.5, 1]])))
+
+
+def test_a_function_leaps_only_if_it_is_declared_smooth():
+    def problem(declared):
+        gain = vce.CustomGain(declared(lambda t: 2 / t), remainder=declared(lambda t: t**-0.75))
+        return unit_problem(error=gain, step_size=declared(lambda t: 1 / (t**0.5 * jnp.log(t + 1))))
+
+    plain, smooth = problem(lambda function: function), problem(vce.Smooth)
+    assert_close(moments(smooth), moments(plain), 1e-11)
+    with pytest.raises(ValueError, match="each step is taken in turn"):
+        vce.exact_moments(plain, 10**12)
+
+
+@pytest.mark.slow
+def test_a_false_declaration_is_caught_where_the_nodes_see_it():
+    def waving(t):
+        return (2 + jnp.sin(t / 100)) * t**-0.6
+
+    plain, smooth = unit_problem(step_size=waving), unit_problem(step_size=vce.Smooth(waving))
+    assert_close(moments(smooth), moments(plain), 1e-9)
+
+
+def test_the_running_means_summaries_at_any_horizon():
+    times = np.array([10, 5000, 10**9 + 7, 10**15])
+    summary, h = (
+        vce.weight_summary(unit_problem(), times),
+        special.digamma(times + 1) + np.euler_gamma,
+    )
+    expected = [2 - h / times, 0 * h + 1, h, 1 - h / times, 1 / times]
+    np.testing.assert_allclose([x.ravel() for x in summary], expected, 1e-11)
+
+
+@pytest.mark.parametrize("kind", ["power", pytest.param("harmonic", marks=pytest.mark.slow)])
+def test_summaries_in_leaps_match_the_columns(kind):
+    rng, steps = np.random.default_rng(0), 50_001
+    for _ in range(12):
+        a, rho = 10 ** rng.uniform(-2, 0.3), rng.uniform(0.1, 1)
+        error = vce.PowerGain(a, rho) if kind == "power" else vce.HarmonicGain(20 * a)
+        k, w = np.array(vce.column_sums(error, steps)), np.array(vce.weights(error, steps))
+        expected = (k**2).mean(), k.mean(), abs(k).max(), ((k - 1) ** 2).mean(), w @ w
+        summary = vce.weight_summary(unit_problem(error=error), steps)
+        np.testing.assert_allclose([x.item() for x in summary], expected, 1e-9)
+
+
+def test_the_recursive_bound_in_leaps_lies_just_above_the_recursion():
+    rng, times = np.random.default_rng(0), [1000, 2**17, 2**17 + 1, 200_000, 600_000]
+    for k in range(12):
+        D, alpha = (400.0, 0.6) if k == 0 else (10 ** rng.uniform(-1, 1), rng.uniform(0.4, 1))
+        error = vce.HarmonicGain(10 ** rng.uniform(-1, 1), initial=rng.normal())
+        problem = unit_problem(error=error, step_size=vce.StepSize(D, alpha), theta1=10.0)
+        eta = jax.tree_util.Partial(vce.StepSize.__call__, problem.step_size)
+        exact = np.array(vce.recursive_bound(replace(problem, step_size=eta), times))
+        leapt = np.array(vce.recursive_bound(problem, times))
+        assert leapt[:2] == approx(list(exact[:2]), rel=1e-9)
+        assert (leapt[2:] >= exact[2:] * (1 - 1e-11)).all()
+        assert leapt[-1] < 1.01 * exact[-1]
+
+
+@pytest.mark.slow
+def test_the_bounds_and_their_slopes_at_any_horizon():
+    def bound(D):
+        return vce.recursive_bound(unit_problem(step_size=vce.StepSize(D, 0.6)), 10**15)
+
+    # The noise's term is all that is left: v = σ²η / 2μ.
+    assert jax.value_and_grad(bound)(1.0) == approx((1e-9 / 2, 1e-9 / 2), rel=4e-3)
+    assert bound(1.0) > vce.exact_moments(unit_problem(), 10**15).mse_last
+    for given in {}, {"B": 1, "beta": 1}:
+        assert 4 < vce.cumulative_error_bound(unit_problem(), 10**15, **given) < 4.01
