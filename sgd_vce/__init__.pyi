@@ -93,6 +93,7 @@ from .theory.kernels.weights import weight_summary as weight_summary
 from .theory.kernels.weights import weights as weights
 from .theory.moments.exact import ExactMoments as ExactMoments
 from .theory.moments.exact import exact_moments as exact_moments
+from .theory.moments.horizon import horizon as horizon
 from .theory.moments.limits import limit_covariance as limit_covariance
 from .tuning.tune import Tuning as Tuning
 from .tuning.tune import tune as tune

@@ -39,6 +39,7 @@ def test_json_holds_what_python_gives_for_that_seed(tmp_path, capsys, dtype):
     assert exact < cell["recursive_bound"] < cell["theorem1"]["value"]
     assert (cell["params"], cell["diverged"], errors) == ({}, 0, "")
     assert_close(np.array(cell["limit_covariance"]), LIMIT, 1e-12)
+    assert (cell["horizon"], cell["horizon_note"]) == (vce.horizon(problem_in(path)), None)
 
 
 @pytest.mark.compat
@@ -54,6 +55,7 @@ def test_the_table_shows_estimates_beside_the_limit(tmp_path, capsys):
         f"777 {with_error(*(cell['history'][k][0] for k in ('mse_last', 'mse_last_se')))}" in table
     )
     assert "path-steps a second" in table
+    assert f"within 10% of its limit from T = {cell['horizon']:,.0f}." in table
 
 
 @pytest.mark.parametrize(
@@ -91,8 +93,10 @@ def test_check(tmp_path, capsys):
     assert (report["theorem1"], report["theorem2"]) == ("holds", "violated")
     figures = {finding["name"]: finding["figure"] for finding in report["findings"]}
     assert figures["mu"] == approx(1.5 - 0.5**0.5)
+    assert report["horizon"] is None
     main(["check", str(path)])
-    assert "t^-0.6 form" in capsys.readouterr().out
+    assert "t^-0.6 form" in (shown := capsys.readouterr().out)
+    assert "No horizon: Theorem 2 does not apply: it needs c > 1/2" in shown
 
 
 @pytest.mark.slow
@@ -161,3 +165,14 @@ def test_a_terminal_gets_a_progress_bar_and_a_clean_ctrl_c(tmp_path):
 )
 def test_rounding_follows_the_standard_error(value, se, text):
     assert with_error(value, se) == text
+
+
+@pytest.mark.slow
+def test_a_run_with_no_paths_is_shown_and_drawn(tmp_path, capsys):
+    path, out = write(tmp_path, "paths = 64", "paths = 0"), str(tmp_path / "out")
+    assert main(["run", str(path), "--out", out]) == 0
+    assert f"{vce.exact_moments(problem_in(path), 1000).mse_last:.4g}" in capsys.readouterr().out
+    assert main(["report", out]) == 0
+    capsys.readouterr()
+    cell, _ = run_json(path, capsys)
+    assert (cell["mse_last"], cell["exact"]["mse_last"] > 0) == (None, True)

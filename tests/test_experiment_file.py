@@ -88,7 +88,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, old, new):
         ("S = 1.0", "S = [[1, 0.5], [0.4, 1]]", "noise.S is not symmetric"),
         ("Q = 1.0", "Q = [[1, 2], [2, 1]]", "noise.Q is not a covariance"),
         ("Q = 1.0", "C0 = 2", "noise.C0 is too large"),
-        ("paths = 64", "paths = 0", "paths is 0; give a whole number from 1"),
+        ("paths = 64", "paths = -1", "paths is -1; give a whole number from 0"),
         (
             "steps = 1000",
             "steps = 3e9",

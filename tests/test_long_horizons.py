@@ -9,6 +9,7 @@ import pytest
 from scipy import special
 
 import sgd_vce as vce
+from sgd_vce.theory.moments.exact import moments_of, system_of
 
 from .support import approx, assert_close, blocks, linear_field, random_covariance, unit_problem
 
@@ -197,3 +198,35 @@ def test_the_bounds_and_their_slopes_at_any_horizon():
     assert bound(1.0) > vce.exact_moments(unit_problem(), 10**15).mse_last
     for given in {}, {"B": 1, "beta": 1}:
         assert 4 < vce.cumulative_error_bound(unit_problem(), 10**15, **given) < 4.01
+
+
+def test_the_horizon_is_the_last_crossing():
+    # A start at θ* keeps the first averages small, so this curve rises through its limit first.
+    problem, times = unit_problem(), np.arange(1, 4097)
+    gaps = abs(times * np.array(vce.exact_moments(problem, times).mse_average) / 3 - 1)
+    expected = times[gaps > 0.1][-1] + 1
+    assert (gaps[: expected // 4] < 0.1).any()
+    assert vce.horizon(problem) == expected
+    assert vce.horizon(problem, within=2) == 1
+
+
+def test_the_horizon_of_a_slow_gain():
+    slow = unit_problem(error=vce.PowerGain(0.2, 0.9))
+    steps = vce.horizon(slow)
+    assert 0.9e12 < steps < 1.3e12
+    around = np.array([steps * (1 - 2e-5), steps]).round()
+    before, after = around * vce.exact_moments(slow, around).mse_average
+    assert after <= 2.2 < before
+    assert vce.horizon(slow, within=0.01) == np.inf
+
+
+@pytest.mark.slow
+def test_a_diagonalised_system_has_the_same_errors():
+    problem = random_problem(1, momentum=True)
+    problem = replace(
+        problem, error=replace(problem.error, remainder=lambda t: np.array([1, 2]) / t)
+    )
+    diagonal = system_of(problem).diagonalised()
+    assert diagonal.S.shape == (2, 1, 1)
+    expected = vce.exact_moments(problem, [500], 9)
+    assert_close(moments_of(diagonal, np.array([500]), 9)[:2], jax.tree.leaves(expected)[:2], 1e-11)

@@ -1,5 +1,6 @@
 import itertools
 import json
+import threading
 from dataclasses import replace
 from itertools import product
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import xarray as xr
 
 import sgd_vce as vce
 from sgd_vce.cli import main
@@ -16,6 +18,7 @@ from sgd_vce.engine.tiling import Footprint
 from sgd_vce.sweeps import predictions
 from sgd_vce.sweeps.batches import Limits
 from sgd_vce.sweeps.grid import build_grid
+from sgd_vce.sweeps.pieces import BatchRunner
 from sgd_vce.sweeps.spec import Spec
 
 from .support import KEY, RESULTS, approx, assert_close, unit_problem
@@ -205,9 +208,9 @@ def test_cells_that_are_predicted_together_get_what_each_gets_alone(monkeypatch)
 
     grid = build_grid({"D": [0.1, 1, 2, 5, 22], "alpha": [0.4, 0.6, 0.7, 0.9]}, problem_at, 1000, 0)
     spec = Spec.of(grid, KEY, 8, None, None, False, True)
-    alone = [predictions.predict([cell], spec)[0] for cell in grid.cells]
+    alone = [next(predictions.predict([cell], spec))[1] for cell in grid.cells]
     monkeypatch.delattr(predictions, "_alone")
-    for ours, expected in zip(predictions.predict(grid.cells, spec), alone, strict=True):
+    for (_, ours), expected in zip(predictions.predict(grid.cells, spec), alone, strict=True):
         assert ours.keys() == expected.keys()
         for name, value in expected.items():
             if name.endswith("note"):
@@ -216,3 +219,44 @@ def test_cells_that_are_predicted_together_get_what_each_gets_alone(monkeypatch)
                 np.testing.assert_allclose(ours[name], value, 1e-5, err_msg=name)
     assert "it needs 1/2 < alpha < 1" in alone[0]["limit_note"]
     assert "overshoot" in alone[-3]["exact_note"]
+
+
+def test_the_theory_is_computed_while_the_paths_are_simulated(monkeypatch):
+    began, run = threading.Event(), BatchRunner.run
+
+    def predict(cells, spec):
+        began.set()
+        yield 0, {"exact_note": "seen"}
+        raise ValueError("from the thread")
+
+    def waiting(self):
+        assert began.wait(60)
+        return run(self)
+
+    monkeypatch.setattr("sgd_vce.sweeps.theory.predict", predict)
+    monkeypatch.setattr(BatchRunner, "run", waiting)
+    with pytest.raises(ValueError, match="from the thread"):
+        vce.sweep(unit_problem(), KEY, {"noise.S": [1, 2]}, steps=50, paths=16)
+
+
+def test_no_paths_give_the_theory_alone(tmp_path):
+    def swept(steps, paths):
+        axes = {"step_size.D": [1, 2]}
+        return vce.sweep(unit_problem(), KEY, axes, steps=steps, paths=paths, out=tmp_path)
+
+    alone = swept(10**12, 0)
+    assert np.isnan(alone.mse_last).all()
+    assert_close(1e12 * alone.exact_mse_average.sel(t=10**12).values, np.full(2, 3.0), 1e-4)
+    assert (alone.recursive_bound >= alone.exact_mse_last).all()
+    xr.testing.assert_equal(vce.open_results(tmp_path), alone)
+
+    simulated = swept(50, 16)
+    assert_close(simulated.exact_mse_last.values, alone.exact_mse_last.sel(t=simulated.t).values)
+    swept(10**12, 0)
+    stored = vce.open_results(tmp_path)
+    xr.testing.assert_equal(stored.exact_mse_last.sel(t=10**12), alone.exact_mse_last.sel(t=10**12))
+    np.testing.assert_array_equal(stored.mse_last.sel(t=simulated.t), simulated.mse_last)
+    with pytest.raises(ValueError, match="steps is 1000000000000; give a whole number from 1 to 2"):
+        swept(10**12, 16)
+    with pytest.raises(ValueError, match="paths is 0, for the theory alone"):
+        vce.sweep(unit_problem(), KEY, {}, steps=10, paths=0, theory=False)

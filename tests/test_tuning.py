@@ -110,3 +110,19 @@ def test_bad_requests(problem, options, message):
 def test_standing_still_is_not_recommended(theta1, over):
     with pytest.raises(ValueError, match="give theta1 the distance"):
         vce.tune(unit_problem(theta1=theta1), 1000, over)
+
+
+@pytest.mark.slow
+def test_the_offset_and_momentum_are_tuned_at_a_long_horizon(capsys):
+    def problem(offset, beta):
+        step_size, method = vce.StepSize(30.0, 0.6, offset), vce.Momentum(beta)
+        return unit_problem(step_size=step_size, method=method, theta1=100.0)
+
+    steps = 10**10
+    result = vce.tune(problem(0, 0.5), steps, ["offset", "beta"], "mse_last", progress=True)
+    assert "Polishing" in (shown := capsys.readouterr().err) or "Descending" in shown
+    with jax.enable_x64(True):
+        grid = itertools.product([1e3, 1e6, 1e9, 1e10], [0, 0.5, 0.9, 0.99])
+        values = [vce.exact_moments(problem(*point), steps).mse_last for point in grid]
+        assert result.after <= min(values) * (1 + 1e-4)
+        assert result.after == approx(vce.exact_moments(result.problem, steps).mse_last, 1e-9, 0)

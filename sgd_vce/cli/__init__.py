@@ -55,7 +55,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         action="extend",
         metavar="NAME",
-        help="any of step_size.D, step_size.alpha, error.c, error.a and error.rho (default: all)",
+        help="any of step_size.D, step_size.alpha, error.c, error.a and error.rho (the default is "
+        "all of those), step_size.offset and method.beta",
     )
     tune.add_argument(
         "--target",

@@ -24,7 +24,9 @@ from ..sweeps.store.folder import is_writable, write_whole
 from ..sweeps.team import Team, connect
 from ..theory.checks.assumptions import check_assumptions
 from ..tuning import tune as tuning
+from ..tuning.targets import TARGETS
 from . import documents, results, tables
+from .horizon import Horizon
 
 
 def run(
@@ -43,10 +45,13 @@ def run(
         )
     if not team.leads:
         return
+    alone = spec.theory and len(spec.grid.cells) == 1
+    with _tidy_output():
+        horizon = Horizon.of(spec.grid.cells[0].problem) if alone else None
     if json:
-        print(documents.of_results(swept, spec.grid))
+        print(documents.of_results(swept, spec.grid, horizon))
     else:
-        results.show(swept)
+        results.show(swept, horizon)
     for line in results.failures(swept):
         print(line, file=sys.stderr if json else sys.stdout)
     if out and not json:
@@ -94,19 +99,22 @@ def replicate(out: Path, scale: str, only: list[str] | None, seed: int) -> int:
 
 
 def check(file: Path, json: bool, radius: float | None) -> None:
-    with _tidy_output(), metering("Checking"):
-        check = partial(check_assumptions, _only_cell(read_experiment(file, FLOAT64)).problem)
-        verdicts = check() if radius is None else check(radius=radius)
+    with _tidy_output():
+        with metering("Checking"):
+            problem = _only_cell(read_experiment(file, FLOAT64)).problem
+            verdicts = check_assumptions(problem, **{} if radius is None else {"radius": radius})
+        horizon = Horizon.of(problem)
     if json:
-        print(documents.of_assumptions(verdicts))
+        print(documents.of_assumptions(verdicts, horizon))
     else:
         tables.show_assumptions(verdicts)
+        tables.new_console().print(str(horizon))
 
 
 def tune(file: Path, json: bool, over: list[str] | None, target: str) -> None:
-    target = spelling.choice("--target", target, tuning.TARGETS)
+    target = spelling.choice("--target", target, TARGETS)
     names = over and [name for listed in over for name in listed.replace(",", " ").split()]
-    with _tidy_output(), metering("Tuning"):
+    with _tidy_output():
         cell = _only_cell(spec := read_experiment(file, FLOAT64))
         result = tuning.tune(
             cell.problem,

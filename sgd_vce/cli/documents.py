@@ -12,6 +12,7 @@ from ..sweeps.grid import Grid
 from ..sweeps.views import cells_of, estimates_of, z_score
 from ..theory.checks.findings import Assumptions
 from ..tuning.tune import Tuning
+from .horizon import Horizon
 
 _RUN = (
     "paths",
@@ -24,9 +25,9 @@ _RUN = (
 )
 
 
-def of_results(results: xr.Dataset, grid: Grid) -> str:
+def of_results(results: xr.Dataset, grid: Grid, horizon: Horizon | None) -> str:
     points = product(*(axis.values for axis in grid.axes.values()))
-    run = {name: results.attrs[name] for name in _RUN}
+    run = {name: results.attrs[name] for name in _RUN} | (horizon._asdict() if horizon else {})
     run["control_variate"] = bool(results.attrs["control_variate"])
     estimates = list(estimates_of(results))
     cells = [
@@ -62,10 +63,11 @@ def _of_cell(cell: dict[str, Any], estimates: list[str]) -> dict[str, Any]:
     }
 
 
-def of_assumptions(report: Assumptions) -> str:
+def of_assumptions(report: Assumptions, horizon: Horizon) -> str:
     findings = [vars(finding) for finding in report.findings]
     return strict_json(
         {"theorem1": report.theorem1, "theorem2": report.theorem2, "findings": findings}
+        | horizon._asdict()
     )
 
 

@@ -14,13 +14,14 @@ from ..engine.options import save_times
 from ..sweeps.dataset import ERRORS_NOTE
 from ..sweeps.grid import as_text, where
 from ..sweeps.views import axes_of, cells_of, z_score
+from .horizon import Horizon
 from .tables import new_console, table
 
 _MOST_COORDINATES, _MOST_CELLS, _MOST_NOTES = 5, 200, 5
 _LACKS = {"exact": "exact values", "limit": "limit"}
 
 
-def show(results: xr.Dataset) -> None:
+def show(results: xr.Dataset, horizon: Horizon | None) -> None:
     console, cells, run = new_console(), list(cells_of(results)), results.attrs
     reduced = ", with a control variate" if run["control_variate"] else ""
     steps = "" if "steps" in results.dims else f" of {int(results.steps):,} steps"
@@ -30,6 +31,10 @@ def show(results: xr.Dataset) -> None:
     console.print(f"{each}{run['paths']:,} paths{steps}{burn_in}, seed {run['seed']}{reduced}")
     for part in _of_sweep(cells, axes_of(results)) if each else _of_cell(cells[0]):
         console.print(part)
+    if horizon:
+        console.print(str(horizon))
+    if not run["paths"]:
+        return
     console.print(
         f"{run['device']}, {run['dtype']}: {run['path_steps_per_second'] / 1e6:,.1f} million "
         f"path-steps a second ({run['run_seconds']:.2f} s, after {run['compile_seconds']:.1f} s "

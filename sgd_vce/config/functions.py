@@ -6,10 +6,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import RLock
 from types import ModuleType
 from typing import Any
 
 from ..core.inputs import brief
+
+_IMPORTING = RLock()  # A sweep's theory may call a user's function while its simulation does.
 
 
 class FunctionLoader:
@@ -57,6 +60,10 @@ class _Neighbours:
 
     @contextmanager
     def importable(self) -> Iterator[None]:
+        with _IMPORTING:
+            yield from self._on_the_path()
+
+    def _on_the_path(self) -> Iterator[None]:
         path, before = list(sys.path), set(sys.modules)
         sys.path[:0] = self.search
         sys.modules.update({k: x for k, x in self.modules.items() if k not in before})

@@ -42,7 +42,8 @@ def sweep_page(results: xr.Dataset) -> str:
 
 
 def _best(results: xr.Dataset) -> dict[str, int]:
-    errors = results.mse_average.sel(t=results.steps).transpose(*axes_of(results)).fillna(np.inf)
+    average = results.mse_average if results.attrs["paths"] else results.exact_mse_average
+    errors = average.sel(t=results.steps).transpose(*axes_of(results)).fillna(np.inf)
     index = np.unravel_index(errors.values.argmin(), errors.shape)
     return dict(zip(axes_of(results), map(int, index), strict=True))
 

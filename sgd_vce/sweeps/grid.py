@@ -15,6 +15,7 @@ from ..core import inputs
 from ..core.cache import Sharing
 from ..core.identity import as_given
 from ..model.problem import Problem
+from ..theory.chains.evolution import MAX_HORIZON
 
 MAX_CELLS = 100_000
 HORIZON_AXES = ("steps", "burn_in")
@@ -59,7 +60,7 @@ def build_grid(
     for picks in product(*(zip(*axis, strict=True) for axis in axes.values())):
         values, point = ({name: x[k] for name, x in zip(axes, picks, strict=True)} for k in (0, 1))
         with naming_cell(point):
-            T = inputs.whole_number("steps", values.get("steps", steps), 1, inputs.MAX_STEPS)
+            T = inputs.whole_number("steps", values.get("steps", steps), 1, MAX_HORIZON)
             left_out = inputs.whole_number("burn_in", values.get("burn_in", burn_in), 0, T - 1)
             if (key := tuple(point[name] for name in shaping)) not in problems:
                 problems[key] = shared(problem_at({name: values[name] for name in shaping}))
@@ -98,7 +99,7 @@ def _axis(name: str, listed: Any) -> Axis:
     if name in HORIZON_AXES:
         if isinstance(listed, Mapping):
             raise ValueError(f"the axis {name} is labelled by its numbers; give a list of them")
-        labels = values = [inputs.whole_number(name, x, 0, inputs.MAX_STEPS) for x in values]
+        labels = values = [inputs.whole_number(name, x, 0, MAX_HORIZON) for x in values]
     elif isinstance(listed, Mapping):
         labels, values = [str(label) for label in listed], list(listed.values())
     elif all(type(_unwrapped(x)) in (int, float) for x in values):

@@ -42,33 +42,31 @@ class _Refusal(eqx.Module):
     note: str = eqx.field(static=True)
 
 
-def predict(cells: Sequence[Cell], spec: Spec) -> list[Values]:
-    """Each cell's values and notes, under their names in the results.
+def predict(cells: Sequence[Cell], spec: Spec) -> Iterator[tuple[int, Values]]:
+    """Each cell's index, with its values and notes under their names in the results.
 
-    Cells that differ only in their numbers are computed together, on the host.
+    Cells that differ only in their numbers are computed together, on the host, and come together.
     """
     groups = defaultdict[tuple, dict](dict)
     for index, cell in enumerate(cells):
         numbers, structure = jax.tree.flatten(cell.problem)
         groups[structure, cell.steps, cell.burn_in, *map(np.shape, numbers)][index] = numbers
     paths = spec.paths if spec.paths and not spec.control_variate else np.inf
-    found: dict[int, Values] = {}
-    with on_host(), precision(FLOAT64):
-        for group in groups.values():
-            first = cells[next(iter(group))]
-            question = _Question(tuple(spec.times_of(first).tolist()), first.burn_in, paths)
-            if len(group) >= _FEWEST_TOGETHER:
-                together = _together(first.problem, list(group.values()), question)
-                found |= zip(group, together, strict=True)
-            for index in group:
-                # A traced call has only NaN to say that θ* or H was not found.
-                if index not in found or np.isnan(found[index].get("exact_mse_last", [0])[0]):
-                    found[index] = _alone(cells[index].problem, question)
-    return [found[index] for index in range(len(cells))]
+    for group in groups.values():
+        first = cells[next(iter(group))]
+        question = _Question(tuple(spec.times_of(first).tolist()), first.burn_in, paths)
+        together = _together(first.problem, list(group.values()), question)
+        for index in group:
+            values = next(together) if len(group) >= _FEWEST_TOGETHER else None
+            # A traced call has only NaN to say that θ* or H was not found.
+            if values is None or np.isnan(values.get("exact_mse_last", [0])[0]):
+                values = _alone(cells[index].problem, question)
+            yield index, values
 
 
 def _alone(problem: Problem, question: _Question) -> Values:
-    answers = jax.device_get(_answers(problem, question))
+    with on_host(), precision(FLOAT64):
+        answers = jax.device_get(_answers(problem, question))
     return _by_cell(jax.tree.map(lambda x: np.asarray(x)[None], answers), question, 1)[0]
 
 
@@ -84,7 +82,8 @@ def _together(first: Problem, cells: list[list], question: _Question) -> Iterato
             column[0] if axis is None else np.array([column[k] for k in picks])
             for column, axis in zip(columns, axes, strict=True)
         ]
-        answers = _mapped(jax.tree.unflatten(structure, numbers), axes, size, question)
+        with on_host(), precision(FLOAT64):
+            answers = _mapped(jax.tree.unflatten(structure, numbers), axes, size, question)
         yield from _by_cell(jax.device_get(answers), question, min(size, len(cells) - begin))
 
 

@@ -21,10 +21,10 @@ from .store.changes import difference
 from .store.description import Description, describe
 from .store.earlier import Held
 from .store.folder import FORMAT_VERSION
-from .store.provenance import Effort
+from .store.provenance import Effort, environment
 from .store.store import Store, open_store
 from .team import Team
-from .theory import add_theory
+from .theory import adding_theory
 
 CHECKPOINT_SECONDS, STATE_MEGABYTES = 30, 500
 
@@ -57,7 +57,8 @@ def run_sweep(
 def _check(spec: Spec) -> None:
     """Before the folder is touched."""
     Sheet(spec)
-    check_cells(spec)
+    if spec.paths:
+        check_cells(spec)
 
 
 def _begun(session: Session, store: Store | None) -> xr.Dataset:
@@ -90,7 +91,7 @@ def _extended(session: Session, store: Store) -> xr.Dataset:
     if earlier is not None:
         # New paths record at the folder's times too, so that those stay complete.
         times = np.union1d(spec.times, earlier.times[earlier.times < spec.times[-1]])
-        session.spec = spec._replace(times=times.astype(np.uint32))
+        session.spec = spec._replace(times=times.astype(spec.times.dtype))
     sheet = Sheet(session.spec)
     held = taken = earlier.held(asked, sheet) if earlier else Held.nothing(len(sheet.steps))
     if earlier is not None:
@@ -153,26 +154,28 @@ def _compute(
     if store is not None and (simulations or unpredicted):
         give_keys(simulations, keys := store.keys)
         session.blocks = store.blocks
+    if not asked.paths:  # No block will say where this ran.
+        session.effort.environments.append(environment(session.placement, team.size))
     for each in simulations:
         each.age = held.steps[each.cells[0]], held.paths[each.cells[0]]
     limits = json.loads(team.leader(lambda: json.dumps(Limits.of(session.placement)).encode()))
     stored = session.blocks.of if session.blocks else None
     batches = list(batches_of(simulations, asked, Limits(*limits), stored))
-    if store is not None and store.stored is not None and team.leads:
+    if store is not None and store.stored is not None and team.leads and asked.paths:
         _tell_of_reuse(batches, session, store)
 
     session.meter.begin("Simulating", sum(batch.work for batch in batches))
     estimates = Estimates(sheet)
-    for batch in batches:
-        estimates.add(batch, *BatchRunner(session, batch).run())
+    if store is not None and unpredicted and store.format1:
+        unpredicted = store.format1.fill_theory(sheet, unpredicted)
+    with adding_theory(sheet, unpredicted, keys, session):
+        for batch in batches:
+            estimates.add(batch, *BatchRunner(session, batch).run())
     if session.over_budget and team.leads:
         session.meter.say(
             f"The paths' final states exceed the budget of {session.state_bytes / 1e6:g} MB, so "
             "some are not kept. A longer horizon will run those paths again from the start."
         )
-    if store is not None and unpredicted and store.format1:
-        unpredicted = store.format1.fill_theory(sheet, unpredicted)
-    add_theory(sheet, unpredicted, keys, session)
     estimates.apply_control_variates()
     guard(sheet, simulations)
 

@@ -39,12 +39,17 @@ class Spec(NamedTuple):
         control_variate: Any,
         theory: Any,
     ) -> "Spec":
-        horizons = np.array([cell.steps for cell in grid.cells], np.uint32)
-        times = np.union1d(options.save_times(save_at, 1, int(horizons.max())), horizons)
-        paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
+        paths = inputs.whole_number("paths", paths, 0, options.MAX_PATHS)
+        horizons = np.array([cell.steps for cell in grid.cells])
+        if paths:  # The theory alone goes further.
+            inputs.whole_number("steps", horizons.max(), 1, inputs.MAX_STEPS)
+        times = options.save_times(save_at, 1, int(horizons.max()))
+        times = np.union1d(times, horizons.astype(times.dtype))
         flags = inputs.flag("control_variate", control_variate), inputs.flag("theory", theory)
         if control_variate and not theory:
             raise ValueError("control_variate needs the exact moments; leave theory true")
+        if not paths and (control_variate or not theory):
+            raise ValueError("paths is 0, for the theory alone; give some paths to simulate")
         spec = cls(grid, key_words(key), paths, times, options.checked_dtype(dtype), *flags)
         return spec if dtype is not None else spec._replace(open_dtype=True)
 

@@ -55,6 +55,7 @@ def sweep(
         key: a JAX key, for all the cells.
         axes: a list, or a dict with labels as keys, for each name such as "error.c" or "error".
         steps: the horizon T, unless it is an axis.
+        paths: how many in each cell. With 0, only the theory is computed, for T up to 1e15.
         theory: also compute the exact moments, the limit and the bounds.
         out: a folder for the results. The same call resumes in it, and one with more values,
             paths or steps computes only what the folder lacks.

@@ -1,39 +1,26 @@
 """`tune`, and the targets that it knows by name."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, to_numpy
 from ..core.dtypes import FLOAT64, cast, on_host, precision
+from ..core.meter import metering
 from ..core.unstable import under_transformation
 from ..model.parts import named
 from ..model.problem import Problem
-from ..simulation import simulate
-from ..theory.bounds.constants import constants
-from ..theory.bounds.recursive import recursive_bound
-from ..theory.bounds.theorem1 import mse_bound
-from ..theory.hypotheses import Claim, step_law, step_size_hypothesis
-from ..theory.moments.exact import exact_moments, is_linearised
-from .minimise import minimise
+from ..theory.chains.evolution import MAX_HORIZON
+from ..theory.hypotheses import step_law, step_size_hypothesis
+from .minimise import compiled_call, minimise
 from .region import Region, tunable, value_of
-
-Target = Callable[[Problem], Array]
-TARGETS = (
-    "mse_average",
-    "mse_last",
-    "mse_bound",
-    "recursive_bound",
-    "simulated_mse_average",
-    "simulated_mse_last",
-)
+from .targets import Target, target_of
 
 
 @dataclass(frozen=True)
@@ -49,6 +36,19 @@ class Tuning:
     caveats: tuple[str, ...]
 
 
+class _OnCube(eqx.Module):
+    """The target as a function of a point in the region."""
+
+    region: Region
+    target: Target
+    averaged_steps: int = eqx.field(static=True)  # 0 if the target is no average
+
+    def __call__(self, point: Array) -> Array:
+        trial = self.region.problem_at(point)
+        lost = self.averaged_steps > 0 and self.region.overshoots(trial, self.averaged_steps)
+        return jax.lax.cond(lost, lambda: np.float64(np.inf), lambda: self.target(trial))
+
+
 def tune(
     problem: Problem,
     steps: int,
@@ -58,43 +58,43 @@ def tune(
     burn_in: int = 0,
     key: Array | None = None,
     paths: int = 1024,
+    progress: bool | None = None,
 ) -> Tuning:
     """Minimise a target at the horizon `steps`, within the region where the theorems apply.
 
     Args:
         problem: the start. The result is never worse.
-        steps: the horizon T.
-        over: names such as "step_size.D" and "error.rho". By default, all that the problem has.
+        steps: the horizon T. Where `exact_moments` and the bounds reach 1e15, so does this.
+        over: names such as "step_size.D" and "error.rho". By default, all that the problem
+            has, but for "step_size.offset" and "method.beta".
         target: a name from `TARGETS`, or a differentiable function of a problem.
         burn_in: for the targets that average.
         key: for the simulated targets, which use the same noise at every point.
         paths: for the simulated targets.
+        progress: show a bar. By default it shows on a terminal and in a notebook.
 
     Raises:
         ValueError: if θ_1 is so near θ* that the best D would leave it where it is.
     """
     if under_transformation():
         raise ValueError("tune is a search on the host; call it outside jit, vmap and grad")
-    steps = inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS)
+    steps = inputs.whole_number("steps", steps, 1, MAX_HORIZON)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
     step_law(problem.step_size)  # The region is that of the theorems.
     names, key = tunable(problem, over), np.zeros(2, np.uint32) if key is None else key
     simulates = callable(target) or str(target).startswith("simulated")
-    with nullcontext() if simulates else on_host(), precision(FLOAT64):
+    device = nullcontext() if simulates else on_host()
+    with metering("Compiling", progress) as meter, device, precision(FLOAT64):
         start = cast(problem, FLOAT64)
-        function, caveats = _target(start, target, steps, burn_in, key, paths)
-        before = float(jax.jit(lambda: function(start))())
-        region = Region.of(start, names)
-
-        def value_at(point: Array) -> Array:
-            trial = region.problem_at(point)
-            averages = isinstance(target, str) and target.endswith("average")
-            return jnp.where(averages and region.overshoots(trial, steps), jnp.inf, function(trial))
-
-        best, blocked = minimise(value_at, region.guesses())
+        function, caveats = target_of(start, target, steps, burn_in, key, paths)
+        before = float(compiled_call(function, start))
+        region = Region.of(start, names, steps)
+        averages = isinstance(target, str) and target.endswith("average")
+        on_cube = _OnCube(region, function, steps * averages)
+        best, blocked = minimise(on_cube, region.guesses(), meter)
         tuned = to_numpy(region.problem_at(best.point))
-        D, alpha = step_law(tuned.step_size)
-        if "step_size.D" in names and D * region.steepest > 2:
+        _, alpha = step_law(tuned.step_size)
+        if "step_size.D" in names and region.growth(tuned, 1.0) > 1:
             caveats += ("the first steps overshoot, so check by simulation if F is not quadratic",)
         limits = tuned.error.weight_limits(alpha)
         if limits is None and any(name.startswith("error.") for name in names):
@@ -121,30 +121,3 @@ def tune(
     values = {name: float(value_of(tuned, name)) for name in names}
     status = "unfinished" if not best.converged else "boundary" if at_boundary else "converged"
     return result(tuned, values, after=best.value, status=status, at_boundary=at_boundary)
-
-
-def _target(
-    start: Problem, target: str | Target, steps: int, burn_in: int, key: Array, paths: int
-) -> tuple[Target, tuple[str, ...]]:
-    if callable(target):
-        own = inputs.function("target", target)
-
-        def checked(problem: Problem) -> Array:
-            value = jnp.squeeze(inputs.returned("target", own(problem), FLOAT64))
-            inputs.check_output("target", value, ())
-            return value
-
-        return checked, ()
-    if target not in TARGETS:
-        raise ValueError(f"target is {inputs.brief(target)}; use one of {', '.join(TARGETS)}")
-    name = target.removeprefix("simulated_")
-    if name != target:
-        run = partial(simulate, key=key, steps=steps, paths=paths, burn_in=burn_in, save_at=[])
-        return lambda problem: getattr(run(problem), name), ("the values are on the tuning noise",)
-    if name.endswith("bound"):
-        known = constants(start, None, None, None)  # once, as it may take a search
-        Claim.of("the bound", None, *known.hypotheses).concluded()
-        bound = mse_bound if name == "mse_bound" else recursive_bound
-        return partial(bound, t=steps, mu=known.mu, L=known.L, sigma2=known.sigma2), known.caveats
-    caveats = ("the values are those of the linearised problem",) * is_linearised(start)
-    return lambda problem: getattr(exact_moments(problem, steps, burn_in), name), caveats

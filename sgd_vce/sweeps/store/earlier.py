@@ -108,6 +108,7 @@ class Earlier:
         rows = (sheet.arrays["path_count"][cells] == paths) & (before <= paths)
         rows &= sheet.times <= sheet.steps[cells, None]
         names = whole.arrays.keys() - (() if theory else THEORY.keys())
+        names &= whole.arrays.keys() if paths else {*THEORY, "p"}
         longest = (sheet.steps >= held.steps)[cells]
         copy_rows(names, (sheet, cells), (whole, places), sheet.variables, rows, longest)
         for name in () if theory else THEORY_NOTES:

@@ -21,7 +21,8 @@ from ...core.arrays import Array
 from ...core.loops import bounded_loop
 from .maps import Map, composed, filled
 
-_NODES = 15  # With the map that is being made up, they fill two 512-bit vectors.
+_NODES, _WIDTH = 15, 16  # With the map that is being made up, they fill two 512-bit vectors.
+_ENDS = [0, 1, -2, -1]
 _MOST_LEVELS = 50
 _ROOTS = chebpts1(_NODES)
 _COEFFICIENTS = np.linalg.inv(chebvander(_ROOTS, _NODES - 1))
@@ -55,28 +56,27 @@ def leap(
         )
 
     def packed(maps: Map) -> Array:
-        return jnp.concatenate([x.reshape(-1, _NODES + 1) for x in jax.tree.leaves(maps)])
+        return jnp.concatenate([x.reshape(-1, _WIDTH) for x in jax.tree.leaves(maps)])
 
     lengths = 2.0 ** np.arange(_MOST_LEVELS)
     begins = (1 + (count - 1) % lengths) / span
     digits = (count - 1) // lengths % 2
     pieces = digits[:, None] * _weights(jnp, begins, jnp.minimum(lengths / span, 0.5))
+    pieces = jnp.pad(pieces, ((0, 0), (0, 1)))
 
-    def double(level: Array, carry: tuple) -> tuple:
-        held, size, tail = carry
-        here, ahead = jnp.asarray(_tables())[levels - 1 - level.astype(int)]
-        ahead = ahead.at[:-1, -1].set(pieces[level])
-        size = jnp.maximum(size, abs(held[:, :-1]))
-        tail = jnp.maximum(tail, abs(held[:, :-1] @ _COEFFICIENTS[-2:].T))
-        return packed(composed(unpacked(held @ here), unpacked(held @ ahead))), size, tail
+    def double(level: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        held, peaks = carry
+        table = jnp.asarray(_tables())[levels - 1 - level.astype(int)]
+        table += jnp.outer(pieces[level], np.arange(table.shape[1]) == 2 * _WIDTH - 1)
+        here, ahead, ends = jnp.split(held @ table, [_WIDTH, 2 * _WIDTH], axis=1)
+        return packed(composed(unpacked(here), unpacked(ahead))), jnp.maximum(peaks, abs(ends))
 
-    held = packed(jax.tree.unflatten(structure, blocks))
-    carry = held, jnp.zeros((rows[-1], _NODES)), jnp.zeros((rows[-1], 2))
+    carry = packed(jax.tree.unflatten(structure, blocks)), jnp.zeros((rows[-1], len(_ENDS)))
     if most_levels is None:
-        held, size, tail = lax.fori_loop(0, levels, double, carry)
+        held, peaks = lax.fori_loop(0, levels, double, carry)
     else:
-        held, size, tail = bounded_loop(double, carry, levels, most_levels)
-    size, tail = (jax.ops.segment_max(x.max(axis=1), of_row, len(blocks)) for x in (size, tail))
+        held, peaks = bounded_loop(double, carry, levels, most_levels)
+    size, tail = jax.ops.segment_max(peaks, of_row, len(blocks)).reshape(-1, 2, 2).max(axis=2).T
     return unpacked(held[:, -1:]), (tail / jnp.where(size == 0, 1, size)).max()
 
 
@@ -88,10 +88,15 @@ def _weights(xp: ModuleType, at: Array, length: Array) -> Array:
 
 @cache
 def _tables() -> np.ndarray:
-    """For lengths 1/2, 1/4, …, the weights at the next level's nodes, and one length later."""
-    tables = np.zeros((_MOST_LEVELS, 2, _NODES + 1, _NODES + 1))
-    tables[:, 0, -1, -1] = 1
+    """For each of the lengths 1/2, 1/4, …, one matrix that reads all that its level needs.
+
+    Its columns give the maps at the next level's nodes, those one length later, and the first and
+    last Chebyshev coefficients.
+    """
+    tables = np.zeros((_MOST_LEVELS, _WIDTH, 2 * _WIDTH + len(_ENDS)))
+    tables[:, -1, _NODES], tables[:, :-1, 2 * _WIDTH :] = 1, _COEFFICIENTS[_ENDS].T
     for table, length in zip(tables, 0.5 ** np.arange(1, _MOST_LEVELS + 1), strict=True):
         nodes = np.expm1(_SHARES * np.log1p(1 - 2 * length))
-        table[:, :-1, :-1] = [_weights(np, at, length).T for at in (nodes, nodes + length)]
+        table[:-1, :_NODES] = _weights(np, nodes, length).T
+        table[:-1, _WIDTH : _WIDTH + _NODES] = _weights(np, nodes + length, length).T
     return tables
