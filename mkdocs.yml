@@ -39,6 +39,8 @@ nav:
   - Guides:
       - model.md
       - simulation.md
+      - data-problems.md
+      - coverage.md
       - control-variate.md
       - sweeps.md
       - storage.md

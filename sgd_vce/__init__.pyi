@@ -5,9 +5,6 @@ from .engine.guards import HeavyTailWarning as HeavyTailWarning
 from .engine.results import History as History
 from .engine.results import Run as Run
 from .engine.state import State as State
-from .inference.baselines import BatchMeans as BatchMeans
-from .inference.baselines import RandomScaling as RandomScaling
-from .inference.baselines import random_scaling_quantile as random_scaling_quantile
 from .inference.data.failure import FitError as FitError
 from .inference.fit import Fit as Fit
 from .inference.fit import fit as fit
@@ -20,6 +17,13 @@ from .inference.optimisers import polyak_average as polyak_average
 from .inference.optimisers import scale_by_step_size as scale_by_step_size
 from .inference.optimisers import track_nuisance as track_nuisance
 from .inference.optimisers import tracked_nuisance as tracked_nuisance
+from .inference.resampled import Resampled as Resampled
+from .model.data.problem import DataProblem as DataProblem
+from .model.data.rng import Rng as Rng
+from .model.data.rows import LinearRows as LinearRows
+from .model.data.rows import LogisticRows as LogisticRows
+from .model.data.rows import MarkovRows as MarkovRows
+from .model.data.rows import SampledRows as SampledRows
 from .model.errors import ErrorProcess as ErrorProcess
 from .model.errors import NoError as NoError
 from .model.errors import Weights as Weights
@@ -65,6 +69,9 @@ from .report.plots.paths import plot_trajectories as plot_trajectories
 from .simulation import advance as advance
 from .simulation import init as init
 from .simulation import simulate as simulate
+from .statistics.baselines import BatchMeans as BatchMeans
+from .statistics.baselines import RandomScaling as RandomScaling
+from .statistics.baselines import random_scaling_quantile as random_scaling_quantile
 from .statistics.custom import Accumulator as Accumulator
 from .statistics.custom import Snapshot as Snapshot
 from .statistics.statistic import Step as Step

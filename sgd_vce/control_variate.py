@@ -30,7 +30,9 @@ class Observed(NamedTuple):
     trajectories: Trajectories  # of every path
 
 
-def check_linearisable(problem: Problem) -> None:
+def check_linearisable(problem: Any) -> None:
+    if not isinstance(problem, Problem):
+        raise ValueError("control_variate needs a Problem, as a row's noise depends on θ; drop it")
     if not problem.noise.is_iid():
         raise ValueError(
             f"control_variate needs noise that does not depend on θ, not {named(problem.noise)}; "
@@ -45,7 +47,7 @@ def check_linearisable(problem: Problem) -> None:
     check_start(problem)
 
 
-def linearised_twin(problem: Problem) -> Problem:
+def linearised_twin(problem: Any) -> Problem:
     check_linearisable(problem)
     with on_host(), _widest_precision():
         return replace(problem, objective=Quadratic(hessian(problem), minimizer(problem)))

@@ -26,13 +26,14 @@ from .engine.resolution import too_long
 from .engine.results import Run
 from .engine.runner import Progress, Runner
 from .engine.state import Dynamics, State
-from .model.problem import Problem
+from .model.data.problem import AnyProblem
 from .statistics.custom import Accumulator, Custom
 from .statistics.errors import Errors
+from .study import Study
 
 
 def simulate(
-    problem: Problem,
+    problem: AnyProblem,
     key: Array,
     steps: int,
     paths: int,
@@ -41,6 +42,9 @@ def simulate(
     dtype: Any = None,
     save_at: Any = None,
     control_variate: bool = False,
+    intervals: Any = None,
+    level: float = 0.95,
+    batch_size: int | None = None,
     statistic: Callable | None = None,
     accumulator: Accumulator | None = None,
     trajectories: int = 0,
@@ -54,7 +58,7 @@ def simulate(
     """Simulate θ_1, …, θ_steps on independent paths. Works under `jit`, `vmap` and `grad`.
 
     Args:
-        problem: what to simulate.
+        problem: a `Problem` or a `DataProblem`.
         key: a JAX key. The noise depends only on it, the path's index and the time.
         steps: the horizon T, which takes T − 1 updates.
         paths: how many paths.
@@ -63,6 +67,10 @@ def simulate(
             the problem.
         save_at: times for `run.history`, to which T is added. By default 1, 2, 5, 10, 20, …
         control_variate: also run the linearised problem, and subtract its known error.
+        intervals: names for `run.coverage` and `run.length`, from "sandwich", "random_scaling",
+            "batch_means", "effective", "corrected" and "oracle".
+        level: of those intervals.
+        batch_size: the length of a batch for "batch_means". By default there are 32 to 64.
         statistic: a function of one path's `Snapshot`, averaged over paths at each save time.
         accumulator: an `Accumulator`, folded along each path.
         trajectories: keep the iterates of this many paths at the save times.
@@ -82,7 +90,8 @@ def simulate(
     trajectories = inputs.whole_number("trajectories", trajectories, 0, paths)
     kept = paths if inputs.flag("control_variate", control_variate) else trajectories
     saves = SaveAt(options.save_times(save_at, 1, steps), np.uint32(burn_in), kept, centred=True)
-    words, statistics = key_words(key), (Errors(), Custom(accumulator, statistic))
+    words, coverage = key_words(key), Study.of(intervals, level, batch_size).statistics(problem)
+    statistics = (Errors(), *coverage, Custom(accumulator, statistic))
 
     def run_in(dtype: np.dtype, may_widen: bool) -> tuple[Plan, Run]:
         dynamics = Dynamics.blank(problem, words, dtype, statistics)
@@ -105,12 +114,15 @@ def simulate(
 
 
 def init(
-    problem: Problem,
+    problem: AnyProblem,
     key: Array,
     paths: int,
     burn_in: int = 0,
     *,
     dtype: Any = None,
+    intervals: Any = None,
+    level: float = 0.95,
+    batch_size: int | None = None,
     accumulator: Accumulator | None = None,
 ) -> State:
     """The paths at t = 1, for `advance`. The arguments are those of `simulate`."""
@@ -119,7 +131,8 @@ def init(
     burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
     saves = SaveAt(np.ones(1, np.uint32), np.uint32(burn_in), 0)
     words, (dtype, may_widen) = key_words(key), options.first_dtype(dtype, traced)
-    dynamics = Dynamics.blank(problem, words, dtype, (Errors(), Custom(accumulator)))
+    coverage = Study.of(intervals, level, batch_size).statistics(problem)
+    dynamics = Dynamics.blank(problem, words, dtype, (Errors(), *coverage, Custom(accumulator)))
     size = Plan.of(dynamics, saves, paths, None, placement, traced).size
     dynamics = dynamics.centred(problem, traced)
     with precision(dtype):

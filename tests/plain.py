@@ -29,6 +29,17 @@ def normals(seed, channel, steps, paths, size):
     return by_block.reshape(-1, paths, size)[:steps]
 
 
+def words(seed, channel, steps, paths, size):
+    """In the same shape."""
+    block, path, coordinate = np.ogrid[: -(-steps // 4), :paths, :size]
+    by_block = np.stack(philox((0, seed), (block, path, coordinate, 4 * channel)), axis=1)
+    return by_block.reshape(-1, paths, size)[:steps]
+
+
+def uniforms(*arguments):
+    return ((words(*arguments) >> 1) | 1) / 2**31
+
+
 def innovations(seed, joint, p, steps, paths):
     """ξ and ε, for a nonsingular joint covariance."""
     sizes = enumerate((p, len(joint) - p))

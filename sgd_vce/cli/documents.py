@@ -42,6 +42,11 @@ def _of_cell(cell: dict[str, Any], estimates: list[str]) -> dict[str, Any]:
         return None if np.isnan(figure).all() else value
 
     names = ["diverged", *(name + se for name in estimates for se in ("", "_se"))]
+    by_interval = {
+        name: dict(zip(map(str, cell["interval"]), cell[name].swapaxes(0, 1), strict=True))
+        for name in names
+        if name.removesuffix("_se") in ("coverage", "length")
+    }
     exact = {name: cell[f"exact_{name}"] for name in EXACT}
     final, flag = (
         {name: rows[-1] for name, rows in exact.items()},
@@ -52,6 +57,8 @@ def _of_cell(cell: dict[str, Any], estimates: list[str]) -> dict[str, Any]:
     theorem1 |= {name: cell[f"theorem1_{name}"] for name in THEOREM1_CONSTANTS}
     return {
         **{name: cell[name][-1] for name in (*names, "recursive_bound")},
+        **{name: {k: rows[-1] for k, rows in x.items()} for name, x in by_interval.items()},
+        **({"level": cell["level"]} if by_interval else {}),
         "exact": known(final | flag, exact["mse_last"]),
         "z": known({name: z_score(cell, name) for name in EXACT}, exact["mse_last"]),
         "limit_covariance": known(cell["limit_covariance"], cell["limit_covariance"]),
@@ -59,6 +66,7 @@ def _of_cell(cell: dict[str, Any], estimates: list[str]) -> dict[str, Any]:
         **{name: cell[name] or None for name in NOTES},
         **{name: cell[name] for name in ("steps", "burn_in")},
         "history": {name: cell[name] for name in ("t", *names)}
+        | by_interval
         | {"exact": known(exact | flag, exact["mse_last"])},
     }
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.meter import metering
-from ..model.problem import Problem
+from ..model.data.problem import AnyProblem
 from ..theory.moments.horizon import horizon
 
 _WITHIN = 0.1
@@ -19,7 +19,7 @@ class Horizon(NamedTuple):
     horizon_note: str | None = None
 
     @classmethod
-    def of(cls, problem: Problem) -> "Horizon":
+    def of(cls, problem: AnyProblem) -> "Horizon":
         if problem.p > _LARGEST_P:
             return cls(horizon_note=f"p is over {_LARGEST_P}; call vce.horizon from Python")
         try:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..engine.guards import HEAVY_TAILS
 from ..engine.options import save_times
 from ..sweeps.dataset import ERRORS_NOTE
 from ..sweeps.grid import as_text, where
-from ..sweeps.views import axes_of, cells_of, z_score
+from ..sweeps.views import INTERVAL_HEADERS, axes_of, cells_of, interval_rows, z_score
 from .horizon import Horizon
 from .tables import new_console, table
 
@@ -35,6 +35,12 @@ def show(results: xr.Dataset, horizon: Horizon | None) -> None:
         console.print(str(horizon))
     if not run["paths"]:
         return
+    if "coverage" in results:
+        rows = islice(interval_rows(results), _MOST_CELLS * results.sizes["interval"])
+        console.print(table((*axes_of(results), *INTERVAL_HEADERS), map(tuple, rows)))
+        console.print(
+            f"The nominal level is {float(results.level):g}; the least is over θ's coordinates."
+        )
     console.print(
         f"{run['device']}, {run['dtype']}: {run['path_steps_per_second'] / 1e6:,.1f} million "
         f"path-steps a second ({run['run_seconds']:.2f} s, after {run['compile_seconds']:.1f} s "

@@ -5,7 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core import inputs
-from ..model import errors, gains, methods, noise, objectives
+from ..inference.resampled import Resampled
+from ..model import errors, gains, methods, noise, objectives, ready_made
+from ..model.data import rows
+from ..model.data.problem import DataProblem
+from ..model.plug_in import PlugInModel
+from ..model.problem import Problem
 from ..model.schedules import StepSize
 from ..model.starts import GaussianStart
 from . import spelling
@@ -29,7 +34,30 @@ def _python_method(target: Callable) -> Any:
     return target()
 
 
+def _resampled(data: Callable) -> Resampled:
+    return Resampled(data())
+
+
 _KINDS: dict[str, dict[str, Callable]] = {
+    "model": {
+        "least_squares": ready_made.LeastSquares,
+        "logistic": ready_made.Logistic,
+        "poisson": ready_made.Poisson,
+        "quantile": ready_made.Quantile,
+        "td": ready_made.TD,
+        "aggregated_linear": ready_made.AggregatedLinear,
+        "aggregated_logistic": ready_made.AggregatedLogistic,
+        "centred_regression": ready_made.CentredRegression,
+        "control_variate_mean": ready_made.ControlVariateMean,
+        "python": PlugInModel,
+    },
+    "rows": {
+        "linear": rows.LinearRows,
+        "logistic": rows.LogisticRows,
+        "resampled": _resampled,
+        "sampled": rows.SampledRows,
+        "markov": rows.MarkovRows,
+    },
     "objective": {
         "quadratic": objectives.Quadratic,
         "logcosh": objectives.LogCosh,
@@ -60,16 +88,23 @@ _KINDS: dict[str, dict[str, Callable]] = {
 _UNIFORM: dict[str, Callable] = {"theta1": GaussianStart, "step_size": StepSize}
 _DEFAULT_KINDS = {"noise": "gaussian", "method": "sgd"}
 _FUNCTION_KEYS = {"target", "gradient", "sampler", "gain", "scale", "W", "remainder"}
-PARTS = ("theta1", *_KINDS, "step_size", "project")
-REQUIRED = tuple(name for name in PARTS if name not in ("method", "project"))
-OPTIONS = {"seed": 0, "burn_in": 0, "save_at": None, "dtype": "auto"}
+_FUNCTION_KEYS |= {"statistic", "loss", "hessian", "data", "step"}
+PARTS = ("theta1", *_KINDS, "step_size", "project", "batch", "truth")
+_PLAIN = ("project", "batch", "truth")  # They are never tables.
+# For each kind of problem, the parts that it must have, and those that it may.
+PROBLEMS: dict[Callable, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    Problem: (("theta1", "objective", "noise", "error", "step_size"), ("method", "project")),
+    DataProblem: (("model", "rows", "step_size"), ("theta1", "error", "method", *_PLAIN)),
+}
+OPTIONS: dict[str, Any] = {"seed": 0, "burn_in": 0, "save_at": None, "dtype": "auto"}
 OPTIONS |= {"control_variate": False, "theory": True}
+OPTIONS |= {"intervals": [], "level": 0.95, "batch_size": None}
 TOP_KEYS = ("steps", "paths", *PARTS, *OPTIONS, "sweep")
 
 
 def keys_of(part: str) -> list[str]:
     """Those of any kind of the part."""
-    if part == "project":
+    if part in _PLAIN:
         return []
     makers = _KINDS[part].values() if part in _KINDS else [_UNIFORM[part]]
     keys = (key for make in makers for key in inspect.signature(make).parameters)
@@ -83,10 +118,8 @@ def table(name: str, value: Any) -> dict[str, Any]:
 
 
 def component(name: str, value: Any, load: FunctionLoader) -> Any:
-    if name == "theta1" and not isinstance(value, dict):
+    if name in ("batch", "truth") or (name == "theta1" and not isinstance(value, dict)):
         return value
-    if name == "project" and value == {}:
-        return None
     if name == "project" or (name == "step_size" and isinstance(value, str)):
         return load(name, value)
     if name in _UNIFORM:
@@ -112,7 +145,8 @@ def _build(name: str, make: Callable, table: dict[str, Any], load: FunctionLoade
     spelling.require(
         prefix, arguments, [p.name for p in parameters.values() if p.default is p.empty]
     )
-    for key in sorted(_FUNCTION_KEYS & arguments.keys()):
+    named = {"start"} if isinstance(arguments.get("start"), str) else set()
+    for key in sorted((_FUNCTION_KEYS | named) & arguments.keys()):
         arguments[key] = load(prefix + key, arguments[key])
     try:
         return make(**arguments)

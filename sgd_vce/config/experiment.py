@@ -14,12 +14,14 @@ import numpy as np
 from ..core import inputs
 from ..core.dtypes import FLOAT64
 from ..engine.options import checked_dtype
+from ..model.data.problem import AnyProblem, DataProblem
 from ..model.problem import Problem
+from ..study import INTERVALS, Study
 from ..sweeps import whole_parts
 from ..sweeps.grid import HORIZON_AXES, as_text, build_grid
 from ..sweeps.spec import Spec
 from . import components, spelling
-from .components import OPTIONS, PARTS, REQUIRED, TOP_KEYS
+from .components import OPTIONS, PARTS, PROBLEMS, TOP_KEYS
 from .functions import FunctionLoader
 
 
@@ -34,6 +36,12 @@ def read_experiment(path: Path, chosen: np.dtype | None = None) -> Spec:
     _check_nothing_lost(top, axes)
     dtype = spelling.choice("dtype", top["dtype"], ("auto", "float32", "float64"))
     given = chosen if dtype == "auto" else np.dtype(dtype)
+    swept = {axis.partition(".")[0] for axis in axes}
+    parts = [name for name in PARTS if name in top or name in swept]
+    kind, study = DataProblem if {"model", "rows"} & {*parts} else Problem, _study(top)
+    for name in (name for name in parts if name not in sum(PROBLEMS[kind], ())):
+        remedy = "use either [objective] and [noise], or [model] and [rows]"
+        raise ValueError(f"{name} does not go with {PROBLEMS[kind][0][1]}; {remedy}")
     load, built = FunctionLoader(path.parent), dict[tuple, Any]()
 
     def key_of(name: str, values: dict[str, Any]) -> tuple:
@@ -43,27 +51,31 @@ def read_experiment(path: Path, chosen: np.dtype | None = None) -> Spec:
             built[key] = components.component(name, _changed(name, top.get(name, {}), own), load)
         return key
 
-    def problem_at(values: dict[str, Any]) -> Problem:
-        keys = {name: key_of(name, values) for name in PARTS}
-        problem = Problem(**{name: built[key] for name, key in keys.items()})
+    def problem_at(values: dict[str, Any]) -> AnyProblem:
+        keys = {name: key_of(name, values) for name in parts}
+        problem = kind(**{name: built[key] for name, key in keys.items()})
         # The problem has traced the user's functions, so later cells need not.
         built.update({key: getattr(problem, name) for name, key in keys.items()})
         return problem
 
     # The constants in a user's file take the precision that is in force when it runs.
     with jax.enable_x64(checked_dtype(given) == FLOAT64):
-        swept = {axis.partition(".")[0] for axis in axes}
         for name in filter(lambda name: name in top and name not in swept, PARTS):
             key_of(name, {})
         # Only now, as a key that seems to be missing may have strayed into a table.
-        spelling.require("", top | dict.fromkeys(swept), ("steps", "paths", *REQUIRED))
+        spelling.require("", top | dict.fromkeys(swept), ("steps", "paths", *PROBLEMS[kind][0]))
         grid = build_grid(axes, problem_at, top.get("steps"), top["burn_in"])
     # The data of `jax.random.key(seed)`, which would compile before the checks have run.
     key = np.array([0, inputs.whole_number("seed", top["seed"], 0, 2**32 - 1)], np.uint32)
     options = top["save_at"], given, top["control_variate"], top["theory"]
-    return Spec.of(grid, key, top["paths"], *options)._replace(
-        reread=partial(read_experiment, path)
-    )
+    spec = Spec.of(grid, key, top["paths"], *options).measuring(study)
+    return spec._replace(reread=partial(read_experiment, path))
+
+
+def _study(top: dict[str, Any]) -> Study:
+    listed = top["intervals"] if isinstance(top["intervals"], list) else [top["intervals"]]
+    names = [spelling.choice("an entry of intervals", name, INTERVALS) for name in listed]
+    return Study.of(names, top["level"], top["batch_size"])
 
 
 def _changed(name: str, value: Any, swept: dict[str, Any]) -> Any:

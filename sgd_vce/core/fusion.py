@@ -30,7 +30,12 @@ def in_one_pass(tree: Tree) -> Tree:
 
 
 def _fuses(leaf: Any) -> bool:
-    return not isinstance(leaf, ad.Zero) and leaf.dtype in (jnp.uint32, jnp.float32, jnp.float64)
+    return not isinstance(leaf, ad.Zero) and leaf.dtype in (
+        jnp.uint32,
+        jnp.int32,
+        jnp.float32,
+        jnp.float64,
+    )
 
 
 def _fused(*arrays: Array) -> list[Array]:

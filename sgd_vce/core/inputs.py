@@ -47,6 +47,11 @@ class Component(Overridable):
         vars(self).update(vars(own))
 
 
+def derived(**options: Any) -> Any:
+    """A static field that follows from the others, and so is no part of a description."""
+    return eqx.field(static=True, repr=False, metadata={"derived": True}, **options)
+
+
 def sizes_of(name: str, array: Array | None, dimensions: str) -> list[Size]:
     """What an array's axes say about `dimensions`. A scalar fits any size."""
     shape = () if array is None else array.shape

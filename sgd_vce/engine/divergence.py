@@ -9,6 +9,7 @@ from ..core.dtypes import precision
 from ..model.gains import GainProcess
 from ..model.objectives import CentredObjective
 from . import resolution
+from .oracle import ObjectiveOracle
 from .results import History, Run
 from .segments import LIMIT
 from .state import Dynamics
@@ -93,8 +94,9 @@ def _likely_cause(dynamics: Dynamics, t: int) -> str:
         if _amplification(times, 1 - gains) > 1e4:
             return f"the gain reaches {abs(gains).max():.3g}; keep it between 0 and 2"
 
-    H = jax.hessian(oracle.objective.__call__)(dynamics.minimizer)
-    curvatures = np.linalg.eigvalsh(np.where(np.isfinite(H).all(), H, 0))
+    H = oracle.hessian(dynamics.minimizer)
+    H = H if H is not None and np.isfinite(H).all() else np.zeros((1, 1))
+    curvatures = np.sort(np.linalg.eigvals(H).real)
     if curvatures[0] < 0:
         return f"the Hessian has the eigenvalue {curvatures[0]:.3g}; make the objective convex"
     products = np.asarray(jax.vmap(dynamics.step_size.__call__)(times)) * curvatures[-1]
@@ -105,6 +107,11 @@ def _likely_cause(dynamics: Dynamics, t: int) -> str:
             f"the step size times the largest curvature reaches {products.max():.3g}, and the "
             f"iteration is unstable above {stable:.3g}; "
             f"try step_size.D = {1 / curvatures[-1]:.3g}, with a positive alpha"
+        )
+    if not isinstance(oracle, ObjectiveOracle):
+        return (
+            "a row's own curvature, which can be far above the mean's, makes the first steps "
+            "unstable, or the model is not finite; lower step_size.D, or give it an offset"
         )
     if isinstance(oracle.objective, CentredObjective) and beta is not None:
         return f"theta1, the noise or the error is NaN or beyond {LIMIT:g}; check those"

@@ -37,7 +37,7 @@ def start_paths(dynamics: Dynamics, index: Array, burn_in: Array, room: int) -> 
         stream.keys(CHANNEL_START)[0],
         stream.normal(CHANNEL_START, dynamics.p)[0],
     )
-    return with_room(dynamics, segments.begun(index, iterate, burn_in), room)
+    return with_room(dynamics, segments.begun(dynamics.statistics, index, iterate, burn_in), room)
 
 
 def with_room(dynamics: Dynamics, paths: Paths, room: int) -> Paths:
@@ -80,7 +80,9 @@ def run_reversibly(dynamics: Dynamics, scan: Scan, save_at: SaveAt, tile: Tile, 
     @partial(jax.checkpoint, prevent_cse=False)
     def segment(_: Array, tile: Tile) -> Tile:
         due = save_at.times[tile.saved]
-        paths, t = segments.one_segment(steps, tile.paths, tile.t, due, save_at.burn_in)
+        paths, t = segments.one_segment(
+            dynamics.statistics, steps, tile.paths, tile.t, due, save_at.burn_in
+        )
         row = lax.cond(
             t == due,
             lambda: observe(dynamics, save_at, paths, tile.count, t),

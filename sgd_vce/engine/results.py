@@ -30,6 +30,8 @@ class History(eqx.Module):
         scaled_cov: (t − burn_in) · Cov(θ̄_t).
         mse_error: E‖b_t‖².
         error_sum_cov: Cov(b_1 + … + b_t) / t.
+        coverage: how often each interval covers θ*, as a dict of arrays with a column for each θ_i.
+        length: the mean length of each interval, in the same form.
         statistic: the mean of the user's statistic, or else of the accumulator.
         estimates: all of these but `t` and `diverged`, by name.
     """
@@ -114,7 +116,8 @@ def trajectories_of(logged: Array) -> Trajectories:
 
 def history_of(record: Record, dynamics: Dynamics, save_at: SaveAt, paths: int) -> History:
     t = save_at.times.astype(np.int64)  # 32 bits would overflow in a user's t².
-    sample = Sample(paths, t, t - int(save_at.burn_in), dynamics.dtype)
+    averaged, variance = t - int(save_at.burn_in), dynamics.oracle.truth_variance
+    sample = Sample(paths, t, averaged, dynamics.dtype, variance)
 
     def estimated(moments: tuple) -> dict[str, PyTree]:
         pairs = zip(dynamics.statistics, moments, strict=True)

@@ -13,13 +13,14 @@ from ..core.arrays import Array, PyTree, is_traced
 from ..core.dtypes import FLOAT64, cast
 from ..core.identity import pinned
 from ..core.sums import Sum
+from ..model.data.problem import AnyProblem, DataProblem
 from ..model.methods import Method, Projection
 from ..model.minimum import first_guess, minimizer
-from ..model.problem import Problem
 from ..model.schedules import Schedule
 from ..model.starts import RandomStart
 from ..statistics.statistic import Statistic
-from .oracle import Oracle, OracleState
+from .data_oracle import DataOracle
+from .oracle import ObjectiveOracle, Oracle, OracleState
 
 
 class Dynamics(eqx.Module):
@@ -38,9 +39,13 @@ class Dynamics(eqx.Module):
     @classmethod
     def blank(cls, problem: Any, key: Array, dtype: np.dtype, statistics: tuple) -> "Dynamics":
         """With θ* still zero: enough to check a run, with no compiling."""
-        if not isinstance(problem, Problem):
-            raise ValueError(f"problem is {inputs.brief(problem)}; give a Problem")
-        oracle = Oracle.of(problem)
+        if not isinstance(problem, AnyProblem):
+            raise ValueError(f"problem is {inputs.brief(problem)}; give a Problem or a DataProblem")
+        oracle = (
+            DataOracle.of(problem)
+            if isinstance(problem, DataProblem)
+            else ObjectiveOracle.of(problem)
+        )
         parts = oracle, problem.method, problem.project, (), problem.step_size, problem.theta1
         return cast(cls(*parts, np.zeros(oracle.p), np.zeros(oracle.p), key), dtype).measuring(
             statistics
@@ -57,16 +62,20 @@ class Dynamics(eqx.Module):
         own = pinned(cast(statistics, self.dtype), rehearse, (*sizes, self.dtype), [self.dtype])
         return replace(self, statistics=own)
 
-    def centred(self, problem: Problem, traced: bool = False) -> "Dynamics":
+    def centred(self, problem: AnyProblem, traced: bool = False) -> "Dynamics":
         """With the problem's θ*."""
         dtype, start = self.dtype, first_guess(problem)
         centre = minimizer(problem, dtype if traced else FLOAT64)
         if traced and not is_traced((start, centre)):  # They still have all their digits.
             return self.centred(problem)
+        oracle = self.oracle.centred(problem)
+        oracle = oracle if oracle is self.oracle else cast(oracle, dtype)
         if traced:
-            return replace(self, minimizer=centre)
+            return replace(self, oracle=oracle, minimizer=centre)
         lost = (start - cast(start, dtype)) - (centre - cast(centre, dtype))
-        return replace(self, **cast({"minimizer": centre, "start_rounding": lost}, dtype))
+        return replace(
+            self, oracle=oracle, **cast({"minimizer": centre, "start_rounding": lost}, dtype)
+        )
 
     @property
     def p(self) -> int:
@@ -111,7 +120,9 @@ class State(eqx.Module):
     paths: Paths
     t: int = eqx.field(static=True)
     burn_in: int = eqx.field(static=True)
-    problem: Problem | None = None  # with all its digits, while the run may still change to float64
+    problem: AnyProblem | None = (
+        None  # with all its digits, while the run may still change to float64
+    )
 
     @property
     def may_widen(self) -> bool:

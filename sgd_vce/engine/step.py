@@ -1,6 +1,7 @@
 """The update rule, for one path. It is written here alone, for every back end."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from ..core import inputs
 from ..core.arrays import Array, Tree
 from ..core.sums import Sum
 from ..model.starts import RandomStart
-from ..statistics.statistic import Step
+from ..statistics.statistic import Move, Step
 from .oracle import Draw, Innovation
 from .state import Dynamics, Iterate
 
@@ -21,7 +22,7 @@ def first(dynamics: Dynamics, draw: Draw, start_key: Array, normals: Array) -> I
     if isinstance(theta, RandomStart):
         theta = theta.sample(theta_key, normals.astype(t.dtype))
     theta = jnp.broadcast_to(theta, dynamics.p)
-    oracle, innovation = dynamics.oracle.init(t, theta, draw, oracle_key)
+    oracle, innovation = dynamics.oracle.init(t, dynamics.minimizer, theta, draw, oracle_key)
     deviation = Sum.of(theta - dynamics.minimizer + dynamics.start_rounding)
     online_stats = tuple(statistic.init(theta) for statistic in dynamics.statistics)
     before = Iterate(deviation, oracle, dynamics.method.init(theta), online_stats)
@@ -35,9 +36,11 @@ def following(dynamics: Dynamics, t: Array, now: Iterate, draw: Draw) -> Iterate
     direction, method = dynamics.method.direction(gradient, now.method, minimizer + deviation.value)
     direction = inputs.returned("method", direction, t.dtype)
     inputs.check_output("method", direction, gradient.shape)
+    probe = dynamics.oracle.probe(now.oracle, minimizer, innovation)
+    taken = deviation.value, gradient, probe
     deviation = _projected(dynamics, deviation.add(-dynamics.step_size(t) * direction))
     moved = now._replace(deviation=deviation, method=method)
-    return _updated(dynamics, moved, t + 1, minimizer + deviation.value, innovation, draw)
+    return _updated(dynamics, moved, t + 1, minimizer + deviation.value, innovation, draw, *taken)
 
 
 def _projected(dynamics: Dynamics, deviation: Sum) -> Sum:
@@ -51,13 +54,21 @@ def _projected(dynamics: Dynamics, deviation: Sum) -> Sum:
 
 
 def _updated(
-    dynamics: Dynamics, now: Iterate, t: Array, theta: Array, innovation: Innovation, draw: Draw
+    dynamics: Dynamics,
+    now: Iterate,
+    t: Array,
+    theta: Array,
+    innovation: Innovation,
+    draw: Draw,
+    *taken: Any,
 ) -> Iterate:
     """Bring the oracle and the statistics up to time t, which θ has reached already."""
     oracle = dynamics.oracle.update(now.oracle, t, theta, innovation, draw)
-    step = Step(t, theta, *innovation, oracle.b)
+    move = Move(
+        Step(t, theta, innovation.xi, innovation.eps, oracle.b), now.deviation.value, *taken
+    )
     online_stats = tuple(
-        statistic.update(online, step)
+        statistic.track(online, move)
         for statistic, online in zip(dynamics.statistics, now.online_stats, strict=True)
     )
     return _in_dtype(now._replace(oracle=oracle, online_stats=online_stats), t.dtype)

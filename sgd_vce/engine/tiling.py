@@ -60,7 +60,7 @@ def one_path(dynamics: Dynamics, room: int) -> Paths:
 
 @jax.jit
 def _gradient(dynamics: Dynamics) -> Array:
-    return dynamics.oracle.objective.grad_near(dynamics.minimizer, dynamics.minimizer)
+    return dynamics.oracle.widest_work(dynamics.minimizer)
 
 
 def largest_tile(path: Footprint, placement: Placement) -> int:

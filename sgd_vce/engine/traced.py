@@ -32,7 +32,7 @@ def run_traced(
 ) -> tuple[Paths, Log]:
     """To the last save time. A range stands for the first paths at t = 1."""
     count = len(paths if isinstance(paths, range) else paths.index)
-    segments = count_segments(start, save_at.times, int(save_at.burn_in))
+    segments = count_segments(dynamics.statistics, start, save_at.times, int(save_at.burn_in))
     sizes = {"count": count, "size": size, "room": dynamics.room_for(int(save_at.times[-1]))}
     # Reverse mode may trace its form after this call has returned.
     run = precision(dynamics.dtype)(partial(_run, **sizes))

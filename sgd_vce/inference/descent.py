@@ -17,7 +17,7 @@ from ..model.gains import GainProcess
 from ..model.methods import Method
 from ..model.plug_in import PlugInModel
 from ..model.problem import StepSize
-from .baselines import RandomScaling
+from ..statistics.baselines import RandomScaling
 from .data import rows
 from .data.failure import FitError
 from .pilot.pilot import Pilot

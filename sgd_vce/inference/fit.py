@@ -18,7 +18,8 @@ from ..core.unstable import under_transformation
 from ..model.gains import GainProcess, check_tracking_gain
 from ..model.plug_in import PlugInModel
 from ..model.problem import StepSize, check_step_size
-from . import baselines, summary
+from ..statistics import baselines
+from . import summary
 from .data import rows
 from .data.failure import FitError
 from .data.source import examined

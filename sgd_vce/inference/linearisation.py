@@ -1,22 +1,24 @@
-"""A plug-in model as a `Problem`: linearised for the theory, or as it is for the engine."""
+"""A plug-in model as a `Problem`: its matrices at the solution, and its quadratic."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree
 from ..core.identity import pinned
-from ..core.sums import Sum
+from ..model.data.problem import DataProblem, centred_gain
+from ..model.data.rng import Counts, Rng, Variates
+from ..model.data.rows import HeldRows, Rows
 from ..model.errors import NoError
 from ..model.gains import GainProcess, RunningMean, check_tracking_gain
-from ..model.noise import GaussianNoise, KeyedNoise
+from ..model.noise import GaussianNoise
 from ..model.objectives import Quadratic
 from ..model.plug_in import PlugInModel
 from ..model.problem import Problem, StepSize
@@ -27,37 +29,29 @@ from .pilot.newton import check_symmetric, solve
 from .pilot.sample import Sample
 
 
-class PlugInNoise(KeyedNoise):
-    """ξ is whatever makes the engine's update that of the model, on a row from `sampler`."""
+class KeyedRows(Rows):
+    """Rows of floats from `sampler(key)`."""
 
-    model: PlugInModel = eqx.field(kw_only=True)
-    sampler: Callable = eqx.field(kw_only=True)
-    linear: Quadratic = eqx.field(kw_only=True)
-    nu: Array = eqx.field(kw_only=True)
+    sampler: Callable = eqx.field(converter=partial(inputs.function, "data"))
 
-    def __init__(self, of: "Linearisation") -> None:
-        super().__init__(of.S, of.Q, of.C0)
-        self.model, self.sampler, self.nu = of.model, of.sampler, of.nu
-        self.linear = Quadratic(of.H, of.theta)
+    @property
+    def counts(self) -> Counts:
+        return Counts(keys=1)
 
-    def is_sampled(self) -> bool:
-        return True
+    def _draw(self, prepared: None, variates: Variates, state: None) -> tuple[None, PyTree]:
+        dtype = variates.normals.dtype
+        return None, jax.tree.map(lambda x: jnp.asarray(x, dtype), self.sampler(variates.key))
 
-    def innovation(
-        self, prepared: None, draw: PyTree, t: Array, theta: Array
-    ) -> tuple[Array, Array]:
-        """With the nuisance at ν*."""
-        return self.innovation_given(prepared, draw, t, theta, self.linear.grad(theta), None)
 
-    def innovation_given(
-        self, prepared: None, draw: PyTree, t: Array, theta: Array, drift: Array, error: PyTree
-    ) -> tuple[Array, Array]:
-        if not isinstance(error, Sum | None):
-            raise ValueError("a model's nuisance is tracked by a gain; give error as one")
-        row = jax.tree.map(lambda part: jnp.asarray(part, theta.dtype), self.sampler(draw))
-        nu = jnp.asarray(self.nu, theta.dtype)
-        gradient = self.model.g(theta, nu if error is None else nu + error.value, row)
-        return gradient - drift, self.model.phi(row, theta.dtype) - nu
+class KeyedResampling(HeldRows):
+    """It picks each row with a key, so that a seed gives the paths that it gave in release 0.1."""
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(keys=1)
+
+    def _index(self, rng: Rng, count: int) -> Array:
+        return jax.random.randint(rng.key(), (), 0, count, jnp.int32)
 
 
 @dataclass(frozen=True)
@@ -74,7 +68,7 @@ class Linearisation:
     names: list[str]
     theta1: np.ndarray = field(repr=False)
     model: PlugInModel = field(repr=False)
-    sampler: Callable = field(repr=False)
+    rows: Rows = field(repr=False)
 
     def problem(
         self,
@@ -83,27 +77,20 @@ class Linearisation:
         theta1: Any = None,
         *,
         linear: bool = True,
-    ) -> Problem:
-        """A quadratic with Gaussian noise, or with `linear=False`, the model itself on its rows.
+    ) -> Any:
+        """A quadratic with Gaussian noise, or with `linear=False`, the model as a `DataProblem`.
 
         By default η_t = t^−0.6 / L for H's largest eigenvalue L, the gain is the running mean, and
         θ_1 is as given to `linearise`. A gain's `initial` is ν_0, and its loading becomes M.
         """
         step_size = step_size or StepSize(1 / np.linalg.eigvalsh(self.H)[-1], 0.6)
-        linear = inputs.flag("linear", linear)
-        noise = GaussianNoise(self.S, self.Q, self.C0) if linear else PlugInNoise(self)
-        start = self.theta1 if theta1 is None else theta1
-        tracking = self._loaded(RunningMean() if error is None else error)
-        return Problem(Quadratic(self.H, self.theta), noise, tracking, step_size, start)
-
-    def _loaded(self, error: GainProcess) -> GainProcess | NoError:
+        start, error = self.theta1 if theta1 is None else theta1, error or RunningMean()
         check_tracking_gain(error)
-        if self.model.statistic is None:
-            return NoError()
-        changes: dict[str, Any] = {"loading": self.M}
-        if hasattr(error, "initial"):
-            changes["initial"] = (0.0 if error.initial is None else error.initial) - self.nu
-        return replace(error, **changes)
+        if not inputs.flag("linear", linear):
+            return DataProblem(self.model, self.rows, step_size, start, error)
+        tracking = centred_gain(error, self.nu, self.M) if self.model.statistic else NoError()
+        noise = GaussianNoise(self.S, self.Q, self.C0)
+        return Problem(Quadratic(self.H, self.theta), noise, tracking, step_size, start)
 
 
 def linearise(
@@ -128,10 +115,10 @@ def linearise(
         check_symmetric(sample, point, H)
     return Linearisation(
         *(point.theta, point.nu, (H + H.T) / 2, M, joint[:p, :p], joint[p:, p:], joint[:p, p:]),
-        *(source.names, source.theta1, source.model, sampler or Partial(_resample, held)),
+        *(
+            source.names,
+            source.theta1,
+            source.model,
+            KeyedRows(sampler) if sampler else KeyedResampling(held),
+        ),
     )
-
-
-def _resample(held: PyTree, key: Array) -> PyTree:
-    index = jax.random.randint(key, (), 0, rows.length(held), jnp.int32)
-    return jax.tree.map(lambda part: jnp.asarray(part)[index], held)

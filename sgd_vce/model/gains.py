@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -167,7 +167,7 @@ def check_gain(error: object) -> None:
         raise ValueError(f"error is {inputs.brief(error)}; give a gain, such as RunningMean()")
 
 
-def check_tracking_gain(error: GainProcess) -> None:
+def check_tracking_gain(error: Any) -> None:
     """ν_t estimates ν* only as a plain weighted mean."""
     check_gain(error)
     if not error.is_linear():

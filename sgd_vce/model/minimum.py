@@ -13,10 +13,11 @@ from ..core.cache import cached
 from ..core.dtypes import cast, default_dtype, on_host, precision
 from ..core.inputs import brief
 from ..core.unstable import under_transformation
+from .data.problem import AnyProblem, DataProblem
+from .data.solution import solution_of, truth_of
 from .gradients import check_gradient
 from .objectives import AbstractObjective, CentredObjective
-from .problem import Problem
-from .starts import GaussianStart, RandomStart
+from .starts import first_guess_of
 
 _MAX_NEWTON_STEPS = 200
 _MAX_HALVINGS = 60
@@ -33,9 +34,11 @@ class _Finding(NamedTuple):
     is_minimum: Array
 
 
-def minimizer(problem: Problem, dtype: np.dtype | None = None) -> Array:
+def minimizer(problem: AnyProblem, dtype: np.dtype | None = None) -> Array:
     """θ*, of shape (p,). Raises ValueError if it is wrong or not found (NaN under tracing)."""
     dtype = default_dtype() if dtype is None else np.dtype(dtype)
+    if isinstance(problem, DataProblem):
+        return cast(truth_of(problem), dtype)
     objective, p = problem.objective, problem.p
     working = dtype if under_transformation() else np.dtype(np.float64)
     with precision(working):
@@ -64,9 +67,11 @@ def minimizer(problem: Problem, dtype: np.dtype | None = None) -> Array:
     )
 
 
-def hessian(problem: Problem) -> Array:
-    """H = ∇²F(θ*), of shape (p, p)."""
+def hessian(problem: AnyProblem) -> Array:
+    """H = ∇²F(θ*), of shape (p, p). For a `DataProblem`, the slope of the mean gradient."""
     dtype = default_dtype()
+    if isinstance(problem, DataProblem):
+        return cast(solution_of(problem).H, dtype)
     with precision(dtype):
         H = hessian_at(cast(problem.objective, dtype), minimizer(problem))
     if not is_traced(H) and not np.isfinite(H).all():
@@ -78,7 +83,7 @@ def hessian(problem: Problem) -> Array:
 
 @jax.jit
 def hessian_at(objective: AbstractObjective, theta: Array) -> Array:
-    return jax.hessian(objective.__call__)(theta)
+    return objective.hessian_at(theta)
 
 
 def _stated_minimizer(objective: AbstractObjective) -> Array | None:
@@ -92,11 +97,8 @@ def _reach(theta: Array, start: Array) -> Array:
     return xp.maximum(xp.linalg.norm(start - theta), 0.1 * (1 + abs(theta).max()))
 
 
-def first_guess(problem: Problem) -> Array:
-    start = problem.theta1
-    if isinstance(start, GaussianStart):
-        return start.mean
-    return 0.0 if isinstance(start, RandomStart) else start
+def first_guess(problem: AnyProblem) -> Array:
+    return first_guess_of(problem.theta1)
 
 
 @cached

@@ -23,7 +23,7 @@ from .covariance import (
 from .parts import Part, describes
 
 CHANNEL_XI, CHANNEL_EPS = 0, 1
-_BEHAVIOUR = ("covariances", "prepare", "draw", "innovation_given")
+_BEHAVIOUR = ("covariances", "prepare", "draw")
 
 
 class Stream(Protocol):
@@ -128,12 +128,6 @@ class Noise(Part):
     ) -> tuple[Array, Array]:
         """(ξ_t, ε_t) on one path, whose latest iterate is `theta`."""
 
-    def innovation_given(
-        self, prepared: PyTree, draw: PyTree, t: Array, theta: Array, drift: Array, error: PyTree
-    ) -> tuple[Array, Array]:
-        """The same for t > 1, for noise that also depends on ∇F + b and on the error's state."""
-        return self.innovation(prepared, draw, t, theta)
-
     def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
         p, q = len(theta), len(eps)
         prepared = cast(self.prepare(p, q), t.dtype)
@@ -198,20 +192,7 @@ class StudentTNoise(IndependentNoise):
         return [scale * variates for variates in stream.student_t(channel, size, self.df)]
 
 
-class KeyedNoise(Noise):
-    """Innovations made from one JAX key a step."""
-
-    def is_sampled(self) -> bool:
-        return True
-
-    def prepare(self, p: int, q: int) -> None:
-        return None
-
-    def draw(self, stream: Stream, p: int, q: int) -> list[PyTree]:
-        return stream.keys(CHANNEL_XI)
-
-
-class SampledNoise(KeyedNoise):
+class SampledNoise(Noise):
     """Innovations from `sampler(key, t, theta) -> (xi_t, eps_t)`.
 
     `theta` is the latest iterate: θ_{t−1}, whose update uses ξ_t, or θ_1 at t = 1. The simulation
@@ -228,6 +209,15 @@ class SampledNoise(KeyedNoise):
             self.S = self.Q = self.C0 = None
         else:
             super().__init__(S, Q, C0)
+
+    def is_sampled(self) -> bool:
+        return True
+
+    def prepare(self, p: int, q: int) -> None:
+        return None
+
+    def draw(self, stream: Stream, p: int, q: int) -> list[PyTree]:
+        return stream.keys(CHANNEL_XI)
 
     def sampled_sizes(self, theta: jax.ShapeDtypeStruct) -> list[Size]:
         def sample(theta: Array) -> tuple[Array, Array]:

@@ -46,6 +46,10 @@ class AbstractObjective(Part):
         """∇F(θ* + e)."""
         return self.grad(minimizer + deviation)
 
+    def hessian_at(self, theta: Array) -> Array:
+        """∇²F(θ)."""
+        return jax.hessian(self.__call__)(theta)
+
     # A subclass that changes F gets these two back, and not the faster ones of its parent.
     describes("__call__", otherwise=grad)(grad)
     describes("__call__", "grad", otherwise=grad_near)(grad_near)

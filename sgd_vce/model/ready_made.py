@@ -165,6 +165,10 @@ class ControlVariateMean(PlugInModel):
         coefficient = inputs.numbers("coefficient", coefficient, 0, 1)
         super().__init__(Partial(_controlled, coefficient), _last_part)
 
+    @property
+    def coefficient(self) -> Array:
+        return jax.tree.leaves(self)[0]
+
     def coefficients(self, columns: list[str]) -> list[str]:
         return ["mean"]
 
@@ -175,8 +179,7 @@ class ControlVariateMean(PlugInModel):
                 "ControlVariateMean needs one column and its controls; give the data as "
                 "(y, control) or (y, control, fresh)"
             )
-        (coefficient,) = jax.tree.leaves(self)
-        sizes = {part[0].size for part in parts[1:]} | set(np.shape(coefficient))
+        sizes = {part[0].size for part in parts[1:]} | set(np.shape(self.coefficient))
         if len(sizes) > 1:
             raise ValueError(
                 f"control, fresh and coefficient have {' or '.join(map(str, sorted(sizes)))} "

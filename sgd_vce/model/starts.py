@@ -70,3 +70,10 @@ class SampledStart(RandomStart):
     def sizes(self) -> list[Size]:
         theta = jax.eval_shape(lambda: self(jax.random.key(0)))
         return sizes_of("the sampled theta1", theta, "p")
+
+
+def first_guess_of(start: Array | RandomStart) -> Array:
+    """Where a search for θ* begins."""
+    if isinstance(start, GaussianStart):
+        return start.mean
+    return 0.0 if isinstance(start, RandomStart) else start

@@ -14,6 +14,7 @@ from ..core.inputs import brief
 from ..sweeps.dataset import NOTES
 from ..sweeps.grid import as_text, where
 from ..sweeps.views import axes_of, cells_of, entries_of, estimates_of, final_entry
+from .coverage import coverage_sections
 from .page import STYLE, Picture, Section, Table, render, saved
 from .plots.estimates import plot_heat_map, plot_history
 from .plots.style import evenly
@@ -32,7 +33,8 @@ def sweep_page(results: xr.Dataset) -> str:
     through = f"The figures pass through the cell with the least MSE of the average: {point}. "
     with matplotlib.rc_context(STYLE):
         curves, maps = list(_curves(results, best)), list(_heat_maps(results, best))
-    sections = [Section("Against time", through * bool(axes) + _CURVES, curves)]
+        coverage = coverage_sections(results)
+    sections = [*coverage, Section("Against time", through * bool(axes) + _CURVES, curves)]
     if maps:
         sections.append(Section("Over two axes", "At the horizon. Grey has no estimate.", maps))
     return render(

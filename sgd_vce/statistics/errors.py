@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import Array, PyTree, by_row
+from ..core.arrays import Array, PyTree, by_row, namespace
 from ..core.undefined import undefined_where
 from .moments import Estimate, Joint
 from .statistic import Observation, Result, Sample, Statistic
@@ -41,6 +41,8 @@ class Errors(Statistic):
 
             return Estimate(*(finished(rows[:, k]) for rows in stacked))
 
+        if sample.truth_variance is not None:
+            squares, means = _about_an_estimate(squares, means, sample.truth_variance)
         return {
             "mse_last": part(squares, 0),
             "mse_average": part(squares, 1, defined=known),
@@ -49,6 +51,15 @@ class Errors(Statistic):
             "mse_error": part(squares, 2),
             "error_sum_cov": part(covariances, 1, 1 / sample.t),
         }
+
+
+def _about_an_estimate(squares: Estimate, means: Estimate, variance: Array) -> tuple:
+    """Count an error δ of θ* in the standard errors. A mean square gains ‖δ‖² − 2 δ·bias."""
+    xp, spread = namespace((squares, variance)), variance**0.5
+    gained = 3**0.5 * variance.sum() + 2 * abs(means.value[:, 0]) @ spread
+    of_squares = xp.hypot(squares.se, xp.outer(gained, np.array([1, 1, 0, 0], gained.dtype)))
+    of_means = xp.hypot(means.se, xp.stack([spread, 0 * spread])[None])
+    return squares._replace(se=of_squares), means._replace(se=of_means)
 
 
 def _swamped(squares: Array, sample: Sample) -> Array:

@@ -73,7 +73,7 @@ class Moments(NamedTuple):
         return Moments(centre, scale, square + count * shift**2, joint)
 
     def estimate_mean(self, count: int) -> Estimate:
-        return Estimate(self.mean, self.scale * _root(self.square / _freedom(count) / count))
+        return Estimate(self.mean, self.scale * root(self.square / _freedom(count) / count))
 
     def estimate_covariance(self, count: int) -> Estimate:
         """The unbiased covariance. Its standard error assumes no distribution."""
@@ -81,7 +81,7 @@ class Moments(NamedTuple):
         (s_i, s_j), (ii, jj) = _pairs(self.scale), _pairs(self.square / count)
         ij, iijj = self.joint[0] / count, self.joint[2] / count
         variance = (iijj - ij**2 + (ii * jj + ij**2) / _freedom(count)) / count
-        return Estimate(s_i * s_j * (self.joint[0] / _freedom(count)), s_i * s_j * _root(variance))
+        return Estimate(s_i * s_j * (self.joint[0] / _freedom(count)), s_i * s_j * root(variance))
 
 
 class Joint(NamedTuple):
@@ -114,7 +114,7 @@ def _freedom(count: int) -> float:
     return float(count - 1) or np.nan
 
 
-def _root(variance: Array) -> Array:
+def root(variance: Array) -> Array:
     """A square root whose derivative at 0 is 0, so it cannot put NaN in another's gradient."""
     xp, zero = namespace(variance), variance <= 0
     return xp.where(zero, 0, xp.sqrt(xp.where(zero, 1, variance)))

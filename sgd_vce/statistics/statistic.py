@@ -1,6 +1,7 @@
 """A statistic folds along each path, and names the results that it estimates over the paths."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import equinox as eqx
@@ -23,6 +24,38 @@ class Step(NamedTuple):
     b: Array
 
 
+class Probe(NamedTuple):
+    """One step's draw, as a function of θ − θ* and of z = ν − ν*. A z of None is zero."""
+
+    z: Array  # that the step used
+    at: Callable[..., tuple[Array, Array]]  # g and ε. With a bandwidth too, g is smoothed.
+    distance: Callable[..., Array | None]  # to a jump of g, if it has one
+    rows: int = 1
+
+
+class Move(NamedTuple):
+    """One path's step to time t. At t = 1 there is none, and the last three are None."""
+
+    step: Step
+    deviation: Array  # θ_t − θ*
+    before: Array = None  # θ_{t−1} − θ*
+    gradient: Array = None  # there
+    probe: Probe | None = None
+
+
+class Segment(NamedTuple):
+    """One path's steps since the last segment ended. The first segment is t = 1 alone."""
+
+    t: Array  # at its end
+    count: Array  # of its iterates that are averaged: all of them or none
+    averaged: Array  # how many the average now holds
+    deviation_sum: Array
+
+    def kept(self, total: Array) -> Array:
+        """A sum over the segment, or zero in the burn-in."""
+        return jnp.where(self.count > 0, total, 0)
+
+
 class Observation(NamedTuple):
     """One path at a save time. Iterates are measured from θ*, so that they keep their digits."""
 
@@ -43,22 +76,31 @@ class Sample(NamedTuple):
     t: np.ndarray
     averaged: np.ndarray
     dtype: np.dtype
+    truth_variance: Array | None = None  # of each coordinate of θ*, if that was estimated
 
 
 class Result(NamedTuple):
-    """What a name stands for. The dimensions "i" and "j" are θ's coordinates."""
+    """What a name stands for. The dimensions "i" and "j" are θ's coordinates.
+
+    An estimate whose first dimension has `labels` is a dict, with those as its keys.
+    """
 
     title: str
     dims: tuple[str, ...] = ()
 
 
 class Statistic(eqx.Module):
-    """`init`, `update` and `measure` are for one path, and `online` is what it carries along it."""
+    """All from `init` to `measure` are for one path, and `online` is what it carries along it."""
 
     @property
     @abstractmethod
     def results(self) -> dict[str, Result]:
         """The estimates that a sweep stores and shows."""
+
+    @property
+    def labels(self) -> dict[str, tuple]:
+        """Of the results' own dimensions."""
+        return {}
 
     def init(self, theta: Array) -> PyTree:
         """What it carries before t = 1."""
@@ -66,6 +108,18 @@ class Statistic(eqx.Module):
 
     def update(self, online: PyTree, step: Step) -> PyTree:
         return online
+
+    def track(self, online: PyTree, move: Move) -> PyTree:
+        """`update`, for a statistic that needs more than a `Step` holds."""
+        return self.update(online, move.step)
+
+    def fold(self, online: PyTree, segment: Segment) -> PyTree:
+        """At a segment's end, where plain sums can be compensated or, in the burn-in, dropped."""
+        return online
+
+    def next_end(self, averaged: Array) -> Array | None:
+        """The next length of the average at which it needs a segment to end, if there is one."""
+        return None
 
     @abstractmethod
     def measure(self, online: PyTree, path: Observation) -> PyTree:
@@ -90,3 +144,10 @@ class Statistic(eqx.Module):
 
 def results_of(statistics: tuple[Statistic, ...]) -> dict[str, Result]:
     return {name: result for each in statistics for name, result in each.results.items()}
+
+
+def stacked(estimate: PyTree, dims: tuple[str, ...], labels: Mapping) -> np.ndarray:
+    """An estimate's rows as one array. `dims` are those that follow the rows."""
+    if isinstance(estimate, Mapping):
+        return np.stack([estimate[label] for label in labels[dims[0]]], axis=1)
+    return np.asarray(estimate)

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from ..core import inputs
-from ..statistics.statistic import Statistic, results_of
+from ..statistics.statistic import Statistic, results_of, stacked
 from .grid import HORIZON_AXES
 from .spec import Spec
 
@@ -91,13 +91,23 @@ class Sheet:
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.variables, cells = spec, variables_of(spec.statistics), spec.grid.cells
-        for name in spec.grid.axes.keys() & {*self.variables, "t", "i", "j"}:
+        self.labels = {name: x for each in spec.statistics for name, x in each.labels.items()}
+        self.level = {"level": spec.study.level} if spec.study.intervals else {}
+        for name in spec.grid.axes.keys() & {
+            *self.variables,
+            *self.labels,
+            *self.level,
+            "t",
+            "i",
+            "j",
+        }:
             raise ValueError(f"the axis {name} has the name of a result; rename it")
         problems = {id(cell.problem): cell.problem for cell in cells}
         sizes = {number: problem.p for number, problem in problems.items()}
         self.times, p = spec.times.astype(np.int64), max(sizes.values())
         self.steps = np.array([cell.steps for cell in cells])
         self.sizes = {"t": len(spec.times), "i": p, "j": p}
+        self.sizes |= {name: len(labels) for name, labels in self.labels.items()}
         inputs.check_memory(
             8 * 24 * len(cells) * len(spec.times) * (p**2 + 4),
             f"save_at has {len(spec.times)} times, with {p}×{p} covariances in {len(cells)} cells",
@@ -120,6 +130,8 @@ class Sheet:
         """A cell with an earlier horizon or a smaller p leaves the rest blank."""
         for name, value in values.items():
             value = str(value) if name in NOTES else value
+            if isinstance(value, Mapping):
+                value = stacked(value, self.variables[name][0][1:], self.labels)
             index: Any = cell, *map(slice, np.shape(value))
             self.arrays[name][index] = value
 
@@ -141,6 +153,8 @@ class Sheet:
             **{name: getattr(first, name) for name in HORIZON_AXES},
             **{name: axis.labels for name, axis in axes.items()},
             "t": self.times,
+            **self.level,
+            **{name: list(labels) for name, labels in self.labels.items()},
             **{name: np.arange(self.sizes[name]) for name in "ij"},
         }
         return tidied(xr.Dataset(variables, coordinates, attributes))

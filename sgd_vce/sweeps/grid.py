@@ -14,7 +14,7 @@ import numpy as np
 from ..core import inputs
 from ..core.cache import Sharing
 from ..core.identity import as_given
-from ..model.problem import Problem
+from ..model.data.problem import AnyProblem
 from ..theory.chains.evolution import MAX_HORIZON
 
 MAX_CELLS = 100_000
@@ -27,7 +27,7 @@ class Axis(NamedTuple):
 
 
 class Cell(NamedTuple):
-    problem: Problem
+    problem: AnyProblem
     steps: int
     burn_in: int
     point: dict[str, Any]  # its label on each axis
@@ -41,7 +41,7 @@ class Grid(NamedTuple):
 
 def build_grid(
     listed: Mapping[str, Any],
-    problem_at: Callable[[dict[str, Any]], Problem],
+    problem_at: Callable[[dict[str, Any]], AnyProblem],
     steps: Any,
     burn_in: Any,
     reads: Collection[str] = (),
@@ -55,7 +55,7 @@ def build_grid(
     axes = {name: _axis(name, values) for name, values in listed.items()}
     shaping = [name for name in axes if name not in HORIZON_AXES or name in reads]
     # Cells that differ only in their horizon get one problem, and so one simulation.
-    problems: dict[tuple, Problem] = {}
+    problems: dict[tuple, AnyProblem] = {}
     cells, shared = [], Sharing()
     for picks in product(*(zip(*axis, strict=True) for axis in axes.values())):
         values, point = ({name: x[k] for name, x in zip(axes, picks, strict=True)} for k in (0, 1))

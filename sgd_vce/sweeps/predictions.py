@@ -17,6 +17,7 @@ from ..theory.bounds.recursive import recursive_claim
 from ..theory.bounds.theorem1 import theorem1_claim
 from ..theory.hypotheses import Claim
 from ..theory.linear import linear_error
+from ..theory.linearised import linearised
 from ..theory.moments.exact import exact_moments, is_smooth
 from ..theory.moments.limits import limit_claim
 from .dataset import EXACT, THEOREM1_CONSTANTS, THEOREM1_TERMS
@@ -48,19 +49,25 @@ def predict(cells: Sequence[Cell], spec: Spec) -> Iterator[tuple[int, Values]]:
     Cells that differ only in their numbers are computed together, on the host, and come together.
     """
     groups = defaultdict[tuple, dict](dict)
+    problems: dict[int, Problem] = {}
     for index, cell in enumerate(cells):
-        numbers, structure = jax.tree.flatten(cell.problem)
+        try:
+            problems[index] = linearised(cell.problem)
+        except ValueError as error:
+            yield index, {f"{name}_note": str(error) for name in _READERS}
+            continue
+        numbers, structure = jax.tree.flatten(problems[index])
         groups[structure, cell.steps, cell.burn_in, *map(np.shape, numbers)][index] = numbers
     paths = spec.paths if spec.paths and not spec.control_variate else np.inf
     for group in groups.values():
-        first = cells[next(iter(group))]
+        first = cells[leader := next(iter(group))]
         question = _Question(tuple(spec.times_of(first).tolist()), first.burn_in, paths)
-        together = _together(first.problem, list(group.values()), question)
+        together = _together(problems[leader], list(group.values()), question)
         for index in group:
             values = next(together) if len(group) >= _FEWEST_TOGETHER else None
             # A traced call has only NaN to say that θ* or H was not found.
             if values is None or np.isnan(values.get("exact_mse_last", [0])[0]):
-                values = _alone(cells[index].problem, question)
+                values = _alone(problems[index], question)
             yield index, values
 
 

@@ -17,6 +17,7 @@ from .estimates import Estimates
 from .pieces import BatchRunner, Session
 from .precision import guard, needs_float64
 from .spec import Spec
+from .store import format1_models
 from .store.changes import difference
 from .store.description import Description, describe
 from .store.earlier import Held
@@ -51,6 +52,7 @@ def run_sweep(
             if spec.open_dtype:
                 dtype = np.dtype(store.stored.options["dtype"])
                 session.spec = team.agree(partial(spec.settled, dtype))
+            session.spec = team.agree(partial(format1_models.adopted, session.spec, store.stored))
             return _extended(session, store)
 
 
@@ -125,6 +127,8 @@ def _extended(session: Session, store: Store) -> xr.Dataset:
 def _agreed_description(spec: Spec, store: Store | None, team: Team) -> Description:
     probed_to = store.stored.options["probed_to"] if store and store.stored else None
     own = team.agree(partial(describe, spec, probed_to))
+    if store and store.stored:
+        own = format1_models.in_stored_terms(own, spec, store.stored)
 
     def check() -> None:
         if change := difference(leaders, own):

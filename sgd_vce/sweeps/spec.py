@@ -6,14 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import inputs
+from ..core.dtypes import precision
 from ..engine import options
 from ..engine.random.stream import key_words
 from ..engine.records import SaveAt
 from ..engine.state import Dynamics
-from ..model.problem import Problem
+from ..model.data.problem import AnyProblem
+from ..statistics.custom import Custom
 from ..statistics.errors import Errors
+from ..statistics.intervals.coverage import Coverage
 from ..statistics.statistic import Statistic
-from .grid import Cell, Grid
+from ..study import Study
+from .custom import Named
+from .grid import Cell, Grid, naming_cell
 
 
 class Spec(NamedTuple):
@@ -24,7 +29,8 @@ class Spec(NamedTuple):
     dtype: np.dtype
     control_variate: bool
     theory: bool
-    statistics: tuple[Statistic, ...] = (Errors(),)
+    statistics: tuple[Statistic, ...] = (Errors(),)  # those of the first cell
+    study: Study = Study()
     open_dtype: bool = False  # whether the precision is still to be chosen
     reread: Callable[[np.dtype], "Spec"] | None = None  # from its file, in another precision
 
@@ -53,6 +59,26 @@ class Spec(NamedTuple):
         spec = cls(grid, key_words(key), paths, times, options.checked_dtype(dtype), *flags)
         return spec if dtype is not None else spec._replace(open_dtype=True)
 
+    def measuring(self, study: Study, accumulator: Any = None, statistic: Any = None) -> "Spec":
+        """With intervals, and with a user's own statistic."""
+        with naming_cell((first := self.grid.cells[0]).point):
+            statistics = *self.statistics, *study.statistics(first.problem)
+        if accumulator is not None or statistic is not None:
+            statistics += (self._named(Custom(accumulator, statistic)),)
+        return self._replace(statistics=statistics, study=study)
+
+    def _named(self, custom: Custom) -> Named:
+        found = []
+        for cell in {cell.problem.dimensions: cell for cell in self.grid.cells}.values():
+            with precision(self.dtype), naming_cell(cell.point):
+                dynamics = Dynamics.blank(cell.problem, self.key, self.dtype, (custom,))
+                found.append(Named.of(dynamics, self.save_at(0)))
+        if len({each.shapes for each in found}) > 1:
+            raise ValueError(
+                "statistic has other shapes in some cells; give each array one shape, or that of θ"
+            )
+        return found[0]
+
     def settled(self, dtype: np.dtype) -> "Spec":
         if self.reread and dtype != self.dtype:
             return self.reread(dtype)
@@ -62,8 +88,11 @@ class Spec(NamedTuple):
     def trajectories(self) -> int:
         return self.paths if self.control_variate else 0
 
-    def blank(self, problem: Problem) -> Dynamics:
-        return Dynamics.blank(problem, self.key, self.dtype, self.statistics)
+    def blank(self, problem: AnyProblem) -> Dynamics:
+        """The intervals are the problem's own, as they may read its gain or its limit."""
+        own = iter(self.study.statistics(problem))
+        statistics = tuple(next(own) if isinstance(x, Coverage) else x for x in self.statistics)
+        return Dynamics.blank(problem, self.key, self.dtype, statistics)
 
     def save_at(self, burn_in: int) -> SaveAt:
         return SaveAt(self.times, np.uint32(burn_in), self.trajectories)

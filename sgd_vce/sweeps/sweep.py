@@ -18,7 +18,10 @@ from ..core.unstable import under_transformation
 from ..engine.divergence import DivergenceWarning
 from ..engine.guards import HEAVY_TAILS, HeavyTailWarning
 from ..engine.placement import Placement
-from ..model.problem import Problem
+from ..model.data.problem import AnyProblem
+from ..model.plug_in import PlugInModel
+from ..statistics.custom import Accumulator
+from ..study import Study
 from . import whole_parts
 from .dataset import ERRORS_NOTE
 from .grid import build_grid, counted
@@ -28,7 +31,7 @@ from .team import Team
 
 
 def sweep(
-    problem: Problem | Callable[..., Problem],
+    problem: AnyProblem | Callable[..., AnyProblem],
     key: Array,
     axes: Mapping[str, Any],
     *,
@@ -38,6 +41,11 @@ def sweep(
     dtype: Any = None,
     save_at: Any = None,
     control_variate: bool = False,
+    intervals: Any = None,
+    level: float = 0.95,
+    batch_size: int | None = None,
+    statistic: Callable | None = None,
+    accumulator: Accumulator | None = None,
     theory: bool = True,
     out: str | PathLike | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
@@ -56,6 +64,9 @@ def sweep(
         axes: a list, or a dict with labels as keys, for each name such as "error.c" or "error".
         steps: the horizon T, unless it is an axis.
         paths: how many in each cell. With 0, only the theory is computed, for T up to 1e15.
+        intervals: as for `simulate`. `coverage` and `length` get the dimensions "interval" and "i".
+        statistic: as for `simulate`, like `accumulator`. One array becomes the result "statistic",
+            and the entry "x" of a dict becomes "statistic_x".
         theory: also compute the exact moments, the limit and the bounds.
         out: a folder for the results. The same call resumes in it, and one with more values,
             paths or steps computes only what the folder lacks.
@@ -76,10 +87,10 @@ def sweep(
     reads = _arguments_of(problem, axes)
     unset = whole_parts.unset_by({name: x for name, x in axes.items() if name not in reads})
 
-    def problem_at(values: dict[str, Any]) -> Problem:
+    def problem_at(values: dict[str, Any]) -> AnyProblem:
         base = problem(**{name: values[name] for name in reads}) if callable(problem) else problem
-        if not isinstance(base, Problem):
-            raise ValueError(f"problem gives {inputs.brief(base)}; give a Problem")
+        if not isinstance(base, AnyProblem):
+            raise ValueError(f"problem gives {inputs.brief(base)}; give a Problem or a DataProblem")
         changes = {name: x for name, x in values.items() if name not in reads}
         whole_parts.check_nothing_lost(base, unset)
         if "error" in changes:
@@ -87,8 +98,10 @@ def sweep(
         return _changed(base, changes)
 
     def check() -> tuple[Spec, Placement]:
+        study = Study.of(intervals, level, batch_size)
         grid = build_grid(axes, problem_at, steps, burn_in, reads)
         spec = Spec.of(grid, key, paths, save_at, dtype, control_variate, theory)
+        spec = spec.measuring(study, accumulator, statistic)
         return spec, Placement.of(devices, None, tuned_for, backend)
 
     team, folder = team or Team(), None if out is None else Path(out).expanduser()
@@ -126,6 +139,8 @@ def _changed(component: Any, changes: dict[str, Any], prefix: str = "") -> Any:
         if dataclasses.is_dataclass(component)
         else []
     )
+    if is_model := isinstance(component, PlugInModel):  # Its fields are not its arguments.
+        known = [x for x in inspect.signature(type(component)).parameters if hasattr(component, x)]
     whole, inner = {}, defaultdict[str, dict[str, Any]](dict)
     for name, value in changes.items():
         field, _, rest = name.partition(".")
@@ -141,4 +156,6 @@ def _changed(component: Any, changes: dict[str, Any], prefix: str = "") -> Any:
         whole[field] = _changed(
             whole.get(field, getattr(component, field)), nested, f"{prefix}{field}."
         )
+    if is_model:
+        return type(component)(**{name: getattr(component, name) for name in known} | whole)
     return dataclasses.replace(component, **whole) if whole else component

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ..core.formatting import with_error
 from ..statistics.errors import Errors
+from .grid import as_text
 
-_MOST_ENTRIES = 25
+_MOST_ENTRIES, _MOST_COORDINATES = 25, 5
+INTERVAL_HEADERS = "interval", "coverage[0]", "length[0]", "least coverage"
 
 
 def axes_of(results: xr.Dataset) -> list[str]:
@@ -24,14 +27,32 @@ def estimates_of(results: xr.Dataset) -> dict[str, str]:
 
 
 def entries_of(results: xr.Dataset) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """Each number of those estimates that fit a table, under a label such as x[0, 1]."""
-    shapes = {name: results[name].shape[results.p.ndim + 1 :] for name in estimates_of(results)}
-    return {
-        f"{name}{list(index) or ''}": (name, index)
-        for name, shape in shapes.items()
-        if prod(shape) <= _MOST_ENTRIES
-        for index in np.ndindex(shape)
-    }
+    """Each number of those estimates that fit a table, under a label such as x[0, 1].
+
+    An interval's are labelled as in coverage[sandwich, 0], and its first few always fit.
+    """
+    entries: dict[str, tuple[str, tuple[int, ...]]] = {}
+    for name in estimates_of(results):
+        shape = results[name].shape[results.p.ndim + 1 :]
+        if "interval" in results[name].dims:
+            for k, i in np.ndindex(shape[0], min(shape[1], _MOST_COORDINATES)):
+                entries[f"{name}[{results.interval.values[k]}, {i}]"] = name, (k, i)
+        elif prod(shape) <= _MOST_ENTRIES:
+            entries |= {f"{name}{list(x) or ''}": (name, x) for x in np.ndindex(shape)}
+    return entries
+
+
+def interval_rows(results: xr.Dataset) -> Iterator[list[str]]:
+    """A table's row for each cell and interval: the cell's labels, and `INTERVAL_HEADERS`."""
+    for cell in cells_of(results):
+        labels = [as_text(cell[name]) for name in axes_of(results)]
+        for k, interval in enumerate(cell["interval"]):
+            worst = int(cell["coverage"][-1, k].argmin())
+            figures = (
+                with_error(*(cell[name + se][-1, k, i] for se in ("", "_se")))
+                for name, i in (("coverage", 0), ("length", 0), ("coverage", worst))
+            )
+            yield [*labels, str(interval), *figures]
 
 
 def cells_of(results: xr.Dataset) -> Iterator[dict[str, Any]]:
@@ -41,7 +62,7 @@ def cells_of(results: xr.Dataset) -> Iterator[dict[str, Any]]:
 
     def at(name: str, chosen: dict) -> Any:
         dims, values = arrays[name]
-        return values[tuple(chosen[dim] for dim in dims)]
+        return values[tuple(chosen.get(dim, slice(None)) for dim in dims)]
 
     for index in map(tuple, np.argwhere(results.p.values > 0)):  # A folder's grid may have gaps.
         chosen: dict = dict(zip(axes, index, strict=True))

@@ -7,8 +7,8 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
+from ..model.data.problem import AnyProblem
 from ..model.errors import NO_LOADING, ErrorProcess
-from ..model.problem import Problem
 
 # They say how any error enters the model, so a swept error that gives none keeps the problem's.
 KEPT = ("loading", "remainder", "initial")
@@ -49,10 +49,10 @@ def unset_by(axes: Mapping[str, Any]) -> list[str]:
     return unset
 
 
-def check_nothing_lost(problem: Problem, unset: list[str]) -> None:
+def check_nothing_lost(problem: AnyProblem, unset: list[str]) -> None:
     for name in unset:
         part, field = name.split(".")
-        value, default = getattr(getattr(problem, part), field), DEFAULTS[name]
+        value, default = getattr(getattr(problem, part, None), field, None), DEFAULTS[name]
         if value is not None and not np.array_equal(value, default):
             raise lost(name)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arrays import Array, PyTree, is_traced, namespace
+from ..model.data.problem import AnyProblem
 from ..model.errors import Hypothesis
 from ..model.parts import named
 from ..model.problem import Problem
@@ -60,7 +61,7 @@ def step_law(step_size: Schedule) -> tuple[Array, Array]:
     return law
 
 
-def step_size_hypothesis(problem: Problem) -> Hypothesis:
+def step_size_hypothesis(problem: AnyProblem) -> Hypothesis:
     _, alpha = step_law(problem.step_size)
     return Hypothesis(ALPHA_RANGE, (alpha > 0.5) & (alpha < 1))
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array, namespace
+from ..core.arrays import Array, Tree, namespace
+from ..model.data.problem import AnyProblem
 from ..model.gains import PowerGain
 from ..model.minimum import hessian
-from ..model.problem import Problem
 from ..model.schedules import StepSize
 
 _OF_STEPS = D, ALPHA, OFFSET, BETA = (
@@ -29,14 +29,15 @@ _MARGIN = 1e-3  # from a strict inequality
 _MOST_OVERSHOOT, _LARGEST_BETA = 1e5, 0.99
 
 
-def value_of(problem: Problem, name: str) -> Array:
+def value_of(problem: AnyProblem, name: str) -> Array:
     part, field = name.split(".")
     return getattr(getattr(problem, part), field, None)
 
 
-def tunable(problem: Problem, over: Any) -> tuple[str, ...]:
+def tunable(problem: AnyProblem, over: Any) -> tuple[str, ...]:
     """The full names of those asked for. By default, all but the offset and momentum's β."""
-    present = [name for name in NAMES if value_of(problem, name) is not None]
+    in_use = NAMES if getattr(problem, "has_nuisance", True) else _OF_STEPS
+    present = [name for name in in_use if value_of(problem, name) is not None]
     spellings = {spelling: name for name in present for spelling in (name, name.split(".")[1])}
     usual = [name for name in present if name not in (OFFSET, BETA)]
     asked = usual if over is None else [over] if isinstance(over, str) else list(over)
@@ -46,19 +47,27 @@ def tunable(problem: Problem, over: Any) -> tuple[str, ...]:
     return tuple(name for name in present if name in map(spellings.get, asked))
 
 
+def moves_steps(names: tuple[str, ...]) -> bool:
+    return not set(_OF_STEPS).isdisjoint(names)
+
+
+def with_value(problem: Tree, name: str, value: Array) -> Tree:
+    return eqx.tree_at(partial(value_of, name=name), problem, value)
+
+
 class Region(eqx.Module):
     """A pytree, so that another problem's search runs the same compiled program."""
 
-    problem: Problem
+    problem: AnyProblem
     names: tuple[str, ...] = eqx.field(static=True)
     ranges: dict[str, tuple[float, float]]
     flattest: float  # curvature at θ*
     steepest: float
 
     @classmethod
-    def of(cls, problem: Problem, names: tuple[str, ...], steps: int) -> "Region":
-        moves_steps = not set(_OF_STEPS).isdisjoint(names)
-        curvatures = np.linalg.eigvalsh(hessian(problem)) if moves_steps else np.zeros(1)
+    def of(cls, problem: AnyProblem, names: tuple[str, ...], steps: int) -> "Region":
+        H = hessian(problem) if moves_steps(names) else np.zeros((1, 1))
+        curvatures = np.linalg.eigvalsh((H + H.T) / 2)
         steepest = float(abs(curvatures).max()) or 1.0
         flattest = max(float(curvatures[0]), 1e-6 * steepest)
         ranges = {name: _range(name, problem, names, flattest, steepest, steps) for name in names}
@@ -72,13 +81,13 @@ class Region(eqx.Module):
                 )
         return region
 
-    def problem_at(self, point: Array) -> Problem:
+    def problem_at(self, point: Array) -> AnyProblem:
         problem = self.problem
         for name, share in zip(self.names, point, strict=True):
             (low, high), origin = self._range(name, problem), _ORIGINS.get(name, 0.0)
             distance = abs(low - origin) ** (1 - share) * abs(high - origin) ** share
             value = origin - distance if name == BETA else origin + distance
-            problem = eqx.tree_at(partial(value_of, name=name), problem, value)
+            problem = with_value(problem, name, value)
         return problem
 
     def guesses(self) -> list[np.ndarray]:
@@ -91,16 +100,16 @@ class Region(eqx.Module):
         others = [replace(self.problem, step_size=StepSize(*pair, offset)) for pair in steps]
         return [self._nearest(problem) for problem in (self.problem, *others)]
 
-    def growth(self, problem: Problem, t: Array) -> Array:
+    def growth(self, problem: AnyProblem, t: Array) -> Array:
         """The factor by which the step at time t can amplify an error, if it is above 1."""
         beta = 0.0 if (stated := problem.method.momentum()) is None else stated
         # The larger root of z² − 2hz + β. Two complex roots have the modulus √β, below 1.
         h = abs(1 + beta - (1 - beta) * self.steepest * problem.step_size(t)) / 2
         return h + jnp.sqrt(jnp.maximum(h**2 - beta, 0))
 
-    def overshoots(self, problem: Problem, steps: int) -> Array:
+    def overshoots(self, problem: AnyProblem, steps: int) -> Array:
         """Whether the first steps swing θ so far that its average would be lost to rounding."""
-        if set(_OF_STEPS).isdisjoint(self.names):
+        if not moves_steps(self.names):
             return False
         factors = jax.vmap(partial(self.growth, problem))(jnp.arange(1.0, min(steps, 4096)))
         return jnp.maximum(factors, 1).prod() > _MOST_OVERSHOOT
@@ -113,7 +122,7 @@ class Region(eqx.Module):
         total = self.problem_at(point).step_size(times[:-1]) @ np.diff(times)
         return bool(point[0] < _MARGIN or self.steepest * total < np.log(2))
 
-    def _nearest(self, problem: Problem) -> np.ndarray:
+    def _nearest(self, problem: AnyProblem) -> np.ndarray:
         point = np.zeros(len(self.names))
         for i, name in enumerate(self.names):
             ends = self._range(name, self.problem_at(point))
@@ -123,7 +132,7 @@ class Region(eqx.Module):
             point[i] = np.log(value / low) / (np.log(high / low) or 1)
         return point
 
-    def _range(self, name: str, current: Problem) -> tuple[Array, Array]:
+    def _range(self, name: str, current: AnyProblem) -> tuple[Array, Array]:
         low, high = self.ranges[name]
         if name == "error.rho":
             alpha = value_of(current, ALPHA)
@@ -132,7 +141,7 @@ class Region(eqx.Module):
 
 
 def _range(
-    name: str, problem: Problem, names: tuple, flattest: float, steepest: float, steps: int
+    name: str, problem: AnyProblem, names: tuple, flattest: float, steepest: float, steps: int
 ) -> tuple[float, float]:
     own, low, high = float(value_of(problem, name)), 0.5 + _MARGIN, 1 - _MARGIN
     if name == ALPHA and isinstance(problem.error, PowerGain):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from ..theory.moments.exact import exact_moments, is_linearised, moments_of, sys
 from ..theory.moments.system import System
 from .minimise import compiled_call
 
-Target = Callable[[Problem], Array]
+Target = Callable[[Any], Array]
 TARGETS = (
     "mse_average",
     "mse_last",
@@ -53,13 +54,13 @@ class ExactTarget(eqx.Module):
 
 
 def target_of(
-    start: Problem, target: str | Target, steps: int, burn_in: int, key: Array, paths: int
+    start: Any, target: str | Target, steps: int, burn_in: int, key: Array, paths: int
 ) -> tuple[Target, tuple[str, ...]]:
     """The function, which is a pytree, and the caveats about its values."""
     if callable(target):
         own = inputs.function("target", target)
 
-        def checked(problem: Problem) -> Array:
+        def checked(problem: Any) -> Array:
             value = jnp.squeeze(inputs.returned("target", own(problem), FLOAT64))
             inputs.check_output("target", value, ())
             return value

@@ -1,7 +1,7 @@
 """`tune`, and the targets that it knows by name."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,15 @@ from ..core.arrays import Array, to_numpy
 from ..core.dtypes import FLOAT64, cast, on_host, precision
 from ..core.meter import metering
 from ..core.unstable import under_transformation
+from ..model.data.problem import AnyProblem, DataProblem
+from ..model.data.solution import solution_of
 from ..model.parts import named
-from ..model.problem import Problem
 from ..theory.chains.evolution import MAX_HORIZON
 from ..theory.hypotheses import step_law, step_size_hypothesis
+from ..theory.linearised import linearised
 from .minimise import compiled_call, minimise
-from .region import Region, tunable, value_of
+from .region import D, Region, moves_steps, tunable, value_of, with_value
+from .stability import UNSTABLE, Stability, vetted
 from .targets import Target, target_of
 
 
@@ -27,7 +30,7 @@ from .targets import Target, target_of
 class Tuning:
     """`status` is "converged", "boundary", "unfinished", or "unchanged" if nothing was better."""
 
-    problem: Problem
+    problem: AnyProblem
     values: dict[str, float]  # of the tuned hyperparameters
     before: float
     after: float
@@ -41,16 +44,19 @@ class _OnCube(eqx.Module):
 
     region: Region
     target: Target
-    averaged_steps: int = eqx.field(static=True)  # 0 if the target is no average
+    stability: Stability
+    steps: int = eqx.field(static=True)
+    averages: bool = eqx.field(static=True)
 
     def __call__(self, point: Array) -> Array:
         trial = self.region.problem_at(point)
-        lost = self.averaged_steps > 0 and self.region.overshoots(trial, self.averaged_steps)
+        lost = self.averages and self.region.overshoots(trial, self.steps)
+        lost |= self.stability.fails(trial, self.steps)
         return jax.lax.cond(lost, lambda: np.float64(np.inf), lambda: self.target(trial))
 
 
 def tune(
-    problem: Problem,
+    problem: AnyProblem,
     steps: int,
     over: Any = None,
     target: str | Target = "mse_average",
@@ -63,7 +69,8 @@ def tune(
     """Minimise a target at the horizon `steps`, within the region where the theorems apply.
 
     Args:
-        problem: the start. The result is never worse.
+        problem: the start. The result is never worse. For a `DataProblem`, a tuned step is also
+            stable on the model itself, and an unstable start counts as infinitely bad.
         steps: the horizon T. Where `exact_moments` and the bounds reach 1e15, so does this.
         over: names such as "step_size.D" and "error.rho". By default, all that the problem
             has, but for "step_size.offset" and "method.beta".
@@ -85,12 +92,14 @@ def tune(
     simulates = callable(target) or str(target).startswith("simulated")
     device = nullcontext() if simulates else on_host()
     with metering("Compiling", progress) as meter, device, precision(FLOAT64):
-        start = cast(problem, FLOAT64)
+        start, stability = cast(problem, FLOAT64), Stability.of(problem, names)
+        if isinstance(start, DataProblem):  # It is solved once, and not at each point.
+            start = replace(start, truth=solution_of(start)) if simulates else linearised(start)
         function, caveats = target_of(start, target, steps, burn_in, key, paths)
-        before = float(compiled_call(function, start))
+        before = np.inf if stability.fails(start, steps) else float(compiled_call(function, start))
         region = Region.of(start, names, steps)
         averages = isinstance(target, str) and target.endswith("average")
-        on_cube = _OnCube(region, function, steps * averages)
+        on_cube = _OnCube(region, function, stability, steps, averages)
         best, blocked = minimise(on_cube, region.guesses(), meter)
         tuned = to_numpy(region.problem_at(best.point))
         _, alpha = step_law(tuned.step_size)
@@ -105,6 +114,8 @@ def tune(
         )
         if not np.isfinite(best.value) and not np.isfinite(before):
             function(tuned)  # Called plainly, it names a hypothesis that fails.
+            if stability.fails(tuned, steps):
+                raise ValueError(UNSTABLE)
             raise ValueError("target is not finite at any admissible point; try more steps")
         if not callable(target) and region.stands_still(best.point, steps):
             raise ValueError(
@@ -113,11 +124,26 @@ def tune(
                 "have, for example as a GaussianStart, or leave step_size.D out of over"
             )
 
+    after, unchanged = best.value, before < best.value
+    if isinstance(problem, DataProblem):
+        searched, tuned = start if unchanged else tuned, problem
+        for name in names:
+            tuned = with_value(tuned, name, value_of(searched, name))
+        if moves_steps(names) and not simulates:
+            name, rival = "mse_average" if averages else "mse_last", None if unchanged else problem
+            trial = {"name": name, "steps": steps, "burn_in": burn_in, "key": key, "paths": paths}
+            safe = vetted(tuned, rival if np.isfinite(before) else None, names, **trial)
+            if safe is not tuned:
+                with on_host(), precision(FLOAT64):
+                    after = float(compiled_call(function, linearised(safe)))
+                tuned, unchanged, blocked = safe, safe is problem, blocked | np.isin(names, D)
+                caveats += ("on the model itself, the linearisation's best step does worse",)
+
     at_boundary = tuple(name for name, stuck in zip(names, blocked, strict=True) if stuck)
     result = partial(Tuning, before=before, caveats=caveats)
-    if before < best.value:
+    if unchanged:
         values = {name: float(value_of(problem, name)) for name in names}
         return result(problem, values, after=before, status="unchanged", at_boundary=())
     values = {name: float(value_of(tuned, name)) for name in names}
     status = "unfinished" if not best.converged else "boundary" if at_boundary else "converged"
-    return result(tuned, values, after=best.value, status=status, at_boundary=at_boundary)
+    return result(tuned, values, after=after, status=status, at_boundary=at_boundary)

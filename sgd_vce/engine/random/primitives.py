@@ -14,7 +14,7 @@ _high_word, _approximate = Primitive("high_word"), Primitive("approximate")
 
 
 def high_word(multiplier: int, word: Array) -> Array:
-    """Of a 32-bit product. `lax.mulhi` fails to compile for several devices before JAX 0.12."""
+    """Of a 32-bit product."""
     return _high_word.bind(word, multiplier=multiplier)
 
 
@@ -31,11 +31,21 @@ def _lower(context: Any, word: Any, multiplier: int) -> Any:
         return mlir.lower_fun(widened, multiple_results=False)(context, word)
 
 
+def _lower_natively(context: Any, word: Any, multiplier: int) -> Any:
+    def native(word: Array) -> Array:
+        return jax.lax.mulhi(word, jnp.full_like(word, multiplier))
+
+    return mlir.lower_fun(native, multiple_results=False)(context, word)
+
+
 for primitive in _high_word, _approximate:
     primitive.def_impl(partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(lambda x, **settings: x)
     batching.defvectorized(primitive)
 mlir.register_lowering(_high_word, _lower)
+# It triples Philox's speed with AVX2. Before JAX 0.12 it fails to compile for several devices.
+if jax.__version_info__ >= (0, 12):
+    mlir.register_lowering(_high_word, _lower_natively, platform="cpu")
 mlir.register_lowering(
     _approximate, mlir.lower_fun(lambda x, function: getattr(jnp, function)(x), False)
 )

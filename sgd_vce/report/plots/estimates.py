@@ -10,7 +10,8 @@ from matplotlib.colors import LogNorm, Normalize
 
 from ...core.inputs import brief
 from ...engine.results import Run
-from ...statistics.statistic import results_of
+from ...statistics.intervals.coverage import Coverage
+from ...statistics.statistic import results_of, stacked
 from ...sweeps.views import axes_of, estimates_of
 from .style import band, evenly, plain_text, prepared
 
@@ -29,6 +30,7 @@ def plot_history(
     """An estimate against t, with a band of two standard errors, for a run or each cell of a sweep.
 
     A sweep adds its exact or linearised values as lines, and its limits as dotted ones.
+    "coverage" and "length" have a curve for each interval, and the nominal level is dotted.
 
     Args:
         name: one of the estimates.
@@ -37,7 +39,7 @@ def plot_history(
     """
     ax, results = prepared(ax), _as_dataset(results)
     series = _series(results, name, power, entry)
-    for own_label, cell in _cells(series, axes_of(results)):
+    for own_label, cell in _cells(series, _curves_of(results, name)):
         text = ", ".join(filter(None, [label, own_label])) or None
         value, exact = (
             x.where(x > 0) if name.startswith("mse") else x for x in (cell.value, cell.exact)
@@ -71,8 +73,8 @@ def plot_axis(
     if x.dtype.kind in "OU":
         ax.set_xticks(np.arange(len(x)), [plain_text(each) for each in x])
         x = np.arange(len(x))
-    order = x.argsort()
-    for own_label, cell in _cells(series.isel({axis: order}), [a for a in axes if a != axis]):
+    order, others = x.argsort(), [a for a in _curves_of(results, name) if a != axis]
+    for own_label, cell in _cells(series.isel({axis: order}), others):
         text = ", ".join(filter(None, [label, own_label])) or None
         band(ax, x[order], cell.value, cell.se, text, cell.exact.values)
     ax.set_xlabel(axis)
@@ -91,6 +93,8 @@ def plot_heat_map(
     if len(axes := axes_of(results := _as_dataset(results))) != 2:
         raise ValueError(f"results has the axes {axes}; select with .sel until two are left")
     final = _final(results, name, power, entry).value
+    for extra in _curves_of(results, name)[2:]:
+        raise ValueError(f"{name} also has the dimension {extra}; select one with .sel")
     ax, values = prepared(ax), final.transpose(*axes).values
     known = values[np.isfinite(values)]
     norm = LogNorm() if known.size and known.max() > 10 * known.min() > 0 else Normalize()
@@ -124,16 +128,20 @@ def _as_dataset(results: Run | xr.Dataset) -> xr.Dataset:
         return results.drop_vars([*timed, "t"]).merge(results[timed].expand_dims("t"))
     if not isinstance(results, Run) or results.history.t.ndim != 1:
         raise ValueError("results is neither one run nor a sweep's Dataset; give one of those")
+    statistics = results.state.dynamics.statistics
+    labels = {name: list(x) for each in statistics for name, x in each.labels.items()}
     variables = {
         name + se: (
             ("t", *dims),
-            np.asarray(getattr(results.history, name + se)),
+            stacked(getattr(results.history, name + se), dims, labels),
             {"long_name": title},
         )
-        for name, (title, dims) in results_of(results.state.dynamics.statistics).items()
+        for name, (title, dims) in results_of(statistics).items()
         for se in ("", "_se")
     }
-    coordinates = {"t": results.history.t, "burn_in": results.state.burn_in}
+    coordinates: dict = {"t": results.history.t, "burn_in": results.state.burn_in} | labels
+    for each in (x for x in statistics if isinstance(x, Coverage)):
+        coordinates["level"] = float(each.level)
     return xr.Dataset(variables, coordinates).assign(p=results.last.shape[1])
 
 
@@ -150,6 +158,8 @@ def _series(results: xr.Dataset, name: str, power: float, entry: Any) -> xr.Data
         limit = (
             results.limit_covariance.sel(j=results.i).sum("i", min_count=1) if whole else unknown
         )
+    if (name, power) == ("coverage", 0):
+        limit = results.level.variable
     exact = results.get(f"exact_{name}", results[name] * np.nan)
     rows = {"value": results[name], "se": results[f"{name}_se"], "exact": exact}
     series = xr.Dataset({key: row * factor for key, row in rows.items()} | {"limit": limit})
@@ -162,6 +172,12 @@ def _final(results: xr.Dataset, name: str, power: float, entry: Any) -> xr.Datas
     """At each cell's horizon, or else at the last time that a selection has kept."""
     last = results.t.where(results.t <= results.steps, results.t.min()).max("t")
     return _series(results, name, power, entry).sel(t=last)
+
+
+def _curves_of(results: xr.Dataset, name: str) -> list[str]:
+    """The dimensions that tell curves apart: the axes, and then such as "interval"."""
+    axes = axes_of(results)
+    return axes + [str(x) for x in results[name].dims if x not in (*axes, "t", "i", "j")]
 
 
 def _cells(series: xr.Dataset, axes: list[str]) -> Iterator[tuple[str, xr.Dataset]]:

@@ -17,6 +17,8 @@ from ...core.dtypes import FLOAT64, on_host, precision
 from ...core.identity import as_given, fields_of
 from ...engine.state import Dynamics
 from ...statistics.errors import Errors
+from ...statistics.intervals.coverage import Coverage
+from ..custom import Named
 from ..grid import MAX_CELLS
 from ..spec import Spec
 from . import fingerprint as code
@@ -145,24 +147,36 @@ def describe(spec: Spec, probed_to: int | None = None) -> Description:
 def _of_statistics(spec: Spec, listed: dict[int, Any]) -> Entries:
     """Those that every sweep has, and those with no results, are left out."""
     entries = Entries()
-    if asked := tuple(x for x in spec.statistics if x.results and type(x) is not Errors):
+    if spec.study.intervals:  # The rest of that statistic follows from each cell's problem.
+        entries.update(described(spec.study._asdict()))
+    if asked := tuple(
+        x for x in spec.statistics if x.results and type(x) not in (Errors, Coverage)
+    ):
         for each in Dynamics.blank(spec.grid.cells[0].problem, spec.key, FLOAT64, asked).statistics:
-            name = type(each).__name__.lower()
+            name = "statistic" if isinstance(each, Named) else type(each).__name__.lower()
             own = _of_fields(each, listed, f"{name}.")
             entries.update({name: "asked for"} | own | code.of_traces(name, each))
             entries.defaults |= own.defaults
     return entries
 
 
+def described(parts: dict[str, Any]) -> Entries:
+    return _entries([entry for name, part in parts.items() for entry in _parts(name, part, {})])
+
+
 def _of_fields(module: Any, listed: dict[int, Any], prefix: str = "") -> Entries:
-    found = list(_fields(prefix, module, listed))
+    return _entries(list(_fields(prefix, module, listed)))
+
+
+def _entries(found: list[tuple[str, Any, bool]]) -> Entries:
     entries = Entries((name, value) for name, value, _ in found)
     entries.defaults = frozenset(name for name, _, is_default in found if is_default)
     return entries
 
 
 def _fields(prefix: str, module: Any, listed: dict[int, Any]) -> Iterator[tuple[str, Any, bool]]:
-    for field, part in fields_of(module).items():
+    derived = {x.name for x in dataclasses.fields(module) if x.metadata.get("derived")}
+    for field, part in ((k, x) for k, x in fields_of(module).items() if k not in derived):
         own = list(_parts(prefix + field, part, listed))
         is_default = [value for _, value, _ in own] == _default(module.__class__, field)
         yield from ((name, value, is_default or inner) for name, value, inner in own)

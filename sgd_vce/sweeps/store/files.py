@@ -73,13 +73,17 @@ def as_csv(results: xr.Dataset) -> bytes:
     names = list(
         dict.fromkeys((*axes_of(results), "steps", "burn_in", "diverged", *estimates, *_THEORY))
     )
-    arrays = [(name + se, index) for name, index in entries.values() if index for se in ("", "_se")]
+    arrays = {
+        label.replace("[", f"{se}[", 1): (name + se, index)
+        for label, (name, index) in entries.items()
+        for se in ("", "_se")[: 2 * bool(index)]
+    }
     writer, constants = (
         csv.writer(text := StringIO()),
         [results.attrs.get(name, "") for name in _ATTRIBUTES],
     )
     first, *last = (f"{x}_" if x in names else x for x in ("cell", "limit_trace", *_ATTRIBUTES))
-    writer.writerow([first, *names, *last, *(f"{name}{list(index)}" for name, index in arrays)])
+    writer.writerow([first, *names, *last, *arrays])
     for number, cell in enumerate(cells_of(results)):
         row = [
             number,
@@ -87,7 +91,7 @@ def as_csv(results: xr.Dataset) -> bytes:
             cell["limit_covariance"].trace(),
         ]
         paths = cell["path_count"][-1] if "path_count" in cell else constants[0]
-        row += [paths, *constants[1:]] + [final_entry(cell, name, index) for name, index in arrays]
+        row += [paths, *constants[1:]] + [final_entry(cell, *entry) for entry in arrays.values()]
         writer.writerow(map(_inert, row))
     return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel garbles Greek letters.
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
@@ -11,16 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from ...core.arrays import Array, PyTree
 from ...core.dtypes import FLOAT64, cast
 from ...core.identity import Trace, codes_of, traces_of
+from ...core.inputs import Component
+from ...engine.data_oracle import DataOracle
 from ...engine.random.stream import BlockStream
+from ...model import ready_made
+from ...model.data.problem import AnyProblem, DataProblem
 from ...model.errors import Weights
 from ...model.gains import GainProcess
 from ...model.methods import Method
 from ...model.minimum import minimizer
-from ...model.problem import Problem
+from ...model.plug_in import PlugInModel
 from ...model.starts import RandomStart
 
 # The endings of the entries' names.
@@ -44,10 +49,10 @@ def tracer() -> str:
     return ", ".join(f"{name} {version(name)}" for name in ("sgd_vce", "jax", "equinox", "optax"))
 
 
-def fingerprint(problem: Problem, steps: int) -> dict[str, Any]:
+def fingerprint(problem: AnyProblem, steps: int) -> dict[str, Any]:
     """JSON entries for each part that is more than its own numbers. x64 must be on."""
     entries = _probed(problem, steps) if _with_code(problem) else {}
-    for name, part in vars(problem).items() if entries or any(codes_of(problem)) else ():
+    for name, part in _parts(problem).items() if entries or any(codes_of(problem)) else ():
         entries |= of_traces(name, part)
     return entries and entries | {TRACER: tracer()}
 
@@ -86,7 +91,7 @@ def incomparable(old_tracer: str | None, new_tracer: str | None) -> tuple[str, .
     return () if old_tracer == new_tracer else (OPERATIONS, CONSTANTS)
 
 
-def _probed(problem: Problem, steps: int) -> dict[str, Any]:
+def _probed(problem: AnyProblem, steps: int) -> dict[str, Any]:
     few, many = (np.geomspace(1, max(steps, 2), _POINTS * n).round() for n in (1, _ROUNDS))
     times = np.vstack([few, many.reshape(_POINTS, _ROUNDS).T])
     probed = jax.device_get(_probe(cast(problem, FLOAT64), minimizer(problem), times))
@@ -148,17 +153,26 @@ def _summary(constant: np.ndarray) -> dict[str, Any]:
     return {"size": constant.size, "float32": float32, "values": values.tolist()}
 
 
-def _with_code(problem: Problem) -> set[str]:
+def _with_code(problem: AnyProblem) -> set[str]:
     def has_code(part: PyTree) -> bool:
-        built_in = type(part).__module__.startswith("sgd_vce.model")
+        built_in = type(part).__module__.startswith("sgd_vce.")
         return not built_in or any(map(callable, vars(part).values()))
 
-    parts = {name: part for name, part in vars(problem).items() if not hasattr(part, "shape")}
-    return {name for name, part in parts.items() if part is not None and has_code(part)}
+    return {name for name, part in _parts(problem).items() if has_code(part)}
+
+
+def _parts(problem: AnyProblem) -> dict[str, Component | PlugInModel]:
+    """A ready-made model's functions are this package's own."""
+    return {
+        name: part
+        for name, part in vars(problem).items()
+        if isinstance(part, Component | PlugInModel)
+        and type(part).__module__ != ready_made.__name__
+    }
 
 
 @jax.jit
-def _probe(problem: Problem, centre: Array, times: Array) -> dict[str, Array]:
+def _probe(problem: AnyProblem, centre: Array, times: Array) -> dict[str, Array]:
     """The first round of points in full, and the means and mean sizes over the other rounds."""
     shape = *times.shape, sum(problem.dimensions)
     waves = np.sin(np.arange(1, 1 + np.prod(shape)) ** 2).reshape(shape)
@@ -172,9 +186,9 @@ def _probe(problem: Problem, centre: Array, times: Array) -> dict[str, Array]:
 
 
 def _round(
-    problem: Problem, centre: Array, times: Array, waves: Array, index: Array
+    problem: Any, centre: Array, times: Array, waves: Array, index: Array
 ) -> dict[str, Array]:
-    (p, q), noise, error = problem.dimensions, problem.noise, problem.error
+    (p, q), error = problem.dimensions, problem.error
     offsets = np.geomspace(1e-2, 1e3, _POINTS)[:, None] * waves[:, :p]
     thetas = centre[None] + offsets
     keys = jax.random.wrap_key_data(jnp.stack([index, index], axis=1), impl="threefry2x32")
@@ -185,10 +199,15 @@ def _round(
         points = jnp.vstack([thetas, offsets])
         probed["the objective's gradient"] = jax.vmap(problem.objective.grad)(points)
     if "noise" in with_code:
+        noise = problem.noise
         draws = noise.draw(BlockStream(index[:2], index[0], index), p, q)[0]
         sample = jax.vmap(noise.innovation, (None, -1, 0, 0))
         probed["the noise's sampler"] = jnp.hstack(
             sample(noise.prepare(p, q), draws, times, thetas)
+        )
+    if with_code & {"model", "rows"}:
+        probed["the rows"], probed["the model"] = _on_rows(
+            problem, thetas, waves[:, p:], keys, index
         )
     if "error" in with_code:
         probed["the error"] = _error_values(problem, times, waves[:, p:], thetas, keys)
@@ -204,6 +223,26 @@ def _round(
     return {name: rows.reshape(len(rows), -1) for name, rows in probed.items()}
 
 
+def _on_rows(problem: DataProblem, thetas: Array, nus: Array, keys: Array, index: Array) -> tuple:
+    """The fourth row of each of some paths, and the gradient and the statistic on it."""
+    oracle, model = DataOracle.of(problem), problem.model
+
+    def at(theta: Array, nu: Array, key: Array, draws: list) -> tuple[Array, Array]:
+        chain = problem.rows.begin(key, FLOAT64)
+        for draw in draws:
+            chain, rows = oracle.next_rows(chain, draw.noise, FLOAT64)
+        terms = (
+            lambda row: row,
+            partial(model.g, theta, nu),
+            lambda x: model.phi(x, FLOAT64, theta),
+        )
+        row, *values = (ravel_pytree(oracle.mean(term, rows))[0] for term in terms)
+        return row, jnp.concatenate(values)
+
+    draws = oracle.draws(BlockStream(index[:2], index[0], index))
+    return jax.vmap(at, (0, 0, 0, -1))(thetas, nus, keys, draws)
+
+
 def _directions(method: Method, gradients: Array, thetas: Array) -> Array:
     state, directions = method.init(thetas[0]), []
     for gradient, theta in zip(gradients, thetas, strict=True):
@@ -212,7 +251,9 @@ def _directions(method: Method, gradients: Array, thetas: Array) -> Array:
     return jnp.stack(directions)
 
 
-def _error_values(problem: Problem, times: Array, eps: Array, thetas: Array, keys: Array) -> Array:
+def _error_values(
+    problem: AnyProblem, times: Array, eps: Array, thetas: Array, keys: Array
+) -> Array:
     error = problem.error
     if isinstance(error, GainProcess):
         return jax.vmap(lambda t: jnp.stack([t * error.gain_at(t), error.scale_at(t)]))(times)

@@ -12,6 +12,7 @@ from ...model.errors import Hypothesis
 from ...model.minimum import minimizer
 from ...model.problem import Problem
 from ..linear import check_covariances
+from ..linearised import LinearField
 from .error_size import decay_exponent
 from .search import RADIUS, extreme_eigenvalues, search, widens
 
@@ -35,6 +36,11 @@ def given(name: str, value: Any, **bounds: float) -> Array | None:
 def constants(problem: Problem, mu: Any, L: Any, sigma2: Any) -> Constants:
     mu, L, sigma2 = given("mu", mu), given("L", L, above=0), given("sigma2", sigma2, least=0)
     hypotheses, caveats = [], []
+    if isinstance(problem.objective, LinearField):
+        hypotheses.append(
+            Hypothesis("a mean field that is a gradient", problem.objective.is_gradient())
+        )
+        caveats.append("it is for the model's linearisation")
     if mu is None or L is None:
         objective = cast(problem.objective, FLOAT64)
         if (known := objective.curvature()) is not None:

@@ -6,10 +6,12 @@ import equinox as eqx
 
 from ...core.arrays import Array
 from ...core.dtypes import FLOAT64, cast
+from ...model.data.problem import AnyProblem
 from ...model.problem import Problem
 from ..chains.evolution import MAX_HORIZON
 from ..float64 import in_float64
 from ..hypotheses import Claim, check_step
+from ..linearised import linearised
 from ..recursion import check_reach, whole_times
 from .constants import constants, warn_of
 from .leaps import bounds_at, can_leap
@@ -17,7 +19,7 @@ from .totals import Setting, initial_mse
 
 
 def recursive_bound(
-    problem: Problem,
+    problem: AnyProblem,
     t: Any,
     *,
     mu: Any = None,
@@ -31,7 +33,7 @@ def recursive_bound(
     It uses the exact E‖b_t‖², or B · t^−β if B is given. With a built-in step size and gain and
     no remainder, t may be up to 1e15 and costs O(log t). Otherwise it costs O(t).
     """
-    bound = _concluded(problem, t, mu, L, sigma2, B, beta)
+    bound = _concluded(linearised(problem), t, mu, L, sigma2, B, beta)
     warn_of(bound.caveats)
     return bound.value
 
@@ -66,13 +68,13 @@ def recursive_claim(
 
 @in_float64
 def cumulative_error_bound(
-    problem: Problem, steps: Any, *, B: Any = None, beta: Any = None
+    problem: AnyProblem, steps: Any, *, B: Any = None, beta: Any = None
 ) -> Array:
     """Minkowski's bound on E‖b_1 + … + b_T‖² / T, which is (Σ_t √E‖b_t‖²)² / T.
 
     It uses the exact E‖b_t‖², or B · t^−β if B is given.
     """
-    problem, times = cast(problem, FLOAT64), whole_times("steps", steps, MAX_HORIZON)
+    problem, times = cast(linearised(problem), FLOAT64), whole_times("steps", steps, MAX_HORIZON)
     setting = Setting.of(problem, B, beta).of_error_alone()
     check_reach("steps", times, can_leap(setting))
     return bounds_at(setting, times).squared_sum / (1.0 * times)

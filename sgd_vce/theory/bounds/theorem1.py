@@ -12,10 +12,12 @@ from jax import lax
 from ...core import inputs
 from ...core.arrays import Array, Printed, is_traced
 from ...core.dtypes import FLOAT64, cast
+from ...model.data.problem import AnyProblem
 from ...model.errors import Hypothesis
 from ...model.problem import Problem
 from ..float64 import in_float64
 from ..hypotheses import Claim, check_step, offset_hypothesis, step_law, step_size_hypothesis
+from ..linearised import linearised
 from ..recursion import whole_times
 from .constants import Constants, constants, given, warn_of
 from .error_size import known_power_law, later_constants
@@ -46,7 +48,7 @@ class Theorem1Bound(Printed):
     caveats: tuple[str, ...] = eqx.field(static=True)  # empty if every constant is proved
 
 
-def mse_bound(problem: Problem, t: Any, n: Any = None, a_n: Any = None, **known: Any) -> Array:
+def mse_bound(problem: AnyProblem, t: Any, n: Any = None, a_n: Any = None, **known: Any) -> Array:
     """Theorem 1's bound on E‖θ_t − θ*‖², which is inf for t < n. See `theorem1_bound`."""
     bound = theorem1_bound(problem, t, n, a_n, **known)
     warn_of(bound.caveats)
@@ -55,7 +57,7 @@ def mse_bound(problem: Problem, t: Any, n: Any = None, a_n: Any = None, **known:
 
 @in_float64
 def theorem1_bound(
-    problem: Problem,
+    problem: AnyProblem,
     t: Any,
     n: Any = None,
     a_n: Any = None,
@@ -72,6 +74,7 @@ def theorem1_bound(
 
     n is the least admissible start, and has no derivative. a_n comes from the recursive bound.
     """
+    problem = linearised(problem)
     return theorem1_claim(problem, t, n, a_n, mu, L, sigma2, B, B_W, B_delta, beta).concluded()
 
 

@@ -8,22 +8,27 @@ import numpy as np
 from ...core import inputs
 from ...core.dtypes import FLOAT64, cast, on_host, precision
 from ...core.unstable import under_transformation
+from ...model.data.problem import AnyProblem, DataProblem
+from ...model.data.solution import solution_of
 from ...model.minimum import NoMinimizerError, first_guess, minimizer
 from ...model.parts import named
 from ...model.problem import Problem
 from ..bounds.search import RADIUS
 from ..hypotheses import ALPHA_RANGE, offset_hypothesis, step_size_hypothesis, uncovered_step
-from . import error, noise, objective
+from ..linearised import at_solution
+from . import error, model, noise, objective
 from .findings import Assumptions, Finding, Verdict, proved
 
 
-def check_assumptions(problem: Problem, *, radius: Any = RADIUS) -> Assumptions:
+def check_assumptions(problem: AnyProblem, *, radius: Any = RADIUS) -> Assumptions:
     """Judge both theorems. What has no closed form is searched for, within `radius` of θ*."""
     if under_transformation():
         raise ValueError("check_assumptions gives verdicts, not arrays; call it outside jit")
     radius = float(inputs.scalar("radius", radius, above=0))
     with on_host(), precision(FLOAT64):
         problem = cast(problem, FLOAT64)
+        if isinstance(problem, DataProblem):
+            return Assumptions(tuple(_of_model(problem, radius)))
         try:
             centre, found = minimizer(problem), True
         except NoMinimizerError:
@@ -37,6 +42,13 @@ def check_assumptions(problem: Problem, *, radius: Any = RADIUS) -> Assumptions:
                 *error.findings(problem, centre),
             )
         )
+
+
+def _of_model(problem: DataProblem, radius: float) -> Iterator[Finding]:
+    """Only the step and the gain are judged on the linearisation, which shares them."""
+    linear = at_solution(problem, found := solution_of(problem))
+    yield from (_step_size(linear), *_departures(linear), *model.findings(problem, found, radius))
+    yield from error.findings(linear, found.theta)
 
 
 def _step_size(problem: Problem) -> Finding:

@@ -14,10 +14,18 @@ _centred = partial(Finding, "centred", (1, 2), "the innovations are centred")
 _bounded = partial(Finding, "sigma2", (1, 2), "E|xi|^2 <= sigma2")
 _steady = partial(Finding, "eps", (1, 2), "eps is independent, with one Q")
 _identical = partial(Finding, "iid", (2,), "(xi, eps) is i.i.d.")
+ALL = _centred, _bounded, _steady, _identical
 
 _DRAWS, _DIRECTIONS, _DISTANCES = 4096, 4, (0, 1 / 64, 1 / 16, 1 / 4, 1)
 _TIMES = (1.0, 2.0, 1e3, 1e6)
 _Z_LIMIT = 6
+
+
+def points_around(centre: np.ndarray, radius: float) -> np.ndarray:
+    """With the axes distance, direction and coordinate."""
+    directions = np.random.default_rng(0).normal(size=(_DIRECTIONS, len(centre)))
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    return centre + radius * np.multiply.outer(_DISTANCES, directions)
 
 
 def findings(problem: Problem, centre: np.ndarray, radius: float) -> Iterator[Finding]:
@@ -28,14 +36,11 @@ def findings(problem: Problem, centre: np.ndarray, radius: float) -> Iterator[Fi
         return
     if not problem.noise.is_sampled():
         detail = f"{named(problem.noise)} cannot be examined; write it as a SampledNoise"
-        for finding in _centred, _bounded, _steady, _identical:
+        for finding in ALL:
             yield finding(Verdict.SUSPECT, detail=detail)
         return
 
-    directions = np.random.default_rng(0).normal(size=(_DIRECTIONS, len(centre)))
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    points = centre + radius * np.multiply.outer(_DISTANCES, directions)
-    draw = partial(problem.noise.innovation, None)
+    points, draw = points_around(centre, radius), partial(problem.noise.innovation, None)
     for axes in (0, None, None), (None, 0, None), (None, None, 0), (None, None, 0):
         draw = jax.vmap(draw, axes)
     # Both have the axes distance, direction, time, draw and coordinate, and share their keys.

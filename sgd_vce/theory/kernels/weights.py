@@ -12,12 +12,13 @@ from jax import lax
 from ...core import inputs
 from ...core.arrays import Array, is_traced
 from ...core.dtypes import FLOAT64
+from ...model.data.problem import AnyProblem
 from ...model.errors import ErrorProcess, Weights
 from ...model.gains import GainProcess
-from ...model.problem import Problem
 from ..chains.evolution import MAX_HORIZON
 from ..float64 import in_float64
 from ..linear import Innovations, linear_error, weights_between
+from ..linearised import linearised
 from ..recursion import check_reach, whole_times
 from . import harmonic
 from .tail import Tail, tail_of
@@ -63,12 +64,15 @@ def limit_kernel(c: Any, x: Any) -> Array:
 
 
 @in_float64
-def weight_summary(problem: Problem, steps: Any) -> WeightSummary:
+def weight_summary(problem: AnyProblem, steps: Any) -> WeightSummary:
     """The summaries at one horizon, or along a leading axis at many.
 
     With a built-in gain, a horizon T may be up to 1e15, and costs O(log² T).
     """
-    times, innovations = whole_times("steps", steps, MAX_HORIZON), Innovations.of(problem)
+    times, innovations = (
+        whole_times("steps", steps, MAX_HORIZON),
+        Innovations.of(linearised(problem)),
+    )
     error, longest, tail = innovations.error, int(times.max()), None
     _check_c(error)
     peaks_early = _peaks_early(error)

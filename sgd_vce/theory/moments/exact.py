@@ -10,6 +10,7 @@ import numpy as np
 from ...core import inputs
 from ...core.arrays import Array, Printed
 from ...core.dtypes import FLOAT64, cast
+from ...model.data.problem import AnyProblem
 from ...model.errors import Weights
 from ...model.gains import GainProcess
 from ...model.minimum import hessian
@@ -20,6 +21,7 @@ from ..chains.maps import MEAN, Map, trace
 from ..float64 import in_float64
 from ..hypotheses import check_step
 from ..linear import Innovations, linear_error, start_moments
+from ..linearised import LinearField, linearised
 from ..recursion import check_reach, whole_times
 from .responses import moments_by_responses
 from .system import EPS, TRUSTED, System
@@ -31,7 +33,7 @@ class ExactMoments(Printed):
     """The quantities that `simulate` estimates under the same names.
 
     `linearised` marks an approximation: the objective was replaced by its quadratic at θ*, or a
-    sampler by independent noise of its stated covariance.
+    sampler or rows by independent noise of the same covariance.
     """
 
     mse_last: Array
@@ -42,7 +44,7 @@ class ExactMoments(Printed):
 
 
 @in_float64
-def exact_moments(problem: Problem, steps: Any, burn_in: int = 0) -> ExactMoments:
+def exact_moments(problem: AnyProblem, steps: Any, burn_in: int = 0) -> ExactMoments:
     """The moments that `simulate` estimates. Works under `jit`, `vmap` and `grad`.
 
     Args:
@@ -58,6 +60,7 @@ def exact_moments(problem: Problem, steps: Any, burn_in: int = 0) -> ExactMoment
     Raises:
         HypothesisError: for a part of the problem that has no known linear form.
     """
+    problem = linearised(problem)
     times = whole_times("steps", steps, MAX_HORIZON)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, int(times.max()) - 1)
     problem, flat = cast(problem, FLOAT64), times.ravel()
@@ -73,7 +76,9 @@ def exact_moments(problem: Problem, steps: Any, burn_in: int = 0) -> ExactMoment
     return ExactMoments(last, average, bias, cov, is_linearised(problem))
 
 
-def is_linearised(problem: Problem) -> bool:
+def is_linearised(problem: AnyProblem) -> bool:
+    if not isinstance(problem, Problem) or isinstance(problem.objective, LinearField):
+        return True
     return problem.objective.constant_hessian() is None or not problem.noise.is_iid()
 
 

@@ -7,9 +7,10 @@ import numpy as np
 from ...core import inputs
 from ...core.dtypes import FLOAT64, cast, on_host, precision
 from ...core.unstable import under_transformation
-from ...model.problem import Problem
+from ...model.data.problem import AnyProblem
 from ..chains.evolution import MAX_HORIZON
 from ..hypotheses import HypothesisError
+from ..linearised import linearised
 from .exact import is_smooth, moments_of, system_of
 from .limits import limit_covariance
 
@@ -20,7 +21,7 @@ _GRID = np.union1d(
 ).astype(np.int64)
 
 
-def horizon(problem: Problem, within: Any = 0.1) -> float:
+def horizon(problem: AnyProblem, within: Any = 0.1) -> float:
     """The T from which T · E‖θ̄_T − θ*‖² stays within a share of its limit, with no burn-in.
 
     The curve may come near its limit and leave again, so this is its last crossing. It is looked
@@ -41,7 +42,7 @@ def horizon(problem: Problem, within: Any = 0.1) -> float:
         raise ValueError("horizon is a search on the host; call it outside jit, vmap and grad")
     within = float(inputs.scalar("within", within, above=0))
     with on_host(), precision(FLOAT64):
-        problem = cast(problem, FLOAT64)
+        problem = cast(linearised(problem), FLOAT64)
         limit = np.trace(np.asarray(limit_covariance(problem)))
         if not is_smooth(problem):
             raise HypothesisError("the horizon needs functions of t that are declared Smooth")

@@ -10,6 +10,7 @@ from ...core import inputs
 from ...core.arrays import Array, as_matrix
 from ...core.dtypes import FLOAT64, cast
 from ...model.covariance import covariance
+from ...model.data.problem import AnyProblem
 from ...model.errors import Hypothesis
 from ...model.minimum import hessian_at, minimizer
 from ...model.parts import named
@@ -17,16 +18,17 @@ from ...model.problem import Problem
 from ..float64 import in_float64
 from ..hypotheses import Claim, HypothesisError, check_step, step_law, step_size_hypothesis
 from ..linear import check_covariances
+from ..linearised import linearised
 
 
 @in_float64
-def limit_covariance(problem: Problem, Gamma: Any = None, K: Any = None) -> Array:
+def limit_covariance(problem: AnyProblem, Gamma: Any = None, K: Any = None) -> Array:
     """H⁻¹ Σ_eff H⁻ᵀ with Σ_eff = S + Γ + C0 Kᵀ + K C0ᵀ: the limit of T · Cov(θ̄_T), no burn-in.
 
     An error process with no closed form needs `Gamma` (p×p) and `K` (p×q), loading included.
     A violated hypothesis raises `HypothesisError`, or gives NaN under tracing.
     """
-    return limit_claim(problem, Gamma, K).concluded()
+    return limit_claim(linearised(problem), Gamma, K).concluded()
 
 
 def limit_claim(problem: Problem, Gamma: Any = None, K: Any = None) -> Claim:

@@ -74,6 +74,8 @@ _TEMPLATES = {
     "population_count": {"iu": "__popcll(({U}){0})"},
     "clz": {"iu": "__clzll(({U}){0}) - (64 - {N})"},
 }
+ELEMENTWISE = {*_TEMPLATES, "convert_element_type", "select_n", "clamp", "integer_pow", "square"}
+ELEMENTWISE |= {"round", "add_any"}
 _CALL_COST = 12  # A library function takes about as long to compile as this many additions.
 _FIELDS = {
     dtype: {

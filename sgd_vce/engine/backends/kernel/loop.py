@@ -64,7 +64,8 @@ class Kernel(Backend):
                 def take(carry: Carry, row: list[Array], draw: Draw) -> Carry:
                     return carry.then(following(row, carry.iterate, draw))
 
-                return all_segments(partial(_steps, block_at, take), path, start, end, burn_in)
+                steps = partial(_steps, block_at, take)
+                return all_segments(dynamics.statistics, steps, path, start, end, burn_in)
 
             shared: PyTree = None  # The closure brings the table and the problem.
             return per_thread(thread, shared, paths), end

@@ -1,4 +1,4 @@
-"""The usual online variance estimates, which ignore the nuisance: for comparison only.
+"""The usual online variance estimates, which ignore the nuisance, and the intervals' quantiles.
 
 Each keeps sums about the running mean, so a large θ* cancels nothing.
 """
@@ -15,6 +15,19 @@ from scipy import integrate, optimize, stats
 from ..core import inputs
 from ..core.arrays import Array, namespace
 from ..core.sums import Sum
+from .moments import root
+
+
+class PartialSums(NamedTuple):
+    """Of some more values: the last partial sum S_s of their gaps to a mean, Σ S_s² and Σ s·S_s."""
+
+    last: Array
+    squares: Array
+    tilt: Array
+
+    def add(self, gap: Array, position: Array) -> "PartialSums":
+        last = self.last + gap
+        return PartialSums(last, self.squares + last**2, self.tilt + position * last)
 
 
 class RandomScaling(NamedTuple):
@@ -33,17 +46,27 @@ class RandomScaling(NamedTuple):
         return cls(Sum.of(jnp.zeros(())), *[Sum.of(jnp.zeros(p))] * 3)
 
     def add(self, theta: Array) -> "RandomScaling":
-        n = self.n.value
-        shift = self.mean.distance_to(theta) / (n + 1)
+        gap = self.mean.distance_to(theta)
+        return self.extend(1, PartialSums(0, 0, 0).add(gap, self.n.value + 1))
+
+    def extend(self, count: Array, sums: PartialSums) -> "RandomScaling":
+        """With `count` more values, whose partial sums are about this tally's mean."""
+        total = self.n.add(count)
+        n = total.value
+        shift = sums.last / jnp.maximum(n, 1)
         # Each S_s falls by s · shift. The shift comes first, or n³ could overflow float32.
         moved = shift * n * (n + 1) * (2 * n + 1) / 6
-        squares = self.squares.add(shift * (moved - 2 * self.tilt.value))
-        return RandomScaling(self.n.add(1), self.mean.add(shift), squares, self.tilt.add(-moved))
+        change = sums.squares + shift * (moved - 2 * (self.tilt.value + sums.tilt))
+        tilt = self.tilt.add(sums.tilt - moved)
+        return RandomScaling(total, self.mean.add(shift), self.squares.add(change), tilt)
+
+    def scale(self) -> Array:
+        """What `random_scaling_quantile` multiplies."""
+        n = namespace(self).maximum(self.n.value, 1)[..., None]
+        return root(self.squares.value / n) / n
 
     def conf_int(self, level: float = 0.95) -> Array:
-        xp, n = namespace(self), self.n.value[..., None]
-        scale = xp.sqrt(xp.maximum(self.squares.value, 0) / n) / n
-        return interval(self.mean.value, random_scaling_quantile(level) * scale)
+        return interval(self.mean.value, random_scaling_quantile(level) * self.scale())
 
 
 class BatchMeans(NamedTuple):
@@ -58,18 +81,27 @@ class BatchMeans(NamedTuple):
 
     @classmethod
     def empty(cls, p: int, size: int) -> "BatchMeans":
-        size, zeros = inputs.whole_number("size", size, 1, 2**24), jnp.zeros(p)
-        none = jnp.zeros(())
-        return cls(none + size, none, Sum.of(zeros), none, Sum.of(zeros), zeros)
+        return cls.of_size(
+            jnp.zeros(p), jnp.zeros(()) + inputs.whole_number("size", size, 1, 2**24)
+        )
+
+    @classmethod
+    def of_size(cls, zeros: Array, size: Array) -> "BatchMeans":
+        """It counts in the type of `size`."""
+        return cls(size, 0 * size, Sum.of(zeros), 0 * size, Sum.of(zeros), zeros)
 
     def add(self, theta: Array) -> "BatchMeans":
-        filled, batches = self.filled + 1, self.batches + 1
-        batch = self.batch.add(self.batch.distance_to(theta) / filled)
-        gap = self.mean.distance_to(batch.value) + batch.lost
-        squares = self.squares + gap**2 * (self.batches / batches)
-        closed = BatchMeans(
-            self.size, 0 * filled, batch, batches, self.mean.add(gap / batches), squares
-        )
+        return self.extend(1, theta)
+
+    def extend(self, count: Array, mean: Array) -> "BatchMeans":
+        """With `count` more values of this mean, which all fall in one batch."""
+        filled, dtype = self.filled + count, self.squares.dtype
+        share = count / jnp.maximum(filled, 1).astype(dtype)
+        batch = self.batch.add(self.batch.distance_to(mean) * share)
+        gap, batches = self.mean.distance_to(batch.value) + batch.lost, self.batches + 1
+        shift = gap / batches.astype(dtype)
+        squares = self.squares + gap * (gap - shift)
+        closed = BatchMeans(self.size, 0 * filled, batch, batches, self.mean.add(shift), squares)
         still_open = self._replace(filled=filled, batch=batch)
         return jax.tree.map(lambda a, b: jnp.where(filled == self.size, a, b), closed, still_open)
 
@@ -79,17 +111,24 @@ class BatchMeans(NamedTuple):
         return student_interval(np.asarray(self.mean.value), self.squares, batches, level)
 
 
-def student_interval(mean: Array, squares: Array, batches: Array, level: float) -> Array:
+def batch_means_error(squares: Array, batches: Array) -> Array:
     """From the sum of the squared distances of the batches' means from their own mean."""
+    return root(squares / (batches * (batches - 1)))
+
+
+def student_interval(mean: Array, squares: Array, batches: Array, level: float) -> Array:
     if np.min(batches) < 2:
         raise ValueError("batch means needs two whole batches; add more steps, or shrink size")
     quantile = stats.t.ppf((1 + checked_level(level)) / 2, batches - 1)
-    return interval(mean, quantile * np.sqrt(np.asarray(squares) / (batches * (batches - 1))))
+    return interval(mean, quantile * batch_means_error(np.asarray(squares), batches))
 
 
 def normal_interval(mean: Array, covariance: Array, level: float) -> Array:
-    quantile = NormalDist().inv_cdf((1 + checked_level(level)) / 2)
-    return interval(mean, quantile * np.sqrt(np.diag(covariance)))
+    return interval(mean, normal_quantile(level) * np.sqrt(np.diag(covariance)))
+
+
+def normal_quantile(level: float) -> float:
+    return NormalDist().inv_cdf((1 + checked_level(level)) / 2)
 
 
 def interval(centre: Array, radius: Array) -> Array:

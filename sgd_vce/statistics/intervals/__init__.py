@@ -1,0 +1,1 @@
+"""Confidence intervals that each path estimates online, and their coverage over the paths."""

@@ -1,0 +1,118 @@
+"""A coverage study: the intervals that were asked for, as a statistic of one problem."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from .core import inputs
+from .core.arrays import Array, is_traced
+from .core.dtypes import FLOAT64, cast, default_dtype, precision
+from .core.unstable import under_transformation
+from .model.data.problem import AnyProblem, DataProblem
+from .model.errors import NoError
+from .model.gains import check_tracking_gain
+from .model.methods import SGD
+from .model.parts import named
+from .model.schedules import StepSize
+from .statistics.baselines import checked_level, normal_quantile, random_scaling_quantile
+from .statistics.intervals.coverage import Coverage
+from .statistics.intervals.estimator import Estimator, Known
+from .statistics.intervals.iterates import Batching, Scaling
+from .statistics.intervals.plug_in import Corrected, Sandwich
+from .statistics.statistic import Statistic
+from .theory.hypotheses import Claim, HypothesisError
+from .theory.linearised import check_linearisable, linearised
+from .theory.moments.limits import limit_covariance
+
+INTERVALS = "sandwich", "random_scaling", "batch_means", "effective", "corrected", "oracle"
+# An interval may be tried with any step. Σ_eff does not depend on which admissible one it is.
+_ADMISSIBLE_ALPHA = 0.51
+
+
+class Study(NamedTuple):
+    intervals: tuple[str, ...] = ()
+    level: float = 0.95
+    batch_size: int | None = None
+
+    @classmethod
+    def of(cls, intervals: Any, level: Any, batch_size: Any) -> "Study":
+        listed = np.iterable(intervals) and not isinstance(intervals, str)
+        names = list(intervals) if listed else [] if intervals is None else [intervals]
+        for name in names:
+            if not isinstance(name, str) or name not in INTERVALS:
+                known = ", ".join(INTERVALS)
+                raise ValueError(f"intervals has {inputs.brief(name)}; choose from {known}")
+        if batch_size is not None:
+            batch_size = inputs.whole_number("batch_size", batch_size, 1, 2**30)
+            if "batch_means" not in names:
+                raise ValueError(
+                    'batch_size is for the interval "batch_means"; ask for that, or for '
+                    "minibatches, give the DataProblem a batch"
+                )
+        if is_traced(level):
+            raise ValueError("level is traced, but its quantiles are not; pass it as a static one")
+        return cls(tuple(dict.fromkeys(map(str, names))), checked_level(level), batch_size)
+
+    def statistics(self, problem: AnyProblem) -> tuple[Statistic, ...]:
+        """One statistic, or none if no interval was asked for."""
+        if not self.intervals or not isinstance(problem, AnyProblem):
+            return ()
+        asked, z = set(self.intervals), normal_quantile(self.level)
+        estimators: list[Estimator] = []
+        if "random_scaling" in asked:
+            estimators.append(Scaling(random_scaling_quantile(self.level)))
+        if "batch_means" in asked:
+            estimators.append(Batching.of(self.level, self.batch_size))
+        if "effective" in asked and _size_of_nuisance(problem):
+            estimators.append(Sandwich(z, problem.q, *_weight_limits(problem)))
+        elif asked & {"sandwich", "effective"}:
+            estimators.append(Sandwich(z, 0))
+        if "corrected" in asked:
+            estimators.append(Corrected(z, _size_of_tracked(problem), _reads_theta(problem)))
+        if "oracle" in asked:
+            estimators.append(Known(_limit_variances(problem), z))
+        return (Coverage(tuple(estimators), self.level, z, self.intervals),)
+
+
+def _size_of_nuisance(problem: AnyProblem) -> int:
+    if isinstance(problem, DataProblem):
+        return problem.q * problem.has_nuisance
+    return 0 if type(problem.error) is NoError else problem.q
+
+
+def _reads_theta(problem: AnyProblem) -> bool:
+    return isinstance(problem, DataProblem) and problem.model.statistic_reads_theta
+
+
+def _size_of_tracked(problem: AnyProblem) -> int:
+    """The correcting step puts the mean of ε in the place of a signal that tracks it."""
+    try:
+        if size := _size_of_nuisance(problem):
+            check_tracking_gain(problem.error)
+    except ValueError as error:
+        raise ValueError(f'the interval "corrected" does not apply: {error}') from None
+    return size
+
+
+def _weight_limits(problem: AnyProblem) -> tuple[Array, Array]:
+    subject = 'the interval "effective"'
+    if _reads_theta(problem):
+        check_linearisable(problem)
+    with precision(default_dtype() if under_transformation() else FLOAT64):
+        if (limits := problem.error.weight_limits(_ADMISSIBLE_ALPHA)) is None:
+            raise HypothesisError(
+                f"{subject} needs the weight limits of {named(problem.error)}, which are not "
+                'known; use "corrected", or a built-in gain'
+            )
+        both = Claim.of(subject, (limits.square, limits.mean), *limits.hypotheses).concluded()
+    return both if is_traced(both) else cast(both, FLOAT64)
+
+
+def _limit_variances(problem: AnyProblem) -> Array:
+    step = StepSize(1.0, _ADMISSIBLE_ALPHA)
+    plain = replace(linearised(problem), step_size=step, method=SGD(), project=None)
+    with precision(default_dtype() if under_transformation() else FLOAT64):
+        limit = limit_covariance(plain)
+    return jnp.diag(limit) if is_traced(limit) else np.diag(np.asarray(limit))

@@ -1,0 +1,166 @@
+"""Models on rows, intervals and a user's statistic in sweeps, files, folders and reports."""
+
+import csv
+import json
+import shutil
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+
+import sgd_vce as vce
+from sgd_vce.cli import main
+
+from .support import KEY, ROOT, assert_close, unit_problem
+
+STEP, NAMES = vce.StepSize(0.2, 0.6), ["sandwich", "random_scaling", "effective"]
+CENTRING = vce.DataProblem(
+    vce.CentredRegression(), vce.LinearRows([2.0]), STEP, error=vce.HarmonicGain(2)
+)
+FILE = """
+steps = 600
+paths = 16
+intervals = ["Sandwich", "random-scaling", "effective"]
+level = 0.8
+theory = false
+model = { kind = "centred_regression" }
+rows = { kind = "linear", theta = [2.0] }
+step_size = { D = 0.2, alpha = 0.6 }
+error = { kind = "harmonic", c = 2 }
+
+[sweep]
+error.c = [1, 2]
+"""
+
+
+def test_a_study_from_a_file_is_shown_stored_extended_and_drawn(tmp_path, capsys):
+    file, out = tmp_path / "study.toml", tmp_path / "out"
+    file.write_text(FILE.replace("600", "300"))
+    assert main(["run", str(file), "--out", str(out)]) == 0
+    assert "random_scaling" in capsys.readouterr().out
+    file.write_text(FILE)
+    assert main(["run", str(file), "--out", str(out), "--json"]) == 0
+    cell = json.loads(capsys.readouterr().out)["cells"][1]
+
+    results = vce.open_results(out)
+    assert results.coverage_se.dims == ("error.c", "t", "interval", "i")
+    run = vce.simulate(CENTRING, KEY, 600, 16, intervals=NAMES, level=0.8)
+    with open(out / "summary.csv", encoding="utf-8-sig", newline="") as table:
+        row = list(csv.DictReader(table))[1]
+    for name in NAMES:
+        stored = results.sel({"error.c": 2, "t": 600, "interval": name})
+        for result in "coverage", "length", "length_se":
+            expected = np.asarray(getattr(run, result)[name])
+            assert_close(stored[result].values, expected, 1e-4)
+            assert_close(np.array(cell[result][name]), expected, 1e-4)
+            assert_close(float(row[f"{result}[{name}, 1]"]), expected[1], 1e-4)
+
+    assert main(["report", str(out)]) == 0
+    assert "the nominal level, 0.8" in (out / "report.html").read_text()
+    for drawn in run, results.isel({"error.c": 1}):
+        lines = vce.plot_history(drawn, "coverage").get_lines()
+        assert_close(lines[0].get_ydata()[-1], run.coverage["sandwich"][0])
+        assert_close(lines[1].get_ydata()[0], 0.8)
+    file.write_text(FILE.replace("0.8", "0.9"))
+    assert main(["run", str(file), "--out", str(out)]) != 0
+    assert "level was 0.8 and is now 0.9" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"effective"', '"efective"', "did you mean effective?"),
+        ("theory =", "noise = {}\ntheory =", "noise does not go with rows"),
+        ("theta = [2.0]", "theta = [2.0], cov = [[1, 0], [0, 1]]", "rows.cov has shape (2, 2)"),
+        ('rows = { kind = "linear", theta = [2.0] }', "", "rows is missing"),
+    ],
+)
+def test_a_bad_file_gets_one_line(old, new, message, tmp_path, capsys, compilations):
+    (file := tmp_path / "study.toml").write_text(FILE.replace(old, new))
+    assert main(["run", str(file)]) != 0
+    assert message in capsys.readouterr().err
+    assert not compilations
+
+
+def test_a_statistic_and_an_accumulator_in_a_sweep(tmp_path):
+    def options(power=2):
+        return {
+            "accumulator": vce.Accumulator(0.0, lambda top, step: jnp.maximum(top, step.theta[0])),
+            "statistic": lambda path: {
+                "top": path.accumulated,
+                "powers": path.average[0] ** (power * jnp.arange(3)),
+                "last": path.theta,
+            },
+        }
+
+    def sweep(**given):
+        axes = {"step_size.D": [0.5, 1]}
+        return vce.sweep(unit_problem(), KEY, axes, steps=40, paths=50, theory=False, **given)
+
+    results = sweep(out=tmp_path, **options())
+    run = vce.simulate(unit_problem(), KEY, 40, 50, **options())
+    assert results.statistic_last.dims == ("step_size.D", "t", "i")
+    for name, expected in run.history.statistic_se.items():
+        assert_close(results[f"statistic_{name}_se"].values[1], expected)
+        assert_close(results[f"statistic_{name}"].values[1], run.history.statistic[name])
+    xr.testing.assert_equal(sweep(out=tmp_path, **options()), results)
+    with pytest.raises(ValueError, match="statistic has a function that"):
+        sweep(out=tmp_path, **options(power=3))
+
+
+@pytest.mark.slow
+def test_a_sweep_of_a_models_numbers_on_a_users_rows(tmp_path):
+    def build(shift):
+        def sampler(rng):
+            return jnp.ones(1), rng.normal() + shift, jnp.ones(1)
+
+        return vce.DataProblem(vce.TD(0.5, centred=True), vce.SampledRows(sampler), STEP, 1.0)
+
+    def sweep(shift):
+        axes, options = {"model.discount": [0.0, 0.5], "batch": [2]}, {"intervals": "oracle"}
+        return vce.sweep(build(shift), KEY, axes, steps=100, paths=16, out=tmp_path, **options)
+
+    results = sweep(1.0).isel(batch=0, t=-1)
+    assert results.linearised.all()
+    assert_close(results.limit_covariance.values.ravel(), np.array([1, 4]) / 2, 0.02)
+    assert_close(results.length.values.ravel(), 3.92 * np.sqrt(np.array([1, 4]) / 200), 0.01)
+    run = vce.simulate(replace(build(1.0), batch=2), KEY, 100, 16)
+    assert_close(results.mse_average.values[1], run.mse_average, 1e-4)
+    with pytest.raises(ValueError, match="holds another experiment"):
+        sweep(2.0)
+
+
+def models_of_release_0_1(name, shift=0):
+    def sampler(key):
+        noise, control = jax.random.normal(key, (2,), "float32")
+        return 2 + control + noise, 5 + shift + control
+
+    if name == "sampled":
+        found = vce.linearise(vce.ControlVariateMean(), sampler, draws=1024)
+        return found.problem(STEP, linear=False)
+    x = 3 + np.sin(np.arange(40.0) ** 2)
+    found = vce.linearise(vce.CentredRegression(), (x, np.cos(3 * x) + shift), [1.0, 2.0])
+    return found.problem(STEP, vce.HarmonicGain(1.5, initial=2.0), linear=False)
+
+
+@pytest.mark.compat
+@pytest.mark.filterwarnings("ignore::sgd_vce.ProbedFunctionWarning")
+@pytest.mark.parametrize("name", ["resampled", pytest.param("sampled", marks=pytest.mark.slow)])
+def test_a_models_folder_of_format_1_resumes_on_the_same_draws(name, tmp_path, capsys):
+    stored = ROOT / "tests/data/format-1-models"
+    folder = shutil.copytree(stored / name, tmp_path / "stored")
+
+    def sweep(shift=0):
+        problem, axes = models_of_release_0_1(name, shift), {"step_size.D": [0.2, 0.4]}
+        return vce.sweep(problem, KEY, axes, steps=600, paths=8, theory=False, out=folder)
+
+    results = sweep()
+    assert "Reusing 4,080 of 9,584 path-steps" in "".join(capsys.readouterr())
+    for result, expected in json.loads((stored / "finished.json").read_text())[name].items():
+        assert_close(results[result].values[:, -1], np.array(expected), 1e-4)
+    xr.testing.assert_equal(sweep(), results)
+    with pytest.raises(ValueError, match="holds another experiment"):
+        sweep(shift=1)
