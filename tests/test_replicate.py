@@ -8,11 +8,14 @@ import sys
 
 import pytest
 
+import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.replication.checks import Equal
 from sgd_vce.replication.claims import CLAIMS, EXPLORATIONS
 from sgd_vce.replication.lab import SCALES, Scale
 from sgd_vce.report.page import formula
+
+from .test_storage import PROBLEM
 
 # It reports what the browser made of the page, in the title.
 PROBE = """<script>onload = () => document.title = JSON.stringify({
@@ -57,11 +60,28 @@ def test_the_report_gathers_one_seeds_claims_and_mends_a_damaged_one(tmp_path, d
     monkeypatch.setitem(CLAIMS, "rate", CLAIMS["rate"]._replace(run=CLAIMS["abel"].run))
     replicate(tmp_path, "--only", "abel")
     assert [x["id"] for x in replicate(tmp_path, "--only", "rate")[1]["claims"]] == ["rate", "abel"]
-    next(tmp_path.glob("work/*/abel.pdf")).unlink()
-    next(tmp_path.glob("work/*/rate.json")).write_text("{")
-    assert (replicate(tmp_path, "--only", "abel", "rate")[0], drawn) == (0, [0] * 4)
+    first, second = tmp_path.glob("work/*/blocks/*")
+    first.unlink(), os.truncate(second, 999)
+    with pytest.warns(vce.DamagedBlockWarning):
+        assert (replicate(tmp_path, "--only", "abel", "rate")[0], drawn) == (0, [0] * 4)
     replicate(tmp_path, "--only", "abel", "--seed", "2")
     assert {path.stem for path in (tmp_path / "figures").iterdir()} == {"abel"}
+
+
+def test_a_larger_scale_extends_the_sweeps_of_a_smaller(tmp_path, monkeypatch):
+    def run(lab, left, right):
+        lab.sweep("gains", PROBLEM, {"error.c": [1, 2]})
+        return [Equal("nothing", 0, 0)]
+
+    monkeypatch.setitem(CLAIMS, "abel", CLAIMS["abel"]._replace(run=run))
+    monkeypatch.setitem(SCALES, "default", Scale(300, 100, 100))
+    monkeypatch.setitem(SCALES, "full", Scale(600, 200, 200))
+    for scale in SCALES:
+        replicate(tmp_path, "--only", "abel", "--scale", scale)
+    (folder,) = tmp_path.glob("work/*/gains")
+    results = vce.open_results(folder)
+    assert results.path_steps_per_second * results.run_seconds == pytest.approx(2 * 600 * 199)
+    assert len(list(folder.glob("blocks/*"))) == 2
 
 
 def test_a_pipe_with_no_greek_letters(tmp_path, drawn, monkeypatch):

@@ -48,7 +48,7 @@ class Lab:
         return jax.device_get(vce.simulate(problem, jax.random.key(self.seed), **options))
 
     def sweep(self, name: str, problem: Any, axes: dict[str, Any], **options: Any) -> xr.Dataset:
-        """Stored under its name, so that a long one resumes."""
+        """Stored under its name, so that a long one resumes, and a larger scale extends it."""
         key, out = jax.random.key(self.seed), self.folder and self.folder / name
         options = {"theory": False} | self._sized(options)
         return vce.sweep(problem, key, axes, out=out, progress=False, **options)

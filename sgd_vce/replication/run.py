@@ -1,15 +1,14 @@
-"""Run the claims, keep each outcome so that a later call resumes, and write the results."""
+"""Run the claims, and write the results. Their sweeps and outcomes go in the store of sweeps."""
 
 import json
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from hashlib import sha256
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import jax
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 
 from ..core.formatting import strict_json
@@ -17,8 +16,11 @@ from ..engine.placement import Placement
 from ..report.page import STYLE, saved
 from ..report.plots.style import PALETTE
 from ..report.signature import may_replace, signed
+from ..sweeps.store.blocks import Block, Blocks
+from ..sweeps.store.description import digest
 from ..sweeps.store.folder import Folder
 from ..sweeps.store.provenance import environment
+from ..sweeps.team import Team
 from .checks import FALSE_ALARM_RATE, critical_value, judged
 from .claims import CLAIMS, EXPLORATIONS
 from .lab import SCALES, Claim, Lab
@@ -49,34 +51,40 @@ def replicate(
     out: Path, scale: str, seed: int, ids: Iterable[str], finished: Callable[[dict], object]
 ) -> dict[str, Any]:
     """Run these ids, and report all that have finished at this scale and seed, in any call."""
-    folder, work = Folder(out), f"work/{scale}-{seed}-{_code_digest()}"
-    begun = any(out.glob("work/*-*-*"))
+    folder, work = Folder(out), Folder(out / f"work/{seed}-{_code_digest()}")
+    begun = any(out.glob("work/*-*"))
     for path in out / "report.html", out / "claims.json":
         if path.exists() and not (begun and (path.suffix == ".json" or may_replace(path))):
             raise ValueError(f"{path} is not a replication's; move it, or choose another folder")
-    lab, everything = Lab(SCALES[scale], seed, out / work), CLAIMS | EXPLORATIONS
-    with folder.locked("figures", work):
+    lab, everything = Lab(SCALES[scale], seed, work.path), CLAIMS | EXPLORATIONS
+    with folder.locked("figures", f"work/{work.path.name}/blocks"):
+        blocks = Blocks(Team(), work, work.path.name, work.write)
+
+        def stored(name: str) -> dict[str, bytes]:
+            """A claim's outcome and figures, by their formats."""
+            found = (blocks.load(block) for block in list(blocks.of[f"{name} {scale}"]))
+            return {form: x.tobytes() for form, x in next(filter(None, found), {}).items()}
+
         for name in ids:
-            if (outcome := _kept(folder, f"{work}/{name}")) is None:
+            if not stored(name):
                 outcome, figure = examine(everything[name], lab)
                 outcome["command"] = (
                     f"sgd-vce replicate --only {name} --scale {scale} --seed {seed} --out redo"
                 )
-                for form in _FORMATS:
-                    folder.write(f"{work}/{name}.{form}", saved(figure, form))
-                folder.write(f"{work}/{name}.json", strict_json(outcome).encode())
-            finished(outcome)
+                files = {form: saved(figure, form) for form in _FORMATS}
+                files["json"] = strict_json(outcome).encode()
+                arrays = {form: np.frombuffer(x, np.uint8)[None] for form, x in files.items()}
+                blocks.save(Block(keys=[f"{name} {scale}"]), arrays)
+            finished(json.loads(stored(name)["json"]))
 
-        kept = {name: each for name in everything if (each := _kept(folder, f"{work}/{name}"))}
+        kept = {name: each for name in everything if (each := stored(name))}
         for name, form in product(everything, _FORMATS[1:]):
             if name in kept:
-                folder.write(f"figures/{name}.{form}", (out / work / f"{name}.{form}").read_bytes())
+                folder.write(f"figures/{name}.{form}", kept[name][form])
             else:  # It may be another seed's.
-                (out / f"figures/{name}.{form}").unlink(missing_ok=True)
-        outcomes, pictures = (
-            kept.values(),
-            {x: (out / work / f"{x}.svg").read_bytes() for x in kept},
-        )
+                folder.remove(f"figures/{name}.{form}")
+        outcomes = [json.loads(each["json"]) for each in kept.values()]
+        pictures = {name: each["svg"] for name, each in kept.items()}
         document = {
             "claims": [each for each in outcomes if each["id"] in CLAIMS],
             "explorations": [each for each in outcomes if each["id"] in EXPLORATIONS],
@@ -90,16 +98,8 @@ def replicate(
     return document
 
 
-def _kept(folder: Folder, stem: str) -> dict[str, Any] | None:
-    """A finished outcome, if it and its figures are all there."""
-    if all((folder.path / f"{stem}.{form}").is_file() for form in _FORMATS):
-        with suppress(ValueError):
-            return json.loads(folder.read(f"{stem}.json") or b"")
-    return None
-
-
 def _code_digest() -> str:
-    """A verdict is reused only by the code that reached it."""
+    """The claims test the code, so they reuse only what this very code has computed."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     code = b"".join([jax.__version__.encode(), *map(Path.read_bytes, sources)])
-    return sha256(code).hexdigest()[:8]
+    return digest(code)[:8]
