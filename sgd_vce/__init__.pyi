@@ -66,6 +66,7 @@ from .report.plots.estimates import plot_history as plot_history
 from .report.plots.paths import plot_kernel as plot_kernel
 from .report.plots.paths import plot_normality as plot_normality
 from .report.plots.paths import plot_trajectories as plot_trajectories
+from .report.table import table as table
 from .simulation import advance as advance
 from .simulation import init as init
 from .simulation import simulate as simulate

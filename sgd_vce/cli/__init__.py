@@ -68,6 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help=summary, description=summary)
     report.add_argument("folder", type=Path, metavar="DIR", help="the --out of a finished run")
     report.add_argument("--output", type=Path, metavar="FILE", help="by default, DIR/report.html")
+    summary = "print a stored sweep as a LaTeX or Markdown table"
+    _add_table_options(commands.add_parser("table", help=summary, description=summary))
     summary = "check every claim of the theory, and write a report"
     replicate = commands.add_parser("replicate", help=summary, description=summary)
     replicate.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
@@ -96,6 +98,20 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
     team.add_argument("--bind", metavar="HOST:PORT", help="where process 0 listens, if elsewhere")
     team.add_argument("--timeout", type=float, metavar="S", help="until a silent one is lost (30)")
     team.add_argument("--wait", type=float, metavar="S", help="for all of them to start (300)")
+
+
+def _add_table_options(table: argparse.ArgumentParser) -> None:
+    table.add_argument("folder", type=Path, metavar="DIR", help="the --out of a finished run")
+    lists = {
+        "--names": ("NAME", "the results to show (mse_last and mse_average)"),
+        "--rows": ("AXIS", "what runs down the table: axes, t, i, j, interval or result"),
+        "--columns": ("AXIS", "what runs across it (result)"),
+        "--where": ("AXIS=VALUE", "show only these values of an axis, or of t, i, j or interval"),
+    }
+    for option, (metavar, summary) in lists.items():
+        table.add_argument(option, nargs="+", action="extend", metavar=metavar, help=summary)
+    table.add_argument("--power", type=float, default=0, help="multiply by this power of n")
+    table.add_argument("--format", default="latex", help="latex (the default) or markdown")
 
 
 def _interrupt(*_: object) -> None:

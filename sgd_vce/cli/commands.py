@@ -15,13 +15,15 @@ from ..core.dtypes import FLOAT64
 from ..core.inputs import whole_number
 from ..core.meter import metering
 from ..engine.placement import Placement
+from ..report import table as paper
 from ..report.signature import may_replace, signed
-from ..sweeps.grid import Cell
+from ..sweeps.grid import Cell, label_on
 from ..sweeps.runner import run_sweep
 from ..sweeps.spec import Spec
 from ..sweeps.store.files import open_results
 from ..sweeps.store.folder import is_writable, write_whole
 from ..sweeps.team import Team, connect
+from ..sweeps.views import axes_of
 from ..theory.checks.assumptions import check_assumptions
 from ..tuning import tune as tuning
 from ..tuning.targets import TARGETS
@@ -79,6 +81,26 @@ def _report_path(folder: Path) -> Path:
     return next(filter(may_replace, paths))
 
 
+def table(
+    folder: Path, where: list[str] | None, power: float, format: str, **lists: list[str] | None
+) -> None:
+    swept, selection = open_results(folder), dict[str, list]()
+    for condition in where or ():
+        axis, _, text = map(str.strip, condition.partition("="))
+        axis = spelling.choice("--where", axis, list(map(str, swept.dims)))
+        selection.setdefault(axis, []).append(label_on(axis, swept[axis].values.tolist(), text))
+    given: Any = {name: _words(listed) for name, listed in lists.items() if listed}
+    if len(selection.get("t", ())) > 1 and "t" not in given.get("columns", ()):
+        given["rows"] = list(dict.fromkeys([*given.get("rows", axes_of(swept)), "t"]))
+        given["rows"] = [x for x in given["rows"] if x not in given.get("columns", ())]
+    format = spelling.choice("--format", format, paper.FORMATS)
+    print(paper.table(swept.sel(selection), **given, power=power, format=format))
+
+
+def _words(listed: list[str]) -> list[str]:
+    return [word for each in listed for word in each.replace(",", " ").split()]
+
+
 def replicate(out: Path, scale: str, only: list[str] | None, seed: int) -> int:
     from ..replication import run as replication
 
@@ -113,7 +135,7 @@ def check(file: Path, json: bool, radius: float | None) -> None:
 
 def tune(file: Path, json: bool, over: list[str] | None, target: str) -> None:
     target = spelling.choice("--target", target, TARGETS)
-    names = over and [name for listed in over for name in listed.replace(",", " ").split()]
+    names = over and _words(over)
     with _tidy_output():
         cell = _only_cell(spec := read_experiment(file, FLOAT64))
         result = tuning.tune(

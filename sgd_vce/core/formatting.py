@@ -16,8 +16,8 @@ def with_error(value: float, se: float) -> str:
     exponent = math.floor(math.log10(max(abs(value), se)))
     exponent = 0 if -3 < exponent < 5 else exponent
     value, se = value / 10**exponent, se / 10**exponent
-    decimals = min(max(1 - math.floor(math.log10(se)), 0), 9)
-    pair = f"{value:.{decimals}f} ± {se:.{decimals}f}"
+    places = min(1 - math.floor(math.log10(se)), 9)
+    pair = " ± ".join(f"{round(float(x), places):z.{max(places, 0)}f}" for x in (value, se))
     return f"({pair})e{exponent}" if exponent else pair
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice, product
 from math import prod
 from operator import length_hint
@@ -66,6 +66,17 @@ def build_grid(
                 problems[key] = shared(problem_at({name: values[name] for name in shaping}))
         cells.append(Cell(problems[key], T, left_out, point))
     return Grid(axes, cells, tuple(reads))
+
+
+def label_on(axis: str, labels: list, value: Any) -> Any:
+    """The label of an axis that a value, or its text, names."""
+    text = as_text(value)
+    with suppress(ValueError):
+        text = text if isinstance(labels[0], str) else as_text(float(text))
+    for label in labels:
+        if as_text(label) == text:
+            return label
+    raise ValueError(f"the axis {axis} has no {text}; give one of {inputs.brief(labels)}")
 
 
 def where(point: Mapping[str, Any]) -> str:

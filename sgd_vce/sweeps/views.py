@@ -83,3 +83,14 @@ def z_score(cell: dict[str, Any], name: str) -> np.ndarray:
     """Of an estimate at the horizon, against its exact value."""
     estimate, se, exact = (cell[each][-1] for each in (name, f"{name}_se", f"exact_{name}"))
     return (estimate - exact) / np.where(se > 0, se, np.nan)
+
+
+def at_horizon(results: xr.Dataset) -> xr.Dataset:
+    """Each cell at its horizon, or else at the last time that a selection has kept."""
+    if "t" not in results.dims:
+        return results
+    return results.sel(t=results.t.where(results.t <= results.steps, results.t.min()).max("t"))
+
+
+def scaled_title(title: str, power: float) -> str:
+    return title if power == 0 else f"n × {title}" if power == 1 else f"n^{power:g} × {title}"

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from ...engine.results import Run
 from ...model.errors import ErrorProcess
 from ...theory.kernels.weights import column_sums
-from .style import REFERENCE, band, prepared
+from .style import REFERENCE, band, legend, prepared
 
 
 def plot_trajectories(run: Run, *, ax: Axes | None = None) -> Axes:
@@ -20,9 +20,9 @@ def plot_trajectories(run: Run, *, ax: Axes | None = None) -> Axes:
     deviations = np.asarray(run.trajectories.last) - np.asarray(run.state.dynamics.minimizer)
     mean, each = (np.where(x > 0, x, np.nan) for x in (history.mse_last, (deviations**2).sum(2).T))
     band(ax, history.t, mean, history.mse_last_se, "mean over all paths")
-    ax.plot(history.t, each, color="0.6", linewidth=0.5, zorder=0)
+    ax.plot(history.t, each, color="0.6", linewidth=0.5, zorder=0)[0].set_label("single paths")
     ax.set(xscale="log", yscale="log", xlabel="t", ylabel="squared error of the last iterate")
-    ax.legend(fontsize="small")
+    legend(ax)
     return ax
 
 
@@ -38,7 +38,7 @@ def plot_normality(scores: Any, *, label: str | None = None, ax: Axes | None = N
     shares = np.histogram(scores, edges)[0] / len(scores)
     band(ax, centres, shares / width, np.sqrt(shares * (1 - shares) / len(scores)) / width, label)
     ax.set(xlabel="standard deviations", ylabel="density")
-    ax.legend(fontsize="small")
+    legend(ax)
     return ax
 
 
@@ -51,6 +51,5 @@ def plot_kernel(
         times / steps, np.reshape(column_sums(error, steps, times), (len(times), -1)), label=label
     )
     ax.set(xlabel="s / T", ylabel="total weight of the innovation at s")
-    if label:
-        ax.legend(fontsize="small")
+    legend(ax)
     return ax

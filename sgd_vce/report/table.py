@@ -1,0 +1,125 @@
+"""A sweep's results as a table for a paper."""
+
+from collections.abc import Sequence
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ..core import inputs
+from ..core.formatting import number, with_error
+from ..sweeps.grid import as_text
+from ..sweeps.views import at_horizon, estimates_of, scaled_title
+from .markup import Layout, Number, as_latex, as_markdown
+from .symbols import symbols_of
+
+FORMATS = {"latex": as_latex, "markdown": as_markdown}
+_RESULT = "result"  # the dimension that runs over the names
+_MOST_ENTRIES = 100_000
+
+
+def table(
+    results: xr.Dataset,
+    names: str | Sequence[str] = ("mse_last", "mse_average"),
+    *,
+    rows: str | Sequence[str] | None = None,
+    columns: str | Sequence[str] | None = None,
+    power: float = 0,
+    format: str = "latex",
+) -> str:
+    """A table of a sweep's results, each rounded to the second digit of its standard error.
+
+    Args:
+        results: a sweep's Dataset. Choose the values that it shows with `results.sel`.
+        names: the results to show, such as "mse_average", "coverage" or "exact_mse_last".
+        rows: the dimensions that run down the table, from the outermost in: axes, "t", "i", "j",
+            "interval", or "result" for the names. By default, all that `columns` leaves.
+        columns: those that run across it. By default the names, after all that `rows` leaves.
+            Unless one of the two has "t", each cell is at its horizon.
+        power: multiply by n to this power, where n is t less the burn-in.
+        format: "latex", which needs the package booktabs, or "markdown".
+
+    Raises:
+        ValueError: for an unknown name, dimension or format, or over 100,000 entries.
+    """
+    if not isinstance(results, xr.Dataset) or "p" not in results:
+        raise ValueError(f"results is {inputs.brief(results)}; give a sweep's Dataset")
+    if format not in list(FORMATS):
+        raise ValueError(f"format is {inputs.brief(format)}; give latex or markdown")
+    if not (names := _listed("names", names, list(map(str, results)))):
+        raise ValueError("names is empty; give a result such as mse_average")
+    chosen = _scaled(results, names, float(inputs.scalar("power", power)))
+    known = [*map(str, chosen.dims), _RESULT]
+    down, across = _listed("rows", rows, known), _listed("columns", columns, known)
+    for name in set(down) & set(across):
+        raise ValueError(f"{name} is in both rows and columns; take it out of one")
+    if "t" not in down + across:
+        chosen = at_horizon(chosen)
+    order = dict.fromkeys(str(dim) for name in ("p", *names) for dim in chosen[name].dims)
+    rest = [x for x in order if x not in down + across and (chosen.sizes[x] > 1 or x not in "ij")]
+    (across if columns is None and rows is not None else down).extend(rest)
+    across += [_RESULT] * (_RESULT not in down + across)
+    titles = [scaled_title(estimates_of(results).get(name, name), power) for name in names]
+    return FORMATS[format](_laid_out(chosen, dict(zip(names, titles, strict=True)), down, across))
+
+
+def _listed(argument: str, given: Any, known: list[str]) -> list[str]:
+    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    for name in (name for name in listed if name not in known):
+        choices = ", ".join(x for x in known if not x.endswith("_se"))
+        raise ValueError(f"{argument} has {inputs.brief(name)}; give some of {choices}")
+    return list(dict.fromkeys(listed))
+
+
+def _scaled(results: xr.Dataset, names: list[str], power: float) -> xr.Dataset:
+    numbers = [x for name in names for x in (name, f"{name}_se") if x in results]
+    chosen, n = results[list(dict.fromkeys([*numbers, "p"]))], results.t - results.burn_in
+    for name in numbers if power else ():
+        if chosen[name].dtype.kind != "f":
+            raise ValueError(f"{name} cannot be multiplied by a power of n; leave power out")
+        chosen[name] = chosen[name] * n.where(n > 0) ** power
+    return chosen
+
+
+def _laid_out(
+    chosen: xr.Dataset, titles: dict[str, str], down: list[str], across: list[str]
+) -> Layout:
+    symbols = symbols_of(down + across)
+    labels = {x: list(map(_label, chosen[x].values)) for x in down + across if x != _RESULT}
+    labels[_RESULT] = list(titles.values())
+    if (count := prod(map(len, labels.values()))) > _MOST_ENTRIES:
+        raise ValueError(f"the table would have {count:,} entries; select fewer with .sel")
+    arrays, names = {name: (x.dims, x.values) for name, x in chosen.items()}, list(titles)
+
+    def entry(*index: int) -> str:
+        place = dict(zip(down + across, index, strict=True))
+
+        def at(name: str) -> Any:
+            dims, values = arrays[name]
+            return values[tuple(place.get(str(dim), 0) for dim in dims)]
+
+        if not at("p"):  # a gap in a folder's grid
+            return ""
+        value = at(name := names[place[_RESULT]])
+        if f"{name}_se" in arrays:
+            return Number(with_error(value, at(f"{name}_se")))
+        return Number(number(value) or "n/a") if isinstance(value, float) else str(value)
+
+    def heading(dim: str, k: int) -> str:
+        is_number = isinstance(label := labels[dim][k], Number)
+        return f"{symbols[dim]} = {label}" if is_number else label
+
+    lines, fields = ([*product(*(range(len(labels[x])) for x in dims))] for dims in (down, across))
+    rows = [
+        ([labels[x][k] for x, k in zip(down, line, strict=True)], entries)
+        for line in lines
+        if any(entries := [entry(*line, *field) for field in fields])
+    ]
+    headings = [list(map(heading, across, field)) or [""] for field in fields]
+    return Layout(["" if x == _RESULT else symbols[x] for x in down], headings, rows)
+
+
+def _label(value: Any) -> str:
+    return Number(as_text(value)) if isinstance(value, np.number) else str(value)

@@ -1,0 +1,89 @@
+import re
+import shutil
+import subprocess
+
+import pytest
+
+import sgd_vce as vce
+from sgd_vce.cli import main
+
+from .support import ROOT
+
+FOLDER = ROOT / "tests/data/format-1"
+RESULTS = vce.open_results(FOLDER)
+AWKWARD = ["[a_b] 5% & $x$ #1 {~^\\} <|>", "*ρ ≤ θ₁\n`"]
+
+
+def entries(markdown):
+    rows = [re.split(r"(?<!\\)\|", line)[1:-1] for line in markdown.splitlines()]
+    return [[entry.strip() for entry in row] for row in rows[:1] + rows[2:]]
+
+
+def test_each_cell_at_its_horizon_rounded_to_its_error():
+    assert entries(vce.table(RESULTS, format="markdown")) == [
+        ["error", "D", "MSE of the last iterate", "MSE of the average"],
+        [r"running\_mean", "1", "0.0197 ± 0.0037", "0.0130 ± 0.0024"],
+        [r"running\_mean", "1000", "n/a", "n/a"],
+        ["harmonic(c=2)", "1", "0.0191 ± 0.0037", "(9.3 ± 1.5)e-3"],
+        ["harmonic(c=2)", "1000", "n/a", "n/a"],
+    ]
+    assert RESULTS.mse_last[0, 0, -1] == pytest.approx(0.0197, abs=5e-5)
+
+
+def test_chosen_rows_and_columns_in_latex():
+    chosen = RESULTS.sel({"step_size.D": 1, "t": [100, 300]})
+    text = vce.table(chosen, "mse_average", rows="t", power=1)
+    assert text.splitlines()[:5] == [
+        r"\begin{tabular}{lrr}",
+        r"\toprule",
+        r" & \multicolumn{1}{c}{running\_mean} & \multicolumn{1}{c}{harmonic(c=2)} \\",
+        r"\cmidrule(lr){2-2}\cmidrule(lr){3-3}",
+        r"t & n $\times$ MSE of the average & n $\times$ MSE of the average \\",
+    ]
+    assert r"$300$ & $3.91 \pm 0.72$ & $2.79 \pm 0.46$ \\" in text
+    assert r"$(9.3 \pm 1.5) \times 10^{-3}$" in vce.table(RESULTS)
+
+
+def test_labels_stay_text():
+    results = RESULTS.assign_coords(error=AWKWARD)
+    labels = [row[0] for row in entries(vce.table(results, format="markdown"))[1::2]]
+    assert [re.sub(r"\\(.)", r"\1", x) for x in labels] == [x.replace("\n", " ") for x in AWKWARD]
+    assert not re.search(r"(?<!\\)[\[*<`$]", labels[0] + labels[1])
+    assert r"{[}a\_b] 5\% \& \$x\$ \#1 \{\textasciitilde{}" in vce.table(results)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="it needs pdflatex on the PATH")
+def test_latex_compiles_it(tmp_path):
+    results = RESULTS.assign_coords(error=AWKWARD)
+    names = ["scaled_cov", "theorem1_bound", "limit_note"]
+    body = vce.table(results) + vce.table(results, names, columns="error")
+    document = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}"
+    (tmp_path / "a.tex").write_text(document + r"\end{document}", encoding="utf-8")
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "a.tex"]
+    subprocess.run(command, cwd=tmp_path, check=True, stdin=subprocess.DEVNULL, timeout=60)
+
+
+def test_the_command(capsys):
+    options = ["--names", "mse_last", "--columns", "error", "--format", "Markdown", "--where"]
+    assert main(["table", str(FOLDER), *options, "step_size.D=1", "t=2e2", "t=300"]) == 0
+    rows = entries(capsys.readouterr().out)
+    assert [row[:2] for row in rows] == [["D", "t"], ["1", "200"], ["1", "300"]]
+    assert rows[2][2:] == ["0.0197 ± 0.0037", "0.0191 ± 0.0037"]
+    assert main(["table", str(FOLDER), "--where", "step_size.D=2"]) == 2
+    assert "the axis step_size.D has no 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"names": ["mse"]}, "names has 'mse'; give some of mse_last"),
+        ({"rows": "D"}, "rows has 'D'; give some of error, step_size.D"),
+        ({"rows": "error", "columns": "error"}, "in both"),
+        ({"format": "html"}, "give latex or markdown"),
+        ({"names": "limit_note", "power": 1}, "leave power out"),
+    ],
+)
+def test_bad_requests(options, message):
+    with pytest.raises(ValueError, match=message):
+        vce.table(RESULTS, **options)
