@@ -11,7 +11,17 @@ from .workloads import WORKLOADS
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(
     "benchmark",
-    choices=["speed", "scaling", "theory", "sweeps", "instructions", "fit", "coverage", "methods"],
+    choices=[
+        "speed",
+        "scaling",
+        "theory",
+        "sweeps",
+        "store",
+        "instructions",
+        "fit",
+        "coverage",
+        "methods",
+    ],
 )
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
 parser.add_argument("--rounds", type=int, default=5, help="timed calls; the best one counts")
@@ -26,7 +36,7 @@ if arguments.benchmark in ("theory", "sweeps", "fit"):
     report(arguments.rounds)
 elif arguments.benchmark in ("coverage", "methods"):
     report(arguments.replications)
-elif arguments.benchmark == "instructions":
+elif arguments.benchmark in ("instructions", "store"):
     report()
 else:
     report(chosen, arguments.rounds)

@@ -184,6 +184,19 @@ def test_cells_that_differ_only_in_a_function_are_kept_apart(tmp_path, work):
         sweep(tmp_path, [1, 3], shift=1e-3, steps=600)
 
 
+def test_stored_cells_are_checked_by_a_few_examples(tmp_path, monkeypatch):
+    def sweep(last, Ds):
+        gains = {"a": vce.HarmonicGain(1), "b": vce.HarmonicGain(2), "c": vce.HarmonicGain(last)}
+        return run(tmp_path, axes={"step_size.D": Ds, "error": gains}, steps=10, paths=8)
+
+    first, built, check = sweep(3, Ds := [0.4, 0.6, 0.8, 1]), [], vce.Problem.sizes
+    with pytest.raises(ValueError, match=r"error = c, error\.c was 3\.0 and is now 4\.0"):
+        sweep(4, [0.2, *Ds])
+    monkeypatch.setattr(vce.Problem, "sizes", lambda x: built.append(x) or check(x))
+    xr.testing.assert_identical(sweep(3, Ds), first)
+    assert len({(float(x.step_size.D), float(x.error.c)) for x in built}) == 4 + 3 - 1
+
+
 def test_a_later_field_at_its_default_changes_neither_key_nor_experiment():
     def described(step_size):
         grid = build_grid({}, lambda _: replace(PROBLEM, step_size=step_size), 10, 0)
@@ -193,7 +206,7 @@ def test_a_later_field_at_its_default_changes_neither_key_nor_experiment():
     assert {"step_size.offset", "method"} <= now.cells[()].defaults
     earlier = described(vce.StepSize(1, 0.6))
     del earlier.cells[()]["step_size.offset"], earlier.cells[()]["method"]
-    assert earlier.keys([]) == now.keys([]) != moved.keys([])
+    assert earlier.keys([], [0]) == now.keys([], [0]) != moved.keys([], [0])
     stored = Description.of(json.loads(json.dumps(earlier.document())))
     assert conflict(stored, now, []) is None
     assert "step_size.offset" in conflict(stored, moved, [])

@@ -26,7 +26,7 @@ def test_a_runs_history_with_its_band(ax):
 def test_a_sweeps_cells_with_exact_values_and_limits(ax):
     results = RESULTS.sel({"step_size.D": 1})
     dots, exact, limit = vce.plot_history(results, "scaled_cov", ax=ax).lines[3:]
-    assert dots.get_label() == "error = harmonic(c=2)"
+    assert dots.get_label() == "harmonic(c=2)"
     assert_close(exact.get_ydata(), results.exact_scaled_cov[1, :, 0, 0].values)
     assert_close(limit.get_ydata()[0], 7 / 3)
 
@@ -53,6 +53,38 @@ def test_an_axis_and_a_heat_map_show_the_horizon(ax):
     )
     image = vce.plot_heat_map(RESULTS, "mse_last", ax=Figure().subplots()).images[0]
     assert_close(image.get_array().filled(np.nan), final)
+
+
+def legend_of(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_bounds_and_limits_with_a_legend_that_covers_nothing(ax):
+    results = RESULTS.sel({"error": "running_mean", "step_size.D": [1]})
+    *_, theorem1, recursive = vce.plot_history(results, "mse_last", bounds=True, ax=ax).lines
+    np.testing.assert_array_equal(theorem1.get_ydata(), results.theorem1_bound[0])
+    assert_close(recursive.get_ydata(), results.recursive_bound[0].values)
+    words = ["D = 1", "estimate ± 2 s.e.", "exact", "Theorem 1's bound", "recursive bound"]
+    assert legend_of(ax) == words
+    ax.figure.draw_without_rendering()
+    box = ax.get_legend().get_window_extent()
+    assert ax.get_window_extent().x1 < box.x0 < box.x1 < ax.figure.bbox.x1
+    limit = vce.plot_history(results, ax=Figure().subplots()).lines[-1]
+    assert_close(limit.get_ydata(), 3 / results.t.values)
+    along = vce.plot_axis(
+        RESULTS.isel({"step_size.D": 0}), "error", power=1, ax=Figure().subplots()
+    )
+    assert_close(along.lines[-1].get_ydata(), np.array([3, 7 / 3]))
+    with pytest.raises(ValueError, match="the bounds are on a sweep's mse_last"):
+        vce.plot_history(results, bounds=True, ax=ax)
+
+
+def test_coverage_is_drawn_against_its_level(ax):
+    shares = RESULTS.mse_last.expand_dims(interval=["sandwich"], axis=3).clip(max=1)
+    results = RESULTS.assign(coverage=shares, coverage_se=shares / 9).assign_coords(level=0.9)
+    vce.plot_axis(results.isel({"step_size.D": 0}), "error", "coverage", ax=ax)
+    assert legend_of(ax) == ["sandwich", "nominal level, 0.9", "estimate ± 2 s.e."]
+    assert ax.lines[-1].get_ydata()[0] == 0.9
 
 
 def test_a_kernel_and_a_density(ax):

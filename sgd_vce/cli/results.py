@@ -66,12 +66,15 @@ def _of_sweep(cells: list[dict], axes: list[str]) -> Iterator[Any]:
         estimates = _estimate(cell, "mse_last", -1), _estimate(cell, "mse_average", -1, factor=n)
         theory = number(n * cell["exact_mse_average"][-1]), _z(cell, "mse_average")
         labels = (as_text(cell[name]) for name in axes)
-        return *labels, *estimates, *theory, number(cell["limit_covariance"].trace())
+        gaps = (_estimate(cell, "mse_average_difference", -1, factor=n) for _ in paired)
+        return *labels, *estimates, *theory, number(cell["limit_covariance"].trace()), *gaps
 
     exact = "linearised" if any(cell["linearised"] for cell in cells) else "exact"
-    yield table(
-        (*axes, "mse_last", "n × mse_average", exact, "z", "limit"), map(row, cells[:_MOST_CELLS])
-    )
+    paired = ["n × difference"] * ("mse_average_difference" in cells[0])
+    headers = *axes, "mse_last", "n × mse_average", exact, "z", "limit", *paired
+    yield table(headers, map(row, cells[:_MOST_CELLS]))
+    if paired:
+        yield "The difference is in mse_average, from the baseline, with its paired error."
     yield "n is the number of iterates averaged."
     if len(cells) > _MOST_CELLS:
         yield f"Showing {_MOST_CELLS} of {len(cells):,} cells; --json and --out have them all."

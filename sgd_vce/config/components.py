@@ -97,7 +97,7 @@ PROBLEMS: dict[Callable, tuple[tuple[str, ...], tuple[str, ...]]] = {
     DataProblem: (("model", "rows", "step_size"), ("theta1", "error", "method", *_PLAIN)),
 }
 OPTIONS: dict[str, Any] = {"seed": 0, "burn_in": 0, "save_at": None, "dtype": "auto"}
-OPTIONS |= {"control_variate": False, "theory": True}
+OPTIONS |= {"control_variate": False, "theory": True, "baseline": None}
 OPTIONS |= {"intervals": [], "level": 0.95, "batch_size": None}
 TOP_KEYS = ("steps", "paths", *PARTS, *OPTIONS, "sweep")
 

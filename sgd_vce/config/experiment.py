@@ -69,6 +69,7 @@ def read_experiment(path: Path, chosen: np.dtype | None = None) -> Spec:
     key = np.array([0, inputs.whole_number("seed", top["seed"], 0, 2**32 - 1)], np.uint32)
     options = top["save_at"], given, top["control_variate"], top["theory"]
     spec = Spec.of(grid, key, top["paths"], *options).measuring(study)
+    spec = spec.compared_with(_baseline(top["baseline"]))
     return spec._replace(reread=partial(read_experiment, path))
 
 
@@ -107,14 +108,25 @@ def _check_nothing_lost(top: dict[str, Any], axes: dict[str, Any]) -> None:
 def _axes(table: dict[str, Any]) -> dict[str, Any]:
     axes = {}
     for written, values in _flattened(table):
-        part, dot, key = written.partition(".")
-        (name,) = spelling.entries("sweep.", {part: None}, PARTS if dot else PARTS + HORIZON_AXES)
-        if dot:
-            (key,) = spelling.entries(f"sweep.{name}.", {key: None}, components.keys_of(name))
-        if (axis := name + dot + key) in axes:
+        if (axis := _axis_name("sweep", written)) in axes:
             raise ValueError(f"sweep.{axis} is given twice; remove one")
         axes[axis] = _labelled(axis, values)
     return axes
+
+
+def _axis_name(table: str, written: str) -> str:
+    part, dot, key = written.partition(".")
+    (name,) = spelling.entries(f"{table}.", {part: None}, PARTS if dot else PARTS + HORIZON_AXES)
+    if dot:
+        (key,) = spelling.entries(f"{table}.{name}.", {key: None}, components.keys_of(name))
+    return name + dot + key
+
+
+def _baseline(given: Any) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    entries = _flattened(components.table("baseline", given))
+    return {_axis_name("baseline", written): value for written, value in entries}
 
 
 def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -36,6 +36,5 @@ def _figures(results: xr.Dataset) -> Iterator[Picture]:
         left, right = figure.subplots(1, 2)
         plot_history(cell, "coverage", ax=left).get_legend().remove()  # type: ignore[union-attr]
         plot_history(cell, "length", power=0.5, ax=right)
-        right.legend(loc="center left", bbox_to_anchor=(1, 0.5))
         point = where({name: cell[name].item() for name in axes})
         yield Picture(saved(figure, "svg"), f"Coverage and length{point and f', at {point}'}.")

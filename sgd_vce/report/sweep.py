@@ -20,11 +20,7 @@ from .plots.estimates import plot_heat_map, plot_history
 from .plots.style import evenly
 
 _MOST_CURVES, _MOST_PLANES, _MOST_ROWS = 7, 10, 2000
-_CURVES = (
-    "Dots are estimates, in bands of two standard errors. Lines are the exact moments, or those "
-    "of the linearised problem; with neither, they join the dots. Dotted lines are limits. n is "
-    "the number of iterates averaged."
-)
+_CURVES = "n is the number of iterates averaged."
 
 
 def sweep_page(results: xr.Dataset) -> str:
@@ -82,7 +78,6 @@ def _both(plot: Callable, results: xr.Dataset, caption: str) -> Picture:
     plot(results, "mse_average", power=1, ax=right)
     if legend := left.get_legend():
         legend.remove()
-        right.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     return Picture(saved(figure, "svg"), caption)
 
 

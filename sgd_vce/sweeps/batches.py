@@ -48,7 +48,7 @@ class Simulation:
     age: Hashable = None  # Simulations of one age are likely to have the same work stored.
 
 
-def give_keys(simulations: list[Simulation], keys: Sequence[str]) -> list[Simulation]:
+def give_keys(simulations: list[Simulation], keys: Mapping[int, str]) -> list[Simulation]:
     """From those of the cells."""
     for each in simulations:
         each.key = keys[each.cells[0]] + "-twin" * each.is_twin
@@ -88,10 +88,11 @@ class Batch(NamedTuple):
         )
 
 
-def check_cells(spec: Spec) -> None:
-    """Refuse what is wrong or too large, before anything compiles."""
+def check_cells(spec: Spec, cells: Iterable[int]) -> None:
+    """Refuse what is wrong or too large in the cells with these indices, before any compiling."""
     seen = set()
-    for cell in spec.grid.cells:
+    for cell in map(spec.grid.cells.__getitem__, cells):
+        cell.build()
         if spec.control_variate:
             with naming_cell(cell.point):
                 check_linearisable(cell.problem)
@@ -103,11 +104,12 @@ def check_cells(spec: Spec) -> None:
                 inputs.check_memory(needed, f"steps is {cell.steps}", "use fewer steps")
 
 
-def simulations_of(spec: Spec, cells: Iterable[int] | None = None) -> list[Simulation]:
-    """For the cells with these indices, or for all."""
+def simulations_of(spec: Spec, cells: Sequence[int] | None = None) -> list[Simulation]:
+    """For the cells with these indices, or for all. It checks them first."""
     simulations: dict[tuple, Simulation] = {}
     shared = Sharing()
-    for index in range(len(spec.grid.cells)) if cells is None else cells:
+    check_cells(spec, cells := range(len(spec.grid.cells)) if cells is None else cells)
+    for index in cells:
         cell = spec.grid.cells[index]
         for is_twin in (False, True)[: 1 + spec.control_variate]:
             if (which := (id(cell.problem), cell.burn_in, is_twin)) not in simulations:
@@ -165,7 +167,8 @@ def _cut(
         # Cells go together only if their stored work is alike.
         parts = defaultdict(list)
         for each in group[first : first + size]:
-            pieces = list(_pieces(stored.get(each.key, []), spec.paths, width, times))
+            blocks = [x for x in stored.get(each.key, []) if x.paired or not spec.pairs]
+            pieces = list(_pieces(blocks, spec.paths, width, times))
             shape = tuple((paths, x and (x.t, x.times, x.room)) for paths, x in pieces)
             parts[shape].append((each, [block for _, block in pieces]))
         for shape, part in parts.items():

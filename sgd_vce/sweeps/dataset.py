@@ -37,6 +37,11 @@ THEORY: Variables = {
     **{name: ((), np.array("", object)) for name in THEORY_NOTES},
 }
 
+PAIRED = {"mse_last": "the last iterate", "mse_average": "the average"}
+DIFFERENCES: Variables = {
+    f"{name}_difference{se}": (("t",), np.nan) for name in PAIRED for se in ("", "_se")
+}
+
 
 def variables_of(statistics: tuple[Statistic, ...]) -> Variables:
     estimates = results_of(statistics).items()
@@ -91,6 +96,7 @@ class Sheet:
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.variables, cells = spec, variables_of(spec.statistics), spec.grid.cells
+        self.variables |= DIFFERENCES if spec.baseline else {}
         self.labels = {name: x for each in spec.statistics for name, x in each.labels.items()}
         self.level = {"level": spec.study.level} if spec.study.intervals else {}
         for name in spec.grid.axes.keys() & {
@@ -102,9 +108,8 @@ class Sheet:
             "j",
         }:
             raise ValueError(f"the axis {name} has the name of a result; rename it")
-        problems = {id(cell.problem): cell.problem for cell in cells}
-        sizes = {number: problem.p for number, problem in problems.items()}
-        self.times, p = spec.times.astype(np.int64), max(sizes.values())
+        p = max(cells[k].problem.p for k in spec.grid.examples())
+        self.times = spec.times.astype(np.int64)
         self.steps = np.array([cell.steps for cell in cells])
         self.sizes = {"t": len(spec.times), "i": p, "j": p}
         self.sizes |= {name: len(labels) for name, labels in self.labels.items()}
@@ -114,15 +119,15 @@ class Sheet:
             "use fewer times (an empty save_at keeps only the last), or fewer cells",
         )
         inputs.check_memory(
-            64 * p * len(cells) * len(spec.times) * spec.trajectories,
-            f"control_variate keeps {spec.paths} paths at {len(spec.times)} times in each cell",
+            (16 if spec.pairs else 64) * p * len(cells) * len(spec.times) * spec.trajectories,
+            f"{'baseline' if spec.pairs else 'control_variate'} keeps {spec.paths} paths at "
+            f"{len(spec.times)} times in each cell",
             "use fewer paths, or fewer times in save_at",
         )
         self.arrays = {
             name: np.full((len(cells), *map(self.sizes.__getitem__, dims)), blank)
             for name, (dims, blank) in self.variables.items()
         }
-        self.arrays["p"][:] = [sizes[id(cell.problem)] for cell in cells]
         for name in () if spec.theory else THEORY_NOTES:
             self.arrays[name][:] = NO_THEORY
 
@@ -136,11 +141,15 @@ class Sheet:
             self.arrays[name][index] = value
 
     def labelled(self, attributes: dict[str, Any]) -> xr.Dataset:
+        for k in np.flatnonzero(self.arrays["p"] == 0):  # Nothing was simulated for these.
+            self.arrays["p"][k] = self.spec.grid.cells[k].problem.p
         axes, first = self.spec.grid.axes, self.spec.grid.cells[0]
         shape = [len(axis.labels) for axis in axes.values()]
         titles = {
             name: {"long_name": x.title} for name, x in results_of(self.spec.statistics).items()
         }
+        for name, iterate in PAIRED.items():
+            titles[f"{name}_difference"] = {"long_name": f"difference in MSE of {iterate}"}
         variables = {
             name: (
                 (*axes, *self.variables[name][0]),

@@ -13,6 +13,7 @@ from ..engine.results import History, history_of, trajectories_of
 from ..theory.moments.exact import ExactMoments
 from .batches import Batch, Simulation
 from .dataset import EXACT, Sheet
+from .differences import Differences
 
 
 class Estimates:
@@ -22,6 +23,7 @@ class Estimates:
         self.sheet, self.spec = sheet, sheet.spec
         self.kept: list[tuple[Simulation, Observed]] = []
         self.twins: dict[int, Observed] = {}
+        self.differences = Differences(sheet)
         self.complete: dict[int, np.ndarray] = {}  # for a cell and its twin alike
 
     def add(self, batch: Batch, log: Log, recorded: np.ndarray) -> None:
@@ -32,6 +34,8 @@ class Estimates:
             with np.errstate(all="ignore"):
                 history = history_of(record, simulation.dynamics, save_at, spec.paths)
             observed = Observed(history, trajectories_of(trajectories))
+            if spec.baseline:
+                self.differences.add(simulation, observed)
             for index in simulation.cells:
                 due = recorded & (spec.times <= self.sheet.steps[index])
                 self.complete[index] = self.complete.get(index, due) & due
@@ -60,7 +64,9 @@ class Estimates:
         # Past its horizon, a cell keeps its final count.
         counts = own.diverged.take(np.arange(len(history.t)), mode="clip")
         note = explanation(dynamics, own, self.spec.paths, cell.burn_in) or ""
-        self.sheet.fill(index, own.estimates | {"diverged": counts, "divergence_note": note})
+        self.sheet.fill(
+            index, own.estimates | {"diverged": counts, "divergence_note": note, "p": dynamics.p}
+        )
 
     def _exact(self, cell: int, p: int) -> ExactMoments:
         def stored(name: str) -> np.ndarray:

@@ -2,17 +2,20 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from itertools import islice, product
 from math import prod
 from operator import length_hint
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from ..core import inputs
 from ..core.cache import Sharing
+from ..core.dtypes import FLOAT64, default_dtype
 from ..core.identity import as_given
 from ..model.data.problem import AnyProblem
 from ..theory.chains.evolution import MAX_HORIZON
@@ -27,16 +30,34 @@ class Axis(NamedTuple):
 
 
 class Cell(NamedTuple):
-    problem: AnyProblem
+    build: Callable[[], AnyProblem]  # one object for all the cells that share a problem
     steps: int
     burn_in: int
     point: dict[str, Any]  # its label on each axis
+
+    @property
+    def problem(self) -> AnyProblem:
+        """Built on first use, which takes longer than reading a stored cell."""
+        return self.build()
 
 
 class Grid(NamedTuple):
     axes: dict[str, Axis]
     cells: list[Cell]  # the last axis varies fastest
     reads: tuple[str, ...] = ()  # the axes that a user's function turns into problems
+
+    def examples(self, among: Iterable[int] | None = None) -> list[int]:
+        """A few cells that show each label, and each problem that a user's function makes.
+
+        Every other cell is put together from the same pieces.
+        """
+        seen, found = set[tuple](), []
+        for k in range(len(self.cells)) if among is None else among:
+            point = self.cells[k].point
+            if not seen >= (own := {*point.items(), (None, *map(point.get, self.reads))}):
+                seen |= own
+                found.append(k)
+        return found
 
 
 def build_grid(
@@ -55,17 +76,25 @@ def build_grid(
     axes = {name: _axis(name, values) for name, values in listed.items()}
     shaping = [name for name in axes if name not in HORIZON_AXES or name in reads]
     # Cells that differ only in their horizon get one problem, and so one simulation.
-    problems: dict[tuple, AnyProblem] = {}
-    cells, shared = [], Sharing()
+    problems: dict[tuple, Callable[[], AnyProblem]] = {}
+    cells, shared, x64 = [], Sharing(), default_dtype() == FLOAT64
+
+    def built(values: dict[str, Any], point: dict[str, Any]) -> AnyProblem:
+        with jax.enable_x64(x64), naming_cell(point):
+            return shared(problem_at({name: values[name] for name in shaping}))
+
     for picks in product(*(zip(*axis, strict=True) for axis in axes.values())):
         values, point = ({name: x[k] for name, x in zip(axes, picks, strict=True)} for k in (0, 1))
         with naming_cell(point):
             T = inputs.whole_number("steps", values.get("steps", steps), 1, MAX_HORIZON)
             left_out = inputs.whole_number("burn_in", values.get("burn_in", burn_in), 0, T - 1)
-            if (key := tuple(point[name] for name in shaping)) not in problems:
-                problems[key] = shared(problem_at({name: values[name] for name in shaping}))
+        if (key := tuple(point[name] for name in shaping)) not in problems:
+            problems[key] = cache(partial(built, values, point))
         cells.append(Cell(problems[key], T, left_out, point))
-    return Grid(axes, cells, tuple(reads))
+    grid = Grid(axes, cells, tuple(reads))
+    for k in grid.examples():
+        cells[k].build()
+    return grid
 
 
 def label_on(axis: str, labels: list, value: Any) -> Any:

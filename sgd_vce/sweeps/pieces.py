@@ -141,6 +141,8 @@ class BatchRunner:
                 return None
             rows = [block.rows[simulation.key] for _, simulation in alike]
             parts.append({name: arrays[name][rows] for name in names})
+            # Another sweep may have kept the trajectories for its baseline.
+            parts[-1][".trajectories"] = parts[-1][".trajectories"][..., : self.spec.trajectories]
         return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
     def _advanced(self, paths: range, now: _Progress) -> _Progress:
@@ -186,6 +188,7 @@ class BatchRunner:
         arrays = {name: x[: len(keys), now.recorded] for name, x in self._arrays(now.log).items()}
         header = {"keys": keys, "paths": [paths.start, paths.stop], "t": now.t, "room": self.room}
         header |= {"times": self.spec.times[now.recorded].tolist(), "effort": str(now.effort)}
+        header |= {"paired": self.spec.pairs}
         size = size_in_bytes(self._shapes[0]) * len(paths) * len(keys) // self.batch.size
         others = blocks.state_bytes_beside(Block(**header))
         if now.t < self.batch.steps or others + size <= self.session.state_bytes:

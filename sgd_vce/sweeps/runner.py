@@ -60,7 +60,7 @@ def _check(spec: Spec) -> None:
     """Before the folder is touched."""
     Sheet(spec)
     if spec.paths:
-        check_cells(spec)
+        check_cells(spec, spec.grid.examples())
 
 
 def _begun(session: Session, store: Store | None) -> xr.Dataset:
@@ -71,7 +71,7 @@ def _begun(session: Session, store: Store | None) -> xr.Dataset:
         store.claim(spec, asked)
     sheet, nothing = Sheet(spec), Held.nothing(len(spec.grid.cells))
     _compute(spec, sheet, simulations, nothing, session, store)
-    results = sheet.labelled(_attributes(asked, session.effort))
+    results = sheet.labelled(_attributes(spec, asked, session.effort))
     if store is not None:
         store.finish(None, results)
     return results
@@ -81,8 +81,7 @@ def _in_its_precision(spec: Spec) -> tuple[Spec, list[Simulation]]:
     simulations = simulations_of(spec) if spec.paths else []
     if not needs_float64(spec, simulations):
         return spec, simulations
-    check_cells(wide := spec.settled(FLOAT64))
-    return wide, simulations_of(wide)
+    return (wide := spec.settled(FLOAT64)), simulations_of(wide)
 
 
 def _extended(session: Session, store: Store) -> xr.Dataset:
@@ -108,7 +107,7 @@ def _extended(session: Session, store: Store) -> xr.Dataset:
         )
 
     _compute(spec, sheet, simulations(~taken.estimates), taken, session, store)
-    if earlier is not None and (store.format1 or taken is not held):
+    if earlier is not None and (store.was_format1 or taken is not held):
         earlier.answer(asked, stored := Sheet(sheet.spec), held)
         old = simulations(held.estimates)
         for each in sheet, stored:  # Format 1 withheld nothing.
@@ -118,7 +117,7 @@ def _extended(session: Session, store: Store) -> xr.Dataset:
             earlier = None
     effort = earlier.effort_beside(taken) if earlier else Effort()
     effort.add(session.effort)
-    results = sheet.labelled(_attributes(asked, effort))
+    results = sheet.labelled(_attributes(spec, asked, effort))
     own = results.sel(t=spec.times.astype(np.int64))
     store.finish(earlier, earlier.grown(asked, sheet, held, results) if earlier else own)
     return own
@@ -126,7 +125,8 @@ def _extended(session: Session, store: Store) -> xr.Dataset:
 
 def _agreed_description(spec: Spec, store: Store | None, team: Team) -> Description:
     probed_to = store.stored.options["probed_to"] if store and store.stored else None
-    own = team.agree(partial(describe, spec, probed_to))
+    stored = store.stored if store and not store.was_format1 else None
+    own = team.agree(partial(describe, spec, probed_to, stored))
     if store and store.stored:
         own = format1_models.in_stored_terms(own, spec, store.stored)
 
@@ -153,10 +153,11 @@ def _compute(
     store: Store | None,
 ) -> None:
     """Run these simulations, and add the theory that is not held."""
-    team, keys = session.team, list[str]()
+    team, keys = session.team, dict[int, str]()
     unpredicted = np.flatnonzero(~held.theory).tolist() if asked.theory else []
     if store is not None and (simulations or unpredicted):
-        give_keys(simulations, keys := store.keys)
+        keys = store.keys({*unpredicted, *(each.cells[0] for each in simulations)})
+        give_keys(simulations, keys)
         session.blocks = store.blocks
     if not asked.paths:  # No block will say where this ran.
         session.effort.environments.append(environment(session.placement, team.size))
@@ -182,12 +183,14 @@ def _compute(
         )
     estimates.apply_control_variates()
     guard(sheet, simulations)
+    if asked.baseline:
+        estimates.differences.write()
 
 
 def _tell_of_reuse(batches: list[Batch], session: Session, store: Store) -> None:
     spec, horizons = session.spec, dict[tuple, int]()
     for cell in spec.grid.cells:
-        which = id(cell.problem), cell.burn_in
+        which = cell.build, cell.burn_in
         horizons[which] = max(horizons.get(which, 0), cell.steps - 1)
     total = sum(horizons.values()) * spec.paths * (1 + spec.control_variate)
     reused = total - sum(batch.work for batch in batches)
@@ -207,11 +210,12 @@ def _tell_of_reuse(batches: list[Batch], session: Session, store: Store) -> None
         )
 
 
-def _attributes(asked: Description, effort: Effort) -> dict:
+def _attributes(spec: Spec, asked: Description, effort: Effort) -> dict:
     return {
         "format_version": FORMAT_VERSION,
         **{name: asked.options[name] for name in ("seed", "paths", "dtype")},
         "control_variate": int(asked.options["control_variate"]),
+        **({"baseline": json.dumps(dict(spec.baseline))} if spec.baseline else {}),
         **effort.attributes(),
         "spec": json.dumps(asked.document()),
     }

@@ -1,6 +1,6 @@
 """Everything that decides a sweep's numbers, checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..statistics.intervals.coverage import Coverage
 from ..statistics.statistic import Statistic
 from ..study import Study
 from .custom import Named
-from .grid import Cell, Grid, naming_cell
+from .grid import Cell, Grid, label_on, naming_cell
 
 
 class Spec(NamedTuple):
@@ -31,6 +31,7 @@ class Spec(NamedTuple):
     theory: bool
     statistics: tuple[Statistic, ...] = (Errors(),)  # those of the first cell
     study: Study = Study()
+    baseline: tuple[tuple[str, Any], ...] = ()  # axes, with the label that cells are compared with
     open_dtype: bool = False  # whether the precision is still to be chosen
     reread: Callable[[np.dtype], "Spec"] | None = None  # from its file, in another precision
 
@@ -68,8 +69,8 @@ class Spec(NamedTuple):
         return self._replace(statistics=statistics, study=study)
 
     def _named(self, custom: Custom) -> Named:
-        found = []
-        for cell in {cell.problem.dimensions: cell for cell in self.grid.cells}.values():
+        found, examples = [], (self.grid.cells[k] for k in self.grid.examples())
+        for cell in {cell.problem.dimensions: cell for cell in examples}.values():
             with precision(self.dtype), naming_cell(cell.point):
                 dynamics = Dynamics.blank(cell.problem, self.key, self.dtype, (custom,))
                 found.append(Named.of(dynamics, self.save_at(0)))
@@ -79,6 +80,35 @@ class Spec(NamedTuple):
             )
         return found[0]
 
+    def compared_with(self, baseline: Any) -> "Spec":
+        """`baseline` is None, or a dict with a value of one axis or of several."""
+        axes = {name: axis for name, axis in self.grid.axes.items() if name != "steps"}
+        if baseline is not None and not (isinstance(baseline, Mapping) and baseline):
+            example = "a dict such as {'error.c': 1}"
+            raise ValueError(f"baseline is {inputs.brief(baseline)}; give {example}")
+        if baseline and not self.paths:
+            raise ValueError("baseline compares simulated paths; give paths, or leave it out")
+        labels = {}
+        for name, value in (baseline or {}).items():
+            if name not in axes:
+                choices = ", ".join(axes) or "a sweep's axes, other than steps"
+                raise ValueError(f"baseline names {inputs.brief(name)}; give one of {choices}")
+            same = [label for x, label in zip(*axes[name], strict=True) if x is value]
+            labels[name] = same[0] if same else label_on(name, axes[name].labels, value)
+        return self._replace(baseline=tuple(sorted(labels.items())))
+
+    def baselines(self) -> np.ndarray:
+        """The index of the cell that each is compared with."""
+        axes, chosen = self.grid.axes, dict(self.baseline)
+        index = np.arange(len(self.grid.cells)).reshape([len(x.labels) for x in axes.values()])
+        picks = (
+            [axis.labels.index(chosen[name])] * len(axis.labels)
+            if name in chosen
+            else range(len(axis.labels))
+            for name, axis in axes.items()
+        )
+        return index[np.ix_(*picks)].ravel()
+
     def settled(self, dtype: np.dtype) -> "Spec":
         if self.reread and dtype != self.dtype:
             return self.reread(dtype)
@@ -86,7 +116,12 @@ class Spec(NamedTuple):
 
     @property
     def trajectories(self) -> int:
-        return self.paths if self.control_variate else 0
+        return self.paths if self.control_variate or self.baseline else 0
+
+    @property
+    def pairs(self) -> bool:
+        """Whether the trajectories are kept for the baseline alone."""
+        return bool(self.baseline) and not self.control_variate
 
     def blank(self, problem: AnyProblem) -> Dynamics:
         """The intervals are the problem's own, as they may read its gain or its limit."""
@@ -95,7 +130,7 @@ class Spec(NamedTuple):
         return Dynamics.blank(problem, self.key, self.dtype, statistics)
 
     def save_at(self, burn_in: int) -> SaveAt:
-        return SaveAt(self.times, np.uint32(burn_in), self.trajectories)
+        return SaveAt(self.times, np.uint32(burn_in), self.trajectories, self.pairs)
 
     def times_of(self, cell: Cell) -> np.ndarray:
         return self.times[self.times <= cell.steps]

@@ -46,6 +46,7 @@ def sweep(
     batch_size: int | None = None,
     statistic: Callable | None = None,
     accumulator: Accumulator | None = None,
+    baseline: Mapping[str, Any] | None = None,
     theory: bool = True,
     out: str | PathLike | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
@@ -67,6 +68,8 @@ def sweep(
         intervals: as for `simulate`. `coverage` and `length` get the dimensions "interval" and "i".
         statistic: as for `simulate`, like `accumulator`. One array becomes the result "statistic",
             and the entry "x" of a dict becomes "statistic_x".
+        baseline: a value of an axis, as in {"error.c": 1}. Each cell gets its difference in MSE
+            from the cell with that value, with the paired standard error.
         theory: also compute the exact moments, the limit and the bounds.
         out: a folder for the results. The same call resumes in it, and one with more values,
             paths or steps computes only what the folder lacks.
@@ -101,7 +104,7 @@ def sweep(
         study = Study.of(intervals, level, batch_size)
         grid = build_grid(axes, problem_at, steps, burn_in, reads)
         spec = Spec.of(grid, key, paths, save_at, dtype, control_variate, theory)
-        spec = spec.measuring(study, accumulator, statistic)
+        spec = spec.measuring(study, accumulator, statistic).compared_with(baseline)
         return spec, Placement.of(devices, None, tuned_for, backend)
 
     team, folder = team or Team(), None if out is None else Path(out).expanduser()

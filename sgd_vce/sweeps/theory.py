@@ -23,7 +23,7 @@ _WAIT_SECONDS = 0.2
 
 @contextmanager
 def adding_theory(
-    sheet: Sheet, cells: list[int], keys: list[str], session: Session
+    sheet: Sheet, cells: list[int], keys: dict[int, str], session: Session
 ) -> Iterator[None]:
     """Compute it for the cells with these indices while the body runs, and then fill it in."""
     spec, team, blocks = sheet.spec, session.team, session.blocks

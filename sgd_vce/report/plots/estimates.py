@@ -12,10 +12,13 @@ from ...core.inputs import brief
 from ...engine.results import Run
 from ...statistics.intervals.coverage import Coverage
 from ...statistics.statistic import results_of, stacked
-from ...sweeps.views import axes_of, estimates_of
-from .style import band, evenly, plain_text, prepared
+from ...sweeps.dataset import PAIRED
+from ...sweeps.views import at_horizon, axes_of, estimates_of
+from ..symbols import symbols_of
+from .style import REFERENCE, band, curve, evenly, legend, plain_text, prepared
 
 _MOST_TICKS, _MOST_WRITTEN = 12, 8
+_BOUNDS = {"theorem1_bound": "Theorem 1's bound", "recursive_bound": "recursive bound"}
 
 
 def plot_history(
@@ -24,6 +27,7 @@ def plot_history(
     *,
     power: float = 0,
     entry: Any = 0,
+    bounds: bool = False,
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -36,21 +40,18 @@ def plot_history(
         name: one of the estimates.
         power: multiply by n to this power, where n is t less the burn-in.
         entry: of a vector or a matrix; one index means the diagonal.
+        bounds: also draw Theorem 1's bound and the recursive bound, for a sweep's "mse_last".
     """
     ax, results = prepared(ax), _as_dataset(results)
-    series = _series(results, name, power, entry)
+    series = _series(results, name, power, entry, bounds)
+    if name in PAIRED or name == "mse_error":  # on a logarithmic scale
+        series = series.assign({x: series[x].where(series[x] > 0) for x in ("value", "exact")})
     for own_label, cell in _cells(series, _curves_of(results, name)):
-        text = ", ".join(filter(None, [label, own_label])) or None
-        value, exact = (
-            x.where(x > 0) if name.startswith("mse") else x for x in (cell.value, cell.exact)
-        )
-        colour = band(ax, cell.t, value, cell.se, text, exact.values)
-        if np.isfinite(cell.limit):
-            ax.axhline(float(cell.limit), color=colour, linestyle=":", linewidth=1)
+        _draw(ax, cell.t, cell, label, own_label)
     ax.set(xscale="log" if series.value.notnull().any() else "linear", xlabel="t")
-    if name.startswith("mse") and (series.value > 0).any():
+    if (name in PAIRED or name == "mse_error") and (series.value > 0).any():
         ax.set_yscale("log")
-    return _finished(ax, _quantity(results, name, power))
+    return _finished(ax, results, name, power)
 
 
 def plot_axis(
@@ -60,25 +61,30 @@ def plot_axis(
     *,
     power: float = 0,
     entry: Any = 0,
+    bounds: bool = False,
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """An estimate at the horizon against one axis of a sweep, with a line for each other cell."""
+    """An estimate at the horizon against one axis of a sweep, with a line for each other cell.
+
+    The other arguments are those of `plot_history`.
+    """
     axes = axes_of(results := _as_dataset(results))
     if axis not in axes:
         raise ValueError(
             f"axis is {brief(axis)}; give one of {', '.join(axes) or 'a sweep’s axes'}"
         )
-    ax, series, x = prepared(ax), _final(results, name, power, entry), results[axis].values
+    ax, series, x = prepared(ax), _final(results, name, power, entry, bounds), results[axis].values
     if x.dtype.kind in "OU":
         ax.set_xticks(np.arange(len(x)), [plain_text(each) for each in x])
         x = np.arange(len(x))
     order, others = x.argsort(), [a for a in _curves_of(results, name) if a != axis]
     for own_label, cell in _cells(series.isel({axis: order}), others):
-        text = ", ".join(filter(None, [label, own_label])) or None
-        band(ax, x[order], cell.value, cell.se, text, cell.exact.values)
-    ax.set_xlabel(axis)
-    return _finished(ax, _quantity(results, name, power))
+        _draw(ax, x[order], cell, label, own_label)
+    ax.set_xlabel(symbols_of(axes)[axis])
+    if bounds and (series.value > 0).any():
+        ax.set_yscale("log")
+    return _finished(ax, results, name, power)
 
 
 def plot_heat_map(
@@ -99,7 +105,8 @@ def plot_heat_map(
     known = values[np.isfinite(values)]
     norm = LogNorm() if known.size and known.max() > 10 * known.min() > 0 else Normalize()
     image = ax.imshow(values, "viridis", norm, aspect="auto", origin="lower")
-    ax.set(title=_quantity(results, name, power), ylabel=axes[0], xlabel=axes[1], facecolor="0.85")
+    upwards, across = symbols_of(axes).values()
+    ax.set(title=_quantity(results, name, power), ylabel=upwards, xlabel=across, facecolor="0.85")
     for ticks, axis in zip((ax.yaxis, ax.xaxis), axes, strict=True):
         shown = evenly(results.sizes[axis], _MOST_TICKS)
         ticks.set_ticks(shown, [plain_text(label) for label in results[axis].values[shown]])
@@ -124,6 +131,7 @@ def _as_dataset(results: Run | xr.Dataset) -> xr.Dataset:
             name
             for name in results.data_vars
             if str(name).removeprefix("exact_").removesuffix("_se") in estimates_of(results)
+            or name in _BOUNDS
         ]
         return results.drop_vars([*timed, "t"]).merge(results[timed].expand_dims("t"))
     if not isinstance(results, Run) or results.history.t.ndim != 1:
@@ -145,33 +153,46 @@ def _as_dataset(results: Run | xr.Dataset) -> xr.Dataset:
     return xr.Dataset(variables, coordinates).assign(p=results.last.shape[1])
 
 
-def _series(results: xr.Dataset, name: str, power: float, entry: Any) -> xr.Dataset:
-    """The value, standard error, exact value and limit of one number."""
+def _series(
+    results: xr.Dataset, name: str, power: float, entry: Any, bounds: bool = False
+) -> xr.Dataset:
+    """The value and standard error of one number, with what the theory says of it."""
+    if bounds and not (name == "mse_last" and _BOUNDS.keys() <= results.keys()):
+        raise ValueError("the bounds are on a sweep's mse_last; give that, or leave bounds out")
     if name not in (names := estimates_of(results)):
         raise ValueError(f"name is {brief(name)}; give one of {', '.join(names)}")
     n, unknown = results.t - results.burn_in, xr.full_like(results.p, np.nan, float)
     factor, limit = n.where(n > 0) ** power, unknown
-    if "limit_covariance" in results and (name, power) == ("scaled_cov", 0):
+    if "limit_covariance" in results and name == "scaled_cov":
         limit = results.limit_covariance
-    if "limit_covariance" in results and (name, power) == ("mse_average", 1):
+    if "limit_covariance" in results and name == "mse_average":
         whole = results.sizes.get("i", 0) == results.sizes.get("j", 0) >= results.p.max()
         limit = (
             results.limit_covariance.sel(j=results.i).sum("i", min_count=1) if whole else unknown
         )
-    if (name, power) == ("coverage", 0):
-        limit = results.level.variable
+        limit = limit / n.where(n > 0)
     exact = results.get(f"exact_{name}", results[name] * np.nan)
     rows = {"value": results[name], "se": results[f"{name}_se"], "exact": exact}
-    series = xr.Dataset({key: row * factor for key, row in rows.items()} | {"limit": limit})
+    rows |= {"limit": limit} | {bound: results[bound] for bound in _BOUNDS if bounds}
+    series = xr.Dataset({key: row * factor for key, row in rows.items()})
+    series["linearised"] = results.get("linearised", False)
     return series.isel(
         dict(zip("ij", np.broadcast_to(entry, 2), strict=True)), missing_dims="ignore"
     )
 
 
-def _final(results: xr.Dataset, name: str, power: float, entry: Any) -> xr.Dataset:
-    """At each cell's horizon, or else at the last time that a selection has kept."""
-    last = results.t.where(results.t <= results.steps, results.t.min()).max("t")
-    return _series(results, name, power, entry).sel(t=last)
+def _final(
+    results: xr.Dataset, name: str, power: float, entry: Any, bounds: bool = False
+) -> xr.Dataset:
+    return at_horizon(_series(results, name, power, entry, bounds))
+
+
+def _draw(ax: Axes, x: Any, cell: xr.Dataset, *labels: str | None) -> None:
+    kind, text = "linearised" if cell.linearised.any() else "exact", ", ".join(filter(None, labels))
+    colour = band(ax, x, cell.value, cell.se, text or None, cell.exact.values, kind)
+    for name, kind in ({"limit": "limit"} | _BOUNDS).items():
+        if name in cell:
+            curve(ax, x, cell[name].values, kind, colour)
 
 
 def _curves_of(results: xr.Dataset, name: str) -> list[str]:
@@ -181,9 +202,14 @@ def _curves_of(results: xr.Dataset, name: str) -> list[str]:
 
 
 def _cells(series: xr.Dataset, axes: list[str]) -> Iterator[tuple[str, xr.Dataset]]:
+    def label(axis: str, value: Any) -> str:
+        """Text speaks for itself."""
+        return f"{symbols[axis]} = " * (not isinstance(value, str)) + plain_text(value)
+
+    symbols = symbols_of(axes)
     for index in np.ndindex(*(series.sizes[axis] for axis in axes)):
         cell = series.isel(dict(zip(axes, index, strict=True)))
-        yield ", ".join(f"{axis} = {plain_text(cell[axis].item())}" for axis in axes), cell
+        yield ", ".join(label(axis, cell[axis].item()) for axis in axes), cell
 
 
 def _quantity(results: xr.Dataset, name: str, power: float) -> str:
@@ -191,8 +217,11 @@ def _quantity(results: xr.Dataset, name: str, power: float) -> str:
     return factor + estimates_of(results)[name]
 
 
-def _finished(ax: Axes, quantity: str) -> Axes:
-    ax.set_ylabel(quantity)
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small")
+def _finished(ax: Axes, results: xr.Dataset, name: str, power: float) -> Axes:
+    ax.set_ylabel(_quantity(results, name, power))
+    if (name, power) == ("coverage", 0):
+        text = f"nominal level, {float(results.level):g}"
+        if text not in ax.get_legend_handles_labels()[1]:
+            ax.axhline(float(results.level), label=text, **REFERENCE)
+    legend(ax)
     return ax

@@ -29,6 +29,7 @@ class Block:
         times: the save times that it has records of.
         state_bytes: the size of the paths' states at t, or 0 if it lacks them.
         room: how many steps those states have room for.
+        paired: whether it has each path's errors for a baseline.
         effort: an `Effort`, as text.
     """
 
@@ -37,6 +38,7 @@ class Block:
         self.paths, self.t = range(*header.get("paths", [0])), header.get("t", 0)
         self.times, self.effort = tuple(header.get("times", ())), header.get("effort")
         self.state_bytes, self.room = header.get("state_bytes", 0), header.get("room", 0)
+        self.paired = header.get("paired", False)
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -47,8 +49,9 @@ class Block:
         return all(t in self.times if t <= self.t else self.state_bytes for t in times)
 
     def replaces(self, other: "Block") -> bool:
-        further = self.paths == other.paths and self.t > other.t
-        return further and set(self.times) >= set(other.times)
+        whole = self.paths == other.paths and set(self.times) >= set(other.times)
+        more = (self.t, self.paired) > (other.t, other.paired) and self.paired >= other.paired
+        return whole and more
 
 
 class Blocks:

@@ -35,14 +35,17 @@ def difference(old: Description, new: Description) -> str | None:
 
 
 def warn_if_probed(old: Description, new: Description) -> None:
-    now = {own.get(code.TRACER) for own in new.cells.values()} - {None}
-    coded = (own for own in old.cells.values() if any(map(code.is_code, own)))
-    if now and (others := {own.get(code.TRACER, "") for own in coded} - now):
+    tracers = {x.get(code.TRACER, "") for x in old.cells.values() if _has_code(x)}
+    if (others := tracers - {code.tracer()}) and any(map(_has_code, new.cells.values())):
         cause = "has no traces of your functions, so they were compared at only 16 points"
         if was := min(others):
             cause = f"was traced with {was}, so your functions were compared at 1040 points"
         message = f"the stored sweep {cause}; if you have edited one, choose a new folder"
         warnings.warn(message, ProbedFunctionWarning, stacklevel=1)
+
+
+def _has_code(own: Entries) -> bool:
+    return any(map(code.is_code, own))
 
 
 def _conflicts(old: Description, new: Description, reads: Collection[str]) -> Iterator[str]:

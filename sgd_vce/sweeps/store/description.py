@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property
 from hashlib import sha256
 from itertools import product
 from math import prod
@@ -19,7 +19,7 @@ from ...engine.state import Dynamics
 from ...statistics.errors import Errors
 from ...statistics.intervals.coverage import Coverage
 from ..custom import Named
-from ..grid import MAX_CELLS
+from ..grid import MAX_CELLS, Cell
 from ..spec import Spec
 from . import fingerprint as code
 
@@ -30,6 +30,16 @@ class Entries(dict[str, Any]):
     """What makes one cell, by names such as "error.c". It knows which are at their defaults."""
 
     defaults: frozenset[str] = frozenset()
+
+
+class _Borrowed(Entries):
+    """A stored cell's entries. Its problem is built only if its key is needed."""
+
+    find_defaults: Callable[[], frozenset[str]]
+
+    @cached_property
+    def defaults(self) -> frozenset[str]:  # type: ignore[override]
+        return self.find_defaults()
 
 
 class Description(NamedTuple):
@@ -79,13 +89,13 @@ class Description(NamedTuple):
             if cells.setdefault(point, own)["steps"] < own["steps"]:
                 cells[point] = Entries(cells[point], steps=own["steps"])
         ordered = {x: cells[x] for x in product(*axes.values()) if x in cells}
-        both = {name: (self.options[name], x) for name, x in new.options.items()}
+        both = {name: (self.options.get(name, x), x) for name, x in new.options.items()}
         options = new.options | {name: max(both[name]) for name in ("paths", "theory")}
         options |= {x: sorted(set().union(*both[x])) for x in ("steps", "burn_in", "save_at")}
         return Description(options, axes, ordered)
 
-    def keys(self, reads: Sequence[str]) -> list[str]:
-        """What each cell's work is stored under: the same for any horizon, grid and release.
+    def keys(self, reads: Sequence[str], cells: Iterable[int]) -> dict[int, str]:
+        """What these cells' work is stored under: the same for any horizon, grid and release.
 
         Cells may differ only in a function, so a label counts unless it repeats a parameter.
         """
@@ -97,7 +107,8 @@ class Description(NamedTuple):
             labels = {k: x for k, x in pairs if k in reads or x != own.get(k)}
             return digest(json.dumps([given, labels], sort_keys=True).encode())
 
-        return [key(*cell) for cell in self.cells.items()]
+        listed = list(self.cells.items())
+        return {k: key(*listed[k]) for k in cells}
 
 
 def digest(content: bytes) -> str:
@@ -115,21 +126,42 @@ def _labels(old: Description, new: Description, axis: str) -> list:
     return labels if len(labels) == len(was) or isinstance(was[0], str) else sorted(labels)
 
 
-def describe(spec: Spec, probed_to: int | None = None) -> Description:
-    """A user's functions are probed at times up to `probed_to`, by default the horizon."""
+def describe(
+    spec: Spec, probed_to: int | None = None, stored: Description | None = None
+) -> Description:
+    """A user's functions are probed at times up to `probed_to`, by default the horizon.
+
+    Of the cells that are `stored`, only the grid's examples are described again. If those have not
+    changed, nor have the others.
+    """
     grid, probed_to = spec.grid, probed_to or int(spec.times[-1])
-    problems: dict[int, Entries] = {}
-    cells, listed = {}, dict[int, Any]()
+    points, known = [tuple(cell.point.values()) for cell in grid.cells], {}
+    if stored and stored.axes.keys() == grid.axes.keys():
+        found = dict(zip(stored.points(list(grid.axes)), stored.cells.values(), strict=True))
+        known = {k: found[point] for k, point in enumerate(points) if point in found}
+        for k in grid.examples(list(known)):
+            del known[k]
+    problems = {cell.build: cell.problem for k, cell in enumerate(grid.cells) if k not in known}
+    listed = dict[int, Any]()
     with on_host(), precision(FLOAT64):
         statistics = _of_statistics(spec, listed)
-        for cell in grid.cells:
-            if id(cell.problem) not in problems:
-                problems[id(cell.problem)] = _of_fields(cell.problem, listed)
-                problems[id(cell.problem)].update(code.fingerprint(cell.problem, probed_to))
-            shared = problems[id(cell.problem)]
-            own = Entries(shared | statistics, steps=cell.steps, burn_in=cell.burn_in)
-            own.defaults = shared.defaults | statistics.defaults
-            cells[tuple(cell.point.values())] = own
+        own = {build: _of_fields(problem, listed) for build, problem in problems.items()}
+        for build, problem in problems.items():
+            own[build].update(code.fingerprint(problem, probed_to) | statistics)
+
+    def entries(k: int, cell: Cell) -> Entries:
+        horizon = {"steps": cell.steps, "burn_in": cell.burn_in}
+        if k in known:
+            borrowed = _Borrowed(known[k], **horizon)
+            borrowed.find_defaults = lambda: (
+                _of_fields(cell.problem, listed).defaults | statistics.defaults
+            )
+            return borrowed
+        made = Entries(own[cell.build], **horizon)
+        made.defaults = own[cell.build].defaults | statistics.defaults
+        return made
+
+    cells = {points[k]: entries(k, cell) for k, cell in enumerate(grid.cells)}
     options = {
         "steps": sorted({cell.steps for cell in grid.cells}),
         "burn_in": sorted({cell.burn_in for cell in grid.cells}),
@@ -140,6 +172,7 @@ def describe(spec: Spec, probed_to: int | None = None) -> Description:
         "control_variate": spec.control_variate,
         "theory": spec.theory,
         "probed_to": probed_to,
+        "baseline": [list(pair) for pair in spec.baseline],
     }
     return Description(options, {name: axis.labels for name, axis in grid.axes.items()}, cells)
 

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from ..dataset import NO_THEORY, THEORY, THEORY_NOTES, Sheet, carry_diverged, copy_rows, tidied
+from ..dataset import (
+    DIFFERENCES,
+    NO_THEORY,
+    THEORY,
+    THEORY_NOTES,
+    Sheet,
+    carry_diverged,
+    copy_rows,
+    tidied,
+)
 from ..grid import HORIZON_AXES
 from . import format1
 from .description import Description
@@ -69,6 +78,12 @@ class Earlier:
         estimates = same & ((steps == wanted) | ((steps > wanted) & (notes["divergence"] == "")))
         theory = (past | (found > 0)).all(1) & (steps == wanted) & (notes["exact"] != NO_THEORY)
         theory &= (same | (notes["exact"] == "")) & (THEORY.keys() <= self.arrays.keys())
+        if sheet.spec.baseline:
+            paired = self.results.attrs.get("baseline") == json.dumps(dict(sheet.spec.baseline))
+            estimates &= paired and (
+                past | np.isfinite(self.arrays["mse_last_difference"][old][:, at])
+            ).all(1)
+            estimates[sheet.spec.baselines()[~estimates]] = False  # Their paths are needed too.
         paths = counts[np.arange(len(old)), np.searchsorted(self.times, steps)]
         return Held(steps, paths, estimates, theory & sheet.spec.theory)
 
@@ -101,7 +116,11 @@ class Earlier:
         whole = _Whole(self.description.joined(asked), self, sheet)
         old = _places(self.description, self.description)
         moved, rows = _places(self.description, whole.description), np.ones((len(old), 1), bool)
-        copy_rows(whole.arrays, (self, old), (whole, moved), sheet.variables, rows)
+        baseline = self.results.attrs.get("baseline")
+        outdated = DIFFERENCES.keys() if new.attrs.get("baseline", baseline) != baseline else ()
+        copy_rows(
+            whole.arrays.keys() - outdated, (self, old), (whole, moved), whole.variables, rows
+        )
 
         places = _places(asked, whole.description)[cells]
         before = whole.arrays["path_count"][places][:, np.searchsorted(whole.times, sheet.times)]
@@ -111,6 +130,11 @@ class Earlier:
         names &= whole.arrays.keys() if paths else {*THEORY, "p"}
         longest = (sheet.steps >= held.steps)[cells]
         copy_rows(names, (sheet, cells), (whole, places), sheet.variables, rows, longest)
+        for name in whole.arrays.keys() & DIFFERENCES.keys() - sheet.arrays.keys():
+            cell, row = np.nonzero(rows & (before < paths))  # These rest on fewer paths.
+            whole.arrays[name][places[cell], np.searchsorted(whole.times, sheet.times)[row]] = (
+                np.nan
+            )
         for name in () if theory else THEORY_NOTES:
             whole.arrays[name][places[(rows & (before == 0)).any(1)]] = NO_THEORY
         carry_diverged(whole)
@@ -122,14 +146,15 @@ class _Whole:
     """The cells of a folder's grid in a row. One that no sweep has asked for stays blank."""
 
     def __init__(self, description: Description, old: Earlier, new: Sheet) -> None:
-        self.variables = new.variables
+        self.old, paired = old.results, "baseline" in old.results.attrs
+        self.variables = new.variables | (DIFFERENCES if paired else {})
         self.description, self.times = description, np.union1d(old.times, new.times)
         self.shape = [len(labels) for labels in description.axes.values()]
         p = max(old.results.sizes["i"], new.sizes["i"])
         self.sizes = new.sizes | {"t": len(self.times), "i": p, "j": p}
         self.arrays = {
             name: np.full((prod(self.shape), *map(self.sizes.__getitem__, dims)), blank)
-            for name, (dims, blank) in new.variables.items()
+            for name, (dims, blank) in self.variables.items()
         }
 
     def labelled(self, like: xr.Dataset) -> xr.Dataset:
@@ -138,7 +163,7 @@ class _Whole:
             name: (
                 (*axes, *self.variables[name][0]),
                 array.reshape([*self.shape, *array.shape[1:]]),
-                like[name].attrs if name in like else None,
+                next((x[name].attrs for x in (like, self.old) if name in x), None),
             )
             for name, array in self.arrays.items()
         }
@@ -147,7 +172,8 @@ class _Whole:
             each = self._of_each_cell(name)
             coordinates[name] = (list(axes), each.reshape(self.shape)) if np.ptp(each) else each[0]
         coordinates |= {name: np.arange(self.sizes[name]) for name in "ij"}
-        attributes = like.attrs | {
+        attributes = {k: x for k, x in self.old.attrs.items() if k == "baseline"} | like.attrs
+        attributes |= {
             "paths": self.description.options["paths"],
             "spec": json.dumps(self.description.document()),
         }

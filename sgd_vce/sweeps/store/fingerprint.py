@@ -71,6 +71,7 @@ def of_traces(name: str, part: PyTree) -> dict[str, Any]:
     }
 
 
+@cache
 def is_code(name: str) -> bool:
     return name == TRACER or name.endswith(tuple(COMPARISONS))
 

@@ -68,7 +68,7 @@ class Stored:
         listing = leader(lambda: json.dumps(folder.names("blocks/*-*")).encode())
         self.names = {name.removeprefix("blocks/") for name in json.loads(listing)}
 
-    def blocks(self, spec: Spec, keys: list[str]) -> Iterator[tuple[Block, Callable[[], Arrays]]]:
+    def blocks(self, spec: Spec, keys: Callable) -> Iterator[tuple[Block, Callable[[], Arrays]]]:
         """Each block of paths, and how to read it as one of today's."""
         if min(places := self._places(spec)) < 0:
             return
@@ -81,8 +81,10 @@ class Stored:
             paths=self.old.options["paths"],
             times=np.array(self.old.options["save_at"], np.uint32),
         )
-        numbers = count()
-        for group in _groups(give_keys(simulations_of(old), [keys[k] for k in places])):
+        numbers, found = count(), keys(places)
+        for group in _groups(
+            give_keys(simulations_of(old), dict(enumerate(map(found.get, places))))
+        ):
             size = len(group)
             while group:
                 size = self._size(number := next(numbers)) or size

@@ -7,6 +7,7 @@ them if it takes that solution, and it is described in the folder's terms for th
 
 import json
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -31,8 +32,7 @@ _POINTS = 16
 
 def adopted(spec: Spec, stored: Description) -> Spec:
     """Each problem that is one of the stored models takes that model's stored solution."""
-    stand_ins, problems = _stand_ins(stored), dict[int, Any]()
-    if not stand_ins:
+    if not (stand_ins := _stand_ins(stored)):
         return spec
 
     def adopt(problem: Any) -> Any:
@@ -43,16 +43,18 @@ def adopted(spec: Spec, stored: Description) -> Spec:
                 return replace(problem, truth=found)
         return problem
 
-    for cell in spec.grid.cells:
-        if id(cell.problem) not in problems:
-            problems[id(cell.problem)] = adopt(cell.problem)
-    cells = [cell._replace(problem=problems[id(cell.problem)]) for cell in spec.grid.cells]
+    builds = {cell.build: cache(partial(adopt, cell.problem)) for cell in spec.grid.cells}
+    cells = [cell._replace(build=builds[cell.build]) for cell in spec.grid.cells]
+    for cell in cells:
+        cell.build()
     return spec._replace(grid=spec.grid._replace(cells=cells))
 
 
 def in_stored_terms(asked: Description, spec: Spec, stored: Description) -> Description:
     """With the entries that release 0.1 gave each adopted problem."""
     olds = {_solution(old).theta.tobytes(): old for old in _stand_ins(stored)}
+    if not olds:
+        return asked
     cells = dict(asked.cells)
     for (point, own), cell in zip(asked.cells.items(), spec.grid.cells, strict=True):
         if isinstance(found := getattr(cell.problem, "truth", None), Solution):

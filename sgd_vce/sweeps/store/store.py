@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -48,9 +48,12 @@ class Store:
             self._whole = self.stored.joined(asked)
             self.team.leader(self._check_writable)
 
-    @cached_property
-    def keys(self) -> list[str]:
-        return self._asked.keys(self._spec.grid.reads)
+    def keys(self, cells: Iterable[int]) -> dict[int, str]:
+        return self._asked.keys(self._spec.grid.reads, cells)
+
+    @property
+    def was_format1(self) -> bool:
+        return "format_1" in self._manifest
 
     @cached_property
     def blocks(self) -> Blocks:
