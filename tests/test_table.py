@@ -36,9 +36,9 @@ def test_chosen_rows_and_columns_in_latex():
     assert text.splitlines()[:5] == [
         r"\begin{tabular}{lrr}",
         r"\toprule",
-        r" & \multicolumn{1}{c}{running\_mean} & \multicolumn{1}{c}{harmonic(c=2)} \\",
-        r"\cmidrule(lr){2-2}\cmidrule(lr){3-3}",
-        r"t & n $\times$ MSE of the average & n $\times$ MSE of the average \\",
+        r" & \multicolumn{2}{c}{n $\times$ MSE of the average} \\",
+        r"\cmidrule(lr){2-3}",
+        r"t & running\_mean & harmonic(c=2) \\",
     ]
     assert r"$300$ & $3.91 \pm 0.72$ & $2.79 \pm 0.46$ \\" in text
     assert r"$(9.3 \pm 1.5) \times 10^{-3}$" in vce.table(RESULTS)

@@ -1,8 +1,9 @@
-"""The symbols by which a paper knows the axes, such as α for step_size.alpha."""
+"""What a paper calls the axes and the bounds, such as α for step_size.alpha."""
 
 from collections import Counter
 from collections.abc import Iterable
 
+BOUNDS = {"theorem1_bound": "Theorem 1's bound", "recursive_bound": "recursive bound"}
 _SYMBOLS = {
     "alpha": "α",
     "beta": "β",

@@ -11,9 +11,9 @@ import xarray as xr
 from ..core import inputs
 from ..core.formatting import number, with_error
 from ..sweeps.grid import as_text
-from ..sweeps.views import at_horizon, estimates_of, scaled_title
+from ..sweeps.views import at_horizon, estimates_of
 from .markup import Layout, Number, as_latex, as_markdown
-from .symbols import symbols_of
+from .symbols import BOUNDS, symbols_of
 
 FORMATS = {"latex": as_latex, "markdown": as_markdown}
 _RESULT = "result"  # the dimension that runs over the names
@@ -60,8 +60,9 @@ def table(
     order = dict.fromkeys(str(dim) for name in ("p", *names) for dim in chosen[name].dims)
     rest = [x for x in order if x not in down + across and (chosen.sizes[x] > 1 or x not in "ij")]
     (across if columns is None and rows is not None else down).extend(rest)
-    across += [_RESULT] * (_RESULT not in down + across)
-    titles = [scaled_title(estimates_of(results).get(name, name), power) for name in names]
+    if _RESULT not in down + across:  # A single title spans the table.
+        across.insert(len(across) if len(names) > 1 else 0, _RESULT)
+    titles = [_title(results, name, power) for name in names]
     return FORMATS[format](_laid_out(chosen, dict(zip(names, titles, strict=True)), down, across))
 
 
@@ -71,6 +72,13 @@ def _listed(argument: str, given: Any, known: list[str]) -> list[str]:
         choices = ", ".join(x for x in known if not x.endswith("_se"))
         raise ValueError(f"{argument} has {inputs.brief(name)}; give some of {choices}")
     return list(dict.fromkeys(listed))
+
+
+def _title(results: xr.Dataset, name: str, power: float) -> str:
+    titles = estimates_of(results)
+    titles |= {f"exact_{x}": f"{title}, exact" for x, title in titles.items()} | BOUNDS
+    factor = {0: "", 0.5: "√n × ", 1: "n × "}.get(power, f"n^{power:g} × ")
+    return factor + titles.get(name, name)
 
 
 def _scaled(results: xr.Dataset, names: list[str], power: float) -> xr.Dataset:

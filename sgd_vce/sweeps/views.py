@@ -90,7 +90,3 @@ def at_horizon(results: xr.Dataset) -> xr.Dataset:
     if "t" not in results.dims:
         return results
     return results.sel(t=results.t.where(results.t <= results.steps, results.t.min()).max("t"))
-
-
-def scaled_title(title: str, power: float) -> str:
-    return title if power == 0 else f"n × {title}" if power == 1 else f"n^{power:g} × {title}"

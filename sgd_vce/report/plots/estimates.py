@@ -14,11 +14,10 @@ from ...statistics.intervals.coverage import Coverage
 from ...statistics.statistic import results_of, stacked
 from ...sweeps.dataset import PAIRED
 from ...sweeps.views import at_horizon, axes_of, estimates_of
-from ..symbols import symbols_of
+from ..symbols import BOUNDS, symbols_of
 from .style import REFERENCE, band, curve, evenly, legend, plain_text, prepared
 
 _MOST_TICKS, _MOST_WRITTEN = 12, 8
-_BOUNDS = {"theorem1_bound": "Theorem 1's bound", "recursive_bound": "recursive bound"}
 
 
 def plot_history(
@@ -131,7 +130,7 @@ def _as_dataset(results: Run | xr.Dataset) -> xr.Dataset:
             name
             for name in results.data_vars
             if str(name).removeprefix("exact_").removesuffix("_se") in estimates_of(results)
-            or name in _BOUNDS
+            or name in BOUNDS
         ]
         return results.drop_vars([*timed, "t"]).merge(results[timed].expand_dims("t"))
     if not isinstance(results, Run) or results.history.t.ndim != 1:
@@ -157,7 +156,7 @@ def _series(
     results: xr.Dataset, name: str, power: float, entry: Any, bounds: bool = False
 ) -> xr.Dataset:
     """The value and standard error of one number, with what the theory says of it."""
-    if bounds and not (name == "mse_last" and _BOUNDS.keys() <= results.keys()):
+    if bounds and not (name == "mse_last" and BOUNDS.keys() <= results.keys()):
         raise ValueError("the bounds are on a sweep's mse_last; give that, or leave bounds out")
     if name not in (names := estimates_of(results)):
         raise ValueError(f"name is {brief(name)}; give one of {', '.join(names)}")
@@ -173,7 +172,7 @@ def _series(
         limit = limit / n.where(n > 0)
     exact = results.get(f"exact_{name}", results[name] * np.nan)
     rows = {"value": results[name], "se": results[f"{name}_se"], "exact": exact}
-    rows |= {"limit": limit} | {bound: results[bound] for bound in _BOUNDS if bounds}
+    rows |= {"limit": limit} | {bound: results[bound] for bound in BOUNDS if bounds}
     series = xr.Dataset({key: row * factor for key, row in rows.items()})
     series["linearised"] = results.get("linearised", False)
     return series.isel(
@@ -190,7 +189,7 @@ def _final(
 def _draw(ax: Axes, x: Any, cell: xr.Dataset, *labels: str | None) -> None:
     kind, text = "linearised" if cell.linearised.any() else "exact", ", ".join(filter(None, labels))
     colour = band(ax, x, cell.value, cell.se, text or None, cell.exact.values, kind)
-    for name, kind in ({"limit": "limit"} | _BOUNDS).items():
+    for name, kind in ({"limit": "limit"} | BOUNDS).items():
         if name in cell:
             curve(ax, x, cell[name].values, kind, colour)
 
