@@ -153,14 +153,17 @@ def test_a_models_folder_of_format_1_resumes_on_the_same_draws(name, tmp_path, c
     stored = ROOT / "tests/data/format-1-models"
     folder = shutil.copytree(stored / name, tmp_path / "stored")
 
-    def sweep(shift=0):
-        problem, axes = models_of_release_0_1(name, shift), {"step_size.D": [0.2, 0.4]}
-        return vce.sweep(problem, KEY, axes, steps=600, paths=8, theory=False, out=folder)
+    def sweep(shift=0, Ds=(0.2, 0.4), steps=600):
+        problem, axes = models_of_release_0_1(name, shift), {"step_size.D": Ds}
+        return vce.sweep(problem, KEY, axes, steps=steps, paths=8, theory=False, out=folder)
 
     results = sweep()
     assert "Reusing 4,080 of 9,584 path-steps" in "".join(capsys.readouterr())
     for result, expected in json.loads((stored / "finished.json").read_text())[name].items():
         assert_close(results[result].values[:, -1], np.array(expected), 1e-4)
     xr.testing.assert_equal(sweep(), results)
+    longer = sweep(Ds=(0.2, 0.4, 0.1, 0.3), steps=1000)
+    assert "Reusing 9,584 of 31,968 path-steps" in "".join(capsys.readouterr())
+    assert_close(longer.mse_last.sel(t=500).values[:2], results.mse_last.sel(t=500).values)
     with pytest.raises(ValueError, match="holds another experiment"):
         sweep(shift=1)
