@@ -35,6 +35,19 @@ def test_a_small_table_gets_the_offline_estimate():
         result.conf_int(method="batch_means")
 
 
+def test_as_many_rows_as_coefficients_give_no_interval():
+    result = vce.fit(LINEAR, (X[:3], Y[:3]))
+    assert_close(result.estimate, np.linalg.solve(X[:3], Y[:3]))
+    assert np.isnan(result.conf_int()).all()
+
+
+def test_a_huge_label_after_the_pilot_is_named():
+    y = changed(Y, 5000, 1e4)
+    result = vce.fit(LINEAR, (X, y), shuffle=False)
+    assert_agrees(result, least_squares(X, y))
+    assert result.few_rows["x0"] == pytest.approx(3, abs=0.1)
+
+
 def test_an_offline_result_goes_on_as_one_call_would():
     head, rest = (X[:100], Y[:100]), (X[100:], Y[100:])
     continued = vce.fit(LINEAR, head, shuffle=False).update(rest)
@@ -53,8 +66,8 @@ def test_a_rare_category_is_named_and_gets_students_interval(members):
     if members == 1:
         assert np.isnan([result.standard_error[2], *result.conf_int()[2]]).all()
     else:
-        mean, freedom = Y[inside].mean(), result.few_rows["b"] - 1
-        assert 0.5 * members < freedom + 1 < members + 1e-6
+        mean, freedom = Y[inside].mean(), members - 1
+        assert 0.5 * members < result.few_rows["b"] < members + 1e-6
         assert_close(
             result.conf_int()[2],
             np.array(stats.t.interval(0.95, freedom, mean, stats.sem(Y[inside]))),
@@ -117,6 +130,11 @@ def test_poisson_regression_on_every_seed():
     offline = sm.Poisson(y, x).fit(disp=0, cov_type="HC0")
     for seed in range(20):
         assert_agrees(vce.fit(vce.Poisson(), (x, y), seed=seed), offline, 0.5, 0.15)
+    x, y = X[:, :2], changed(rng.poisson(np.exp(1 + X[:, 1] / 4)), -1, 20_000)
+    offline = sm.GLM(y, x, sm.families.Poisson()).fit(cov_type="HC0")
+    assert_agrees(vce.fit(vce.Poisson(), (x, y), shuffle=False), offline)
+    with pytest.raises(vce.FitError, match="pull the estimate too far"):
+        vce.fit(vce.Poisson(), chunked((changed(x, (5000, 1), 9999), y.clip(0, 50)), 1000))
 
 
 @pytest.mark.slow
@@ -126,6 +144,7 @@ def test_quantile_regression(tau, n):
     result, offline = vce.fit(vce.Quantile(tau), (x, y)), sm.QuantReg(y, x).fit(tau)
     # The two take other kernels and bandwidths, and one step misses a jumping gradient's root.
     assert_agrees(result, offline, 0.75, 0.25)
+    assert np.isfinite(vce.fit(vce.Quantile(tau), (x[:20], y[:20])).estimate).all()
 
 
 @pytest.mark.slow

@@ -9,9 +9,10 @@ from .data.failure import FitError
 from .data.order import BRIDGE_LIMIT, REMEDY, Z_LIMIT
 from .one_pass import Pass
 from .pilot.newton import resolution, solve, whitening
-from .pilot.noise import Noise, columns, effective_rows
+from .pilot.noise import Informing, Noise, columns
 from .pilot.sample import means_of, spread_of
 from .pilot.terms import Point
+from .tallies import Spread
 from .tangent import AllRows
 
 _LARGEST_BIAS = _LARGEST_PULL = 3  # standard errors
@@ -23,7 +24,7 @@ class Estimate(NamedTuple):
     point: Point
     H: np.ndarray
     noise: Noise
-    informing: np.ndarray  # each coefficient's `effective_rows`
+    informing: Informing
     pulled: bool  # whether outliers took it far from where the tangents were taken
 
     def deviations(self, covariance: np.ndarray) -> np.ndarray:
@@ -42,7 +43,7 @@ class Estimate(NamedTuple):
 def offline_estimate(run: Pass) -> Estimate:
     """Where the pilot took all the rows."""
     (sample, point, (_, _, H, M), _, noise), n = run.pilot[:5], run.t
-    return Estimate(point, H, noise, effective_rows(sample, point, H, M, noise.total, n), False)
+    return Estimate(point, H, noise, Informing.of(sample, point, H, M, noise.total, n), False)
 
 
 def corrected_estimate(run: Pass) -> Estimate:
@@ -56,19 +57,24 @@ def corrected_estimate(run: Pass) -> Estimate:
     terms = list(everything.held.terms(point))
     _, _, H, M = everything.with_tangent(point, means_of(terms, everything.held.n))
     of_held = spread_of(columns(each, pilot.loading) for each in terms)
-    of_others = sum(stage.noise.products for stage in tangent.stages)
-    noise = Noise.of((of_held.products + of_others) / n, pilot.loading, M)
-    estimate = Estimate(point, H, noise, np.full((2, len(H)), np.inf), False)
+    of_others = np.sum([stage.noise.products for stage in tangent.stages], axis=0)
+    # At the root, the other rows' mean balances that of the held ones.
+    balance = -of_held.mean * of_held.n / max(tangent.n, 1)
+    products = of_held.merged(Spread(tangent.n, balance, of_others)).products
+    noise = Noise.of(products / n, pilot.loading, M)
+    estimate = Estimate(point, H, noise, Informing.plenty(len(H)), False)
     se = _row_deviations(estimate, n) / np.sqrt(n)
 
-    if (abs(point.theta - unpulled.theta) > _LARGEST_PULL * se).any() and tangent.held:
+    usual = Noise.of((pilot.spread.products + of_others) / n, pilot.loading, M)
+    usual_se = _row_deviations(estimate._replace(noise=usual), n) / np.sqrt(n)
+    if tangent.held and (abs(point.theta - unpulled.theta) > _LARGEST_PULL * usual_se).any():
         # The other rows' gradients have moved too, as the pilot's show.
         pairs = zip(*map(pilot.sample.terms, (point, unpulled)), strict=True)
         moved = spread_of(columns(a, pilot.loading) - columns(b, pilot.loading) for a, b in pairs)
-        products = of_held.products + of_others + tangent.n * moved.covariance
+        products = products + tangent.n * moved.covariance
         estimate = estimate._replace(noise=Noise.of(products / n, pilot.loading, M), pulled=True)
     if tangent.held or pilot.leverage > n / 32:
-        informing = effective_rows(everything.held, point, H, M, estimate.noise.total, n)
+        informing = Informing.of(everything.held, point, H, M, estimate.noise.total, n)
         estimate = estimate._replace(informing=informing)
     bend = estimate.to_theta @ tangent.remainder(pilot, everything.offset_of(point)) / n
     if estimate.pulled and not (abs(bend) <= _LARGEST_BIAS * se).all():

@@ -75,15 +75,12 @@ class Fit:
         tracks = run.source.model.statistic is not None
         self.nuisance_share = tracks * (tracked - known / run.t) / np.where(tracked > 0, tracked, 1)
 
-        # The mean of k equal rows has Student's law with k − 1 degrees of freedom. Satterthwaite's
-        # rule gives a variance that k rows carry 2k of them.
-        informing, varying = estimate.informing
-        effective = np.minimum(informing, 2 * varying + 1)
+        effective = estimate.informing.rows()
         few = effective < _FEW_ROWS
         self.few_rows = {self.names[j]: float(effective[j]) for j in np.flatnonzero(few)}
-        self.standard_error = np.where(informing < _TOO_FEW_ROWS, np.nan, np.sqrt(tracked))
-        self._freedom = np.where(few, effective - 1, np.inf)
-        self._scale = self.standard_error / np.sqrt(1 - few / informing)
+        self.standard_error = np.where(effective < _TOO_FEW_ROWS, np.nan, np.sqrt(tracked))
+        self._freedom = np.where(few, estimate.informing.freedom(), np.inf)
+        self._scale = self.standard_error / np.sqrt(1 - few * estimate.informing.fitted)
 
     @property
     def nuisance(self) -> PyTree:

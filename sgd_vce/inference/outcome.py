@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -46,9 +46,9 @@ def outcome_of(
 
     def reading(chunks: Iterable[Any], work: Callable[[Iterator[PyTree]], Pass]) -> Outcome:
         seen = Seen() if earlier is None else earlier.seen.copy()
-        with closing(_shown(source.pieces(chunks, seed, seen), total, options.progress)) as pieces:
-            run = work(pieces)
-        return Outcome(run, _checked_estimate(run, options, shuffled), seen)
+        with ExitStack() as stack:
+            run = work(_shown(source.pieces(chunks, seed, seen), total, options.progress, stack))
+            return Outcome(run, _checked_estimate(run, options, shuffled), seen)
 
     if earlier is not None and earlier.run.descent is not None:
         return reading(chunks, lambda pieces: earlier.run.through(pieces, shuffled))
@@ -94,14 +94,15 @@ def _checked_estimate(run: Pass, options: Options, shuffled: bool) -> Estimate:
     return estimate
 
 
-def _shown(pieces: Iterable[PyTree], total: int | None, shown: bool | None) -> Any:
-    """The same pieces, with a progress bar once they have taken a while."""
+def _shown(
+    pieces: Iterable[PyTree], total: int | None, shown: bool | None, stack: ExitStack
+) -> Iterator[PyTree]:
+    """The same pieces, with a progress bar once they have taken a while. The stack closes it."""
     due, meter, read = time.monotonic() + _QUIET_SECONDS * (not shown), None, 0
-    with ExitStack() as stack:
-        for piece in pieces:
-            if meter is None and time.monotonic() >= due:
-                meter = stack.enter_context(metering("fitting", shown))
-            read += rows.length(piece)
-            if meter is not None:
-                meter.reach(f"fitting, {read:,} rows read", read, total)
-            yield piece
+    for piece in pieces:
+        if meter is None and time.monotonic() >= due:
+            meter = stack.enter_context(metering("fitting", shown))
+        read += rows.length(piece)
+        if meter is not None:
+            meter.reach(f"fitting, {read:,} rows read", read, total)
+        yield piece

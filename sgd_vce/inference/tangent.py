@@ -1,8 +1,8 @@
 """The gradient of the rows after the pilot, as a linear function of θ and ν.
 
 Each row's gradient and its slopes are taken at the estimate so far, which is renewed whenever the
-rows double. For a linear model the sum of those tangents is exact. A row with great leverage is
-held whole instead, as it can pull the estimate far from where its tangent was taken.
+rows double. For a linear model the sum of those tangents is exact. A row with great leverage or
+a huge gradient is held whole instead, as it can pull the estimate far from those points.
 """
 
 from itertools import chain
@@ -26,6 +26,7 @@ class Stage(NamedTuple):
     offset: np.ndarray  # (u, z), from the pilot's point
     point: Point
     drift: np.ndarray  # H·u
+    square: float  # the tangent's, at the start
     noise: Spread  # of the noise's columns
 
 
@@ -36,6 +37,7 @@ class Tangent(NamedTuple):
     H: np.ndarray
     M: np.ndarray
     eps: np.ndarray  # the statistic, less the pilot's ν
+    square: float  # of the length of ξ + Mε, over all the rows from the first
     stages: tuple[Stage, ...]
     batches: Batches  # of ξ + Mε at the pilot's point, from the first row on
     held: tuple[PyTree, ...]
@@ -44,7 +46,7 @@ class Tangent(NamedTuple):
     def empty(cls, pilot: Pilot) -> "Tangent":
         p, q = pilot.means.M.shape
         sums = np.zeros(p), np.zeros((p, p)), np.zeros((p, q)), np.zeros(q)
-        return cls(*sums, (), pilot.batches, ())
+        return cls(*sums, pilot.n * pilot.noise.total.trace(), (), pilot.batches, ())
 
     @property
     def n(self) -> int:
@@ -61,7 +63,8 @@ class Tangent(NamedTuple):
         """With a new stage after t rows."""
         offset, H = self.root(pilot)
         point = pilot.sample.with_bandwidth(pilot.point.moved(offset), 2 * t)
-        stage = Stage(t, offset, point, H @ offset[: len(H)], Spread.empty(len(pilot.spread.mean)))
+        noise = Spread.empty(len(pilot.spread.mean))
+        stage = Stage(t, offset, point, H @ offset[: len(H)], self.square, noise)
         return self._replace(stages=(*self.stages, stage))
 
     def standing_out(self, leverages: np.ndarray) -> np.ndarray:
@@ -69,19 +72,25 @@ class Tangent(NamedTuple):
         return ~(leverages <= 8 * len(self.H) + self.stages[-1].start / 64)
 
     def add(self, pilot: Pilot, block: PyTree, terms: Terms, outlying: np.ndarray) -> "Tangent":
+        """`outlying` marks the rows whose leverage stands out."""
         held, (*earlier, stage), p = self.held, self.stages, len(self.H)
-        if outlying.any():
+        values = columns(terms, pilot.loading)
+        squares = np.einsum("ni,ni->n", values[:, :p], values[:, :p])
+        square = self.square + squares.sum(where=~outlying)
+        if (outlying := outlying | ~(squares <= stage.square / 8)).any():
             held = (*held, rows.chosen(block, np.flatnonzero(outlying)))
             if not len(kept := np.flatnonzero(~outlying)):
-                return self._replace(held=held)
+                return self._replace(square=square, held=held)
             others = rows.padded(rows.chosen(block, kept), rows.length(block))
             terms = terms_of(pilot.sample.model, stage.point, others, len(kept))
-        values, u, z = columns(terms, pilot.loading), stage.offset[:p], stage.offset[p:]
+            values = values[kept]
+        u, z = stage.offset[:p], stage.offset[p:]
         return Tangent(
             self.g + column_sums(terms.g) - terms.H @ u - terms.M @ z,
             self.H + terms.H,
             self.M + terms.M,
             self.eps + column_sums(terms.eps) + len(values) * z,
+            square,
             (*earlier, stage._replace(noise=stage.noise.add(values))),
             self.batches.add(values[:, :p], stage.drift),
             held,

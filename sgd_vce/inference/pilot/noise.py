@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .newton import whitening
 from .sample import Sample
 from .terms import Point, Terms
 
@@ -44,18 +45,42 @@ def columns(terms: Terms, loading: np.ndarray | None) -> np.ndarray:
     return np.hstack([terms.g + terms.eps @ loading.T, terms.g, terms.eps])
 
 
-def effective_rows(
-    sample: Sample, point: Point, H: np.ndarray, M: np.ndarray, total: np.ndarray, n: int
-) -> np.ndarray:
-    """How many equal rows would carry each coefficient's information, and its variance: (2, p).
+class Informing(NamedTuple):
+    """For each coefficient, how many equal rows would carry its information, and its variance."""
 
-    The matrices are means over n rows, of which the sample holds all that stand out.
-    """
-    axes = np.linalg.solve(H.T, point.basis.T)
-    axes = axes / np.sqrt(np.einsum("ij,ij->j", axes, H @ axes))
-    deviations = np.sqrt(abs(np.einsum("ij,ij->j", axes, total @ axes))) + 1e-150
-    fourth_powers = np.zeros((2, len(H)))
-    for terms in sample.terms(point._replace(basis=point.basis @ axes)):
-        influences = (terms.g + terms.eps @ M.T @ axes) / deviations
-        fourth_powers += [np.square(x * x).sum(axis=0) for x in (terms.roots, influences)]
-    return n**2 / np.maximum(fourth_powers, 1)
+    information: np.ndarray
+    variance: np.ndarray
+    fitted: np.ndarray  # the share of its variance that the residuals miss, by being fitted
+
+    @classmethod
+    def plenty(cls, p: int) -> "Informing":
+        return cls(np.full(p, np.inf), np.full(p, np.inf), np.zeros(p))
+
+    @classmethod
+    def of(
+        cls, sample: Sample, point: Point, H: np.ndarray, M: np.ndarray, total: np.ndarray, n: int
+    ) -> "Informing":
+        """The matrices are means over n rows, of which the sample holds all that stand out."""
+        axes = np.linalg.solve(H.T, point.basis.T)
+        axes = axes / np.sqrt(np.einsum("ij,ij->j", axes, H @ axes))
+        deviations = np.sqrt(abs(np.einsum("ij,ij->j", axes, total @ axes))) + 1e-150
+        frames = (point._replace(basis=point.basis @ x) for x in (axes, whitening(H)[0]))
+        sums = np.zeros((3, len(H)))
+        for terms, whitened in zip(*map(sample.terms, frames), strict=True):
+            shares = terms.roots**2
+            variances = ((terms.g + terms.eps @ M.T @ axes) / deviations) ** 2
+            # Of a Hessian of higher rank, only a part of the leverage bears on a coefficient.
+            leverages = whitened.leverages()[:, None] if whitened.rank_one else shares
+            sums += [
+                (x * y).sum(axis=0)
+                for x, y in ((shares,) * 2, (variances,) * 2, (shares, leverages))
+            ]
+        return cls(n**2 / sums[0], n**2 / sums[1], sums[2] / n**2)
+
+    def freedom(self) -> np.ndarray:
+        """The degrees of freedom, which are k − 1 for the mean of k equal rows."""
+        return self.information * (1 - self.fitted)
+
+    def rows(self) -> np.ndarray:
+        """The effective number. A Gaussian row counts for a third of one in `variance`."""
+        return np.minimum(self.freedom() + 1, 3 * self.variance)

@@ -17,7 +17,7 @@ from ..data.order import Order
 from ..data.source import Source
 from ..tallies import Batches, Spread
 from .newton import check_symmetric, resolution, solve
-from .noise import Noise, columns, effective_rows
+from .noise import Informing, Noise, columns
 from .sample import Means, Sample, means_of
 from .terms import Point
 
@@ -71,6 +71,8 @@ class Pilot(NamedTuple):
     def check_continuous(self, names: list[str]) -> None:
         """So near the solution, a smooth gradient keeps to its tangent however few the rows."""
         _, jumps, moved = self._strays(0.5)
+        if self.sample.may_jump:
+            jumps[moved < len(names)] = 0
         if jumps.max() > 1:
             name = [*names, *["the nuisance"] * len(self.point.nu)][moved[jumps.argmax()]]
             raise FitError(
@@ -128,8 +130,8 @@ class Pilot(NamedTuple):
         (_, _, H, M), basis, norm = self.means, self.point.basis, np.linalg.norm
         (p, q), entries = M.shape, np.arange(len(H))
         if p > _MOST_DIRECTIONS:  # The gradient bends most where a few rows carry the variance.
-            informing = effective_rows(self.sample, self.point, H, M, self.noise.total, self.n)
-            entries = informing[1].argsort()[:_MOST_DIRECTIONS]
+            informing = Informing.of(self.sample, self.point, H, M, self.noise.total, self.n)
+            entries = informing.variance.argsort()[:_MOST_DIRECTIONS]
         k, of_z = len(entries), self.noise.Q / self.n
         of_u = (self.noise.total + 1e-12 * self.noise.apart) / self.n
         of_u += np.diag(resolution(self.point) ** 2)

@@ -44,6 +44,7 @@ class Terms(NamedTuple):
     roots: np.ndarray  # whose squares are the sizes of the diagonal of the row's Hessian
     H: np.ndarray
     M: np.ndarray
+    rank_one: bool  # whether each row's Hessian is
 
     def leverages(self) -> np.ndarray:
         """Where the coordinates whiten H, n times the share of the information that a row has."""
@@ -65,10 +66,10 @@ def terms_of(
     if (concave := curvatures < 0).any():
         H -= 2 * roots[concave].T @ roots[concave]
     mismatch = abs(H @ second - check @ basis)
-    if not (mismatch <= 1e-7 * scale * (scale @ abs(second))).all():
+    if not (rank_one := (mismatch <= 1e-7 * scale * (scale @ abs(second))).all()):
         columns, diagonals = map(np.asarray, _by_column(model, point, block, count))
         H, roots = basis.T @ columns.T, np.sqrt(abs(diagonals.T[:count]))
-    return Terms(g @ basis, eps, roots, H, basis.T @ loading.T)
+    return Terms(g @ basis, eps, roots, H, basis.T @ loading.T, rank_one)
 
 
 def launch(model: PlugInModel, point: Point, block: PyTree, count: int) -> tuple:
