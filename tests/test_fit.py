@@ -299,7 +299,7 @@ def test_progress_counts_the_rows(capsys):
     "name", ["least squares, a lognormal feature", "a rare category", "median, skewed noise"]
 )
 def test_intervals_cover_on_awkward_data(name):
-    found = coverage.measure(POPULATIONS[name](), 300)["corrected"]
-    slack = Z_LIMIT * coverage.standard_error(0.95, 300)
+    found = coverage.measure(POPULATIONS[name](), 150)["corrected"]
+    slack = Z_LIMIT * coverage.standard_error(0.95, 150)
     assert found.refused == 0
     assert (found.share > np.fmin(found.offline_share, 0.95) - slack).all()

@@ -1,23 +1,33 @@
-"""Preconditioned SGD from the pilot's solution, and tallies of its path.
+"""Preconditioned SGD from the pilot's solution, by the engine's step, and tallies of its path.
 
 Row t takes θ_{t−1} to θ_t with ν_{t−1}, and then takes ν_{t−1} to ν_t. The pilot's n rows count as
-the first n times, so the large early steps never happen.
+the first n times, so the large early steps never happen. The pilot's θ and ν stand where the engine
+has θ* and ν*.
 """
 
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ..core.arrays import Array, PyTree, matvec
+from ..core.sums import Sum
+from ..engine.data_oracle import DataOracle
+from ..engine.oracle import Draw, OracleState
+from ..engine.state import Dynamics, Iterate
+from ..engine.step import following
+from ..model.errors import ErrorProcess, NoError
 from ..model.gains import GainProcess
 from ..model.methods import Method
 from ..model.plug_in import PlugInModel
 from ..model.problem import StepSize
 from ..statistics.baselines import RandomScaling
+from ..statistics.intervals.iterates import Scaling
+from ..statistics.statistic import Segment
 from .data import rows
 from .data.failure import FitError
 from .pilot.pilot import Pilot
@@ -48,6 +58,19 @@ class Preconditioned(Method):
         return reduce(lambda x, matrix: matvec(matrix, x), self.matrices, gradient), state
 
 
+class _GivenRows(DataOracle):
+    """Its draw is the row itself."""
+
+    def __init__(self, model: PlugInModel, error: ErrorProcess, nu: Array, p: int) -> None:
+        # The model reads ν itself, so the loaded error b is never used.
+        self.error = eqx.tree_at(lambda error: error.loading, error, np.zeros((p, len(nu))))
+        self.model, self.nu, self.p, self.q, self.batch = model, nu, p, len(nu), 1
+        self.rows = self.prepared_rows = None  # type: ignore[assignment]
+
+    def next_rows(self, chain: PyTree, variates: PyTree, dtype: np.dtype) -> tuple[PyTree, PyTree]:
+        return chain, variates
+
+
 class Leg(NamedTuple):
     """A block of rows that lies wholly within the burn-in, or wholly after it."""
 
@@ -58,8 +81,8 @@ class Leg(NamedTuple):
 
 
 class Carry(NamedTuple):
-    deviation: Array  # θ_t − pilot's θ
-    z: Array  # ν_t − pilot's ν
+    deviation: Sum  # θ_t − pilot's θ
+    z: Sum  # ν_t − pilot's ν
     scaling: RandomScaling  # of the deviation
 
 
@@ -75,38 +98,23 @@ class Descent(NamedTuple):
     @classmethod
     def start(cls, pilot: Pilot, schedule: Schedule) -> "Descent":
         p, q = pilot.means.M.shape
-        carry = Carry(np.zeros(p), np.zeros(q), jax.tree.map(np.asarray, RandomScaling.empty(p)))
-        return cls(
-            schedule,
-            Preconditioned.of(pilot.point.basis),
-            carry,
-            Batches.empty(p),
-            Spread.empty(p + q),
-        )
+        none, zeros, z = (Sum(np.zeros(shape), np.zeros(shape)) for shape in ((), p, q))
+        carry = Carry(zeros, z, RandomScaling(none, zeros, zeros, zeros))
+        method = Preconditioned.of(pilot.point.basis)
+        return cls(schedule, method, carry, Batches.empty(p), Spread.empty(p + q))
 
     def launch(self, pilot: Pilot, leg: Leg) -> tuple:
         """Start on some rows, without waiting."""
-        t, block, count, longest = leg
-        model, (step_size, error, _) = pilot.sample.model, self.schedule
         return _advance(
-            model,
-            *pilot.point[:2],
-            self.method,
-            step_size,
-            error,
-            self.carry,
-            t,
-            block,
-            count,
-            longest,
+            pilot.sample.model, *pilot.point[:2], self.method, self.schedule, self.carry, leg
         )
 
     def after(self, leg: Leg, launched: tuple, to_pilot: np.ndarray) -> "Descent":
-        (t, _, count, _), (carry, deviations, zs) = leg, launched
-        if t < self.schedule.burn_in:
-            return self._replace(carry=carry._replace(scaling=self.carry.scaling))
-        deviations, zs = np.asarray(deviations)[:count], np.asarray(zs)[:count]
-        few = slice(-t % _THINNING, None, _THINNING)
+        carry, *path = launched
+        if leg.t < self.schedule.burn_in:
+            return self._replace(carry=carry)
+        deviations, zs = (np.asarray(each)[: leg.n] for each in path)
+        few = slice(-leg.t % _THINNING, None, _THINNING)
         spread = self.spread.add(np.hstack([deviations[few] @ to_pilot.T, zs[few]]))
         return self._replace(carry=carry, batches=self.batches.add(deviations), spread=spread)
 
@@ -114,7 +122,7 @@ class Descent(NamedTuple):
         """That it neither overflowed, nor strayed beyond one row's noise with an unstable step."""
         (step_size, error, _), p = self.schedule, len(pilot.means.H)
         mean, variances = self.spread.mean[:p], self.spread.covariance.diagonal()[:p]
-        distance = (mean**2 + variances).sum() + 0 * self.carry.deviation.sum()
+        distance = (mean**2 + variances).sum() + 0 * self.carry.deviation.value.sum()
         if distance <= pilot.noise.apart.trace():
             return
         ends = np.array([pilot.n, t], float)
@@ -126,29 +134,36 @@ class Descent(NamedTuple):
 @compiled
 def _advance(
     model: PlugInModel,
-    origin: Array,
+    theta: Array,
     nu: Array,
     method: Method,
-    step_size: StepSize,
-    error: GainProcess,
+    schedule: Schedule,
     carry: Carry,
-    before: Array,
-    block: PyTree,
-    count: Array,
-    longest: Array,
-) -> tuple[Carry, Array, Array]:
-    t = (before + 1 + jnp.arange(rows.length(block))).astype(float)
-    etas = jnp.minimum(jax.vmap(step_size.__call__)(t - 1), longest)
-    gains = jnp.zeros_like(t) if model.statistic is None else jax.vmap(error.gain_at)(t)
+    leg: Leg,
+) -> tuple:
+    """The leg is one of the engine's segments. This also returns its deviations, and its z."""
+    p, q, burn_in = len(theta), len(nu), jnp.asarray(schedule.burn_in, float)
+    times = (leg.t + jnp.arange(len(leg.longest))).astype(float)
+    etas = jnp.minimum(jax.vmap(schedule.step_size.__call__)(times), leg.longest)
+    tracks = model.statistic is not None
+    oracle = _GivenRows(model, schedule.error if tracks else NoError(), nu, p)
+    scaling = Scaling(quantile=None)
 
     def step(i: Array, state: tuple) -> tuple:
-        (deviation, z, scaling), deviations, zs = state
-        row = rows.chosen(block, i)
-        gradient = model.g(origin + deviation, nu + z, row)
-        deviation -= etas[i] * method.direction(gradient, None, origin + deviation)[0]
-        z += gains[i] * (model.phi(row, float) - nu - z)
-        carry = Carry(deviation, z, scaling.add(deviation))
-        return carry, deviations.at[i].set(deviation), zs.at[i].set(z)
+        now, deviations, zs = state
+        parts: dict[str, Any] = {"statistics": (scaling,), "step_size": lambda t: etas[i]}
+        parts |= dict.fromkeys(["project", "theta1", "start_rounding", "key"])
+        dynamics = Dynamics(oracle, method, minimizer=theta, **parts)
+        now = following(dynamics, times[i], now, Draw(rows.chosen(leg.block, i), None))
+        zs = zs.at[i].set(now.oracle.error.value) if tracks else zs
+        now = now._replace(oracle=OracleState(now.oracle.error, None))
+        return now, deviations.at[i].set(now.deviation.value), zs
 
-    paths = (jnp.zeros((len(t), len(x))) for x in carry[:2])
-    return lax.fori_loop(0, count, step, (carry, *paths))
+    online = scaling.init(theta)._replace(closed=carry.scaling, origin=burn_in)
+    now = Iterate(carry.deviation, OracleState(carry.z if tracks else None, None), None, (online,))
+    path = jnp.zeros((len(times), p)), jnp.zeros((len(times), q))
+    now, *path = lax.fori_loop(0, leg.n, step, (now, *path))
+    end = times[0] + jnp.asarray(leg.n, float)
+    segment = Segment(end, jnp.where(end > burn_in, end - times[0], 0), end - burn_in, None)
+    closed = scaling.fold(now.online_stats[0], segment).closed
+    return Carry(now.deviation, now.oracle.error if tracks else carry.z, closed), *path

@@ -1,9 +1,9 @@
 """The θ at which a sample's mean gradient vanishes, and coordinates that whiten its Hessian.
 
-`model/minimum.py` has another Newton's method, and neither can stand in for the other. That one is
-a single JAX program, so that θ* can be traced and differentiated, and it needs the value of a loss.
-This one reads blocks of rows on the host, has gradients alone, which may jump, works in any units,
-and says what is wrong with the data.
+The Newton's methods in `model/` cannot stand in for this one, nor this for them. Each of those is
+one JAX program, so that θ* can be traced and differentiated. This one runs on the host, so that no
+number of rows compiles anything again. It also works in any units, and names what is wrong with the
+data.
 """
 
 from contextlib import suppress
@@ -97,13 +97,15 @@ def _solve_from(point: Point, whitened: bool, sample: Sample, names: list[str]) 
         step = -np.linalg.solve(np.eye(p) + change.T @ (means.H - means.H.T) @ change / 2, gradient)
         se, length = np.sqrt(means.square / sample.n), np.linalg.norm(means.g)
         rounding = 1e-14 * np.linalg.norm(abs(np.linalg.pinv(point.basis)) @ abs(point.theta))
-        if length <= (se if stuck else tolerance * se) + rounding:
+        if length <= (se if stuck and sample.may_jump else tolerance * se) + rounding:
             if steady:
                 return point if sample.may_jump else _moved(point, step)
             if curvatures[0] <= _SINGULAR or (idle_steps := idle_steps + 1) > _MOST_IDLE_STEPS:
                 break
-        step = _descent(sample, point, step, tolerance * se * sample.may_jump)
-        point, stuck = _moved(point, step), sample.may_jump and not step.any()
+        elif stuck and steady:
+            break
+        step = _descent(sample, point, step, tolerance * se)
+        point, stuck = _moved(point, step), not step.any()
 
     if flat.any() and not was_regular:
         involved = [name for name, weight in zip(names, flat, strict=True) if weight > 1e-6]
@@ -191,9 +193,8 @@ def _slopes(sample: Sample, point: Point, step: np.ndarray) -> np.ndarray:
 def _descent(sample: Sample, point: Point, step: np.ndarray, shortest: float) -> np.ndarray:
     """There may be no loss to evaluate, but a convex one falls if these two slopes sum below 0."""
     for _ in range(_MOST_HALVINGS):
-        if np.linalg.norm(step) < shortest:
-            break
         if _slopes(sample, point, step).sum() <= 0:
             return step
-        step = step / 2
+        if np.linalg.norm(step := step / 2) < shortest:
+            break
     return 0 * step
