@@ -21,7 +21,7 @@ _PEER |= {"learning_rate": "invscaling", "power_t": 0.55}
 def report(rounds: int) -> None:
     print_header(
         *("model", "p", "fit, ms", "statsmodels, ms", "scikit-learn, ms"),
-        *("times as fast as statsmodels", "target", "compile, s"),
+        *("times as fast as statsmodels", "target", "first call's extra, s"),
     )
     for p in WIDTHS:
         rng, theta = np.random.default_rng(0), np.full(p, p**-0.5)
