@@ -45,6 +45,8 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks scaling
 	$(BIN)/python -m benchmarks instructions
 	$(BIN)/python -m benchmarks theory
+	$(BIN)/python -m benchmarks horizons
+	$(BIN)/python -m benchmarks searches
 	$(BIN)/python -m benchmarks sweeps
 	$(BIN)/python -m benchmarks fit
 	$(BIN)/python -m benchmarks coverage

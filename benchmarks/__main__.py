@@ -15,6 +15,8 @@ parser.add_argument(
         "speed",
         "scaling",
         "theory",
+        "horizons",
+        "searches",
         "sweeps",
         "store",
         "instructions",
@@ -26,14 +28,17 @@ parser.add_argument(
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
 parser.add_argument("--rounds", type=int, default=5, help="timed calls; the best one counts")
 parser.add_argument("--replications", type=int, default=2000, help="of a coverage study")
+parser.add_argument("--baseline", help="another checkout, for horizons to time beside this one")
 arguments = parser.parse_args()
 
 device = jax.devices()[0].device_kind
 print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device} × {cores()}")
 chosen = {name: WORKLOADS[name] for name in arguments.workloads}
 report = import_module(f"benchmarks.{arguments.benchmark}").report
-if arguments.benchmark in ("theory", "sweeps", "fit"):
+if arguments.benchmark in ("theory", "searches", "sweeps", "fit"):
     report(arguments.rounds)
+elif arguments.benchmark == "horizons":
+    report(arguments.rounds, arguments.baseline)
 elif arguments.benchmark in ("coverage", "methods"):
     report(arguments.replications)
 elif arguments.benchmark in ("instructions", "store"):

@@ -1,7 +1,6 @@
-"""What exact moments and the control variate save, against simulating more paths."""
+"""What the control variate saves, against simulating more paths."""
 
 from collections.abc import Callable
-from functools import partial
 from math import ceil
 
 import jax
@@ -18,35 +17,6 @@ _LEAST_PATHS = 256  # With fewer, the standard error itself is too rough.
 
 
 def report(rounds: int) -> None:
-    _exact_moments(rounds)
-    print()
-    _control_variate(rounds)
-
-
-def _exact_moments(rounds: int) -> None:
-    long = WORKLOADS["W2"]._replace(steps=10**6)
-    entries = {
-        "exact_moments": (partial(_exact, differentiate=False), long),
-        "its gradient": (partial(_exact, differentiate=True), long),
-        "simulate": (engine, long._replace(steps=10**5)),
-    }
-    timings = interleaved(entries, rounds)
-    path_seconds = long.steps / timings.pop("simulate").rate
-    print_header("W2, T = 1e6", "seconds", "costs as many paths as", "compile, s", "peak, MB")
-    for name, timing in timings.items():
-        cost = f"{timing.seconds:.2f}", f"{timing.seconds / path_seconds:.0f}"
-        print_row([name, *cost, f"{timing.compile_seconds:.1f}", f"{timing.peak_bytes / 1e6:.0f}"])
-
-
-def _exact(workload: Workload, differentiate: bool) -> Callable:
-    def mse(problem: vce.Problem) -> jax.Array:
-        return vce.exact_moments(problem, workload.steps).mse_average
-
-    function, problem = jax.jit(jax.grad(mse)) if differentiate else mse, workload.problem()
-    return lambda seed: jax.device_get(function(problem))
-
-
-def _control_variate(rounds: int) -> None:
     workload = WORKLOADS["W3"]
     mse, se = _reduced(workload)(0)
     # A tenth more than a pilot run asks for, so that the timed runs reach the target.

@@ -139,6 +139,22 @@ def test_an_average_that_is_all_rounding_is_nan(error):
     assert mse(10) == approx(0.003016087, rel=1e-6)
 
 
+def test_what_a_large_gain_leaves_is_right_or_nan():
+    # A flat F never forgets the swing, whose variance is 1e19 times what is left at c = 35.
+    def by_responses(c, steps=200):
+        eps = np.eye(steps, dtype=np.longdouble)
+        b = plain.tracked(eps, lambda t: np.longdouble(c) / t)
+        thetas = plain.iterates(lambda x: x / 1000, 0, 1, np.longdouble(0.6), 0 * eps, b)
+        return [float((x**2).sum()) for x in (thetas[-1], thetas[100:].mean(0))]
+
+    for c in 10.5, 15.5, 20.5, 25.5, 30.5, 35.5, 40.5:
+        parts = {"noise": vce.GaussianNoise(S=0), "error": vce.HarmonicGain(c)}
+        moments = vce.exact_moments(unit_problem(objective=vce.Quadratic(1e-3), **parts), 200, 100)
+        ours = np.array([moments.mse_last, moments.mse_average])
+        assert (np.isnan(ours) | np.isclose(ours, by_responses(c), 1e-4, 0)).all(), c
+        assert np.isfinite(ours).all() or c > 20
+
+
 def test_unknown_moments_are_refused():
     with pytest.raises(vce.HypothesisError, match="state them as a GaussianStart"):
         vce.exact_moments(unit_problem(theta1=jax.random.normal), 10)

@@ -15,6 +15,7 @@ import xarray as xr
 
 import sgd_vce as vce
 from sgd_vce.cli import main
+from sgd_vce.config.experiment import read_experiment
 
 from .support import ROOT, assert_close
 
@@ -240,3 +241,14 @@ np.savez(sys.argv[1], **found)
 def test_an_incomplete_team_is_refused(capsys, options, message):
     assert main(["run", "absent.toml", *options]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_processes_share_the_theory(tmp_path, launch):
+    text = EXPERIMENT.replace("theory = false", "").replace("[1, 2]", "[1, 2, 3]")
+    (file := tmp_path / "theory.toml").write_text(text.replace("paths = 333", "paths = 0"))
+    team = [launch(*options, "--timeout", 30, file=file) for options in team_options(2)]
+    assert [ending(process)[0] for process in team] == [0, 0]
+    cells = read_experiment(file).grid.cells
+    expected = [vce.exact_moments(cell.problem, cell.steps).mse_last for cell in cells]
+    assert_close(vce.open_results(tmp_path).exact_mse_last[:, -1].values, np.array(expected))

@@ -1,5 +1,6 @@
 """A problem: θ_{t+1} = θ_t − η_t [∇F(θ_t) + ξ_{t+1} + b_t]."""
 
+from functools import lru_cache
 from typing import Any
 
 import equinox as eqx
@@ -30,6 +31,12 @@ def as_start(theta1: Any) -> Array | RandomStart:
     if isinstance(theta1, RandomStart):
         return theta1
     return SampledStart(theta1) if callable(theta1) else inputs.numbers("theta1", theta1, 0, 1)
+
+
+@lru_cache(maxsize=32)
+def _dimensions_of(*structure_and_shapes: Any) -> list[tuple[int, int]]:
+    """A slot to keep them in. Asking the parts takes longer than most calls of the theory."""
+    return []
 
 
 class Problem(Component):
@@ -81,10 +88,13 @@ class Problem(Component):
     @property
     def dimensions(self) -> tuple[int, int]:
         """(p, q): the sizes of θ and of ε."""
-        sizes = self.sizes()
-        p = agreed_size(sizes, "p", default=1)
-        sizes += self.noise.sampled_sizes(jax.ShapeDtypeStruct((p,), default_dtype()))
-        return p, agreed_size(sizes, "q", default=self.error.default_q(p))
+        numbers, structure = jax.tree.flatten(self)
+        if not (known := _dimensions_of(structure, *(getattr(x, "shape", ()) for x in numbers))):
+            sizes = self.sizes()
+            p = agreed_size(sizes, "p", default=1)
+            sizes += self.noise.sampled_sizes(jax.ShapeDtypeStruct((p,), default_dtype()))
+            known.append((p, agreed_size(sizes, "q", default=self.error.default_q(p))))
+        return known[0]
 
     @property
     def p(self) -> int:

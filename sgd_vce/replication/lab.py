@@ -22,10 +22,11 @@ Value = TypeVar("Value")
 class Scale(NamedTuple):
     paths: int
     steps: int
-    exact_steps: int  # for what needs no simulation
+    exact_steps: int  # for exact values that take each step in turn
 
 
 SCALES = {"default": Scale(2**14, 10**4, 10**6), "full": Scale(2**20, 10**6, 10**7)}
+_LONGEST_EXACT = 10**12
 
 
 @dataclass
@@ -41,6 +42,11 @@ class Lab:
     @property
     def horizons(self) -> np.ndarray:
         """100, 1000, … for exact values."""
+        return decades(100, _LONGEST_EXACT)
+
+    @property
+    def near_horizons(self) -> np.ndarray:
+        """The same for exact values that cost O(T)."""
         return decades(100, self.scale.exact_steps)
 
     def simulate(self, problem: vce.Problem, **options: Any) -> vce.Run:

@@ -160,7 +160,7 @@ def _limit(limits: np.ndarray, steps: int) -> tuple[Values, list[str]]:
 def _exact(moments: Any, steps: int) -> tuple[Values, list[str]]:
     rows = {f"exact_{name}": getattr(moments, name) for name in EXACT}
     lost = np.isnan(moments.mse_average[:, -1]).tolist()
-    note = "the first steps overshoot too far for float64; lower step_size.D"
+    note = "the first steps overshoot too far for float64; lower step_size.D or the gain"
     return rows | {"linearised": [moments.linearised] * len(lost)}, [note * x for x in lost]
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import Array, as_matrix
+from ..core.arrays import Array, as_matrix, namespace
 from ..core.dtypes import FLOAT64, cast
 from ..model.covariance import nan_if_indefinite
 from ..model.errors import ErrorProcess, NoError, Weights
@@ -33,6 +33,29 @@ def step_at(step_size: Schedule, t: Array) -> Array:
     if (law := step_size.power_law()) is None:
         return step_size(t)
     return law[0] * jnp.exp(-law[1] * jnp.log(t + getattr(step_size, "offset", 0)))
+
+
+class PowerLaw(NamedTuple):
+    """Any built-in gain in one form, so that they share their compiled programs."""
+
+    first: Array  # γ_1
+    a: Array
+    rho: Array
+    remainder: None = None
+
+    @classmethod
+    def of(cls, error: GainProcess, law: tuple[Array, Array]) -> "PowerLaw":
+        numbers = error.gain_at(np.ones(())), *law
+        return cls(*(namespace(x).asarray(x, FLOAT64) for x in numbers))
+
+    def gain_at(self, t: Array) -> Array:
+        return jnp.where(t == 1, self.first, self.a / t**self.rho)
+
+    def scale_at(self, t: Array) -> Array:
+        return jnp.ones_like(t)
+
+    def is_smooth(self) -> bool:
+        return True
 
 
 def knows_covariances(noise: Noise) -> bool:

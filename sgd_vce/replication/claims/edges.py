@@ -86,7 +86,7 @@ def not_normal(lab: Lab, left: Axes, right: Axes) -> list[Check]:
 
     H = S = Q = D = 1, α = 0.6, θ₁ = θ*, and random signs for both ξ and ε.
     """
-    T, steps = lab.horizons, lab.scale.steps
+    T, steps = lab.near_horizons, lab.scale.steps
     problem, quiet = (
         unit_problem(BOUNDED.error(), noise=vce.RademacherNoise(1, Q)) for Q in (1, 0)
     )

@@ -49,6 +49,31 @@ def gains_by_horizon(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     return []
 
 
+@claim("When the limit arrives")
+def horizons(lab: Lab, left: Axes, right: Axes) -> list[Check]:
+    """From this T on, T × MSE of the average stays within 10% of its limit. The power gains all
+    have the best limit, and take from hundreds of steps to reach it to more than 1e15, which is
+    shown blank. The gain c/t is slowest near c = 1/2, where its limit grows without bound.
+
+    H = S = Q = D = 1, α = 0.6, θ₁ = θ*. All values are exact.
+    """
+    sizes, exponents = [0.05, 0.2, 0.5, 1], [0.55, 0.7, 0.8, 0.9]
+    found = [[vce.horizon(unit_problem(vce.PowerGain(a, rho))) for rho in exponents] for a in sizes]
+    image = left.imshow(logs := np.log10(found), origin="lower", aspect="auto", vmin=2, vmax=15)
+    for (row, column), log in np.ndenumerate(logs):
+        colour = "white" if log < 9 else "black"
+        left.text(column, row, f"{log:.1f}" * (log < np.inf).item(), ha="center", color=colour)
+    left.set_xticks(range(len(exponents)), map(str, exponents))
+    left.set_yticks(range(len(sizes)), map(str, sizes))
+    left.set(xlabel="ρ", ylabel="a")
+    left.grid(False)
+    left.figure.colorbar(image, ax=left, label="log₁₀ of the horizon")
+    rates = [0.55, 0.6, 0.75, 1, 2, 4]
+    right.semilogy(rates, [vce.horizon(unit_problem(vce.HarmonicGain(c))) for c in rates], "o-")
+    right.set(xlabel="c", ylabel="horizon of the gain c/t")
+    return []
+
+
 @claim("Across the line ρ = 2α − 1")
 def across_the_line(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """Theorem 2 covers the cells above the line, where T × MSE tends to 2. At this horizon nothing

@@ -48,7 +48,8 @@ def kernel(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     c = 0.75, 1, 1.5, 2 and 4.
     """
     T, x, squares = lab.horizons, np.array([0.1, 0.3, 0.5, 0.9]), 2 * GAINS / (2 * GAINS - 1)
-    sums = [[vce.column_sums(vce.HarmonicGain(c), n, np.round(x * n)) for n in T] for c in GAINS]
+    near = lab.near_horizons
+    sums = [[vce.column_sums(vce.HarmonicGain(c), n, np.round(x * n)) for n in near] for c in GAINS]
     limits = np.array([vce.limit_kernel(c, x) for c in GAINS])
     # Gauss–Legendre in u = x^(1/8), which smooths the singularity at 0.
     nodes, weights = np.polynomial.legendre.leggauss(200)
@@ -65,7 +66,12 @@ def kernel(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     logarithm = Rival("log(1/x) for every c", np.tile(-np.log(x), (len(GAINS), 1)))
     return [
         TendsTo(
-            "the column sums", np.swapaxes(sums, 1, 2), limits, horizons=T, rate=1, rival=logarithm
+            "the column sums",
+            np.swapaxes(sums, 1, 2),
+            limits,
+            horizons=near,
+            rate=1,
+            rival=logarithm,
         ),
         Equal("the integral of k", kernels @ weights, 1),
         Equal("the integral of k²", kernels**2 @ weights, squares, rival=Rival("2 for every c", 2)),
@@ -90,7 +96,8 @@ def start_forgotten(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """
     c, T, results = GAINS[0], lab.horizons, _sweep(lab).sel(c=GAINS[0])
     final = results.sel(start=START).isel(t=-1, i=0)
-    cached = np.cumprod(1 - c / np.arange(1, T[-1] + 1))[T - 1] * T**c
+    near = lab.near_horizons
+    cached = np.cumprod(1 - c / np.arange(1, near[-1] + 1))[near - 1] * near**c
     bias = vce.exact_moments(_problem(c, START), T).bias_average[:, 0] * np.sqrt(T)
     vce.plot_history(results, "bias_average", power=0.5, ax=left)
     right.loglog(T, -bias, "o-", label="exact")
@@ -99,7 +106,7 @@ def start_forgotten(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     right.legend()
     at_once = Rival("z₀ is forgotten at once", 0)
     return [
-        TendsTo("t^c × what is left of z₀", cached, 1 / gamma(1 - c), horizons=T, rate=1),
+        TendsTo("t^c × what is left of z₀", cached, 1 / gamma(1 - c), horizons=near, rate=1),
         Equal(
             "simulated bias",
             final.bias_average,

@@ -86,7 +86,7 @@ def regimes(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """
     errors = {name: witness.error() for name, (witness, *_) in _WITNESSES.items()}
     results = lab.sweep("regimes", unit_problem(vce.NoError()), {"error": errors})
-    final, T = results.isel(t=-1, i=0, j=0), lab.horizons
+    final, T = results.isel(t=-1, i=0, j=0), lab.near_horizons
     problems = [unit_problem(error) for error in errors.values()]
     summaries = [vce.weight_summary(problem, T) for problem in problems]
     Gamma = np.array([summary.Gamma[:, 0, 0] for summary in summaries])

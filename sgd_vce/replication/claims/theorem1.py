@@ -232,7 +232,7 @@ def slow_error(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """
 
     def build(beta: float) -> vce.Problem:
-        return unit_problem(vce.NoError(remainder=Partial(_power, beta / 2)))
+        return unit_problem(vce.NoError(remainder=vce.Smooth(Partial(_power, beta / 2))))
 
     betas, T = np.array([0.1, 0.2, 0.3]), lab.horizons
     results = lab.sweep("slow-error", build, {"beta": betas}, paths=lab.scale.paths // 4)

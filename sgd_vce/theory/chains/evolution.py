@@ -18,18 +18,19 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from ...core.arrays import Array, Tree
+from ...core.arrays import Array, PyTree, Tree
 from ...core.derivatives import varying
 from ...core.loops import bounded_loop
+from ...core.unstable import under_transformation
 from .doubling import leap
-from .maps import Blocks, Map, pushed, trace
+from .maps import MEAN, Blocks, Map, pushed, trace
 
 MAX_HORIZON = 10**15
 LONGEST_WALK = 2**24  # A longer leg whose leap fails gives NaN.
 
 _SHORTEST_LEAP = 512  # Fewer steps are quicker one by one.
 _LEGS_TO_COMPILE = 16  # A horizon under so many shortest leaps is not worth their compiling.
-_CHUNK = 64
+_CHUNK, _FEWEST_LEGS = 64, 64
 _ROUGH = 1e-10  # for the estimate of a leap's error, which is some ten times too high
 # A leap is exact only relative to what goes into it. So a leg in which a moment falls this far, as
 # after an overshoot, is stepped if it is short.
@@ -39,7 +40,7 @@ _STEEP_FALL, _LONGEST_FALL = 1e-6, 2**16
 class Moments(NamedTuple):
     mean: Blocks
     cov: Blocks
-    rounding: Array
+    rounding: Array  # a tally that the chain may keep
 
 
 class Chain(eqx.Module):
@@ -50,19 +51,21 @@ class Chain(eqx.Module):
         """With every block that the steps will fill."""
 
     @abstractmethod
-    def step(self, t: Array) -> Map:
-        """The maps from each of the times t to t + 1."""
+    def schedule(self, t: Array) -> PyTree:
+        """All that the step from t to t + 1 takes from t. It is computed for many times at once."""
+
+    @abstractmethod
+    def step(self, scheduled: PyTree) -> Map:
+        """The maps of some steps, from their schedules on a last axis."""
+
+    def steps(self, times: Array) -> Map:
+        return self.step(jax.vmap(self.schedule, out_axes=-1)(times))
 
     def restarted(self, moments: Moments) -> Moments:
         return moments
 
-    def rounding(self, moments: Moments) -> Array:
-        """What a map from these moments adds to their tally of rounding."""
-        return 0.0
-
     def after(self, moments: Moments, through: Map) -> Moments:
-        rounding = moments.rounding + self.rounding(moments)
-        return Moments(*pushed(moments.mean, moments.cov, through), rounding)
+        return Moments(*pushed(moments.mean, moments.cov, through), moments.rounding)
 
 
 class _Leg(NamedTuple):
@@ -75,6 +78,7 @@ class _Limits(NamedTuple):
     shortest_leap: int | None  # None if nothing leaps
     longest_walk: int
     levels: int
+    legs: int  # without the empty ones
 
 
 def evolve(
@@ -99,7 +103,8 @@ def evolve(
         longest_walk: the length up to which a leg is stepped if its leap fails.
     """
     plan = _plan(tuple(times.tolist()), smooth, start, restart, shortest_leap, longest_walk)
-    return _evolve(plan[0], chain, *plan[1:])
+    run = _evolve if under_transformation() else _evolve.fun  # It saves flattening the chain.
+    return run(plan[0], chain, *plan[1:])
 
 
 @lru_cache(maxsize=16)
@@ -113,20 +118,26 @@ def _plan(
     cuts = np.array([restart, *(2**k for k in powers)], np.int64)
     last = np.union1d(times, cuts[(cuts > start) & (cuts < end)])
     # Empty legs bring the count to one that is likely to be compiled already.
-    last = np.pad(last, (0, 2 ** (len(last) - 1).bit_length() - len(last)), "edge")
+    count = len(last)
+    last = np.pad(
+        last, (0, max(2 ** (count - 1).bit_length(), _FEWEST_LEGS * leaps) - count), "edge"
+    )
     first = np.concatenate([[start], last[:-1]])
     legs = _Leg(first * 1.0, (last - first) * 1.0, (last == restart) & (last > first))
     longest = int(legs.count.max())
     if leaps:
-        limits = _Limits(shortest_leap, min(longest, longest_walk), (longest - 1).bit_length())
+        limits = _Limits(
+            shortest_leap, min(longest, longest_walk), (longest - 1).bit_length(), count
+        )
     else:
-        limits = _Limits(None, longest, 0)
+        limits = _Limits(None, longest, 0, count)
     return limits, legs, np.searchsorted(last, times)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _evolve(limits: _Limits, chain: Chain, legs: _Leg, wanted: Array) -> Moments:
-    return _decided(chain, legs, wanted, 1.0 * limits.longest_walk, limits.shortest_leap)[0]
+    rows, _ = _decided(chain, legs, 1.0 * limits.longest_walk, limits.shortest_leap)
+    return _picked(rows, wanted)
 
 
 @partial(_evolve.defjvp, symbolic_zeros=True)
@@ -134,7 +145,7 @@ def _slopes(limits: _Limits, primals: tuple, tangents: tuple) -> tuple[Moments, 
     chain, legs, wanted = primals
     walked, lost = np.ones(len(legs.first), bool), False
     if limits.shortest_leap is not None:
-        settings = legs, wanted, 1.0 * limits.longest_walk, limits.shortest_leap
+        settings = legs, 1.0 * limits.longest_walk, limits.shortest_leap
         _, (walked, lost) = _decided(lax.stop_gradient(chain), *settings)
     (numbers, structure), slopes = jax.tree.flatten(chain), jax.tree.leaves(tangents[0])
     moving = [k for k, slope in enumerate(slopes) if not isinstance(slope, SymbolicZero)]
@@ -148,12 +159,12 @@ def _slopes(limits: _Limits, primals: tuple, tangents: tuple) -> tuple[Moments, 
 
 @partial(jax.jit, static_argnames="shortest_leap")
 def _decided(
-    chain: Chain, legs: _Leg, wanted: Array, longest_walk: Array, shortest_leap: int | None
+    chain: Chain, legs: _Leg, longest_walk: Array, shortest_leap: int | None
 ) -> tuple[Moments, tuple[Array, Array]]:
-    """The moments, which legs were walked, and which were lost."""
+    """The moments after each leg, which legs were walked, and which were lost."""
 
     def tried(moments: Moments, leg: _Leg) -> tuple[Moments, Array, Array]:
-        whole, error = leap(chain.step, leg.first, leg.count)
+        whole, error = leap(chain.steps, leg.first, leg.count)
         later = chain.after(moments, whole)
         before, after = _sizes(moments), _sizes(later)
         rough = ~(error < _ROUGH) & jnp.isfinite(before).all()  # Nothing mends an overflow.
@@ -168,14 +179,22 @@ def _decided(
         leapt, walks, lost = untried(moments, leg)
         if shortest_leap is not None:
             leapt, walks, lost = lax.cond(leg.count < shortest_leap, untried, tried, moments, leg)
-        count = jnp.where(walks, leg.count, 0).astype(int)
-        moments = _chosen(walks, moments, leapt)
-        moments = lax.fori_loop(0, count, lambda k, x: _stepped(chain, leg.first + k, x), moments)
+
+        def chunk(j: Array, moments: Moments) -> Moments:
+            scheduled = _scheduled(chain, leg, j * _CHUNK + np.arange(_CHUNK))
+
+            def step(k: Array, moments: Moments) -> Moments:
+                return _stepped(chain, moments, jax.tree.map(lambda x: x[k], scheduled))
+
+            count = jnp.minimum(leg.count - j * _CHUNK, _CHUNK).astype(int)
+            return lax.fori_loop(0, count, step, moments)
+
+        chunks = jnp.where(walks, jnp.ceil(leg.count / _CHUNK), 0).astype(int)
+        moments = lax.fori_loop(0, chunks, chunk, _chosen(walks, moments, leapt))
         moments = _finished(chain, moments, leg, lost)
         return moments, (moments, (walks, lost))
 
-    rows, decisions = lax.scan(take, chain.start(), legs)[1]
-    return jax.tree.map(lambda x: x[wanted], rows), decisions
+    return lax.scan(take, chain.start(), legs)[1]
 
 
 @partial(jax.jit, static_argnames="limits")
@@ -189,13 +208,14 @@ def _repeated(
     width = ceil(longest / chunk if limits.shortest_leap is None else (longest / chunk) ** 0.5)
 
     def walk(moments: Moments, leg: _Leg) -> Moments:
-        def step(moments: Moments, k: Array) -> tuple[Moments, None]:
-            stepped = _stepped(chain, leg.first + jnp.minimum(k, leg.count - 1), moments)
-            return _chosen(k < leg.count, stepped, moments), None
+        def step(moments: Moments, inputs: tuple) -> tuple[Moments, None]:
+            k, scheduled = inputs
+            return _chosen(k < leg.count, _stepped(chain, moments, scheduled), moments), None
 
         def chunks(i: Array, moments: Moments) -> Moments:
             def one(j: Array, moments: Moments) -> Moments:
-                return lax.scan(step, moments, (i * width + j) * 1.0 * chunk + np.arange(chunk))[0]
+                k = (i * width + j) * 1.0 * chunk + np.arange(chunk)
+                return lax.scan(step, moments, (k, _scheduled(chain, leg, k)))[0]
 
             return bounded_loop(one, moments, leg.count / chunk - i * width, width)
 
@@ -204,7 +224,7 @@ def _repeated(
         return bounded_loop(chunks, moments, leg.count / (chunk * width), width)
 
     def jump(moments: Moments, leg: _Leg) -> Moments:
-        return chain.after(moments, leap(chain.step, leg.first, leg.count, limits.levels)[0])
+        return chain.after(moments, leap(chain.steps, leg.first, leg.count, limits.levels)[0])
 
     def take(moments: Moments, inputs: tuple) -> tuple[Moments, Moments]:
         leg, walks, lost = inputs
@@ -214,13 +234,23 @@ def _repeated(
             moments = lax.cond(walks, walk, jump, moments, leg)
         return (_finished(chain, moments, leg, lost),) * 2
 
-    inputs = legs, walked, jnp.broadcast_to(lost, walked.shape)
+    inputs = _picked((legs, walked, jnp.broadcast_to(lost, walked.shape)), np.arange(limits.legs))
     rows = lax.scan(jax.checkpoint(take, prevent_cse=False), chain.start(), inputs)[1]
+    return _picked(rows, wanted)
+
+
+@jax.jit
+def _picked(rows: Tree, wanted: Array) -> Tree:
     return jax.tree.map(lambda x: x[wanted], rows)
 
 
-def _stepped(chain: Chain, t: Array, moments: Moments) -> Moments:
-    return chain.after(moments, chain.step(t[None]))
+def _scheduled(chain: Chain, leg: _Leg, k: Array) -> PyTree:
+    """For these steps of the leg. One past its end still needs a valid time."""
+    return jax.vmap(chain.schedule)(leg.first + jnp.minimum(k, leg.count - 1))
+
+
+def _stepped(chain: Chain, moments: Moments, scheduled: PyTree) -> Moments:
+    return chain.after(moments, chain.step(jax.tree.map(lambda x: x[..., None], scheduled)))
 
 
 def _finished(chain: Chain, moments: Moments, leg: _Leg, lost: Array) -> Moments:
@@ -230,8 +260,8 @@ def _finished(chain: Chain, moments: Moments, leg: _Leg, lost: Array) -> Moments
 
 def _sizes(moments: Moments) -> Array:
     """The mean square of each vector."""
-    means = moments.mean.items()
-    return jnp.stack([(mean**2).sum() + trace(moments.cov[i, i]) for (i, _), mean in means])
+    names = (i for i, column in moments.mean if column == MEAN)
+    return jnp.stack([(moments.mean[i, MEAN] ** 2).sum() + trace(moments.cov[i, i]) for i in names])
 
 
 def _chosen(condition: Array, first: Tree, second: Tree) -> Tree:

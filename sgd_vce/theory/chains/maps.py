@@ -54,9 +54,13 @@ def total(*matrices: Blocks) -> Blocks:
     return result
 
 
+def diagonal(block: Array) -> Array:
+    """Of a covariance, as a vector."""
+    return block if block.shape[1] == 1 else block.diagonal().T[:, None]
+
+
 def trace(block: Array) -> Array:
-    """Of a covariance."""
-    return block.sum() if block.shape[1] == 1 else block[..., 0].trace()
+    return diagonal(block).sum()
 
 
 def _plus(a: Array, b: Array) -> Array:

@@ -10,6 +10,7 @@ from ...core.arrays import Array
 from ...model.gains import GainProcess
 from ..chains.evolution import Chain, Moments, evolve
 from ..chains.maps import MEAN, Map
+from ..linear import PowerLaw
 
 _NAMES = "bcdz"
 
@@ -30,15 +31,17 @@ class _Sums(Chain):
     It begins at a fixed z = 1, so its means hold that z's weights, and its covariances the ε's.
     """
 
-    error: GainProcess
+    error: PowerLaw
 
     def start(self) -> Moments:
         zero = jnp.zeros((1, 1, 1))
         cov = {(i, j): zero for i in _NAMES for j in _NAMES if i <= j}
         return Moments({(i, MEAN): zero + (i == "z") for i in _NAMES}, cov, jnp.zeros(()))
 
-    def step(self, t: Array) -> Map:
-        gain = jax.vmap(self.error.gain_at)(t + 1)[None, None]
+    def schedule(self, t: Array) -> Array:
+        return self.error.gain_at(t + 1)[None, None]
+
+    def step(self, gain: Array) -> Map:
         shares = {"b": gain, "c": jnp.ones_like(gain), "d": gain - 1, "z": gain}
         cov = {(i, j): shares[i] * shares[j] for i in _NAMES for j in _NAMES if i <= j}
         return Map({("b", "z"): 1 - gain, ("d", "z"): 1 - gain, ("z", "z"): -gain}, {}, cov)
@@ -46,7 +49,9 @@ class _Sums(Chain):
 
 def tail_of(error: GainProcess, times: np.ndarray, head: int) -> Tail:
     """For a gain that is a power law, and so has no scale."""
-    rows = evolve(_Sums(error), np.maximum(times, head), smooth=True, start=head)
+    law = error.power_law()
+    assert law is not None
+    rows = evolve(_Sums(PowerLaw.of(error, law)), np.maximum(times, head), smooth=True, start=head)
     return _read(rows, times > head)
 
 

@@ -1,5 +1,6 @@
 """Exact moments at a finite horizon. For a quadratic F, the iterates are linear in the noise."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -20,11 +21,11 @@ from ..chains.evolution import MAX_HORIZON, Moments, evolve
 from ..chains.maps import MEAN, Map, trace
 from ..float64 import in_float64
 from ..hypotheses import check_step
-from ..linear import Innovations, linear_error, start_moments
+from ..linear import Innovations, PowerLaw, linear_error, start_moments
 from ..linearised import LinearField, linearised
 from ..recursion import check_reach, whole_times
 from .responses import moments_by_responses
-from .system import EPS, TRUSTED, System
+from .system import EPS, NOISE, TRUSTED, System
 
 _LARGE_P, _SHORTEST_LARGE_LEAP = 8, 2048  # Matrix products then outweigh a step's overhead.
 
@@ -54,8 +55,8 @@ def exact_moments(problem: AnyProblem, steps: Any, burn_in: int = 0) -> ExactMom
         burn_in: the average is over burn_in < t ≤ T.
 
     Returns:
-        The moments. Those of the average are NaN within the burn-in, and where rounding has
-        swamped them.
+        The moments. Those of the average are NaN within the burn-in, and any is NaN where
+        rounding has swamped it.
 
     Raises:
         HypothesisError: for a part of the problem that has no known linear form.
@@ -69,10 +70,10 @@ def exact_moments(problem: AnyProblem, steps: Any, burn_in: int = 0) -> ExactMom
         parts = _curvature(problem), problem.step_size, problem.method.momentum()
         noise = Innovations.of(problem), start_moments(problem)
         rows = moments_by_responses(*parts, *noise, 1.0 * burn_in, 1.0 * flat, int(flat.max()))
-        results = _results(None, rows, 1.0 * (flat - burn_in))
+        results = _results(rows, 1.0 * (times - burn_in), lags=False)
     else:
-        results = moments_of(system_of(problem), flat, burn_in)
-    last, average, bias, cov = results if times.ndim else _first(results)
+        results = moments_of(system_of(problem), times, burn_in)
+    last, average, bias, cov = results
     return ExactMoments(last, average, bias, cov, is_linearised(problem))
 
 
@@ -87,8 +88,8 @@ def is_smooth(problem: Problem) -> bool:
     return _is_smooth(problem.step_size, linear_error(problem.error))
 
 
-def _is_smooth(step_size: Schedule, error: GainProcess | Weights) -> bool:
-    return bool(isinstance(error, GainProcess) and error.is_smooth() and step_size.is_smooth())
+def _is_smooth(step_size: Schedule, error: GainProcess | PowerLaw | Weights) -> bool:
+    return bool(not isinstance(error, Weights) and error.is_smooth() and step_size.is_smooth())
 
 
 def system_of(problem: Problem) -> System:
@@ -97,12 +98,12 @@ def system_of(problem: Problem) -> System:
 
 
 def moments_of(system: System, times: np.ndarray, burn_in: int, **options: int) -> list[Array]:
-    """The fields of `ExactMoments` at a vector of times. The options are those of `evolve`."""
+    """The fields of `ExactMoments` at one time or a vector of them, with `evolve`'s options."""
     check_reach("steps", times, smooth := _is_smooth(system.step_size, system.error))
     if system.H.shape[1] > _LARGE_P:
         options["shortest_leap"] = _SHORTEST_LARGE_LEAP
-    rows = evolve(system, times, smooth=smooth, restart=burn_in + 1, **options)
-    return _results(system, rows, 1.0 * (times - burn_in))
+    rows = evolve(system, times.ravel(), smooth=smooth, restart=burn_in + 1, **options)
+    return _results(rows, 1.0 * (times - burn_in), lags=True)
 
 
 def _curvature(problem: Problem) -> Array:
@@ -111,22 +112,18 @@ def _curvature(problem: Problem) -> Array:
     return hessian(problem) if H is None else H
 
 
-@jax.jit
-def _first(rows: list[Array]) -> list[Array]:
-    return [x[0] for x in rows]
-
-
-@jax.jit
-def _results(system: System | None, rows: Moments, counts: Array) -> list[Array]:
+@partial(jax.jit, static_argnames="lags")
+def _results(rows: Moments, counts: Array, lags: bool) -> list[Array]:
     def results(moments: Moments, count: Array) -> list[Array]:
-        if system is not None:  # Its sum still lacks the last iterate.
-            moments = system.after(moments, Map({("s", "e"): jnp.ones((1, 1, 1))}, {}, {}))
+        if lags:  # The sum still lacks the last iterate.
+            moments = System.after(moments, Map({("s", "e"): jnp.ones((1, 1, 1))}, {}, {}))
         n, (e, s) = jnp.maximum(count, 1), (moments.mean[i, MEAN].ravel() for i in "es")
         bias, cov = s / n, moments.cov["s", "s"] / n
         mse_last, mse_average = e @ e + trace(moments.cov["e", "e"]), bias @ bias + trace(cov) / n
         averages = mse_average, bias, (cov[..., 0] + cov[..., 0].T) / 2
-        # An unstable start can swing e so far that its sum cancels to nothing but rounding.
-        trusted = moments.rounding <= TRUSTED * mse_average * n**2 + EPS
+        in_e, in_s = ((moments.mean.get((i, NOISE), np.zeros(())) ** 2).sum() for i in "es")
+        mse_last = jnp.where(in_e > TRUSTED * mse_last, jnp.nan, mse_last)
+        trusted = moments.rounding + in_s <= TRUSTED * mse_average * n**2 + EPS
         return [mse_last, *(jnp.where((count > 0) & trusted, x, jnp.nan) for x in averages)]
 
-    return jax.vmap(results)(rows, counts)
+    return [x.reshape(counts.shape + x.shape[1:]) for x in jax.vmap(results)(rows, counts.ravel())]

@@ -1,10 +1,11 @@
 """The iteration on a quadratic, as a linear chain."""
 
 from dataclasses import replace
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ...core.arrays import Array
 from ...model.errors import Weights
@@ -12,10 +13,11 @@ from ...model.gains import GainProcess
 from ...model.problem import Problem
 from ...model.schedules import Schedule
 from ..chains.evolution import Chain, Moments
-from ..chains.maps import MEAN, Blocks, Map, total, trace
-from ..linear import Innovations, linear_error, start_moments, step_at
+from ..chains.maps import MEAN, Blocks, Map, diagonal, pushed, total
+from ..linear import Innovations, PowerLaw, linear_error, start_moments, step_at
 
 EPS, TRUSTED = 2.0**-52, 1e-5
+NOISE = "noise"  # a second column of means, which stands for the rounding in the covariances
 _VECTORS = "y0", "start_mean"
 
 
@@ -26,7 +28,7 @@ class System(Chain):
     """
 
     step_size: Schedule
-    error: GainProcess
+    error: GainProcess | PowerLaw
     beta: Array  # None for plain SGD
     H: Array
     S: Array
@@ -55,7 +57,7 @@ class System(Chain):
     def diagonalised(self) -> "System":
         """For traces alone, in O(p) a step if H is symmetric. The matrices must not be traced."""
         H = np.asarray(self.H)[..., 0]
-        if abs(H - H.T).max() > 8 * EPS * abs(H).max():
+        if not is_symmetric(H):
             return self
         curvatures, axes = np.linalg.eigh(H * np.eye(len(self.S)) if len(H) == 1 else H)
         matrices = {
@@ -70,16 +72,22 @@ class System(Chain):
     def start(self) -> Moments:
         names, gain = "esy" if self.beta is None else "emsy", self.error.gain_at(jnp.ones(()))
         mean = {(i, MEAN): jnp.zeros_like(self.y0) for i in names}
+        mean |= {(i, NOISE): jnp.zeros_like(self.y0) for i in names[:-1]}
         cov = {(i, j): jnp.zeros_like(self.S) for i in names for j in names if i <= j}
         mean |= {("e", MEAN): self.start_mean, ("y", MEAN): (1 - gain) * self.y0}
         cov |= {("e", "e"): self.start_cov, ("y", "y"): gain**2 * self.Q}
         return Moments(mean, cov, jnp.zeros(()))
 
-    def step(self, t: Array) -> Map:
-        def at(t: Array) -> tuple[Array, ...]:
-            return step_at(self.step_size, t), self.error.scale_at(t), self.error.gain_at(t + 1)
+    def schedule(self, t: Array) -> tuple[Array, ...]:
+        error, delta, p = self.error, None, len(self.S)
+        if isinstance(error, GainProcess) and error.remainder is not None:
+            delta = jnp.broadcast_to(error.remainder_at(t, p), p)
+            delta = (delta if self.axes is None else delta @ self.axes)[:, None]
+        numbers = step_at(self.step_size, t), error.scale_at(t), error.gain_at(t + 1)
+        return *(jnp.reshape(x, (1, 1)) for x in numbers), delta
 
-        eta, scale, gain = (x[None, None] for x in jax.vmap(at)(t))
+    def step(self, scheduled: tuple[Array, ...]) -> Map:
+        eta, scale, gain, delta = scheduled
         one = jnp.ones_like(eta)
         change: Blocks = {("s", "e"): one, ("y", "y"): -gain}
         shares = {"e": -eta}  # of the noisy gradient, in each vector that it moves
@@ -92,14 +100,8 @@ class System(Chain):
             cov |= {(i, j): share * shares[j] * self.S for j in shares if i <= j}
             # ε_{t+1} reaches y in the very step in which ξ_{t+1} reaches e.
             cov[i, "y"] = share * gain * self.C0
-        if self.error.remainder is None:
-            return Map(change, {}, cov)
-        return Map(change, {(i, MEAN): x * self._remainder(t) for i, x in shares.items()}, cov)
-
-    def _remainder(self, t: Array) -> Array:
-        p = len(self.S)
-        delta = jax.vmap(lambda t: jnp.broadcast_to(self.error.remainder_at(t, p), p), 0, 1)(t)
-        return (delta if self.axes is None else self.axes.T @ delta)[:, None]
+        mean = {} if delta is None else {(i, MEAN): share * delta for i, share in shares.items()}
+        return Map(change, mean, cov)
 
     def restarted(self, moments: Moments) -> Moments:
         """With the sum emptied, at the first time after the burn-in."""
@@ -109,13 +111,30 @@ class System(Chain):
         )
         return Moments(mean, cov, jnp.zeros(()))
 
-    def rounding(self, moments: Moments) -> Array:
-        """About how much of E‖s‖² rounding may make up when e is added to s."""
-        mean, cov = moments.mean["e", MEAN], moments.cov["e", "e"]
-        return EPS * (trace(cov) + EPS / TRUSTED * (mean**2).sum())
+    @staticmethod
+    def after(moments: Moments, through: Map) -> Moments:
+        """A large gain or step can swing e so far that what is left later is mere rounding.
+
+        So as a variance falls, the rounding of what it loses joins the column NOISE, which the
+        maps shrink and sum as they do an error. The tally has what the sum of e loses.
+        """
+        _, cov = pushed({}, moments.cov, through)
+        before, after = (lax.stop_gradient(diagonal(x["e", "e"])) for x in (moments.cov, cov))
+        uneven = np.linspace(1, 2, len(before))[:, None, None]  # Rounding keeps to no eigenvector.
+        noise = {("e", NOISE): jnp.sqrt(EPS * uneven * jnp.maximum(before - after, 0))}
+        mean, _ = pushed(total(moments.mean, noise), {}, through)
+        size = (before + EPS / TRUSTED * moments.mean["e", MEAN] ** 2).sum()
+        return Moments(mean, cov, moments.rounding + EPS * size)
 
 
-def _parts(problem: Problem, error: GainProcess | Weights) -> tuple[Schedule, GainProcess, Array]:
+def is_symmetric(H: np.ndarray) -> bool:
+    return bool(abs(H - H.T).max() <= 1e-13 * abs(H).max())
+
+
+def _parts(problem: Problem, error: GainProcess | Weights) -> tuple[Schedule, Any, Array]:
     assert isinstance(error, GainProcess)
     method = problem.method
-    return problem.step_size, error, None if method.is_plain() else method.momentum()
+    gain = (
+        PowerLaw.of(error, law) if error.remainder is None and (law := error.power_law()) else error
+    )
+    return problem.step_size, gain, None if method.is_plain() else method.momentum()
