@@ -16,40 +16,30 @@ import sgd_vce as vce
 from .timing import print_header, print_row
 from .workloads import WORKLOADS
 
-_VALUES = 100  # of D
+_ALPHAS = np.linspace(0.55, 0.8, 100)
 
 
 def report() -> None:
-    seconds = ("first run, s", "not simulating, s", "one more D, s", "share", "open_results, s")
-    print_header("Cells", *seconds, "peak, MB", "folder, MB")
-    for alphas in 10, 100:
-        print_row(in_a_new_process(alphas))
+    """Each folder grows through these numbers of values of D, each time in a new process."""
+    print_header("Cells", "new", "sweep, s", "open_results, s", "peak, MB", "folder, MB")
+    for counts in (10,), (50, 100, 101):
+        with TemporaryDirectory() as out:
+            for count in counts:
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                    print_row(process.submit(measured, count, Path(out)).result())
 
 
-def in_a_new_process(alphas: int) -> list:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_measured, alphas).result()
-
-
-def _measured(alphas: int) -> list:
-    workload = WORKLOADS["W1"]
+def measured(count: int, out: Path) -> list[str]:
+    workload, key = WORKLOADS["W1"], jax.random.key(0)
     options = {"steps": workload.steps, "paths": workload.paths, "progress": False}
-
-    def sweep(values: int) -> tuple[float, float]:
-        """The seconds in all, and those of simulating and its compiling."""
-        D, alpha = 0.3 + 0.007 * np.arange(values), np.linspace(0.55, 0.8, alphas)
-        axes, began = {"step_size.D": D, "step_size.alpha": alpha}, time.perf_counter()
-        results = vce.sweep(workload.problem(), jax.random.key(0), axes, out=out, **options)
-        return time.perf_counter() - began, results.run_seconds + results.compile_seconds
-
-    with TemporaryDirectory() as out:
-        (first, simulating), (more, _) = sweep(_VALUES), sweep(_VALUES + 1)
-        began = time.perf_counter()
-        cells = vce.open_results(out).p.size - alphas
-        opening = time.perf_counter() - began
-        disk = sum(path.stat().st_size for path in Path(out).rglob("*"))
+    axes = {"step_size.D": 0.3 + 0.007 * np.arange(count), "step_size.alpha": _ALPHAS}
+    before = vce.open_results(out).p.size if (out / "results.nc").exists() else 0
+    began = time.perf_counter()
+    vce.sweep(workload.problem(), key, axes, out=out, **options)
+    swept = time.perf_counter()
+    cells = vce.open_results(out).p.size
+    times = f"{swept - began:.1f}", f"{time.perf_counter() - swept:.2f}"
     unit = 1 if sys.platform == "darwin" else 1024
     peak = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    times = [f"{x:.1f}" for x in (first, first - simulating, more)]
-    sizes = [f"{x / 1e6:.0f}" for x in (peak, disk)]
-    return [f"{cells:,}", *times, f"{more / first:.1%}", f"{opening:.2f}", *sizes]
+    disk = sum(path.stat().st_size for path in out.rglob("*"))
+    return [f"{cells:,}", f"{cells - before:,}", *times, f"{peak / 1e6:.0f}", f"{disk / 1e6:.0f}"]

@@ -55,7 +55,7 @@ def test_a_new_statistic_reaches_the_dataset_the_csv_the_json_and_the_report(tmp
     with open(tmp_path / "summary.csv", encoding="utf-8-sig", newline="") as file:
         (row,) = csv.DictReader(file)
     assert [float(row["farthest"]), float(row["highest[0]"])] == approx([farthest, highest], 1e-5)
-    (cell,) = json.loads(documents.of_results(results, spec.grid))["cells"]
+    (cell,) = json.loads(documents.of_results(results, spec.grid, None))["cells"]
     assert cell["highest"] == cell["history"]["highest"][-1] == approx([highest], 1e-5)
     assert "largest θ_i" in sweep_page(results)
 

@@ -58,17 +58,20 @@ def interval_rows(results: xr.Dataset) -> Iterator[list[str]]:
 def cells_of(results: xr.Dataset) -> Iterator[dict[str, Any]]:
     """Each cell's variables and coordinates as plain arrays, cut to its own horizon and p."""
     arrays = {str(name): (each.dims, each.values) for name, each in results.variables.items()}
-    axes = axes_of(results)
+    axes, whole = axes_of(results), dict.fromkeys(results.dims, slice(None))
+    # Many variables have the same dimensions, and so the same index.
+    kinds = {dims for dims, _ in arrays.values()}
 
     def at(name: str, chosen: dict) -> Any:
         dims, values = arrays[name]
-        return values[tuple(chosen.get(dim, slice(None)) for dim in dims)]
+        return values[tuple(chosen[dim] for dim in dims)]
 
-    for index in map(tuple, np.argwhere(results.p.values > 0)):  # A folder's grid may have gaps.
-        chosen: dict = dict(zip(axes, index, strict=True))
+    for index in np.argwhere(results.p.values > 0).tolist():  # A folder's grid may have gaps.
+        chosen: dict = whole | dict(zip(axes, index, strict=True))
         rows, p = np.searchsorted(arrays["t"][1], at("steps", chosen), "right"), at("p", chosen)
         chosen |= {"t": slice(rows), "i": slice(p), "j": slice(p)}
-        yield {name: at(name, chosen) for name in arrays}
+        places = {dims: tuple(chosen[dim] for dim in dims) for dims in kinds}
+        yield {name: values[places[dims]] for name, (dims, values) in arrays.items()}
 
 
 def final_entry(cell: dict[str, Any], name: str, index: tuple[int, ...]) -> float:

@@ -1,6 +1,7 @@
 """Results as netCDF and as CSV."""
 
 import csv
+import math
 from io import BytesIO, StringIO
 from os import PathLike
 from pathlib import Path
@@ -87,7 +88,7 @@ def as_csv(results: xr.Dataset) -> bytes:
     for number, cell in enumerate(cells_of(results)):
         row = [
             number,
-            *(np.ravel(cell[name])[-1] for name in names),
+            *(cell[name][-1] if getattr(cell[name], "ndim", 0) else cell[name] for name in names),
             cell["limit_covariance"].trace(),
         ]
         paths = cell["path_count"][-1] if "path_count" in cell else constants[0]
@@ -114,4 +115,4 @@ def _inert(value: Any) -> Any:
     """A spreadsheet would run text that begins like a formula."""
     if isinstance(value, str):
         return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
-    return "" if np.isnan(value) else value
+    return "" if math.isnan(value) else value
