@@ -45,6 +45,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks scaling
 	$(BIN)/python -m benchmarks instructions
 	$(BIN)/python -m benchmarks theory
+	$(BIN)/python -m benchmarks store
 	$(BIN)/python -m benchmarks horizons
 	$(BIN)/python -m benchmarks searches
 	$(BIN)/python -m benchmarks sweeps

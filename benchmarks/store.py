@@ -20,13 +20,12 @@ _ALPHAS = np.linspace(0.55, 0.8, 100)
 
 
 def report() -> None:
-    """Each folder grows through these numbers of values of D, each time in a new process."""
+    """One folder grows to 50, 100 and 101 values of D, each time in a new process."""
     print_header("Cells", "new", "sweep, s", "open_results, s", "peak, MB", "folder, MB")
-    for counts in (10,), (50, 100, 101):
-        with TemporaryDirectory() as out:
-            for count in counts:
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    print_row(process.submit(measured, count, Path(out)).result())
+    with TemporaryDirectory() as out:
+        for count in 50, 100, 101:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                print_row(process.submit(measured, count, Path(out)).result())
 
 
 def measured(count: int, out: Path) -> list[str]:
