@@ -42,6 +42,7 @@ lint: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks speed
+	$(BIN)/python -m benchmarks rows
 	$(BIN)/python -m benchmarks scaling
 	$(BIN)/python -m benchmarks instructions
 	$(BIN)/python -m benchmarks theory

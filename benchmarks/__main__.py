@@ -35,7 +35,7 @@ device = jax.devices()[0].device_kind
 print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device} × {cores()}")
 chosen = {name: WORKLOADS[name] for name in arguments.workloads}
 report = import_module(f"benchmarks.{arguments.benchmark}").report
-if arguments.benchmark in ("theory", "searches", "sweeps", "fit"):
+if arguments.benchmark in ("rows", "theory", "searches", "sweeps", "fit"):
     report(arguments.rounds)
 elif arguments.benchmark == "horizons":
     report(arguments.rounds, arguments.baseline)

@@ -24,7 +24,7 @@ from sgd_vce.sweeps.batches import Limits, batches_of, simulations_of
 from sgd_vce.sweeps.grid import build_grid
 from sgd_vce.sweeps.spec import Spec
 
-from . import curand
+from . import curand, rows
 from .machine_code import disassembled, largest_inner_loop, machine_code
 from .timing import print_header, print_row
 from .workloads import AXES, WORKLOADS
@@ -52,13 +52,18 @@ class Traced(NamedTuple):
 
 
 def _simulation(name: str, differentiate: bool = False) -> Traced:
-    workload = WORKLOADS[name]
-    problem = workload.problem()
+    workload: Any = (WORKLOADS | rows.WORKLOADS)[name]
+    problem, intervals = workload.problem(), getattr(workload, "intervals", None)
 
     def loss(step_size: vce.StepSize) -> jax.Array:
         changed = replace(problem, step_size=step_size)
         return vce.simulate(
-            changed, _KEY, workload.steps, workload.paths, tuned_for="accelerator"
+            changed,
+            _KEY,
+            workload.steps,
+            workload.paths,
+            intervals=intervals,
+            tuned_for="accelerator",
         ).mse_average
 
     trace = jax.make_jaxpr(jax.grad(loss) if differentiate else loss)(problem.step_size)
@@ -87,6 +92,8 @@ CASES = {
     "W1": (partial(_simulation, "W1"), 66),
     "W2": (partial(_simulation, "W2"), 320),
     "W3": (partial(_simulation, "W3"), 340),
+    "W5": (partial(_simulation, "W5"), 237),
+    "W6": (partial(_simulation, "W6"), 215),
     "W1, each of 64 cells that differ in D and α": (partial(_sweep, "W1"), 21),
     "W1 with its gradient in D and α": (partial(_simulation, "W1", differentiate=True), 95),
 }

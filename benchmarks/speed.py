@@ -4,15 +4,14 @@ import numpy as np
 
 from .contenders import CONTENDERS
 from .timing import Timing, interleaved, print_header, print_row
-from .workloads import Workload
 
 _Z_LIMIT = 4.5
 
 
-def report(workloads: dict[str, Workload], rounds: int) -> None:
+def report(workloads: dict, rounds: int, contenders: dict = CONTENDERS) -> None:
     print_header("", "", "M path-steps/s", "sgd_vce is faster by", "compile, s", "peak, MB", "z")
     for name, workload in workloads.items():
-        entries = {peer: (contender, workload) for peer, contender in CONTENDERS.items()}
+        entries = {peer: (contender, workload) for peer, contender in contenders.items()}
         timings = interleaved(entries, rounds)
         ours = timings["sgd_vce"]
         for peer, timing in timings.items():
@@ -27,7 +26,7 @@ def report(workloads: dict[str, Workload], rounds: int) -> None:
 
 
 def disagreement(one: Timing, other: Timing) -> float:
-    """The larger z-score of the differences in the two mean squared errors."""
+    """The largest z-score of the differences in the mean squares of what they return."""
     a, b = one.squared_errors(), other.squared_errors()
     se = np.sqrt(a.var(1) / a.shape[1] + b.var(1) / b.shape[1])
     return np.max(abs(a.mean(1) - b.mean(1)) / se)

@@ -53,7 +53,7 @@ def on_files(files: Files, config: Any) -> None:
         pages[address] = (ROOT / name).read_text(encoding="utf-8").replace("](docs/", "](")
     for address, text in pages.items():
         files.append(File.generated(config, address, content=text))
-    for path in *ROOT.glob("examples/*.*"), *ROOT.glob("notebooks/*.ipynb"):
+    for path in *ROOT.glob("examples/**/*.*"), *ROOT.glob("notebooks/*.ipynb"):
         address = path.relative_to(ROOT).as_posix()
         files.append(File.generated(config, address, abs_src_path=str(path)))
 

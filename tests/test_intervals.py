@@ -135,7 +135,7 @@ def test_a_problem_with_a_running_mean_has_the_coverage_that_the_theory_gives():
     ("model", "rows", "gain"),
     [
         (vce.CentredRegression(), vce.LinearRows([10.0]), vce.PowerGain(1, 0.6)),
-        (vce.AggregatedLogistic(), vce.LogisticRows([1.0, -0.5]), vce.PowerGain(0.2, 0.9)),
+        (vce.AggregatedLogistic(), vce.LogisticRows([1.0, -0.5]), vce.PowerGain(1, 0.6)),
         (
             vce.Quantile(0.25),
             vce.LinearRows([1.0, 1.0], noise=3, intercept=True),

@@ -78,6 +78,14 @@ class DataOracle(Oracle):
         innovation = self._innovation(minimizer, theta, state.chain, draw)
         return self.mean(lambda row: self.model.g(theta, nu, row), innovation.rows), innovation
 
+    def update(
+        self, state: OracleState, t: Array, theta: Array, innovation: Innovation, draw: Draw
+    ) -> OracleState:
+        """With no nuisance b stays zero, and the loop need not write it again."""
+        if state.error is None and state.b is not None:
+            return state._replace(chain=innovation.chain)
+        return super().update(state, t, theta, innovation, draw)
+
     def probe(self, state: OracleState, minimizer: Array, innovation: Innovation) -> Probe:
         model, rows = self.model, innovation.rows
 

@@ -7,7 +7,6 @@ burn-in, or where a statistic asks. These functions serve one path, or many on a
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,6 +14,7 @@ from jax import lax
 from ..core.arrays import Array
 from ..core.sums import Sum
 from ..statistics.statistic import Segment, Statistic
+from .paths_last import for_each_path
 from .state import Iterate, Paths
 
 SEGMENT = 256
@@ -114,8 +114,9 @@ def _folded(
         segment = Segment(stop.astype(total.dtype), averaged - before, averaged, total)
         return tuple(x.fold(own, segment) for x, own in zip(statistics, online_stats, strict=True))
 
-    each_path = fold if total.ndim == 1 else jax.vmap(fold, -1, -1)
-    return iterate._replace(online_stats=each_path(iterate.online_stats, total))
+    own = iterate.online_stats, total
+    each_path = fold if total.ndim == 1 else for_each_path(fold, (), own, on_cpu=False)
+    return iterate._replace(online_stats=each_path(*own))
 
 
 def _escaped(*vectors: Array) -> Array:

@@ -19,6 +19,7 @@ from .state import Dynamics, Paths
 
 # A CPU tile's state, with the noise of a block, should stay in the L2 cache.
 _CPU_TILE_BYTES, _CPU_LEAST_LARGEST_TILE = 96 * 2**10, 256
+_CPU_WIDE_STATE_BYTES = 2**14  # A path that carries matrices is slowed by memory, not by overhead.
 _ACCELERATOR_TILE_BYTES = 2**30
 _STATES_WITH_NOISE = 16  # what an accelerator's scan holds for a path, as a multiple of its state
 # A tile's fixed costs equal the work on this many more bytes of paths.
@@ -65,7 +66,8 @@ def _gradient(dynamics: Dynamics) -> Array:
 
 def largest_tile(path: Footprint, placement: Placement) -> int:
     if not placement.accelerated:
-        return max(_CPU_TILE_BYTES // path.state, _CPU_LEAST_LARGEST_TILE)
+        least = _CPU_LEAST_LARGEST_TILE // (2 if path.state > _CPU_WIDE_STATE_BYTES else 1)
+        return max(_CPU_TILE_BYTES // path.state, least)
     budget = min(placement.device_bytes // 16, _ACCELERATOR_TILE_BYTES)
     return max(budget // (_STATES_WITH_NOISE * path.state + path.scratch), 1)
 

@@ -49,7 +49,7 @@ class Lab:
         """The same for exact values that cost O(T)."""
         return decades(100, self.scale.exact_steps)
 
-    def simulate(self, problem: vce.Problem, **options: Any) -> vce.Run:
+    def simulate(self, problem: vce.Problem | vce.DataProblem, **options: Any) -> vce.Run:
         options = self._sized(options)
         return jax.device_get(vce.simulate(problem, jax.random.key(self.seed), **options))
 

@@ -8,6 +8,7 @@ from . import (
     exploration,
     harmonic,
     identities,
+    outside,
     regimes,
     running_mean,
     sharp,
@@ -23,6 +24,6 @@ def _claims_in(module: ModuleType) -> list[Claim]:
     return [claim._replace(setting=settings.get(claim.setting, claim.setting)) for claim in claims]
 
 
-_MODULES = theorem1, theorem2, identities, running_mean, harmonic, sharp, regimes, edges
+_MODULES = theorem1, theorem2, identities, running_mean, harmonic, sharp, regimes, edges, outside
 CLAIMS = {claim.id: claim for module in _MODULES for claim in _claims_in(module)}
 EXPLORATIONS = {claim.id: claim for claim in _claims_in(exploration)}

@@ -1,5 +1,8 @@
 """Past the theorems: measurements with no predictions, and so with no verdicts."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 
@@ -8,6 +11,7 @@ import sgd_vce as vce
 from ...report.plots.style import REFERENCE, band
 from ..checks import Check
 from ..lab import Lab, claim, mean_and_se, unit_problem
+from ..published import DISCOUNT, Garnet
 
 _GAINS = {
     "running mean": vce.HarmonicGain(1.0),
@@ -142,4 +146,30 @@ def coverage(lab: Lab, left: Axes, right: Axes) -> list[Check]:
             ylim=(0.25, 1),
         )
         ax.legend()
+    return []
+
+
+@claim("Momentum, and TD with centred rewards")
+def other_methods(lab: Lab, left: Axes, right: Axes) -> list[Check]:
+    """Both show the same effect. With a running mean plugged in, the intervals that ignore it
+    fall short, and the corrected one stays near its level. Momentum changes nothing. TD converges
+    so slowly that the limit's "effective" interval falls short too.
+
+    Left: the intercept of a regression on a feature that a running mean centres, with slope 2 and
+    η_t = 0.5 t^−0.6. Right: the first value of tabular TD(0) with centred rewards, on the process
+    of the outside TD result, with η_t = 4 t^−0.55. Both start at θ*.
+    """
+    garnet, names = Garnet.read(), ["sandwich", "random_scaling", "effective", "corrected"]
+    values = garnet.values - (garnet.joint.sum(axis=2) * garnet.rewards).sum() / (1 - DISCOUNT)
+    model, rows, step = vce.CentredRegression(), vce.LinearRows([2.0]), vce.StepSize(0.5, 0.6)
+    centring = vce.DataProblem(model, rows, step, [0, 2], method=vce.Momentum(0.0))
+    td, step = vce.TD(DISCOUNT, centred=True), vce.StepSize(4, 0.55)
+    on_garnet = vce.DataProblem(td, garnet.rows(), step, values, truth=values)
+    for ax, name, problem, axis, points in (
+        (left, "momentum", centring, "method.beta", [0, 0.5, 0.9, 0.97]),
+        (right, "td", replace(on_garnet, error=vce.HarmonicGain(1.0)), "error.c", [1, 2, 4]),
+    ):
+        how: Any = {"paths": lab.scale.paths // 32, "intervals": names, "save_at": []}
+        results = lab.sweep(name, problem, {axis: points}, **how)
+        vce.plot_axis(results, axis, "coverage", ax=ax).axhline(0.95, **REFERENCE)
     return []

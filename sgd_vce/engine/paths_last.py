@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...core.arrays import Array
-from ...core.unstable import JaxprEqn, Literal, evaluate
-from .kernel.arithmetic import ELEMENTWISE
+from ..core.arrays import Array, PyTree
+from ..core.unstable import JaxprEqn, Literal, evaluate
+from .backends.kernel.arithmetic import ELEMENTWISE
 
 _MOST_UNROLLED_TERMS, _MOST_UNROLLED_PRODUCTS = 32, 64
 
@@ -27,16 +27,43 @@ class _Value(NamedTuple):
     factors: tuple[Array, ...] = ()  # if it is their product
 
 
-class PathsLast(NamedTuple):
+def for_each_path(function: Callable, shared: tuple, own: tuple, on_cpu: bool) -> Callable:
+    """`function(*shared, *own)` for arguments like these, where `own` have paths on the last axis.
+
+    A result that is one of its arguments comes back as that very array.
+    """
+    paths = jax.tree.leaves(own)[0].shape[-1]
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), own)
+    trace, result = jax.make_jaxpr(function, return_shape=True)(*shared, *one)
+    is_own = [False] * len(jax.tree.leaves(shared)) + [True] * len(jax.tree.leaves(own))
+    places = {id(x): k for k, x in enumerate(trace.jaxpr.invars) if is_own[k]}
+    sources = [places.get(id(x)) for x in trace.jaxpr.outvars]
+
+    @jax.jit
+    def computed(*leaves: Array) -> list[Array | None]:
+        mapping = _Mapping(paths, on_cpu)
+        values = zip(
+            mapping.run(trace, list(map(_Value, leaves, is_own))),
+            trace.out_avals,
+            sources,
+            strict=True,
+        )
+        return [mapping.spread(x, out.shape) if k is None else None for x, out, k in values]
+
+    def mapped(*arguments: PyTree) -> PyTree:
+        leaves = jax.tree.leaves(arguments)
+        pairs = zip(computed(*leaves), sources, strict=True)
+        results = [x if k is None else leaves[k] for x, k in pairs]
+        return jax.tree.unflatten(jax.tree.structure(result), results)
+
+    return mapped
+
+
+class _Mapping(NamedTuple):
     paths: int
     on_cpu: bool
 
-    def run(self, trace: Any, arguments: list[Array], own: list[bool]) -> list[Array]:
-        """A closed trace. All results, and the arguments that are a path's `own`, have paths."""
-        results = self._run(trace, list(map(_Value, arguments, own)))
-        return [self._spread(x, out.shape) for x, out in zip(results, trace.out_avals, strict=True)]
-
-    def _run(self, trace: Any, arguments: list[_Value]) -> list[_Value]:
+    def run(self, trace: Any, arguments: list[_Value]) -> list[_Value]:
         jaxpr = trace.jaxpr
         given = [_Value(constant, False) for constant in trace.consts] + arguments
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
@@ -53,7 +80,7 @@ class PathsLast(NamedTuple):
         if not any(x.own for x in operands):
             return [_Value(x, False) for x in _applied(equation)(*(x.array for x in operands))]
         if equation.primitive.name in ("jit", "pjit"):
-            return self._run(equation.params["jaxpr"], operands)
+            return self.run(equation.params["jaxpr"], operands)
         keyed = any(jnp.issubdtype(x.aval.dtype, jax.dtypes.extended) for x in equation.invars)
         if not keyed and len(equation.outvars) == 1 and (found := self._rule(equation, operands)):
             return [found]
@@ -65,7 +92,7 @@ class PathsLast(NamedTuple):
         result, shapes = equation.outvars[0].aval, [x.aval.shape for x in equation.invars]
         shape = *result.shape, self.paths
         if name in ELEMENTWISE:
-            parts = tuple(self._spread(x, result.shape) for x in operands)
+            parts = tuple(self.spread(x, result.shape) for x in operands)
             is_product = name == "mul" and all(x.dtype == result.dtype for x in parts)
             with equation.ctx.manager:
                 return _Value(equation.primitive.bind(*parts, **settings), True, parts * is_product)
@@ -78,7 +105,7 @@ class PathsLast(NamedTuple):
                 array = lax.transpose(first, (*settings["permutation"], result.ndim))
             case "concatenate":
                 array = lax.concatenate(
-                    list(map(self._spread, operands, shapes)), settings["dimension"]
+                    list(map(self.spread, operands, shapes)), settings["dimension"]
                 )
             case "pad" if not operands[1].own:
                 array = lax.pad(first, operands[1].array, (*settings["padding_config"], (0, 0, 0)))
@@ -92,7 +119,7 @@ class PathsLast(NamedTuple):
                 return None
         return _Value(array, True)
 
-    def _spread(self, value: _Value, shape: tuple[int, ...]) -> Array:
+    def spread(self, value: _Value, shape: tuple[int, ...]) -> Array:
         """In that shape for each path, from a scalar or an array of the same rank."""
         axes = range(jnp.ndim(value.array) - value.own)
         if value.own:
@@ -119,7 +146,7 @@ class PathsLast(NamedTuple):
 
         def aligned(x: _Value, order: list[int], absent: range) -> Array:
             array = lax.transpose(x.array, order + [len(order)] * x.own)
-            return self._spread(_Value(jnp.expand_dims(array, absent), x.own), shape)
+            return self.spread(_Value(jnp.expand_dims(array, absent), x.own), shape)
 
         factors = (
             aligned(a, [*of_a, *free[0]], range(ends[1], ends[2])),
