@@ -13,6 +13,7 @@ parser.add_argument(
     "benchmark",
     choices=[
         "speed",
+        "rows",
         "scaling",
         "theory",
         "horizons",
