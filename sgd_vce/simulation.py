@@ -27,8 +27,9 @@ from .engine.results import Run
 from .engine.runner import Progress, Runner
 from .engine.state import Dynamics, State
 from .model.data.problem import AnyProblem
-from .statistics.custom import Accumulator, Custom
+from .statistics.custom import Accumulator, Custom, own_statistics
 from .statistics.errors import Errors
+from .statistics.statistic import Statistic
 from .study import Study
 
 
@@ -45,7 +46,7 @@ def simulate(
     intervals: Any = None,
     level: float = 0.95,
     batch_size: int | None = None,
-    statistic: Callable | None = None,
+    statistic: Callable | Statistic | None = None,
     accumulator: Accumulator | None = None,
     trajectories: int = 0,
     tile: int | None = None,
@@ -72,6 +73,7 @@ def simulate(
         level: of those intervals.
         batch_size: the length of a batch for "batch_means". By default there are 32 to 64.
         statistic: a function of one path's `Snapshot`, averaged over paths at each save time.
+            Or a `Statistic`, whose results appear under its own names.
         accumulator: an `Accumulator`, folded along each path.
         trajectories: keep the iterates of this many paths at the save times.
         tile: paths that are stepped together. It changes the speed, not the paths.
@@ -91,7 +93,8 @@ def simulate(
     kept = paths if inputs.flag("control_variate", control_variate) else trajectories
     saves = SaveAt(options.save_times(save_at, 1, steps), np.uint32(burn_in), kept, centred=True)
     words, coverage = key_words(key), Study.of(intervals, level, batch_size).statistics(problem)
-    statistics = (Errors(), *coverage, Custom(accumulator, statistic))
+    own, function = own_statistics(statistic, (Errors(), *coverage))
+    statistics = (Errors(), *coverage, *own, Custom(accumulator, function))
 
     def run_in(dtype: np.dtype, may_widen: bool) -> tuple[Plan, Run]:
         dynamics = Dynamics.blank(problem, words, dtype, statistics)
@@ -101,8 +104,8 @@ def simulate(
         if control_variate:
             twin = linearised_twin(problem)
             exact = known_moments(twin, saves.times, burn_in)
-        own = _half(progress, 0) if control_variate else progress
-        run = _vouched(plan.run(dynamics.centred(problem, traced), None, 1, own))
+        report = _half(progress, 0) if control_variate else progress
+        run = _vouched(plan.run(dynamics.centred(problem, traced), None, 1, report))
         if may_widen and _is_rounded(run):
             return run_in(FLOAT64, False)
         if control_variate:

@@ -2,19 +2,24 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree
-from ..core.dtypes import precision
-from ..core.sums import piles_up_rounding
 from .moments import Estimate, map_moments
-from .statistic import Observation, Result, Sample, Statistic, Step
+from .statistic import Observation, Result, Sample, Statistic, Step, results_of
+
+# Names that a `Run` or a sweep's Dataset has for something else.
+_TAKEN = (
+    *("last", "average", "diverged", "accumulated", "trajectories", "history", "state", "backend"),
+    *("backend_reason", "estimates", "t", "i", "j", "p", "steps", "burn_in", "path_count"),
+    *("interval", "level", "linearised", "limit_covariance"),
+)
+_TAKEN_PREFIXES = "_", "exact_", "statistic", "theorem"
 
 
 class Snapshot(NamedTuple):
@@ -67,14 +72,6 @@ class Custom(Statistic):
     def update(self, online: PyTree, step: Step) -> PyTree:
         return self.accumulator and self.accumulator.update(online, step)
 
-    def sums_plainly(self, p: int, q: int, dtype: np.dtype) -> bool:
-        if self.accumulator is None:
-            return False
-        t, theta, eps = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((), (p,), (q,)))
-        with precision(dtype):
-            step = Step(t, theta, theta, eps, theta)
-            return piles_up_rounding(self.update, self.accumulator.initial, step)
-
     def measure(self, online: PyTree, path: Observation) -> PyTree:
         return online if self.function is None else self.function(Snapshot.of(path, online))
 
@@ -82,3 +79,21 @@ class Custom(Statistic):
         means = map_moments(lambda each: each.mean, moments)
         errors = map_moments(lambda each: each.estimate_mean(sample.paths).se, moments)
         return {"statistic": Estimate(means, errors)}
+
+
+def own_statistics(
+    given: object, beside: tuple[Statistic, ...]
+) -> tuple[tuple[Statistic, ...], Any]:
+    """Sort a user's `statistic=` into (the `Statistic` if it is one, the function otherwise)."""
+    if isinstance(given, type) and issubclass(given, Statistic):
+        raise ValueError(f"statistic is a class; give an instance, as {given.__name__}()")
+    if not isinstance(given, Statistic):
+        return (), given
+    if not given.results:
+        raise ValueError("statistic has no results; name each array that its measure returns")
+    taken = {*results_of(beside), *_TAKEN}
+    for name in given.results:
+        reserved = name.startswith(_TAKEN_PREFIXES) or name.endswith(("_se", "_note", "_bound"))
+        if name in taken or reserved or not name.isidentifier():
+            raise ValueError(f"statistic cannot name a result {name!r}; give it another name")
+    return (given,), None

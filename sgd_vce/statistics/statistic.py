@@ -2,15 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..core.arrays import Array, PyTree
-from ..core.dtypes import cast
+from ..core.dtypes import cast, precision
+from ..core.identity import Overridable
+from ..core.sums import piles_up_rounding
 from .moments import Estimate
 
 
@@ -89,8 +90,10 @@ class Result(NamedTuple):
     dims: tuple[str, ...] = ()
 
 
-class Statistic(eqx.Module):
+class Statistic(Overridable):
     """All from `init` to `measure` are for one path, and `online` is what it carries along it."""
+
+    _pinned_methods: ClassVar = "init", "update", "fold", "measure"
 
     @property
     @abstractmethod
@@ -131,7 +134,13 @@ class Statistic(eqx.Module):
 
     def sums_plainly(self, p: int, q: int, dtype: np.dtype) -> bool:
         """Whether `update` does arithmetic on what it carries, with no compensation."""
-        return False
+        if type(self).update is Statistic.update:
+            return False
+        t, theta, eps = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((), (p,), (q,)))
+        with precision(dtype):
+            if not jax.tree.leaves(online := self.init(np.zeros(p, dtype))):
+                return False
+            return piles_up_rounding(self.update, online, Step(t, theta, theta, eps, theta))
 
     def rehearse(self, t: Array, theta: Array, eps: Array) -> None:
         """Call each function as a run would, so that a user's code in it can be pinned."""
@@ -140,6 +149,7 @@ class Statistic(eqx.Module):
             online = cast(jax.tree.map(jnp.asarray, online), t.dtype)
             carried, online = online, self.update(online, Step(t, theta, theta, eps, theta))
         self.measure(carried, Observation(t, t, theta, theta, theta, t, theta, theta))
+        self.fold(carried, Segment(t, t, t, theta))
 
 
 def results_of(statistics: tuple[Statistic, ...]) -> dict[str, Result]:

@@ -12,7 +12,7 @@ from ..engine.random.stream import key_words
 from ..engine.records import SaveAt
 from ..engine.state import Dynamics
 from ..model.data.problem import AnyProblem
-from ..statistics.custom import Custom
+from ..statistics.custom import Custom, own_statistics
 from ..statistics.errors import Errors
 from ..statistics.intervals.coverage import Coverage
 from ..statistics.statistic import Statistic
@@ -64,8 +64,10 @@ class Spec(NamedTuple):
         """With intervals, and with a user's own statistic."""
         with naming_cell((first := self.grid.cells[0]).point):
             statistics = *self.statistics, *study.statistics(first.problem)
-        if accumulator is not None or statistic is not None:
-            statistics += (self._named(Custom(accumulator, statistic)),)
+        own, function = own_statistics(statistic, statistics)
+        statistics += own
+        if accumulator is not None or function is not None:
+            statistics += (self._named(Custom(accumulator, function)),)
         return self._replace(statistics=statistics, study=study)
 
     def _named(self, custom: Custom) -> Named:

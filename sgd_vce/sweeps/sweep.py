@@ -21,6 +21,7 @@ from ..engine.placement import Placement
 from ..model.data.problem import AnyProblem
 from ..model.plug_in import PlugInModel
 from ..statistics.custom import Accumulator
+from ..statistics.statistic import Statistic
 from ..study import Study
 from . import whole_parts
 from .dataset import ERRORS_NOTE
@@ -44,7 +45,7 @@ def sweep(
     intervals: Any = None,
     level: float = 0.95,
     batch_size: int | None = None,
-    statistic: Callable | None = None,
+    statistic: Callable | Statistic | None = None,
     accumulator: Accumulator | None = None,
     baseline: Mapping[str, Any] | None = None,
     theory: bool = True,
