@@ -3,7 +3,7 @@ site_description: SGD with a vanishing, correlated gradient error, in JAX
 strict: true
 use_directory_urls: false  # so that the site opens from a folder, with no server
 hooks: [docs/hooks.py]
-exclude_docs: "*.py\n!examples/*.py"
+exclude_docs: "*.py\n!examples/**/*.py"
 validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
 
 theme:
@@ -36,21 +36,24 @@ plugins:
 
 nav:
   - Home: index.md
-  - Guides:
+  - start.md
+  - Simulation:
       - model.md
       - simulation.md
       - data-problems.md
       - coverage.md
       - control-variate.md
+      - tuning.md
+  - Larger studies:
       - sweeps.md
       - storage.md
-      - tuning.md
-      - fitting.md
-      - baselines.md
-      - optax.md
       - plots.md
       - accelerators.md
       - clusters.md
+  - Your own data:
+      - fitting.md
+      - baselines.md
+      - optax.md
   - Theory:
       - limit.md
       - kernels.md
@@ -63,4 +66,5 @@ nav:
       - benchmarks.md
       - changelog.md
   - For developers:
+      - extending.md
       - architecture.md

@@ -208,8 +208,11 @@ def test_the_bias_of_a_bending_gradient_is_corrected():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["randhie, logistic", "fair, linear", "centring, slope 10"])
 def test_default_intervals_cover(name):
-    share, width, refused, _ = coverage.measure(POPULATIONS[name](), 400)["corrected"]
-    assert abs(share - 0.95).max() < Z_LIMIT * coverage.standard_error(0.95, 400)
+    replications = 1000
+    share, width, refused, _ = coverage.measure(POPULATIONS[name](), replications)["corrected"]
+    # Bonferroni's for a false alarm in 1% of runs of the three cases: at most 2.4 points from 95%.
+    z = stats.norm.isf(0.01 / 3 / share.size / 2)
+    assert abs(share - 0.95).max() < z * coverage.standard_error(0.95, replications)
     assert (refused, width.max() < 1.2) == (0, True)
 
 
