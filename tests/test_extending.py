@@ -14,6 +14,7 @@ import xarray as xr
 import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.engine.runner import Runner
+from sgd_vce.study import Study
 from sgd_vce.sweeps import theory
 from sgd_vce.sweeps.grid import build_grid
 from sgd_vce.sweeps.spec import Spec
@@ -197,6 +198,43 @@ def test_stored_cells_are_checked_by_a_few_examples(tmp_path, monkeypatch):
     assert len({(float(x.step_size.D), float(x.error.c)) for x in built}) == 4 + 3 - 1
 
 
+def test_a_sweep_with_no_stored_cell_is_still_compared(tmp_path):
+    def sweep(D, slow):
+        gains = {"slow": vce.HarmonicGain(slow), "fast": vce.HarmonicGain(2)}
+        run(tmp_path, axes={"error": gains, "step_size.D": [D]}, steps=10, paths=8)
+
+    sweep(1, slow=1)
+    with pytest.raises(ValueError, match=r"error\.c was 1\.0 and is now 0\.7"):
+        sweep(0.5, slow=0.7)
+    sweep(0.5, slow=1)
+
+
+def description_of(build, values, intervals=None):
+    spec = Spec.of(build_grid({"x": values}, build, 10, 0, ["x"]), KEY, 8, None, None, False, False)
+    return describe(spec.measuring(Study.of(intervals, 0.95, None)))
+
+
+def test_a_function_of_one_value_cannot_drop_the_stored_statistics():
+    def build(values):
+        return unit_problem(error=vce.HarmonicGain(values["x"]))
+
+    stored = description_of(build, [1], "sandwich")
+    assert conflict(stored, description_of(build, [2], "sandwich"), ["x"]) is None
+    assert "intervals was" in conflict(stored, description_of(build, [2]), ["x"])
+
+
+def test_new_values_alone_are_probed_where_traces_cannot_be_compared():
+    def described(c, starts):
+        gain = vce.CustomGain(lambda t: c / t)
+        return description_of(lambda values: unit_problem(error=gain, theta1=values["x"]), starts)
+
+    stored = described(1, [1, 2])
+    for own in stored.cells.values():
+        own["traced_with"] = "other versions"
+    assert conflict(stored, described(1, [3]), ["x"]) is None
+    assert "the error gives other values" in conflict(stored, described(2, [3]), ["x"])
+
+
 def test_a_later_field_at_its_default_changes_neither_key_nor_experiment():
     def described(step_size):
         grid = build_grid({}, lambda _: replace(PROBLEM, step_size=step_size), 10, 0)
@@ -248,6 +286,14 @@ def test_a_finished_folder_is_extended(tmp_path, work, name):
     assert main(["run", str(file), "--out", str(tmp_path / "straight")]) == 0
     assert_holds(folder, vce.open_results(tmp_path / "straight"))
     assert not list(folder.glob("*damaged*"))
+
+
+def test_a_smaller_request_does_not_vouch_for_unchecked_results(tmp_path):
+    folder = shutil.copytree(DATA / "format-1", tmp_path / "stored")
+    file = folder / "experiment.toml"
+    file.write_text(file.read_text().replace("[1, 1000]", "[1]"))
+    assert main(["run", str(file), "--out", str(folder)]) == 0
+    assert not (folder / "checksums.json").exists()
 
 
 class Killed(BaseException):

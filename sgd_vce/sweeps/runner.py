@@ -119,7 +119,10 @@ def _extended(session: Session, store: Store) -> xr.Dataset:
     effort.add(session.effort)
     results = sheet.labelled(_attributes(spec, asked, effort))
     own = results.sel(t=spec.times.astype(np.int64))
-    store.finish(earlier, earlier.grown(asked, sheet, held, results) if earlier else own)
+    grown = earlier.grown(asked, sheet, held, results) if earlier else own
+    # A checksum would vouch for results that a smaller sweep has not compared with their blocks.
+    if grown is not None or not unchecked or taken is not held:
+        store.finish(earlier, grown)
     return own
 
 

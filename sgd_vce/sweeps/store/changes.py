@@ -1,15 +1,18 @@
 """Whether a sweep extends a stored one, or is another experiment."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from ...core.inputs import brief
+from ...study import Study
 from ..grid import where
 from . import fingerprint as code
 from .description import Description, Entries
 
 _FIXED = ("seed", "dtype", "control_variate")
+_MEASURED = (*Study._fields, "statistic")  # how the names begin of what no axis can change
 
 
 class ProbedFunctionWarning(UserWarning):
@@ -59,7 +62,8 @@ def _conflicts(old: Description, new: Description, reads: Collection[str]) -> It
             yield from (cell + change for change in _of_cell(stored[point], own))
             met = True
     if not met:
-        yield from _of_the_rest(old, new, axes, reads)
+        for was, now in _alike(old, new, axes):
+            yield from _of_the_rest(was, now, axes, reads)
 
 
 def _of_axes(old: Description, new: Description) -> Iterator[str]:
@@ -74,15 +78,34 @@ def _of_axes(old: Description, new: Description) -> Iterator[str]:
             yield f"the list of axes was {list(old.axes)} and is now {list(new.axes)}"
 
 
+def _alike(old: Description, new: Description, axes: list[str]) -> list[tuple]:
+    """Pairs of their parts that differ only on the axes with no label in common, or else both."""
+    shared = [name for name in axes if set(old.points([name])) & set(new.points([name]))]
+
+    def parts(whole: Description) -> dict[tuple, Description]:
+        cells = defaultdict[tuple, dict](dict)
+        for labels, (point, own) in zip(whole.points(shared), whole.cells.items(), strict=True):
+            cells[labels][point] = own
+        return {labels: whole._replace(cells=own) for labels, own in cells.items()}
+
+    was = parts(old)
+    return [(was[labels], now) for labels, now in parts(new).items() if labels in was] or [
+        (old, new)
+    ]
+
+
 def _of_the_rest(
     old: Description, new: Description, axes: list[str], reads: Collection[str]
 ) -> Iterator[str]:
     """With no cell in common, the two must agree on what no axis changes."""
     labels = {name: [set(x.points([name])) for x in (old, new)] for name in axes}
     moved = [name for name, (was, now) in labels.items() if not now <= was]
-    if any(name in reads and len(labels[name][0]) == 1 for name in moved):
-        return  # The function may make anything of that axis, and one value shows nothing.
+    lone = [name for name in moved if len(labels[name][0]) == 1]
     (was, varied), (now, varies) = map(_first_and_varying, (old, new))
+    if any(name in reads for name in lone):
+        # The function may make anything of that axis, and one value shows nothing.
+        yield from _of_cell(was, now, {x for x in was | now if not x.startswith(_MEASURED)})
+        return
 
     def is_swept(name: str) -> bool:
         part = code.part_of(name)
@@ -93,9 +116,10 @@ def _of_the_rest(
             for axis in moved
         )
 
-    # Probed values follow the swept numbers, and so tell nothing here.
-    free = varied | varies | {x for x in was | now if is_swept(x) or code.is_probe(x)}
-    yield from _of_cell(was, now, free)
+    # Probed values may follow an axis, unless several of its numbers have left them unchanged.
+    may_follow = lone or any(isinstance(x, str) for name in moved for (x,) in labels[name][0])
+    free = {x for x in was | now if is_swept(x) or (may_follow and code.is_probe(x))}
+    yield from _of_cell(was, now, varied | varies | free)
 
 
 def _first_and_varying(description: Description) -> tuple[Entries, set[str]]:
