@@ -6,6 +6,7 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.cli import main
+from sgd_vce.sweeps.grid import label_on
 
 from .support import ROOT
 
@@ -42,6 +43,16 @@ def test_chosen_rows_and_columns_in_latex():
     ]
     assert r"$300$ & $3.91 \pm 0.72$ & $2.79 \pm 0.46$ \\" in text
     assert r"$(9.3 \pm 1.5) \times 10^{-3}$" in vce.table(RESULTS)
+
+
+def test_unequal_horizons_are_shown():
+    results = RESULTS.sel({"step_size.D": 1}).assign_coords(steps=("error", [100, 300]))
+    rows = entries(vce.table(results, "mse_last", format="markdown"))
+    assert [row[1] for row in rows] == ["T", "100", "300"]
+
+
+def test_a_long_horizon_can_be_named():
+    assert label_on("t", [10, 10**12, 10**15], "1e12") == 10**12
 
 
 def test_labels_stay_text():

@@ -57,6 +57,10 @@ def table(
         raise ValueError(f"{name} is in both rows and columns; take it out of one")
     if "t" not in down + across:
         chosen = at_horizon(chosen)
+        # In a folder where only some cells were extended, each must say how far it has run.
+        if "t" in chosen.coords and "steps" not in chosen.dims and np.ptp(chosen.t.values):
+            chosen = chosen.drop_vars("steps").assign(steps=chosen.t.variable)
+            names = ["steps", *names]
     order = dict.fromkeys(str(dim) for name in ("p", *names) for dim in chosen[name].dims)
     rest = [x for x in order if x not in down + across and (chosen.sizes[x] > 1 or x not in "ij")]
     (across if columns is None and rows is not None else down).extend(rest)
@@ -78,7 +82,7 @@ def _title(results: xr.Dataset, name: str, power: float) -> str:
     titles = estimates_of(results)
     titles |= {f"exact_{x}": f"{title}, exact" for x, title in titles.items()} | BOUNDS
     factor = {0: "", 0.5: "√n × ", 1: "n × "}.get(power, f"n^{power:g} × ")
-    return factor + titles.get(name, name)
+    return "T" if name == "steps" else factor + titles.get(name, name)
 
 
 def _scaled(results: xr.Dataset, names: list[str], power: float) -> xr.Dataset:

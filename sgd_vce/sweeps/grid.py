@@ -103,7 +103,7 @@ def label_on(axis: str, labels: list, value: Any) -> Any:
     with suppress(ValueError):
         text = text if isinstance(labels[0], str) else as_text(float(text))
     for label in labels:
-        if as_text(label) == text:
+        if as_text(label if isinstance(label, str) else float(label)) == text:
             return label
     raise ValueError(f"the axis {axis} has no {text}; give one of {inputs.brief(labels)}")
 
