@@ -76,6 +76,7 @@ def test_a_study_from_a_file_is_shown_stored_extended_and_drawn(tmp_path, capsys
         ("theory =", "noise = {}\ntheory =", "noise does not go with rows"),
         ("theta = [2.0]", "theta = [2.0], cov = [[1, 0], [0, 1]]", "rows.cov has shape (2, 2)"),
         ('rows = { kind = "linear", theta = [2.0] }', "", "rows is missing"),
+        ("[sweep]", "truth = [0, 2]\n[sweep]\nrows.theta = [2, 3]", "rows.theta moves θ*"),
     ],
 )
 def test_a_bad_file_gets_one_line(old, new, message, tmp_path, capsys, compilations):

@@ -60,6 +60,13 @@ def test_an_axis_that_would_lose_the_problems_value_is_refused(own, values, name
         vce.sweep(unit_problem(**{part: own}), KEY, {part: values}, steps=10, paths=4)
 
 
+def test_an_axis_that_would_outdate_a_given_truth_is_refused():
+    rows = vce.LinearRows([1.0], intercept=True)
+    problem = vce.DataProblem(vce.Quantile(0.5), rows, vce.StepSize(1.0, 0.6), truth=1.0)
+    with pytest.raises(ValueError, match=r"model\.tau moves θ\*"):
+        vce.sweep(problem, KEY, {"model.tau": [0.5, 0.9]}, steps=10, paths=4)
+
+
 def test_a_file_follows_the_same_rules(tmp_path):
     path = tmp_path / "experiment.toml"
     errors = (

@@ -34,6 +34,7 @@ def read_experiment(path: Path, chosen: np.dtype | None = None) -> Spec:
     top = OPTIONS | spelling.entries("", _parse(path), TOP_KEYS)
     axes = _axes(components.table("sweep", top.get("sweep", {})))
     _check_nothing_lost(top, axes)
+    whole_parts.check_truth_stays(top.get("truth"), axes)
     dtype = spelling.choice("dtype", top["dtype"], ("auto", "float32", "float64"))
     given = chosen if dtype == "auto" else np.dtype(dtype)
     swept = {axis.partition(".")[0] for axis in axes}

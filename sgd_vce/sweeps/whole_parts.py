@@ -14,6 +14,7 @@ from ..model.errors import NO_LOADING, ErrorProcess
 KEPT = ("loading", "remainder", "initial")
 # A swept part brings its own. But if none does, the problem's was not meant to be lost.
 DEFAULTS = {"noise.S": 1, "noise.Q": 1, "noise.C0": 0, "objective.minimizer": 0}
+_MOVE_TRUTH = ("rows.theta", "model.tau", "model.discount", "model.centred")
 
 
 def in_place_of(old: ErrorProcess, new: Any) -> Any:
@@ -55,6 +56,15 @@ def check_nothing_lost(problem: AnyProblem, unset: list[str]) -> None:
         value, default = getattr(getattr(problem, part, None), field, None), DEFAULTS[name]
         if value is not None and not np.array_equal(value, default):
             raise lost(name)
+
+
+def check_truth_stays(truth: Any, axes: Mapping[str, Any]) -> None:
+    """A given θ* is not checked, so errors would be measured about the wrong point."""
+    for name in (name for name in _MOVE_TRUTH if name in axes and truth is not None):
+        raise ValueError(
+            f"the axis {name} moves θ*, but truth is the same in every cell; leave truth out, "
+            "or sweep a Python function that builds each problem with its own"
+        )
 
 
 def lost(name: str) -> ValueError:
