@@ -114,6 +114,16 @@ def test_tune(tmp_path, capsys):
     assert main(["tune", str(path), "--over", "rho"]) == 2
 
 
+@pytest.mark.slow
+def test_a_model_is_tuned_from_a_file_with_no_paths(tmp_path, capsys):
+    (path := tmp_path / "long.toml").write_text(
+        'steps = 200\npaths = 0\nmodel = { kind = "least_squares" }\n'
+        'rows = { kind = "linear", theta = [1, 0.5] }\nstep_size = { D = 0.01, alpha = 0.6 }\n'
+    )
+    assert main(["tune", str(path), "--over", "D", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["values"]["step_size.D"] > 0.1
+
+
 def test_divergence_is_reported(tmp_path, capsys):
     path = write(tmp_path, "D = 1.0", "D = 100")
     cell, errors = run_json(path, capsys)

@@ -92,7 +92,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, old, new):
         (
             "steps = 1000",
             "steps = 3e9",
-            "steps is 3000000000; give a whole number from 1 to 2147483648",
+            "steps is 3000000000; give a whole number from 1 to 2147483648, or paths = 0",
         ),
         ("seed = 3", "seed = -1", "seed is -1"),
         ("seed = 3", "burn_in = 1000", "burn_in is 1000"),

@@ -145,7 +145,7 @@ def tune(file: Path, json: bool, over: list[str] | None, target: str) -> None:
             target,
             burn_in=cell.burn_in,
             key=spec.key,
-            paths=spec.paths,
+            paths=spec.paths or tuning.PATHS,  # A file has none if its horizon is too long to run.
         )
     if json:
         print(documents.of_tuning(result, target))

@@ -48,8 +48,11 @@ class Spec(NamedTuple):
     ) -> "Spec":
         paths = inputs.whole_number("paths", paths, 0, options.MAX_PATHS)
         horizons = np.array([cell.steps for cell in grid.cells])
-        if paths:  # The theory alone goes further.
-            inputs.whole_number("steps", horizons.max(), 1, inputs.MAX_STEPS)
+        if paths and horizons.max() > inputs.MAX_STEPS:
+            raise ValueError(
+                f"steps is {horizons.max()}; give a whole number from 1 to {inputs.MAX_STEPS}, "
+                "or paths = 0 for the theory alone"
+            )
         times = options.save_times(save_at, 1, int(horizons.max()))
         times = np.union1d(times, horizons.astype(times.dtype))
         flags = inputs.flag("control_variate", control_variate), inputs.flag("theory", theory)

@@ -25,6 +25,8 @@ from .region import D, Region, moves_steps, tunable, value_of, with_value
 from .stability import UNSTABLE, Stability, vetted
 from .targets import Target, target_of
 
+PATHS = 1024
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -63,7 +65,7 @@ def tune(
     *,
     burn_in: int = 0,
     key: Array | None = None,
-    paths: int = 1024,
+    paths: int = PATHS,
     progress: bool | None = None,
 ) -> Tuning:
     """Minimise a target at the horizon `steps`, within the region where the theorems apply.
