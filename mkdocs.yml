@@ -28,6 +28,7 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
+            filters: []  # docs/signatures.py chooses the members
             separate_signature: true
             show_signature_annotations: true
             merge_init_into_class: true

@@ -24,6 +24,11 @@ _PAGES = {
     "inference": "Fitting",
     "report": "Plots and tables",
 }
+_IMPORTS = (
+    "The examples assume `import sgd_vce as vce`, `import jax`, `import jax.numpy as jnp` and "
+    "`import numpy as np`. In shapes, p is the size of θ and q is the size of ε. A type that ends "
+    "in `Like` also takes plain numbers and lists."
+)
 _FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
 
 
@@ -34,7 +39,8 @@ def _reference() -> dict[str, str]:
         assert isinstance(line, ast.ImportFrom) and line.module
         names[_PAGES[line.module.partition(".")[0]]] += [alias.name for alias in line.names]
     return {
-        title: f"# {title}\n\n" + "\n\n".join(f"::: sgd_vce.{x}" for x in names[title])
+        title: f"# {title}\n\n{_IMPORTS}\n\n"
+        + "\n\n".join(f"::: sgd_vce.{x}" for x in names[title])
         for title in dict.fromkeys(_PAGES.values())
     }
 

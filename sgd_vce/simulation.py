@@ -1,17 +1,18 @@
 """`simulate`, `init` and `advance`. Each decides here, once, whether it is traced."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from .control_variate import corrected, known_moments, linearised_twin
 from .core import inputs
-from .core.arrays import Array
 from .core.dtypes import FLOAT64, precision
+from .core.shapes import Key, Times
 from .core.unstable import under_transformation
 from .engine import guards, options
 from .engine.backends.choice import choose
@@ -35,15 +36,15 @@ from .study import Study
 
 def simulate(
     problem: AnyProblem,
-    key: Array,
+    key: Key,
     steps: int,
     paths: int,
     burn_in: int = 0,
     *,
-    dtype: Any = None,
-    save_at: Any = None,
+    dtype: DTypeLike | None = None,
+    save_at: Times | None = None,
     control_variate: bool = False,
-    intervals: Any = None,
+    intervals: str | Sequence[str] | None = None,
     level: float = 0.95,
     batch_size: int | None = None,
     statistic: Callable | Statistic | None = None,
@@ -51,7 +52,7 @@ def simulate(
     trajectories: int = 0,
     tile: int | None = None,
     threads: int | None = None,
-    devices: Any = None,
+    devices: str | jax.Device | Sequence[jax.Device] | None = None,
     tuned_for: str | None = None,
     backend: str | None = None,
     progress: Progress | None = None,
@@ -62,7 +63,7 @@ def simulate(
         problem: a `Problem` or a `DataProblem`.
         key: a JAX key. The noise depends only on it, the path's index and the time.
         steps: the horizon T, which takes T − 1 updates.
-        paths: how many paths.
+        paths: how many independent paths.
         burn_in: the average is over burn_in < t ≤ T.
         dtype: float32 or float64. By default float32, unless x64 is on or float32 cannot resolve
             the problem.
@@ -70,20 +71,40 @@ def simulate(
         control_variate: also run the linearised problem, and subtract its known error.
         intervals: names for `run.coverage` and `run.length`, from "sandwich", "random_scaling",
             "batch_means", "effective", "corrected" and "oracle".
-        level: of those intervals.
-        batch_size: the length of a batch for "batch_means". By default there are 32 to 64.
-        statistic: a function of one path's `Snapshot`, averaged over paths at each save time.
-            Or a `Statistic`, whose results appear under its own names.
-        accumulator: an `Accumulator`, folded along each path.
+        level: the confidence level of those intervals.
+        batch_size: the length of a batch for "batch_means". By default there are 32 to 64 batches.
+        statistic: a function of one path's `Snapshot`, whose mean over the paths is
+            `run.statistic`. Or a `Statistic`, whose results appear under its own names.
+        accumulator: an `Accumulator`, which is updated along each path.
         trajectories: keep the iterates of this many paths at the save times.
-        tile: paths that are stepped together. It changes the speed, not the paths.
+        tile: how many paths are stepped together. It changes the speed, not the paths.
         threads: by default, one for each core. A traced call ignores it.
         devices: by default, all the local ones. A traced call ignores it.
         tuned_for: "cpu" or "accelerator", to shape the loops. By default, as the devices are.
         backend: "kernel" or "scan". By default, the kernel on an NVIDIA card if it can take the
             problem. `run.backend` and `run.backend_reason` say which ran, and why.
-        progress: called with (path-steps done, path-steps in all), first when compiling ends.
-            A traced call ignores it.
+        progress: called with (path-steps done, path-steps in all), first when compiling ends. A
+            traced call ignores it.
+
+    Returns:
+        A `Run`, with the final iterates, and the estimates at T and at each save time.
+
+    Raises:
+        ValueError: if an argument is malformed, the run would not fit in memory, or `dtype` is too
+            coarse for the horizon.
+
+    Warns:
+        DivergenceWarning: if paths diverged or rounding swamped a result. Those results are NaN.
+        HeavyTailWarning: if the noise has no fourth moment.
+
+    Examples:
+        >>> parts = vce.Quadratic(1.0), vce.GaussianNoise(), vce.RunningMean()
+        >>> problem = vce.Problem(*parts, vce.StepSize(1.0, 0.6), theta1=0.0)
+        >>> run = vce.simulate(problem, jax.random.key(0), steps=100, paths=256)
+        >>> run.last.shape
+        (256, 1)
+        >>> print(f"{run.mse_average:.3f} ± {run.mse_average_se:.3f}")
+        0.028 ± 0.002
     """
     traced, placement = under_transformation(), Placement.of(devices, threads, tuned_for, backend)
     steps = inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS)
@@ -118,17 +139,36 @@ def simulate(
 
 def init(
     problem: AnyProblem,
-    key: Array,
+    key: Key,
     paths: int,
     burn_in: int = 0,
     *,
-    dtype: Any = None,
-    intervals: Any = None,
+    dtype: DTypeLike | None = None,
+    intervals: str | Sequence[str] | None = None,
     level: float = 0.95,
     batch_size: int | None = None,
     accumulator: Accumulator | None = None,
 ) -> State:
-    """The paths at t = 1, for `advance`. The arguments are those of `simulate`."""
+    """Start paths at t = 1, for `advance` to continue.
+
+    Args:
+        problem: a `Problem` or a `DataProblem`.
+        key: a JAX key. The noise depends only on it, the path's index and the time.
+        paths: how many independent paths.
+        burn_in: the average is over burn_in < t ≤ T.
+        dtype: float32 or float64. By default float32, unless x64 is on or float32 cannot resolve
+            the problem.
+        intervals: the intervals whose coverage is measured, as for `simulate`.
+        level: the confidence level, between 0 and 1.
+        batch_size: the length of a batch for "batch_means". By default there are 32 to 64 batches.
+        accumulator: an `Accumulator`, which is updated along each path.
+
+    Returns:
+        The `State` of all the paths at t = 1.
+
+    Raises:
+        ValueError: if an argument is malformed, or the paths would not fit in memory.
+    """
     traced, placement = under_transformation(), Placement.of(backend="scan")
     paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
@@ -151,21 +191,50 @@ def advance(
     state: State,
     steps: int,
     *,
-    save_at: Any = None,
+    save_at: Times | None = None,
     statistic: Callable | None = None,
     trajectories: int = 0,
     tile: int | None = None,
     threads: int | None = None,
-    devices: Any = None,
+    devices: str | jax.Device | Sequence[jax.Device] | None = None,
     tuned_for: str | None = None,
     backend: str | None = None,
     progress: Progress | None = None,
 ) -> Run:
-    """Continue from `init` or `run.state` to the horizon `steps`, counted from t = 1.
+    """Continue paths to a later horizon.
 
-    The paths are those of one straight run, and the history starts at `state.t`. A state with the
-    default precision changes to float64 once it needs to. The other arguments are those of
-    `simulate`.
+    The paths are those of one uninterrupted run, and the history starts at `state.t`. A state with
+    the default precision changes to float64 once it needs to. Its intervals, its accumulator and
+    its `Statistic` carry on.
+
+    Args:
+        state: from `init`, or `run.state`.
+        steps: the new horizon T, counted from t = 1. It is at least `state.t`.
+        save_at: the times at which estimates are saved, to which T is added. By default 1, 2, 5,
+            10, 20, …
+        statistic: a function of one path's `Snapshot`, averaged over paths at each save time.
+        trajectories: keep the iterates of this many paths at the save times.
+        tile: how many paths are stepped together. It changes the speed, not the paths.
+        threads: by default, one for each core. A traced call ignores it.
+        devices: by default, all the local ones.
+        tuned_for: "cpu" or "accelerator", to shape the loops. By default, as the devices are.
+        backend: "kernel" or "scan", as for `simulate`.
+        progress: called with (path-steps done, path-steps in all). A traced call ignores it.
+
+    Returns:
+        A `Run`, as from `simulate`.
+
+    Raises:
+        ValueError: if an argument is malformed, or the state's precision is fixed and too coarse
+            for the horizon.
+
+    Examples:
+        >>> parts = vce.Quadratic(1.0), vce.GaussianNoise(), vce.RunningMean()
+        >>> problem = vce.Problem(*parts, vce.StepSize(1.0, 0.6), theta1=0.0)
+        >>> state = vce.init(problem, jax.random.key(0), paths=256)
+        >>> run = vce.advance(vce.advance(state, 50).state, 100)
+        >>> run.history.t.tolist()
+        [50, 100]
     """
     traced, placement = under_transformation(), Placement.of(devices, threads, tuned_for, backend)
     first_dtype = options.checked_dtype(state.dynamics.dtype, traced)

@@ -7,13 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree as PyTree
 
 from .unstable import Tracer
 
 # Concrete numbers stay NumPy float64 until a computation casts them, so 0.6 is never frozen at
 # float32 precision and building a problem compiles nothing.
 Array: TypeAlias = Any  # np.ndarray | jax.Array
-PyTree: TypeAlias = Any
 Tree = TypeVar("Tree")
 
 _LARGEST_UNROLLED_PRODUCT = 8

@@ -16,13 +16,19 @@ from .state import Dynamics
 
 
 class DivergenceWarning(RuntimeWarning):
-    """Some paths diverged, or rounding would pass for a result, so those results are NaN."""
+    """Some results are NaN, because paths diverged or because rounding error swamped them."""
 
 
 def explain_divergence(run: Run) -> str | None:
-    """Why results are NaN: how many paths diverged and why, or what float32 cannot resolve.
+    """Say why a run has NaN results: which paths diverged, or what float32 cannot resolve.
 
-    None if all is well.
+    Use it after a call under `jit` or `vmap`, where `simulate` cannot warn.
+
+    Args:
+        run: from `simulate` or `advance`. It may be a batch from `vmap`.
+
+    Returns:
+        The likely cause and a remedy, or None if nothing is missing.
     """
     lacking = lacks_results(run)
     if not lacking.any():

@@ -53,7 +53,8 @@ def observe(dynamics: Dynamics, save_at: SaveAt, paths: Paths, count: Array, t: 
         times, sums = (t.astype(dynamics.dtype), averaged), (oracle.b, path.error_sum.value)
         seen = Observation(*times, minimizer, deviation.value, mean, path.peak, *sums)
         pairs = zip(dynamics.statistics, online_stats, strict=True)
-        snapshot = Snapshot.of(seen._replace(minimizer=0) if save_at.centred else seen)
+        origin: Array = 0
+        snapshot = Snapshot.of(seen._replace(minimizer=origin) if save_at.centred else seen)
         values = tuple(statistic.measure(online, seen) for statistic, online in pairs)
         return values, jnp.stack([snapshot.theta, snapshot.average])
 

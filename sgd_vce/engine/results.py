@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from ..core.arrays import Array, PyTree, by_row, is_traced, namespace
+from ..core.shapes import NDArray
 from ..core.undefined import made_finite, undefined_where
 from ..statistics.statistic import Sample
 from .records import Log, Record, SaveAt
@@ -17,27 +19,27 @@ from .tiling import where_it_lies
 class History(eqx.Module):
     """Estimates over the paths, one row for each save time.
 
-    Each estimate is an attribute, and its standard error has the same name with `_se`. A row is
-    NaN if a path had diverged by its time, or if float32 cannot resolve it. Averages are NaN
-    during the burn-in, and where rounding has swamped them.
+    Each estimate is an attribute, and its standard error has the same name with `_se`. A row is NaN
+    if a path had diverged by its time, or if float32 cannot resolve it. Averages are NaN during the
+    burn-in, and where rounding has swamped them.
 
     Attributes:
-        t: the save times.
-        diverged: how many paths had diverged.
-        mse_last: E‖θ_t − θ*‖².
-        mse_average: E‖θ̄_t − θ*‖².
-        bias_average: E θ̄_t − θ*.
-        scaled_cov: (t − burn_in) · Cov(θ̄_t).
-        mse_error: E‖b_t‖².
-        error_sum_cov: Cov(b_1 + … + b_t) / t.
-        coverage: how often each interval covers θ*, as a dict of arrays with a column for each θ_i.
+        t: the save times, of shape (times,).
+        diverged: how many paths had diverged, of shape (times,).
+        mse_last: E‖θ_t − θ*‖², of shape (times,).
+        mse_average: E‖θ̄_t − θ*‖², of shape (times,).
+        bias_average: E θ̄_t − θ*, of shape (times, p).
+        scaled_cov: (t − burn_in) · Cov(θ̄_t), of shape (times, p, p).
+        mse_error: E‖b_t‖², of shape (times,).
+        error_sum_cov: Cov(b_1 + … + b_t) / t, of shape (times, p, p).
+        coverage: how often each interval covers θ*, as a dict of arrays of shape (times, p).
         length: the mean length of each interval, in the same form.
-        statistic: the mean of the user's statistic, or else of the accumulator.
+        statistic: the mean of the user's function `statistic`, or else of the accumulator.
         estimates: all of these but `t` and `diverged`, by name.
     """
 
-    t: Array
-    diverged: Array
+    t: Int[np.ndarray, " times"]
+    diverged: Int[NDArray, " times"]
     estimates: dict[str, PyTree]
 
     def __getattr__(self, name: str) -> Any:
@@ -50,10 +52,15 @@ class History(eqx.Module):
 
 
 class Trajectories(NamedTuple):
-    """θ_t and θ̄_t on the first few paths, each of shape (paths kept, save times, p)."""
+    """The iterates of the first few paths at the save times.
 
-    last: Array
-    average: Array
+    Attributes:
+        last: θ_t, of shape (paths kept, times, p).
+        average: θ̄_t, of the same shape. It is NaN during the burn-in.
+    """
+
+    last: Float[NDArray, "paths times p"]
+    average: Float[NDArray, "paths times p"]
 
 
 class Run(eqx.Module):
@@ -71,9 +78,9 @@ class Run(eqx.Module):
         backend_reason: why that back end ran.
     """
 
-    last: Array
-    average: Array
-    diverged: Array
+    last: Float[NDArray, "paths p"]
+    average: Float[NDArray, "paths p"]
+    diverged: Bool[NDArray, " paths"]
     accumulated: PyTree
     trajectories: Trajectories
     history: History

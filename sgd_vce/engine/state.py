@@ -114,7 +114,12 @@ class Paths(NamedTuple):
 
 
 class State(eqx.Module):
-    """All paths at time `t`. `advance` continues from it."""
+    """All the paths at one time, from `init` or `run.state`. `advance` continues from it.
+
+    Attributes:
+        t: the time that the paths have reached.
+        burn_in: the average is over the times after it.
+    """
 
     dynamics: Dynamics
     paths: Paths

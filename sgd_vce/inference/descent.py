@@ -164,6 +164,7 @@ def _advance(
     path = jnp.zeros((len(times), p)), jnp.zeros((len(times), q))
     now, *path = lax.fori_loop(0, leg.n, step, (now, *path))
     end = times[0] + jnp.asarray(leg.n, float)
-    segment = Segment(end, jnp.where(end > burn_in, end - times[0], 0), end - burn_in, None)
+    unused: Array = None
+    segment = Segment(end, jnp.where(end > burn_in, end - times[0], 0), end - burn_in, unused)
     closed = scaling.fold(now.online_stats[0], segment).closed
     return Carry(now.deviation, now.oracle.error if tracks else carry.z, closed), *path

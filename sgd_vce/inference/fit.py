@@ -1,19 +1,20 @@
 """`fit`: one pass over the rows, and intervals that allow for the nuisance."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property
-from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from scipy import stats
 from threadpoolctl import ThreadpoolController
 
 from ..core import inputs
 from ..core.arrays import PyTree
 from ..core.dtypes import FLOAT64, on_host, precision
+from ..core.shapes import Data, VectorLike
 from ..core.unstable import under_transformation
 from ..model.gains import GainProcess, check_tracking_gain
 from ..model.plug_in import PlugInModel
@@ -52,12 +53,23 @@ class Fit:
     """The result of `fit`. Its arrays are NumPy float64.
 
     Attributes:
-        estimate: (p,), with its `covariance` and `standard_error`.
+        names: the names of the p coefficients.
+        estimate: the estimate of θ*, of shape (p,).
+        covariance: its covariance, of shape (p, p), which allows for the nuisance.
+        standard_error: of shape (p,). It is NaN for a coefficient that too few rows inform.
+        rows: how many rows were read.
         few_rows: the coefficients that few rows inform, and the effective number of those rows.
-        offline: whether the pilot took all the rows. Then no SGD ran, `average` is `estimate`,
-            and `step_size` and `error` are None.
-        average: (p,), the plain averaged iterate.
-        nuisance_share: (p,), the share of each variance that would go if ν* were known.
+        offline: whether the pilot took all the rows. Then no SGD ran, `average` is `estimate`, and
+            `step_size` and `error` are None.
+        average: the plain averaged iterate, of shape (p,).
+        bias: the bias of `average` that comes from the gradient's curvature, of shape (p,).
+        average_covariance: the covariance of `average − bias` at this horizon, of shape (p, p). It
+            takes O(rows) time to compute.
+        nuisance: the mean of the model's statistic over all the rows.
+        nuisance_share: the share of each variance that is due to estimating ν*, of shape (p,).
+        step_size: the step size that SGD used.
+        error: the gain that tracked the nuisance.
+        burn_in: how many rows `average` leaves out.
     """
 
     def __init__(self, options: Options, outcome: Outcome) -> None:
@@ -106,7 +118,7 @@ class Fit:
             exact = covariance_of_average(H, estimate.noise.joint, schedule, run.pilot.n, run.t)
         return _covariance(basis @ exact @ basis.T + self._bias[1])
 
-    def conf_int(self, level: float = 0.95, method: str = "corrected") -> np.ndarray:
+    def conf_int(self, level: float = 0.95, method: str = "corrected") -> Float[np.ndarray, "p 2"]:
         """Confidence intervals for the coefficients.
 
         Args:
@@ -116,10 +128,12 @@ class Fit:
                 nuisance, and lie around `average`.
 
         Returns:
-            The lower and upper ends, (p, 2). Where `standard_error` is NaN, so are the default's.
+            The lower and upper ends, of shape (p, 2). With the default method they are NaN where
+            `standard_error` is.
 
         Raises:
-            FitError: if the method needs a path of SGD, and there is none to trust.
+            FitError: if the method needs the path of SGD, and SGD did not run or was unstable.
+            ValueError: if `level` or `method` is not valid.
         """
         if method not in METHODS:
             raise ValueError(f"method is {inputs.brief(method)}; give one of {', '.join(METHODS)}")
@@ -143,16 +157,36 @@ class Fit:
         return baselines.student_interval(self.average, squares, len(means), level)
 
     def to_frame(self, level: float = 0.95) -> pd.DataFrame:
-        """The summary's numbers, with a row for each coefficient."""
+        """Tabulate the estimates, with their standard errors and intervals.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            A DataFrame with a row for each coefficient.
+        """
         p_values = 2 * stats.t.sf(abs(summary.ratio(self.estimate, self._scale)), self._freedom)
         return summary.frame(self, level, p_values)
 
     def summary(self, level: float = 0.95) -> str:
-        """A table of the estimates and their intervals, with notes on how far they go."""
+        """Describe the fit in words and numbers.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            A table of the estimates and their intervals, with notes on their limits.
+        """
         return summary.text(self, level, self._outcome.run.source.model.statistic is not None)
 
-    def update(self, data: Any) -> "Fit":
-        """A new result that goes on with more rows. This one stays as it is.
+    def update(self, data: Data) -> "Fit":
+        """Continue the fit with more rows.
+
+        Args:
+            data: the new rows, in the form that `fit` was given.
+
+        Returns:
+            A new `Fit` of all the rows so far. This one is unchanged.
 
         Raises:
             FitError: as `fit` does, and if a chunk repeats an earlier one.
@@ -192,8 +226,8 @@ def _covariance(matrix: np.ndarray) -> np.ndarray:
 
 def fit(
     model: PlugInModel,
-    data: Any,
-    theta1: Any = None,
+    data: Data,
+    theta1: VectorLike | Mapping[str, float] | pd.Series | None = None,
     *,
     step_size: StepSize | None = None,
     error: GainProcess | None = None,
@@ -206,14 +240,14 @@ def fit(
 
     Args:
         model: a `PlugInModel`.
-        data: an array, a table (pandas, polars or Arrow) or a dict of columns, a tuple such as
-            (X, y), or an iterator of such chunks.
+        data: an array, a table (pandas, polars or Arrow) or a dict of columns, a tuple such as (X,
+            y), or an iterator of such chunks.
         theta1: where the pilot's search starts. A dict or a Series also names the coefficients.
         step_size: for coordinates in which the Hessian is I. By default the pilot chooses.
         error: the gain that tracks the nuisance. By default the pilot chooses.
         burn_in: how many rows to leave out of the average, if more than the pilot's.
         shuffle: whether to shuffle data in memory. An iterator is read in its own order.
-        seed: of the shuffle.
+        seed: the seed of the shuffle.
         progress: show a bar. By default it shows after a second, on a terminal or in a notebook.
 
     Returns:
@@ -222,6 +256,16 @@ def fit(
     Raises:
         FitError: if no interval would be valid, as with collinear columns or a sorted stream.
         ValueError: if the input is malformed.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> X = rng.normal(size=(2000, 2))
+        >>> y = X @ [1.0, -2.0] + rng.normal(size=2000)
+        >>> result = vce.fit(vce.LeastSquares(), (X, y))
+        >>> result.estimate.round(1).tolist()
+        [1.0, -2.0]
+        >>> result.conf_int(0.95).shape
+        (2, 2)
     """
     if step_size is not None:
         check_step_size(step_size)

@@ -1,18 +1,19 @@
 """A plug-in model as a `Problem`: its matrices at the solution, and its quadratic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree
 from ..core.identity import pinned
+from ..core.shapes import Data, VectorLike
 from ..model.data.problem import DataProblem, centred_gain
 from ..model.data.rng import Counts, Rng, Variates
 from ..model.data.rows import HeldRows, Rows
@@ -22,6 +23,7 @@ from ..model.noise import GaussianNoise
 from ..model.objectives import Quadratic
 from ..model.plug_in import PlugInModel
 from ..model.problem import Problem, StepSize
+from ..model.starts import RandomStart
 from .data import rows
 from .data.source import opened
 from .fit import on_cpu_in_float64
@@ -56,15 +58,26 @@ class KeyedResampling(HeldRows):
 
 @dataclass(frozen=True)
 class Linearisation:
-    """θ* and ν* of a data set or a sampler, and the model's matrices there. ν* is a vector."""
+    """The result of `linearise`: a model's solution, and its matrices there.
 
-    theta: np.ndarray
-    nu: np.ndarray
-    H: np.ndarray
-    M: np.ndarray
-    S: np.ndarray
-    Q: np.ndarray
-    C0: np.ndarray
+    Attributes:
+        theta: θ*, of shape (p,).
+        nu: ν*, flattened to shape (q,).
+        H: the Jacobian of the mean gradient in θ, of shape (p, p).
+        M: its Jacobian in ν, of shape (p, q).
+        S: the covariance of a row's gradient, of shape (p, p).
+        Q: the covariance of a row's statistic, of shape (q, q).
+        C0: the covariance between the two, of shape (p, q).
+        names: the names of θ's coordinates.
+    """
+
+    theta: Float[np.ndarray, " p"]
+    nu: Float[np.ndarray, " q"]
+    H: Float[np.ndarray, "p p"]
+    M: Float[np.ndarray, "p q"]
+    S: Float[np.ndarray, "p p"]
+    Q: Float[np.ndarray, "q q"]
+    C0: Float[np.ndarray, "p q"]
     names: list[str]
     theta1: np.ndarray = field(repr=False)
     model: PlugInModel = field(repr=False)
@@ -74,14 +87,24 @@ class Linearisation:
         self,
         step_size: StepSize | None = None,
         error: GainProcess | None = None,
-        theta1: Any = None,
+        theta1: VectorLike | RandomStart | None = None,
         *,
         linear: bool = True,
-    ) -> Any:
-        """A quadratic with Gaussian noise, or with `linear=False`, the model as a `DataProblem`.
+    ) -> Problem | DataProblem:
+        """Make a problem to simulate, to tune, or to give to the theory.
 
-        By default η_t = t^−0.6 / L for H's largest eigenvalue L, the gain is the running mean, and
-        θ_1 is as given to `linearise`. A gain's `initial` is ν_0, and its loading becomes M.
+        Args:
+            step_size: by default η_t = t^−0.6 / L, where L is the largest eigenvalue of H.
+            error: the gain, by default the running mean. Its `initial` is ν_0, and its loading
+                becomes M.
+            theta1: the start. By default, the one given to `linearise`.
+            linear: whether to approximate the model by a quadratic with Gaussian noise.
+
+        Returns:
+            That approximation as a `Problem`, or with `linear=False`, the model as a `DataProblem`.
+
+        Raises:
+            ValueError: if `error` is not a gain, or has a scale or a remainder.
         """
         step_size = step_size or StepSize(1 / np.linalg.eigvalsh(self.H)[-1], 0.6)
         start, error = self.theta1 if theta1 is None else theta1, error or RunningMean()
@@ -94,12 +117,27 @@ class Linearisation:
 
 
 def linearise(
-    model: PlugInModel, data: Any, theta1: Any = None, *, draws: int = 2**18
+    model: PlugInModel,
+    data: Data | Callable,
+    theta1: VectorLike | Mapping[str, float] | None = None,
+    *,
+    draws: int = 2**18,
 ) -> Linearisation:
-    """Solve the model on all of `data`, and take its matrices by autodiff and sample means.
+    """Solve a model on all of its data, and compute the matrices that the theory needs.
 
-    `data` is as for `fit`, and is held in memory. Or it is a `sampler(key) -> row`, of which
-    `draws` rows stand for the population.
+    Args:
+        model: a `PlugInModel`.
+        data: as for `fit`, but it is all held in memory. Or a function `sampler(key)` that returns
+            a row.
+        theta1: where the search starts, as for `fit`.
+        draws: how many rows of a sampler stand for its population.
+
+    Returns:
+        A `Linearisation`, whose `problem()` can be simulated.
+
+    Raises:
+        FitError: if the model has no solution on the data, or its H is not symmetric.
+        ValueError: if the input is malformed.
     """
     sampler = inputs.function("data", data) if callable(data) else None
     if sampler is not None:

@@ -39,7 +39,17 @@ class NuisanceState(NamedTuple):
 
 
 def scale_by_step_size(step_size: StepSize) -> optax.GradientTransformation:
-    """Multiply update t by −D · t^−α, counting from t = 1."""
+    """An optax transformation that multiplies update t by −η_t, counting from t = 1.
+
+    Args:
+        step_size: a `StepSize`.
+
+    Returns:
+        The transformation.
+
+    Raises:
+        ValueError: if `step_size` is not a `StepSize`.
+    """
     check_step_size(step_size)
 
     def update(updates: PyTree, state: StepState, params: PyTree = None) -> tuple:
@@ -54,9 +64,12 @@ def scale_by_step_size(step_size: StepSize) -> optax.GradientTransformation:
 
 
 def carry_rounding() -> optax.GradientTransformation:
-    """Add to the next update what `optax.apply_updates` will round off this one.
+    """An optax transformation that carries each update's rounding error into the next update.
 
-    Without it a float32 parameter stops moving once its steps fall below half of its last digit.
+    Without it, a float32 parameter stops moving once its steps fall below half of its last digit.
+
+    Returns:
+        The transformation. Its `update` needs the parameters.
     """
 
     def init(params: PyTree) -> RoundingState:
@@ -80,7 +93,18 @@ def carry_rounding() -> optax.GradientTransformation:
 
 
 def polyak_average(burn_in: int = 0) -> optax.GradientTransformation:
-    """Average θ_t over t > burn_in, where θ_1 is given to `init`. Put it last in a chain."""
+    """An optax transformation that averages the parameters. Put it last in a chain.
+
+    Args:
+        burn_in: the average is over t > burn_in, where θ_1 is what `init` was given.
+
+    Returns:
+        The transformation. Its `update` needs the parameters, and leaves the updates unchanged.
+        Read the average with `averaged_params`.
+
+    Raises:
+        ValueError: if `burn_in` is not a whole number of at least 0.
+    """
     burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
 
     def init(params: PyTree) -> AverageState:
@@ -106,9 +130,18 @@ def polyak_average(burn_in: int = 0) -> optax.GradientTransformation:
 
 
 def track_nuisance(error: GainProcess, first: PyTree) -> optax.GradientTransformationExtraArgs:
-    """Track the `statistic=` of each update with a gain. `first` is the first row's statistic.
+    """An optax transformation that tracks a nuisance with a gain.
 
-    The updates pass through. The gain's loading and remainder are left to your gradient.
+    Args:
+        error: the gain. Its loading and remainder are not applied, so put them in your gradient.
+        first: the first row's statistic, as any pytree of arrays.
+
+    Returns:
+        The transformation. Its `update` needs each row's `statistic=`, and leaves the updates
+        unchanged. Read the nuisance with `tracked_nuisance`.
+
+    Raises:
+        ValueError: if `error` is not a gain.
     """
     check_gain(error)
     structure: Any = jax.tree.structure(first)
@@ -143,17 +176,55 @@ def track_nuisance(error: GainProcess, first: PyTree) -> optax.GradientTransform
 
 
 def averaged_sgd(step_size: StepSize, burn_in: int = 0) -> optax.GradientTransformationExtraArgs:
-    """`scale_by_step_size`, `carry_rounding` and `polyak_average`, chained."""
+    """Averaged SGD for optax: `scale_by_step_size`, `carry_rounding` and `polyak_average`.
+
+    Args:
+        step_size: a `StepSize`.
+        burn_in: the average is over burn_in < t ≤ T.
+
+    Returns:
+        The chain of the three. Its `update` needs the parameters.
+
+    Raises:
+        ValueError: if `step_size` is not a `StepSize`, or `burn_in` is negative.
+
+    Examples:
+        >>> optimiser, theta = vce.averaged_sgd(vce.StepSize(0.5, 0.6)), jnp.ones(1)
+        >>> gradient = theta  # of θ² / 2
+        >>> updates, state = optimiser.update(gradient, optimiser.init(theta), theta)
+        >>> vce.averaged_params(state).tolist()  # the mean of θ_1 = 1 and θ_2 = 0.5
+        [0.75]
+    """
     return optax.chain(scale_by_step_size(step_size), carry_rounding(), polyak_average(burn_in))
 
 
 def averaged_params(state: PyTree) -> PyTree:
-    """θ̄_t, from an optimiser's state. Within the burn-in it is θ_t."""
+    """Read the averaged parameters from an optimiser's state.
+
+    Args:
+        state: of an optimiser that includes `polyak_average`.
+
+    Returns:
+        θ̄_t, with the structure of the parameters. During the burn-in it is θ_t.
+
+    Raises:
+        ValueError: unless the state holds exactly one `polyak_average`.
+    """
     return _only(AverageState, state, "polyak_average").mean
 
 
 def tracked_nuisance(state: PyTree) -> PyTree:
-    """ν_t, from an optimiser's state: the value for the next gradient."""
+    """Read the nuisance from an optimiser's state, for the next gradient.
+
+    Args:
+        state: of an optimiser that includes `track_nuisance`.
+
+    Returns:
+        ν_t, with the structure of the statistic.
+
+    Raises:
+        ValueError: unless the state holds exactly one `track_nuisance`.
+    """
     return _only(NuisanceState, state, "track_nuisance").nuisance
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..core import inputs
 from ..core.arrays import PyTree, is_traced
+from ..core.shapes import Data
 from ..model.data.rows import HeldRows
 from .data import rows, tables
 
@@ -14,10 +15,13 @@ class Resampled(HeldRows):
 
     Args:
         data: an array, a DataFrame or a dict of columns, or a tuple such as (X, y), as for `fit`.
-            Of a table whose rows are dicts, the columns with text or gaps are left out.
+            From a single table, columns with text or missing values are left out.
+
+    Raises:
+        ValueError: if the data is empty or is not in memory.
     """
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Data) -> None:
         if not rows.in_memory(data) or rows.size(data) == 0:
             raise ValueError(
                 f"data is {inputs.brief(data)}; give an array, a DataFrame or a tuple such as "

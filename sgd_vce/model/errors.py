@@ -9,11 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree, matvec
 from ..core.dtypes import cast
 from ..core.inputs import Size, sizes_of
+from ..core.shapes import Key, NDArray, Scalar, ScalarLike, Vector
 from .parts import Part, describes
 
 # What the simulation calls to get b_t.
@@ -23,15 +25,28 @@ NO_LOADING = np.broadcast_to(1.0, ())
 
 
 class Hypothesis(NamedTuple):
+    """A condition that a theorem needs.
+
+    Args:
+        statement: how an error message words it, such as "c > 1/2".
+        holds: whether it is met. It may be traced.
+    """
+
     statement: str
-    holds: Array
+    holds: bool | Bool[NDArray, ""]
 
 
 class WeightLimits(NamedTuple):
-    """Theorem 2's limits for scalar weights: Γ = square · MQMᵀ and K = mean · M."""
+    """Theorem 2's limits for an error with scalar weights and the loading M.
 
-    square: Array
-    mean: Array
+    Args:
+        square: the factor in Γ = square · MQMᵀ.
+        mean: the factor in K = mean · M.
+        hypotheses: the conditions under which these limits hold.
+    """
+
+    square: ScalarLike
+    mean: ScalarLike
     hypotheses: tuple[Hypothesis, ...] = ()
 
 
@@ -41,12 +56,18 @@ def _loading(value: Any) -> Array:
 
 
 class ErrorProcess(Part):
-    """An adapted error b_t = loading @ signal_t + remainder(t).
+    """The base class of errors b_t = loading @ signal_t + remainder(t).
 
-    Subclass it and write `init` and `step` for one path. Time arrives as a float.
+    Subclass it, and write `init` and `step` for one path. For a new gain, subclass `GainProcess`
+    instead, so that the theory can read its weights.
+
+    Args:
+        loading: M, of shape (p, r) for a signal of r entries, or a number for that multiple of I.
+            By default 1.
+        remainder: a function of t that returns δ_t, a number or of shape (p,). By default 0.
     """
 
-    loading: Array = eqx.field(default=None, converter=_loading, kw_only=True)
+    loading: Float[NDArray, "#p #r"] = eqx.field(default=None, converter=_loading, kw_only=True)
     remainder: Callable | None = eqx.field(
         default=None, converter=partial(inputs.optional_function, "remainder"), kw_only=True
     )
@@ -64,17 +85,46 @@ class ErrorProcess(Part):
         self._pin_times()
 
     @abstractmethod
-    def init(self, eps: Array, theta: Array, key: Array) -> PyTree:
-        """The state before t = 1. `eps` is zeros in the shape of ε, and `theta` is θ_1."""
+    def init(self, eps: Float[jax.Array, " q"], theta: Vector, key: Key) -> PyTree:
+        """Make the state before t = 1.
+
+        Args:
+            eps: zeros of ε's shape (q,).
+            theta: θ_1, of shape (p,).
+            key: a JAX key of this path, for any randomness of the error's own.
+
+        Returns:
+            Any pytree of numbers.
+        """
 
     @abstractmethod
     def step(
-        self, state: PyTree, t: Array, eps: Array, theta: Array, key: Array
-    ) -> tuple[PyTree, Array]:
-        """Take in ε_t and θ_t, and return the new state and signal_t."""
+        self, state: PyTree, t: Scalar, eps: Float[jax.Array, " q"], theta: Vector, key: Key
+    ) -> tuple[PyTree, Float[jax.Array, " r"]]:
+        """Take in ε_t and θ_t.
+
+        Args:
+            state: from `init`, or from the previous step.
+            t: the time, as a float. It starts at 1.
+            eps: ε_t, of shape (q,).
+            theta: θ_t, of shape (p,).
+            key: a new JAX key for this path and time.
+
+        Returns:
+            The new state, and signal_t. The signal has an entry for each column of `loading`, or p
+            entries if `loading` is a number.
+        """
 
     def reserve(self, state: PyTree, steps: int) -> PyTree:
-        """Make room for `steps` more steps, for a process whose state grows."""
+        """Make room for more steps. Override it only if the state grows with time.
+
+        Args:
+            state: the state so far.
+            steps: how many more steps will be taken.
+
+        Returns:
+            The state, with arrays that are large enough.
+        """
         return state
 
     @property
@@ -92,8 +142,15 @@ class ErrorProcess(Part):
         return None
 
     @describes(*BEHAVIOUR, "gain_at", "scale_at", "weight")
-    def weight_limits(self, alpha: Array) -> WeightLimits | None:
-        """None where Γ and K have no known closed form."""
+    def weight_limits(self, alpha: ScalarLike) -> WeightLimits | None:
+        """State the limits of the weights, which `limit_covariance` needs.
+
+        Args:
+            alpha: the exponent of the step size.
+
+        Returns:
+            The limits, or by default None for unknown.
+        """
         return None
 
     def remainder_at(self, t: Array, p: int) -> Array:
@@ -140,7 +197,12 @@ class ErrorProcess(Part):
 
 
 class NoError(ErrorProcess):
-    """Ordinary SGD: b_t is 0, or the remainder alone."""
+    """Ordinary SGD: b_t is 0, or the remainder alone.
+
+    Args:
+        loading: it multiplies a signal of zeros, so it can only set the size q of ε.
+        remainder: a function of t that returns δ_t, a number or of shape (p,). By default 0.
+    """
 
     def init(self, eps: Array, theta: Array, key: Array) -> None:
         return None
@@ -156,9 +218,18 @@ class NoError(ErrorProcess):
 
 
 class Weights(ErrorProcess):
-    """signal_t = Σ_{s ≤ t} W(t, s) ε_s, where W returns a scalar or a matrix with q columns.
+    """An error with any weights: signal_t = Σ_{s ≤ t} W(t, s) ε_s.
 
     Each path stores all its ε_s, so T steps cost O(T²) time and O(T) memory.
+
+    Args:
+        W: `W(t, s)` returns a number, or a matrix with q columns. Both times are floats.
+        loading: M, of shape (p, r) for a signal of r entries, or a number for that multiple of I.
+            By default 1.
+        remainder: a function of t that returns δ_t, a number or of shape (p,). By default 0.
+
+    Raises:
+        ValueError: if `W` is not a function.
     """
 
     W: Callable = eqx.field(converter=partial(inputs.function, "W"))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from ..core import inputs
 from ..core.arrays import Array
 from ..core.inputs import Size, sizes_of
+from ..core.shapes import Scalar, ScalarLike, VectorLike
 from ..core.sums import Sum
 from .errors import BEHAVIOUR, ErrorProcess, Hypothesis, WeightLimits
 from .parts import describes, named
@@ -24,7 +25,23 @@ def _is_smooth_law(error: "GainProcess") -> bool:
 
 
 class GainProcess(ErrorProcess):
-    """signal_t = m_t z_t. A new gain is a subclass that defines `gain_at`."""
+    """The base class of errors that track ε with a gain.
+
+    The recursion is z_t = z_{t−1} + γ_t (ε_t − z_{t−1}), and signal_t = m_t z_t. Subclass it, and
+    write `gain_at`. The simulation and the exact moments then both work.
+
+    Args:
+        loading: M, of shape (p, r) for a signal of r entries, or a number for that multiple of I.
+            By default 1.
+        remainder: a function of t that returns δ_t, a number or of shape (p,). By default 0.
+
+    Examples:
+        >>> class RootGain(vce.GainProcess):
+        ...     def gain_at(self, t):
+        ...         return t**-0.5
+        >>> print(*(f"{w:.2f}" for w in vce.weights(RootGain(), 2)))
+        0.29 0.71
+    """
 
     _pinned_methods: ClassVar[tuple[str, ...]] = (
         *ErrorProcess._pinned_methods,
@@ -36,11 +53,25 @@ class GainProcess(ErrorProcess):
         self.gain_at(t), self.scale_at(t), self.z0, self.power_law(), self.harmonic_rate()
 
     @abstractmethod
-    def gain_at(self, t: Array) -> Array:
-        """γ_t."""
+    def gain_at(self, t: Scalar) -> Scalar:
+        """Compute the gain.
 
-    def scale_at(self, t: Array) -> Array:
-        """m_t."""
+        Args:
+            t: the time, as a float. It starts at 1.
+
+        Returns:
+            γ_t, a number.
+        """
+
+    def scale_at(self, t: Scalar) -> Scalar:
+        """Compute the factor that turns z_t into the signal.
+
+        Args:
+            t: the time, as a float. It starts at 1.
+
+        Returns:
+            m_t, a number. By default 1.
+        """
         return jnp.ones_like(t)
 
     @property
@@ -57,7 +88,11 @@ class GainProcess(ErrorProcess):
 
     @describes(*BEHAVIOUR, "gain_at", "scale_at", otherwise=_is_smooth_law)
     def is_smooth(self) -> bool:
-        """Whether the gain, the scale and δ_t are as smooth in t as `Smooth` asks."""
+        """Say whether the functions of t are smooth, in the sense of `Smooth`.
+
+        Returns:
+            True to let `exact_moments` reach long horizons quickly. By default only a power law is.
+        """
         return _is_smooth_law(self)
 
     def init(self, eps: Array, theta: Array, key: Array) -> Sum:
@@ -74,7 +109,13 @@ class GainProcess(ErrorProcess):
 
 
 class RunningMean(GainProcess):
-    """γ_t = 1/t: the mean of ε_1, …, ε_t."""
+    """The gain γ_t = 1/t, whose signal is the mean of ε_1, …, ε_t.
+
+    Args:
+        loading: M, of shape (p, r) for a signal of r entries, or a number for that multiple of I.
+            By default 1.
+        remainder: a function of t that returns δ_t, a number or of shape (p,). By default 0.
+    """
 
     def gain_at(self, t: Array) -> Array:
         return 1 / t
@@ -90,10 +131,21 @@ class RunningMean(GainProcess):
 
 
 class HarmonicGain(GainProcess):
-    """γ_t = c/t, never clipped, from z_0 = `initial` (0 unless given)."""
+    """The gain γ_t = c/t, which is not clipped at 1.
 
-    c: Array = eqx.field(converter=partial(inputs.scalar, "c", least=0))
-    initial: Array | None = eqx.field(default=None, converter=_initial)
+    Args:
+        c: at least 0. Theorem 2 needs c > 1/2.
+        initial: z_0, a number or of shape (q,). By default 0.
+        loading: M, of shape (p, r) for a signal of r entries, or a number for that multiple of I.
+            By default 1.
+        remainder: a function of t that returns δ_t, a number or of shape (p,). By default 0.
+
+    Raises:
+        ValueError: if `c` is negative or is not a finite number.
+    """
+
+    c: ScalarLike = eqx.field(converter=partial(inputs.scalar, "c", least=0))
+    initial: VectorLike | None = eqx.field(default=None, converter=_initial)
 
     @property
     def z0(self) -> Array | None:
@@ -115,10 +167,21 @@ class HarmonicGain(GainProcess):
 
 
 class PowerGain(GainProcess):
-    """γ_1 = 1, then γ_t = a · t^−ρ."""
+    """The gain γ_1 = 1, and then γ_t = a · t^−ρ.
 
-    a: Array = eqx.field(converter=partial(inputs.scalar, "a", least=0))
-    rho: Array = eqx.field(converter=partial(inputs.scalar, "rho"))
+    Args:
+        a: at least 0.
+        rho: Theorem 2 needs max(1/2, 2α − 1) < ρ < 1.
+        loading: M, of shape (p, r) for a signal of r entries, or a number for that multiple of I.
+            By default 1.
+        remainder: a function of t that returns δ_t, a number or of shape (p,). By default 0.
+
+    Raises:
+        ValueError: if `a` is negative, or either is not a finite number.
+    """
+
+    a: ScalarLike = eqx.field(converter=partial(inputs.scalar, "a", least=0))
+    rho: ScalarLike = eqx.field(converter=partial(inputs.scalar, "rho"))
 
     def gain_at(self, t: Array) -> Array:
         return jnp.where(t == 1, 1, self.a * t**-self.rho)
@@ -138,13 +201,25 @@ class PowerGain(GainProcess):
 
 
 class CustomGain(GainProcess):
-    """γ_t = gain(t) and m_t = scale(t), from z_0 = `initial`."""
+    """A gain from your own function of time.
+
+    Args:
+        gain: `gain(t)` returns γ_t, a number. The time is a float, from 1.
+        scale: `scale(t)` returns m_t, the factor on z_t. By default 1.
+        initial: z_0, a number or of shape (q,). By default 0.
+        loading: M, of shape (p, r) for a signal of r entries, or a number for that multiple of I.
+            By default 1.
+        remainder: a function of t that returns δ_t, a number or of shape (p,). By default 0.
+
+    Raises:
+        ValueError: if `gain` or `scale` is not a function.
+    """
 
     gain: Callable = eqx.field(converter=partial(inputs.function, "gain"))
     scale: Callable | None = eqx.field(
         default=None, converter=partial(inputs.optional_function, "scale")
     )
-    initial: Array | None = eqx.field(default=None, converter=_initial)
+    initial: VectorLike | None = eqx.field(default=None, converter=_initial)
 
     @property
     def z0(self) -> Array | None:

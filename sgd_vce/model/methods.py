@@ -15,25 +15,42 @@ from ..core.arrays import Array, PyTree, is_traced
 from ..core.cache import cached
 from ..core.dtypes import cast
 from ..core.inputs import Component
+from ..core.shapes import ScalarLike, Vector
 from ..core.unstable import under_transformation
 from .parts import Part, describes
 
 
 class Method(Part):
-    """θ_{t+1} = θ_t − η_t · direction.
+    """The base class of methods, which step by θ_{t+1} = θ_t − η_t · direction.
 
     Subclass it and write `direction`, and `init` if it has a state. Both are for one path.
     """
 
     _pinned_methods: ClassVar = "init", "direction"
 
-    def init(self, theta: Array) -> PyTree:
-        """The method's state at θ_1: any pytree of numbers."""
+    def init(self, theta: Vector) -> PyTree:
+        """Make the method's state at the start.
+
+        Args:
+            theta: θ_1, of shape (p,).
+
+        Returns:
+            Any pytree of numbers. By default None.
+        """
         return None
 
     @abstractmethod
-    def direction(self, gradient: Array, state: PyTree, theta: Array) -> tuple[Array, PyTree]:
-        """The direction of the step from `theta`, of shape (p,), and the new state."""
+    def direction(self, gradient: Vector, state: PyTree, theta: Vector) -> tuple[Vector, PyTree]:
+        """Turn a noisy gradient into the direction of a step.
+
+        Args:
+            gradient: the noisy gradient at θ_t, with the error included, of shape (p,).
+            state: from `init`, or from the previous step.
+            theta: θ_t, of shape (p,).
+
+        Returns:
+            The direction, of shape (p,), and the new state.
+        """
 
     @describes("init", "direction", otherwise=lambda self: False)
     def is_plain(self) -> bool:
@@ -56,7 +73,7 @@ class Method(Part):
 
 
 class SGD(Method):
-    """The direction is the gradient."""
+    """The default method, whose direction is the noisy gradient itself."""
 
     def direction(self, gradient: Array, state: None, theta: Array) -> tuple[Array, None]:
         return gradient, state
@@ -80,9 +97,12 @@ class Momentum(Method):
 
     Args:
         beta: at least 0, which is plain SGD, and below 1.
+
+    Raises:
+        ValueError: if `beta` is outside that range.
     """
 
-    beta: Array = eqx.field(converter=partial(decay_rate, "beta"))
+    beta: ScalarLike = eqx.field(converter=partial(decay_rate, "beta"))
 
     def init(self, theta: Array) -> Array:
         return jnp.zeros_like(theta)

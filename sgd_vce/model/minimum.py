@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Float
 
 from ..core.arrays import Array, is_traced, namespace
 from ..core.cache import cached
 from ..core.dtypes import cast, default_dtype, on_host, precision
 from ..core.inputs import brief
+from ..core.shapes import NDArray
 from ..core.unstable import under_transformation
 from .data.problem import AnyProblem, DataProblem
 from .data.solution import solution_of, truth_of
@@ -34,8 +37,19 @@ class _Finding(NamedTuple):
     is_minimum: Array
 
 
-def minimizer(problem: AnyProblem, dtype: np.dtype | None = None) -> Array:
-    """θ*, of shape (p,). Raises ValueError if it is wrong or not found (NaN under tracing)."""
+def minimizer(problem: AnyProblem, dtype: DTypeLike | None = None) -> Float[NDArray, " p"]:
+    """Find θ*, about which all errors are measured.
+
+    Args:
+        problem: a `Problem` or a `DataProblem`.
+        dtype: of the result. By default float32, unless x64 is on.
+
+    Returns:
+        θ*, of shape (p,). Under `jit` it is NaN where it would otherwise raise.
+
+    Raises:
+        ValueError: if Newton's method finds no minimizer, or the stated one is wrong.
+    """
     dtype = default_dtype() if dtype is None else np.dtype(dtype)
     if isinstance(problem, DataProblem):
         return cast(truth_of(problem), dtype)
@@ -67,8 +81,18 @@ def minimizer(problem: AnyProblem, dtype: np.dtype | None = None) -> Array:
     )
 
 
-def hessian(problem: AnyProblem) -> Array:
-    """H = ∇²F(θ*), of shape (p, p). For a `DataProblem`, the slope of the mean gradient."""
+def hessian(problem: AnyProblem) -> Float[NDArray, "p p"]:
+    """Compute H = ∇²F(θ*). For a `DataProblem`, H is the Jacobian of the mean gradient.
+
+    Args:
+        problem: a `Problem` or a `DataProblem`.
+
+    Returns:
+        H, of shape (p, p).
+
+    Raises:
+        ValueError: if θ* is not found, or H is not finite.
+    """
     dtype = default_dtype()
     if isinstance(problem, DataProblem):
         return cast(solution_of(problem).H, dtype)

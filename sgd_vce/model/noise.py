@@ -2,17 +2,19 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree, is_traced
 from ..core.dtypes import cast
 from ..core.inputs import Size, agreed_size, sizes_of
+from ..core.shapes import Key, MatrixLike, Scalar, ScalarLike, Vector
 from .covariance import (
     JointFactor,
     covariance,
@@ -27,12 +29,58 @@ _BEHAVIOUR = ("covariances", "prepare", "draw")
 
 
 class Stream(Protocol):
-    """Independent random numbers for a few steps. Each method returns one array a step."""
+    """The random numbers that a `Noise` draws from, for a few steps of one path.
 
-    def normal(self, channel: int, size: int) -> list[Array]: ...
-    def signs(self, channel: int, size: int) -> list[Array]: ...
-    def student_t(self, channel: int, size: int, df: Array) -> list[Array]: ...
-    def keys(self, channel: int) -> list[Array]: ...
+    Each method returns a list with one entry for each step.
+    """
+
+    def normal(self, channel: int, size: int) -> list[Float[jax.Array, " size"]]:
+        """Draw standard normals.
+
+        Args:
+            channel: the number of an independent sequence in the stream: 0 for ξ, and 1 for ε. Use
+                each once.
+            size: how many numbers for each step.
+
+        Returns:
+            An array of shape (size,) for each step.
+        """
+
+    def signs(self, channel: int, size: int) -> list[Float[jax.Array, " size"]]:
+        """Draw −1 or 1, with equal probability.
+
+        Args:
+            channel: the number of an independent sequence in the stream: 0 for ξ, and 1 for ε. Use
+                each once.
+            size: how many numbers for each step.
+
+        Returns:
+            An array of shape (size,) for each step.
+        """
+
+    def student_t(self, channel: int, size: int, df: ScalarLike) -> list[Float[jax.Array, " size"]]:
+        """Draw from Student's t distribution, whose variance is df / (df − 2).
+
+        Args:
+            channel: the number of an independent sequence in the stream: 0 for ξ, and 1 for ε. Use
+                each once.
+            size: how many numbers for each step.
+            df: the degrees of freedom.
+
+        Returns:
+            An array of shape (size,) for each step.
+        """
+
+    def keys(self, channel: int) -> list[Key]:
+        """Draw JAX keys, for any other distribution. This is slower than the other methods.
+
+        Args:
+            channel: the number of an independent sequence in the stream: 0 for ξ, and 1 for ε. Use
+                each once.
+
+        Returns:
+            A key for each step.
+        """
 
 
 class _BlankStream(NamedTuple):
@@ -54,7 +102,20 @@ class _BlankStream(NamedTuple):
 
 
 class Noise(Part):
-    """Innovations with S = Cov(ξ), Q = Cov(ε) and C0 = Cov(ξ, ε). A scalar means scalar · I."""
+    """The base class of the innovations (ξ_t, ε_t).
+
+    Subclass it and write `prepare`, `draw` and `innovation`. It is simpler to subclass
+    `IndependentNoise`, or to give a function to `SampledNoise`.
+
+    Args:
+        S: Cov(ξ), of shape (p, p), or a number for that multiple of I.
+        Q: Cov(ε), of shape (q, q), or a number for that multiple of I.
+        C0: Cov(ξ, ε), of shape (p, q). A number stands for that multiple of I, and needs p = q
+            unless it is 0.
+
+    Raises:
+        ValueError: if the shapes disagree, or the joint covariance is not positive semidefinite.
+    """
 
     S: Array = 1.0
     Q: Array = 1.0
@@ -62,7 +123,7 @@ class Noise(Part):
 
     _pinned_methods: ClassVar[tuple[str, ...]] = "prepare", "draw", "innovation", "covariances"
 
-    def __init__(self, S: Any = 1.0, Q: Any = 1.0, C0: Any = 0.0) -> None:
+    def __init__(self, S: MatrixLike = 1.0, Q: MatrixLike = 1.0, C0: MatrixLike = 0.0) -> None:
         self.S = covariance("S", S)
         self.Q = covariance("Q", Q)
         self.C0 = inputs.numbers("C0", C0, 0, 2)
@@ -107,7 +168,7 @@ class Noise(Part):
 
     @describes(*_BEHAVIOUR)
     def is_sampled(self) -> bool:
-        """Whether `innovation` draws from one key. S, Q and C0 are then the user's word."""
+        """Whether `innovation` draws from one key. S, Q and C0 are then unchecked."""
         return False
 
     def has_fourth_moments(self) -> Array:
@@ -116,17 +177,44 @@ class Noise(Part):
 
     @abstractmethod
     def prepare(self, p: int, q: int) -> PyTree:
-        """Constants that `innovation` needs, computed once for a run."""
+        """Compute, once for a run, the constants that `innovation` needs.
+
+        Args:
+            p: the size of θ.
+            q: the size of ε.
+
+        Returns:
+            Any pytree of numbers, or None.
+        """
 
     @abstractmethod
     def draw(self, stream: Stream, p: int, q: int) -> list[PyTree]:
-        """The random input of `innovation`, for each step that the stream covers."""
+        """Draw the random input of `innovation`.
+
+        Args:
+            stream: the source of random numbers.
+            p: the size of θ.
+            q: the size of ε.
+
+        Returns:
+            A list with one pytree for each step that the stream covers.
+        """
 
     @abstractmethod
     def innovation(
-        self, prepared: PyTree, draw: PyTree, t: Array, theta: Array
-    ) -> tuple[Array, Array]:
-        """(ξ_t, ε_t) on one path, whose latest iterate is `theta`."""
+        self, prepared: PyTree, draw: PyTree, t: Scalar, theta: Vector
+    ) -> tuple[Vector, Float[jax.Array, " q"]]:
+        """Compute the innovations of one path at one time.
+
+        Args:
+            prepared: from `prepare`.
+            draw: this step's entry from `draw`.
+            t: the time, as a float. It starts at 1.
+            theta: the latest iterate, of shape (p,): θ_{t−1}, or θ_1 at t = 1.
+
+        Returns:
+            ξ_t, of shape (p,), and ε_t, of shape (q,).
+        """
 
     def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
         p, q = len(theta), len(eps)
@@ -137,12 +225,36 @@ class Noise(Part):
 
 
 class IndependentNoise(Noise):
-    """I.i.d. innovations: the Cholesky factor of their covariance times unit variates."""
+    """The base class of i.i.d. innovations: a Cholesky factor times variates of variance 1.
+
+    Subclass it and write `unit_variates`.
+
+    Args:
+        S: Cov(ξ), of shape (p, p), or a number for that multiple of I.
+        Q: Cov(ε), of shape (q, q), or a number for that multiple of I.
+        C0: Cov(ξ, ε), of shape (p, q). A number stands for that multiple of I, and needs p = q
+            unless it is 0.
+
+    Raises:
+        ValueError: if the shapes disagree, or the joint covariance is not positive semidefinite.
+    """
 
     _pinned_methods: ClassVar[tuple[str, ...]] = *Noise._pinned_methods, "unit_variates"
 
     @abstractmethod
-    def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]: ...
+    def unit_variates(
+        self, stream: Stream, channel: int, size: int
+    ) -> list[Float[jax.Array, " size"]]:
+        """Draw independent variates with mean 0 and variance 1.
+
+        Args:
+            stream: the source of random numbers.
+            channel: pass it on to the stream.
+            size: how many numbers for each step.
+
+        Returns:
+            An array of shape (size,) for each step that the stream covers.
+        """
 
     def is_iid(self) -> bool:
         return True
@@ -162,25 +274,59 @@ class IndependentNoise(Noise):
 
 
 class GaussianNoise(IndependentNoise):
-    """Jointly Gaussian innovations."""
+    """Jointly Gaussian innovations.
+
+    Args:
+        S: Cov(ξ), of shape (p, p), or a number for that multiple of I.
+        Q: Cov(ε), of shape (q, q), or a number for that multiple of I.
+        C0: Cov(ξ, ε), of shape (p, q). A number stands for that multiple of I, and needs p = q
+            unless it is 0.
+
+    Raises:
+        ValueError: if the shapes disagree, or the joint covariance is not positive semidefinite.
+    """
 
     def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]:
         return stream.normal(channel, size)
 
 
 class RademacherNoise(IndependentNoise):
-    """Independent random signs, mixed to have the stated covariance."""
+    """Independent random signs, mixed to have the stated covariance.
+
+    Args:
+        S: Cov(ξ), of shape (p, p), or a number for that multiple of I.
+        Q: Cov(ε), of shape (q, q), or a number for that multiple of I.
+        C0: Cov(ξ, ε), of shape (p, q). A number stands for that multiple of I, and needs p = q
+            unless it is 0.
+
+    Raises:
+        ValueError: if the shapes disagree, or the joint covariance is not positive semidefinite.
+    """
 
     def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]:
         return stream.signs(channel, size)
 
 
 class StudentTNoise(IndependentNoise):
-    """Independent Student-t variates with df > 2, mixed to have the stated covariance."""
+    """Independent Student-t variates, mixed to have the stated covariance.
+
+    Args:
+        S: Cov(ξ), of shape (p, p), or a number for that multiple of I.
+        Q: Cov(ε), of shape (q, q), or a number for that multiple of I.
+        C0: Cov(ξ, ε), of shape (p, q). A number stands for that multiple of I, and needs p = q
+            unless it is 0.
+        df: the degrees of freedom, above 2. At 4 or less, some standard errors do not exist.
+
+    Raises:
+        ValueError: if `df` is 2 or less, the shapes disagree, or the joint covariance is not
+            positive semidefinite.
+    """
 
     df: Array = eqx.field(kw_only=True)
 
-    def __init__(self, S: Any = 1.0, Q: Any = 1.0, C0: Any = 0.0, *, df: Any) -> None:
+    def __init__(
+        self, S: MatrixLike = 1.0, Q: MatrixLike = 1.0, C0: MatrixLike = 0.0, *, df: ScalarLike
+    ) -> None:
         super().__init__(S, Q, C0)
         self.df = inputs.scalar("df", df, above=2)
 
@@ -193,19 +339,35 @@ class StudentTNoise(IndependentNoise):
 
 
 class SampledNoise(Noise):
-    """Innovations from `sampler(key, t, theta) -> (xi_t, eps_t)`.
+    """Innovations from your own function.
 
-    `theta` is the latest iterate: θ_{t−1}, whose update uses ξ_t, or θ_1 at t = 1. The simulation
-    ignores S, Q and C0. State them, at θ*, for the theory.
+    The simulation ignores S, Q and C0. State their values at θ* if you want the theory.
+
+    Args:
+        sampler: `sampler(key, t, theta)` returns ξ_t, of shape (p,), and ε_t, of shape (q,).
+            `theta` is the latest iterate: θ_{t−1}, whose update uses ξ_t, or θ_1 at t = 1.
+        S: Cov(ξ), of shape (p, p), or a number for that multiple of I.
+        Q: Cov(ε), of shape (q, q), or a number for that multiple of I.
+        C0: Cov(ξ, ε), of shape (p, q). A number stands for that multiple of I, and needs p = q
+            unless it is 0.
+
+    Raises:
+        ValueError: if only one of S and Q is given, or they are not valid covariances.
     """
 
     sampler: Callable = eqx.field(kw_only=True)
 
-    def __init__(self, sampler: Callable, S: Any = None, Q: Any = None, C0: Any = 0.0) -> None:
+    def __init__(
+        self,
+        sampler: Callable,
+        S: MatrixLike | None = None,
+        Q: MatrixLike | None = None,
+        C0: MatrixLike = 0.0,
+    ) -> None:
         self.sampler = inputs.function("sampler", sampler)
         if (S is None) != (Q is None):
             raise ValueError("S and Q describe the sampler together; give both, or neither")
-        if S is None:
+        if S is None or Q is None:
             self.S = self.Q = self.C0 = None
         else:
             super().__init__(S, Q, C0)

@@ -13,6 +13,7 @@ from ..core import inputs
 from ..core.arrays import Array, is_traced, matvec
 from ..core.identity import in_python
 from ..core.inputs import Size, sizes_of
+from ..core.shapes import MatrixLike, Scalar, ScalarLike, Vector, VectorLike
 from .parts import Part, describes
 
 _ODD_SIZE = 1009
@@ -20,26 +21,52 @@ _BEHAVIOUR = ("__call__", "grad", "grad_near")
 
 
 class Curvature(NamedTuple):
-    """Everywhere μI ⪯ ∇²F ⪯ LI, and ∇²F is Lipschitz in the operator norm."""
+    """Bounds on an objective's Hessian that hold everywhere.
 
-    mu: Array
-    L: Array
-    lipschitz: Array
+    Args:
+        mu: μ in μI ⪯ ∇²F.
+        L: L in ∇²F ⪯ LI.
+        lipschitz: the Lipschitz constant of ∇²F, in the operator norm.
+    """
+
+    mu: ScalarLike
+    L: ScalarLike
+    lipschitz: ScalarLike
 
 
 class AbstractObjective(Part):
-    """A function of θ, a vector of p numbers. A `minimizer` of None is solved for."""
+    """The base class of objectives F. To use a plain function, give it to `Objective`.
+
+    Subclass it, declare the field `minimizer`, and write `__call__`.
+
+    Attributes:
+        minimizer: θ*, of shape (p,), or None to have it found by Newton's method.
+    """
 
     minimizer: eqx.AbstractVar[Array | None]
 
     _pinned_methods: ClassVar = *_BEHAVIOUR, "curvature", "known_minimizer", "constant_hessian"
 
     @abstractmethod
-    def __call__(self, theta: Array) -> Array:
-        """F(θ)."""
+    def __call__(self, theta: Vector) -> Scalar:
+        """Evaluate the objective.
 
-    def grad(self, theta: Array) -> Array:
-        """∇F(θ)."""
+        Args:
+            theta: θ, of shape (p,).
+
+        Returns:
+            F(θ), a number.
+        """
+
+    def grad(self, theta: Vector) -> Vector:
+        """Compute the gradient. By default it comes from autodiff.
+
+        Args:
+            theta: θ, of shape (p,).
+
+        Returns:
+            ∇F(θ), of shape (p,).
+        """
         return jax.grad(self.__call__)(theta)
 
     def grad_near(self, minimizer: Array, deviation: Array) -> Array:
@@ -56,7 +83,11 @@ class AbstractObjective(Part):
 
     @describes(*_BEHAVIOUR)
     def curvature(self) -> Curvature | None:
-        """None where there is no closed form."""
+        """State the constants that the bounds need.
+
+        Returns:
+            The constants, or by default None, in which case they are searched for.
+        """
         return None
 
     @describes(*_BEHAVIOUR)
@@ -76,7 +107,7 @@ class AbstractObjective(Part):
 
     @property
     def has_own_gradient(self) -> bool:
-        """Whether the gradient is a user's word, and not autodiff's or this package's."""
+        """Whether the gradient was written by the user, and so may be wrong."""
         methods = type(self).grad, type(self).grad_near
         return not all(method.__module__.startswith("sgd_vce.") for method in methods)
 
@@ -122,9 +153,19 @@ class CentredObjective(AbstractObjective):
 
 
 class Quadratic(CentredObjective):
-    """F(θ) = eᵀHe / 2 with e = θ − minimizer. The minimizer is 0 unless given."""
+    """The objective F(θ) = eᵀHe / 2, with e = θ − minimizer.
 
-    def __init__(self, H: Any, minimizer: Any = None) -> None:  # Type checkers would invent one.
+    Args:
+        H: a symmetric matrix of shape (p, p), or a number for that multiple of I.
+        minimizer: θ*, a number or of shape (p,). By default 0.
+
+    Raises:
+        ValueError: if `H` is not symmetric, or a number is not finite.
+    """
+
+    def __init__(
+        self, H: MatrixLike, minimizer: VectorLike | None = None
+    ) -> None:  # Type checkers would invent one.
         super().__init__(H, minimizer)
 
     def __call__(self, theta: Array) -> Array:
@@ -142,11 +183,22 @@ class Quadratic(CentredObjective):
 
 
 class LogCosh(CentredObjective):
-    """F(θ) = eᵀHe / 2 + weight · Σ log cosh e_i with e = θ − minimizer."""
+    """The objective F(θ) = eᵀHe / 2 + weight · Σ log cosh e_i, with e = θ − minimizer.
+
+    Args:
+        H: a symmetric matrix of shape (p, p), or a number for that multiple of I.
+        minimizer: θ*, a number or of shape (p,). By default 0.
+        weight: at least 0.
+
+    Raises:
+        ValueError: if `H` is not symmetric, `weight` is negative, or a number is not finite.
+    """
 
     weight: Array
 
-    def __init__(self, H: Any, minimizer: Any = None, weight: Any = 1.0) -> None:
+    def __init__(
+        self, H: MatrixLike, minimizer: VectorLike | None = None, weight: ScalarLike = 1.0
+    ) -> None:
         super().__init__(H, minimizer)
         self.weight = inputs.scalar("weight", weight, least=0)
 
@@ -166,7 +218,14 @@ class LogCosh(CentredObjective):
 class RidgeLogistic(AbstractObjective):
     """The mean logistic loss over the rows of X, plus ridge · ‖θ‖² / 2.
 
-    Labels are 0 and 1, or −1 and 1. X gets no intercept column unless it has one.
+    Args:
+        X: the features, of shape (n, p). No intercept column is added.
+        y: the labels, of shape (n,): 0 and 1, or −1 and 1.
+        ridge: at least 0.
+        minimizer: θ*, of shape (p,). By default it is found by Newton's method.
+
+    Raises:
+        ValueError: if the shapes disagree, a label has another value, or `ridge` is negative.
     """
 
     X: Array
@@ -174,7 +233,9 @@ class RidgeLogistic(AbstractObjective):
     ridge: Array
     minimizer: Array | None
 
-    def __init__(self, X: Any, y: Any, ridge: Any, minimizer: Any = None) -> None:
+    def __init__(
+        self, X: MatrixLike, y: VectorLike, ridge: ScalarLike, minimizer: VectorLike | None = None
+    ) -> None:
         self.X = inputs.numbers("X", X, 2)
         self.y = inputs.numbers("y", y, 1)
         self.ridge = inputs.scalar("ridge", ridge, least=0)
@@ -207,14 +268,31 @@ class RidgeLogistic(AbstractObjective):
 
 
 class Objective(AbstractObjective):
-    """Any JAX function `fn(theta) -> scalar`. Its `gradient`, if given, replaces autodiff."""
+    """An objective from your own JAX function.
+
+    Args:
+        fn: `fn(theta)` returns F(θ), a number, for θ of shape (p,).
+        gradient: `gradient(theta)` returns ∇F(θ), of shape (p,). By default it comes from autodiff.
+        minimizer: θ*, of shape (p,), which is then checked. By default it is found by Newton's
+            method.
+
+    Raises:
+        ValueError: if `fn` or `gradient` is not a function.
+
+    Examples:
+        >>> objective = vce.Objective(lambda theta: (jnp.exp(theta) - 2 * theta).sum())
+        >>> parts = objective, vce.GaussianNoise(), vce.RunningMean()
+        >>> problem = vce.Problem(*parts, vce.StepSize(0.5, 0.6), theta1=0.0)
+        >>> print(f"{vce.minimizer(problem)[0]:.3f}")  # log 2
+        0.693
+    """
 
     fn: Callable
     gradient: Callable | None
     minimizer: Array | None
 
     def __init__(
-        self, fn: Callable, gradient: Callable | None = None, minimizer: Any = None
+        self, fn: Callable, gradient: Callable | None = None, minimizer: VectorLike | None = None
     ) -> None:
         self.fn = inputs.function("fn", fn)
         self.gradient = inputs.optional_function("gradient", gradient)
@@ -250,7 +328,9 @@ class Objective(AbstractObjective):
         if isinstance(error and (error.__cause__ or error), IndexError):
             raise ValueError(f"objective.fn reads past θ's {p} entries; lengthen theta1") from error
         if not stated and inputs.failure(lambda: in_python(self.fn, jnp.ones(_ODD_SIZE))):
-            jax.eval_shape(lambda: self(jnp.ones(p)))  # A fault at every size speaks for itself.
+            jax.eval_shape(
+                lambda: self(jnp.ones(p))
+            )  # If it fails at size p too, raise that error.
             raise ValueError("objective.fn has a fixed size; give theta1 as a vector of that size")
 
 

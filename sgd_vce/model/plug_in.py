@@ -25,6 +25,9 @@ class PlugInModel(Overridable):
         hessian: `hessian(theta, nuisance, row)`, of shape (p, p), whose mean over the rows is H.
             Give it where autodiff cannot find H, as for a gradient that jumps.
         statistic_reads_theta: call `statistic(theta, row)` instead. Only a `DataProblem` can.
+
+    Raises:
+        ValueError: unless exactly one of `gradient` and `loss` is given.
     """
 
     gradient: Callable | None
@@ -91,11 +94,25 @@ class PlugInModel(Overridable):
         return ravel_pytree(self._statistic(theta, row, nu.dtype))[1](nu)
 
     def coefficients(self, columns: list[str]) -> list[str] | None:
-        """θ's names, from those of the data's first part. None if the data does not decide them."""
+        """Name θ's coordinates. A subclass may override it.
+
+        Args:
+            columns: the names of the columns in the data's first part.
+
+        Returns:
+            p names, or by default None if the data does not decide them.
+        """
         return None
 
     def check(self, rows: PyTree) -> None:
-        """Refuse rows that the model does not fit."""
+        """Check that rows suit the model. A subclass may override it, and by default all rows do.
+
+        Args:
+            rows: a pytree of arrays, with the rows along the first axis.
+
+        Raises:
+            ValueError: if they do not.
+        """
 
     def _loss(self, theta: Array, nuisance: PyTree, row: PyTree) -> Array:
         assert self.loss is not None

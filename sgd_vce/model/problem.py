@@ -13,6 +13,7 @@ from ..core.arrays import Array
 from ..core.dtypes import default_dtype
 from ..core.identity import pinned
 from ..core.inputs import Component, Size, agreed_size, sizes_of
+from ..core.shapes import VectorLike
 from .errors import ErrorProcess
 from .methods import Method, Projection, as_method, as_projection
 from .noise import Noise
@@ -40,25 +41,45 @@ def _dimensions_of(*structure_and_shapes: Any) -> list[tuple[int, int]]:
 
 
 class Problem(Component):
-    """Everything that defines the iteration.
+    """The iteration θ_{t+1} = θ_t − η_t [∇F(θ_t) + ξ_{t+1} + b_t], with all its parts.
 
-    Your functions are traced now, and the problem keeps what they compute at this moment.
+    Your functions are traced when the problem is built. A later change to a variable that they read
+    does not change the problem.
 
     Args:
         objective: F, such as `Quadratic(H)` or `Objective(fn)`.
         noise: (ξ, ε), such as `GaussianNoise(S, Q)`.
         error: b_t, such as `RunningMean()` or `NoError()`.
         step_size: a `StepSize`, or a function of t.
-        theta1: a vector, a number for every coordinate, a `GaussianStart`, or a function of a key.
+        theta1: θ_1, as a vector of shape (p,), a number for every coordinate, a `RandomStart`, or a
+            function of a key.
         method: `Momentum(beta)`, an optax transformation or your own `Method`. By default, SGD.
         project: a function of θ, of shape (p,), which is applied after each step.
+
+    Attributes:
+        p: the size of θ.
+        q: the size of ε.
+
+    Raises:
+        ValueError: if a part is of the wrong kind, or the parts disagree on p or q.
+
+    Examples:
+        >>> problem = vce.Problem(
+        ...     objective=vce.Quadratic([[2.0, 0.0], [0.0, 1.0]]),
+        ...     noise=vce.GaussianNoise(S=1.0, Q=1.0),
+        ...     error=vce.HarmonicGain(c=2.0),
+        ...     step_size=vce.StepSize(D=0.5, alpha=0.6),
+        ...     theta1=0.0,
+        ... )
+        >>> problem.p, problem.q
+        (2, 2)
     """
 
     objective: AbstractObjective
     noise: Noise
     error: ErrorProcess
     step_size: Schedule = eqx.field(converter=as_schedule)
-    theta1: Array | RandomStart = eqx.field(converter=as_start)
+    theta1: VectorLike | RandomStart = eqx.field(converter=as_start)
     method: Method = eqx.field(default=None, converter=as_method, kw_only=True)
     project: Projection | None = eqx.field(default=None, converter=as_projection, kw_only=True)
 
@@ -81,8 +102,9 @@ class Problem(Component):
         self.method.check_fits(p)
 
     def sizes(self) -> list[Size]:
-        random = isinstance(self.theta1, RandomStart)
-        start = self.theta1.sizes() if random else sizes_of("theta1", self.theta1, "p")
+        theta1: Array = self.theta1
+        random = isinstance(theta1, RandomStart)
+        start = theta1.sizes() if random else sizes_of("theta1", theta1, "p")
         return start + self.objective.sizes() + self.noise.sizes() + self.error.sizes()
 
     @property

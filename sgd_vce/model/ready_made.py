@@ -1,7 +1,6 @@
 """Plug-in models that are often needed. Their data is a tuple, and θ_1 is 0 unless given."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,6 +11,7 @@ from jax.tree_util import Partial
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree, is_traced
+from ..core.shapes import ScalarLike, VectorLike
 from .plug_in import PlugInModel
 
 
@@ -61,17 +61,21 @@ class Poisson(_Regression):
 
 
 class Quantile(_Regression):
-    """Quantile regression on rows (x, y), with the gradient x (1{y < x·θ} − τ). No intercept.
+    """Quantile regression on rows (x, y), with the gradient x (1{y < x·θ} − τ).
 
-    That gradient only jumps, so H is Powell's (1991) estimate, with a Gaussian kernel.
+    It adds no intercept. The gradient is a step function of θ, so autodiff cannot find H. H is
+    Powell's (1991) estimate instead, with a Gaussian kernel.
 
     Args:
         tau: the quantile, between 0 and 1.
+
+    Raises:
+        ValueError: if `tau` is not strictly between 0 and 1.
     """
 
     tau: Array = eqx.field(kw_only=True)
 
-    def __init__(self, tau: Any = 0.5) -> None:
+    def __init__(self, tau: ScalarLike = 0.5) -> None:
         self.gradient = self.statistic = self.loss = None
         self.tau = inputs.scalar("tau", tau)
         if not is_traced(self.tau) and not 0 < self.tau < 1:
@@ -95,11 +99,14 @@ class TD(PlugInModel):
     Args:
         discount: from 0 to 1.
         centred: subtract ν, the tracked mean of the rewards, from each reward.
+
+    Raises:
+        ValueError: if `discount` is outside that range.
     """
 
     discount: Array = eqx.field(kw_only=True)
 
-    def __init__(self, discount: Any, centred: bool = False) -> None:
+    def __init__(self, discount: ScalarLike, centred: bool = False) -> None:
         self.gradient = self.loss = None
         reward = _reward if inputs.flag("centred", centred) else None
         self.statistic = inputs.optional_function("statistic", reward)
@@ -159,9 +166,15 @@ class ControlVariateMean(PlugInModel):
     """The mean of y − coefficient · (control − ν), where ν is the control's mean.
 
     The data is (y, control), or (y, control, fresh) to learn ν from other draws of the control.
+
+    Args:
+        coefficient: a number, or one for each column of the control.
+
+    Raises:
+        ValueError: if `coefficient` is not a finite number or vector.
     """
 
-    def __init__(self, coefficient: Any = 1.0) -> None:
+    def __init__(self, coefficient: VectorLike = 1.0) -> None:
         coefficient = inputs.numbers("coefficient", coefficient, 0, 1)
         super().__init__(Partial(_controlled, coefficient), _last_part)
 

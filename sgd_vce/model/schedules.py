@@ -7,10 +7,13 @@ from inspect import get_annotations
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+from jaxtyping import Int
 
 from ..core import inputs
 from ..core.arrays import Array
+from ..core.shapes import Scalar, ScalarLike
 from .parts import Part, describes
 from .smooth import are_smooth
 
@@ -20,7 +23,7 @@ def _is_power_law(schedule: "Schedule") -> bool:
 
 
 class Schedule(Part):
-    """η_t for t = 1, 2, … Time arrives as one float."""
+    """The base class of step sizes η_t. Subclass it, and write `__call__`."""
 
     _pinned_methods: ClassVar = "__call__", "power_law"
 
@@ -28,11 +31,25 @@ class Schedule(Part):
         self._pin_times()
 
     @abstractmethod
-    def __call__(self, t: Array) -> Array:
-        """η_t."""
+    def __call__(self, t: ScalarLike) -> Scalar:
+        """Compute the step size.
 
-    def schedule(self, count: Array) -> Array:
-        """η at t = count + 1, for optax, as in `optax.sgd(step_size.schedule)`."""
+        Args:
+            t: the time, as a float. It starts at 1.
+
+        Returns:
+            η_t, a number.
+        """
+
+    def schedule(self, count: int | Int[jax.Array, ""]) -> Scalar:
+        """Compute the step size for optax, as in `optax.sgd(step_size.schedule)`.
+
+        Args:
+            count: optax's count of the updates, which starts at 0.
+
+        Returns:
+            η at t = count + 1.
+        """
         return self(jnp.asarray(count, float) + 1)
 
     @describes("__call__")
@@ -42,7 +59,11 @@ class Schedule(Part):
 
     @describes("__call__", otherwise=_is_power_law)
     def is_smooth(self) -> bool:
-        """Whether η is as smooth in t as `Smooth` asks."""
+        """Say whether the functions of t are smooth, in the sense of `Smooth`.
+
+        Returns:
+            True to let `exact_moments` reach long horizons quickly. By default only a power law is.
+        """
         return _is_power_law(self)
 
     def _rehearse_times(self, t: Array) -> None:
@@ -53,17 +74,24 @@ _offset = partial(eqx.field, default=0.0, converter=partial(inputs.scalar, "offs
 
 
 class StepSize(Schedule):
-    """η_t = D · (t + offset)^−α.
+    """The step size η_t = D · (t + offset)^−α.
 
     Args:
         D: above 0.
         alpha: the theorems need 1/2 < α < 1.
-        offset: above −1. A large one keeps the first steps short, and leaves the late ones.
+        offset: above −1. A large one shortens the first steps, and hardly changes the late ones.
+
+    Raises:
+        ValueError: if `D` or `offset` is out of range, or a number is not finite.
+
+    Examples:
+        >>> print(f"{vce.StepSize(D=2.0, alpha=0.75)(16.0):.2f}")
+        0.25
     """
 
-    D: Array = eqx.field(converter=partial(inputs.scalar, "D", above=0))
-    alpha: Array = eqx.field(converter=partial(inputs.scalar, "alpha"))
-    offset: Array = _offset()
+    D: ScalarLike = eqx.field(converter=partial(inputs.scalar, "D", above=0))
+    alpha: ScalarLike = eqx.field(converter=partial(inputs.scalar, "alpha"))
+    offset: ScalarLike = _offset()
 
     def __init_subclass__(cls, **options: Any) -> None:
         """A subclass's own fields come straight after D and α, so its offset is given by name."""

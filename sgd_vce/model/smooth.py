@@ -1,4 +1,4 @@
-"""A user's word that a function of time is smooth."""
+"""A user's declaration that a function of time is smooth."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +9,17 @@ from ..core.identity import as_given
 
 
 class Smooth(Printed):
-    """Declares a step size, gain, scale or remainder smooth, so that `exact_moments` may leap.
+    """Declares that a step size, gain, scale or remainder is a smooth function of time.
 
-    From t = 512 on, the function must be defined between the whole times too, and must not jump,
-    bend sharply or oscillate within a doubling of t. Powers and logarithms of t qualify.
+    `exact_moments` can then cover many steps at once, and reach very long horizons. From t = 512
+    on, the function must also be defined between whole times, and must not jump, bend sharply or
+    oscillate within a doubling of t. Powers and logarithms of t qualify.
 
     Args:
-        function: of t.
+        function: a function of t.
+
+    Raises:
+        ValueError: if `function` is not callable.
     """
 
     function: Callable

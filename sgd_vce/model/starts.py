@@ -2,19 +2,23 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
 from ..core import inputs
 from ..core.arrays import Array, matvec
 from ..core.inputs import Size, sizes_of
+from ..core.shapes import Key, MatrixLike, NDArray, Vector, VectorLike
 from .covariance import cholesky, covariance
 from .parts import Part, describes
 
 
 class RandomStart(Part):
+    """The base class of random starting points θ_1. Subclass it, and write `sample`."""
+
     _pinned_methods: ClassVar = "sample", "moments"
 
     def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
@@ -22,22 +26,43 @@ class RandomStart(Part):
         self.moments()
 
     @abstractmethod
-    def sample(self, key: Array, normals: Array) -> Array:
-        """θ_1 on one path, from its own key or its own p standard normals."""
+    def sample(self, key: Key, normals: Vector) -> Vector:
+        """Draw θ_1 on one path, from either of two sources of randomness.
+
+        Args:
+            key: a JAX key of this path.
+            normals: standard normals of this path, of shape (p,).
+
+        Returns:
+            θ_1, of shape (p,).
+        """
 
     @describes("sample")
-    def moments(self) -> tuple[Array, Array] | None:
-        """The mean and the covariance of θ_1, where they are known."""
+    def moments(self) -> tuple[Float[NDArray, " #p"], Float[NDArray, "#p #p"]] | None:
+        """State the moments of θ_1, which the theory needs.
+
+        Returns:
+            The mean, of shape (p,), and the covariance, of shape (p, p). By default None for
+            unknown.
+        """
         return None
 
 
 class GaussianStart(RandomStart):
-    """θ_1 ~ N(mean, cov). A scalar `cov` means cov · I."""
+    """A random start θ_1 ~ N(mean, cov).
+
+    Args:
+        mean: a number, or of shape (p,).
+        cov: of shape (p, p), or a number for that multiple of I.
+
+    Raises:
+        ValueError: if `cov` is not symmetric and positive semidefinite.
+    """
 
     mean: Array
     cov: Array
 
-    def __init__(self, mean: Any, cov: Any = 1.0) -> None:
+    def __init__(self, mean: VectorLike, cov: MatrixLike = 1.0) -> None:
         self.mean = inputs.numbers("mean", mean, 0, 1)
         self.cov = covariance("cov", cov)
 
@@ -52,7 +77,14 @@ class GaussianStart(RandomStart):
 
 
 class SampledStart(RandomStart):
-    """θ_1 = sampler(key)."""
+    """A random start from your own function.
+
+    Args:
+        sampler: `sampler(key)` returns θ_1, of shape (p,).
+
+    Raises:
+        ValueError: if `sampler` is not a function.
+    """
 
     sampler: Callable
 

@@ -41,6 +41,9 @@ def table(
         power: multiply by n to this power, where n is t less the burn-in.
         format: "latex", which needs the package booktabs, or "markdown".
 
+    Returns:
+        The table as text.
+
     Raises:
         ValueError: for an unknown name, dimension or format, or over 100,000 entries.
     """

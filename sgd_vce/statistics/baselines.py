@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 from scipy import integrate, optimize, stats
 
 from ..core import inputs
 from ..core.arrays import Array, namespace
+from ..core.shapes import NDArray, Scalar, Vector
 from ..core.sums import Sum
 from .moments import root
 
@@ -31,9 +33,16 @@ class PartialSums(NamedTuple):
 
 
 class RandomScaling(NamedTuple):
-    """The spread of the partial sums of the iterates, for each coordinate.
+    """An online interval by random scaling, from the partial sums of any sequence of iterates.
 
-    With S_s = Σ_{t ≤ s} (θ_t − θ̄_n), it carries Σ S_s² and Σ s·S_s.
+    Start from `RandomScaling.empty(p)`, and `add` each iterate. It ignores any nuisance. Below, S_s
+    = Σ_{t ≤ s} (θ_t − θ̄_n), and each attribute is a compensated sum with a `value`.
+
+    Attributes:
+        n: how many iterates were added.
+        mean: their mean θ̄_n, of shape (p,).
+        squares: Σ S_s², of shape (p,).
+        tilt: Σ s · S_s, of shape (p,).
     """
 
     n: Sum
@@ -43,9 +52,25 @@ class RandomScaling(NamedTuple):
 
     @classmethod
     def empty(cls, p: int) -> "RandomScaling":
+        """Start with no iterates.
+
+        Args:
+            p: the size of θ.
+
+        Returns:
+            An empty `RandomScaling`.
+        """
         return cls(Sum.of(jnp.zeros(())), *[Sum.of(jnp.zeros(p))] * 3)
 
-    def add(self, theta: Array) -> "RandomScaling":
+    def add(self, theta: Vector) -> "RandomScaling":
+        """Take in the next iterate. It works under `jit` and in a `lax.scan`.
+
+        Args:
+            theta: θ, of shape (p,).
+
+        Returns:
+            A new object. This one is unchanged.
+        """
         gap = self.mean.distance_to(theta)
         return self.extend(1, PartialSums(0, 0, 0).add(gap, self.n.value + 1))
 
@@ -60,27 +85,66 @@ class RandomScaling(NamedTuple):
         tilt = self.tilt.add(sums.tilt - moved)
         return RandomScaling(total, self.mean.add(shift), self.squares.add(change), tilt)
 
-    def scale(self) -> Array:
-        """What `random_scaling_quantile` multiplies."""
+    def scale(self) -> Float[NDArray, " p"]:
+        """Estimate the scale of the mean's error.
+
+        Returns:
+            Shape (p,). Times `random_scaling_quantile(level)`, it is half the interval's length.
+        """
         n = namespace(self).maximum(self.n.value, 1)[..., None]
         return root(self.squares.value / n) / n
 
-    def conf_int(self, level: float = 0.95) -> Array:
+    def conf_int(self, level: float = 0.95) -> Float[NDArray, "p 2"]:
+        """Compute the intervals around the mean of the iterates.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            The lower and upper ends, of shape (p, 2).
+
+        Raises:
+            ValueError: if `level` is not between 0 and 1.
+        """
         return interval(self.mean.value, random_scaling_quantile(level) * self.scale())
 
 
 class BatchMeans(NamedTuple):
-    """The spread of the means of equal batches. An unfinished batch is left out."""
+    """An online interval from the means of equal batches of any sequence of iterates.
 
-    size: Array
-    filled: Array
-    batch: Sum  # the mean of the batch that is being filled
-    batches: Array
+    Start from `BatchMeans.empty(p, size)`, and `add` each iterate. It ignores any nuisance, and
+    leaves out an unfinished batch.
+
+    Attributes:
+        size: the length of a batch.
+        filled: how many iterates the unfinished batch holds.
+        batch: their mean, as a compensated sum whose `value` has shape (p,).
+        batches: how many batches are finished.
+        mean: the mean of the finished batches, in the form of `batch`.
+        squares: the sum of the squared distances of their means from `mean`, of shape (p,).
+    """
+
+    size: Scalar
+    filled: Scalar
+    batch: Sum
+    batches: Scalar
     mean: Sum
-    squares: Array
+    squares: Vector
 
     @classmethod
     def empty(cls, p: int, size: int) -> "BatchMeans":
+        """Start with no iterates.
+
+        Args:
+            p: the size of θ.
+            size: the length of a batch, from 1 to 2²⁴.
+
+        Returns:
+            An empty `BatchMeans`.
+
+        Raises:
+            ValueError: if `size` is not a whole number in that range.
+        """
         return cls.of_size(
             jnp.zeros(p), jnp.zeros(()) + inputs.whole_number("size", size, 1, 2**24)
         )
@@ -90,7 +154,15 @@ class BatchMeans(NamedTuple):
         """It counts in the type of `size`."""
         return cls(size, 0 * size, Sum.of(zeros), 0 * size, Sum.of(zeros), zeros)
 
-    def add(self, theta: Array) -> "BatchMeans":
+    def add(self, theta: Vector) -> "BatchMeans":
+        """Take in the next iterate. It works under `jit` and in a `lax.scan`.
+
+        Args:
+            theta: θ, of shape (p,).
+
+        Returns:
+            A new object. This one is unchanged.
+        """
         return self.extend(1, theta)
 
     def extend(self, count: Array, mean: Array) -> "BatchMeans":
@@ -105,8 +177,18 @@ class BatchMeans(NamedTuple):
         still_open = self._replace(filled=filled, batch=batch)
         return jax.tree.map(lambda a, b: jnp.where(filled == self.size, a, b), closed, still_open)
 
-    def conf_int(self, level: float = 0.95) -> Array:
-        """For concrete values, as Student's quantile comes from SciPy."""
+    def conf_int(self, level: float = 0.95) -> Float[NDArray, "p 2"]:
+        """Compute Student's intervals around the mean of the batches. Call it outside `jit`.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            The lower and upper ends, of shape (p, 2).
+
+        Raises:
+            ValueError: if fewer than two batches are finished, or `level` is not between 0 and 1.
+        """
         batches = np.asarray(self.batches)[..., None]
         return student_interval(np.asarray(self.mean.value), self.squares, batches, level)
 
@@ -143,7 +225,21 @@ def checked_level(level: Any) -> float:
 
 
 def random_scaling_quantile(level: float) -> float:
-    """The x with P(|t| ≤ x) = level, under the law of Abadir and Paruolo (1997)."""
+    """The critical value for random scaling, from the law of Abadir and Paruolo (1997).
+
+    Args:
+        level: the confidence level, between 0 and 1.
+
+    Returns:
+        The x with P(|t| ≤ x) = level.
+
+    Raises:
+        ValueError: if `level` is not between 0 and 1.
+
+    Examples:
+        >>> round(vce.random_scaling_quantile(0.95), 3)
+        6.747
+    """
     return _quantile(checked_level(level))
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree
+from ..core.shapes import Scalar, Vector
 from .moments import Estimate, map_moments
 from .statistic import Observation, Result, Sample, Statistic, Step, results_of
 
@@ -23,13 +24,22 @@ _TAKEN_PREFIXES = "_", "exact_", "statistic", "theorem"
 
 
 class Snapshot(NamedTuple):
-    """One path at a save time, as a user's `statistic` sees it."""
+    """One path at a save time, as a function given as `statistic=` receives it.
 
-    t: Array
-    theta: Array
-    average: Array
-    b: Array
-    error_sum: Array
+    Attributes:
+        t: the time, as a float.
+        theta: θ_t, of shape (p,).
+        average: θ̄_t, of shape (p,). It is NaN during the burn-in.
+        b: the error b_t, of shape (p,).
+        error_sum: b_1 + … + b_t, of shape (p,).
+        accumulated: the accumulator's value, or None if there is none.
+    """
+
+    t: Scalar
+    theta: Vector
+    average: Vector
+    b: Vector
+    error_sum: Vector
     accumulated: PyTree
 
     @classmethod
@@ -44,7 +54,15 @@ def _as_floats(tree: PyTree) -> PyTree:
 
 
 class Accumulator(eqx.Module):
-    """A value folded along each path: `value = update(value, step)` for t = 1, …, T."""
+    """A value that is updated along each path, at t = 1, …, T.
+
+    Args:
+        initial: the value before t = 1, as any pytree of numbers. They are converted to floats.
+        update: `update(value, step)` returns the new value, given a `Step`.
+
+    Raises:
+        ValueError: if `update` is not a function.
+    """
 
     initial: PyTree = eqx.field(converter=_as_floats)
     update: Callable = eqx.field(converter=partial(inputs.function, "update"))

@@ -7,22 +7,32 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from ..core.arrays import Array, PyTree
 from ..core.dtypes import cast, precision
 from ..core.identity import Overridable
+from ..core.shapes import Scalar, Vector
 from ..core.sums import piles_up_rounding
 from .moments import Estimate
 
 
 class Step(NamedTuple):
-    """One path at time t, as an `Accumulator` sees it: θ_t, ξ_t, ε_t and b_t."""
+    """One path at time t, as the `update` of an `Accumulator` or a `Statistic` receives it.
 
-    t: Array
-    theta: Array
-    xi: Array
-    eps: Array
-    b: Array
+    Attributes:
+        t: the time, as a float.
+        theta: θ_t, of shape (p,).
+        xi: ξ_t, of shape (p,).
+        eps: ε_t, of shape (q,).
+        b: the error b_t, of shape (p,).
+    """
+
+    t: Scalar
+    theta: Vector
+    xi: Vector
+    eps: Float[jax.Array, " q"]
+    b: Vector
 
 
 class Probe(NamedTuple):
@@ -45,12 +55,22 @@ class Move(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """One path's steps since the last segment ended. The first segment is t = 1 alone."""
+    """One path's latest run of consecutive steps, as `Statistic.fold` receives it.
 
-    t: Array  # at its end
-    count: Array  # of its iterates that are averaged: all of them or none
-    averaged: Array  # how many the average now holds
-    deviation_sum: Array
+    The engine chooses where segments end. The first is t = 1 alone, and none straddles the end of
+    the burn-in.
+
+    Attributes:
+        t: the time at its end.
+        count: how many of its iterates are averaged: all of them, or 0 in the burn-in.
+        averaged: how many iterates the average now holds.
+        deviation_sum: the sum of θ_t − θ* over the segment, of shape (p,).
+    """
+
+    t: Scalar
+    count: Scalar  # type: ignore[assignment]
+    averaged: Scalar
+    deviation_sum: Vector
 
     def kept(self, total: Array) -> Array:
         """A sum over the segment, or zero in the burn-in."""
@@ -58,16 +78,29 @@ class Segment(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """One path at a save time. Iterates are measured from θ*, so that they keep their digits."""
+    """One path at a save time, as `Statistic.measure` receives it.
 
-    t: Array
-    averaged: Array  # how many iterates the average holds
-    minimizer: Array
-    deviation: Array
-    mean_deviation: Array  # zero during the burn-in
-    peak: Array  # about the largest ‖deviation‖² in that mean
-    b: Array
-    error_sum: Array
+    Iterates are given as differences from θ*, which keeps their precision when θ* is large.
+
+    Attributes:
+        t: the time.
+        averaged: how many iterates the average holds.
+        minimizer: θ*, of shape (p,).
+        deviation: θ_t − θ*, of shape (p,).
+        mean_deviation: θ̄_t − θ*, of shape (p,). It is zero during the burn-in.
+        peak: roughly the largest ‖θ_s − θ*‖² among the averaged iterates.
+        b: the error b_t, of shape (p,).
+        error_sum: b_1 + … + b_t, of shape (p,).
+    """
+
+    t: Scalar
+    averaged: Scalar
+    minimizer: Vector
+    deviation: Vector
+    mean_deviation: Vector
+    peak: Scalar
+    b: Vector
+    error_sum: Vector
 
 
 class Sample(NamedTuple):
@@ -81,9 +114,12 @@ class Sample(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What a name stands for. The dimensions "i" and "j" are θ's coordinates.
+    """The title and the dimensions of one result of a `Statistic`.
 
-    An estimate whose first dimension has `labels` is a dict, with those as its keys.
+    Args:
+        title: what plots, tables and reports call it.
+        dims: a name for each axis of the array. "i" and "j" are θ's coordinates, and any other name
+            needs an entry in the statistic's `labels`.
     """
 
     title: str
@@ -91,25 +127,68 @@ class Result(NamedTuple):
 
 
 class Statistic(Overridable):
-    """All from `init` to `measure` are for one path, and `online` is what it carries along it."""
+    """The base class of statistics, which are updated along each path and averaged over paths.
+
+    Subclass it, and write `results` and `measure`. Add `init` and `update` if it carries a value
+    along the path. Each method is for one path. Pass an instance as `statistic=` to `simulate` or
+    `sweep`: every result then appears under its own name, with a standard error.
+
+    Examples:
+        >>> class Above(vce.Statistic):
+        ...     @property
+        ...     def results(self):
+        ...         return {"above": vce.Result("share of paths above θ*", ("i",))}
+        ...
+        ...     def measure(self, online, path):
+        ...         return {"above": 1.0 * (path.deviation > 0)}
+        >>> parts = vce.Quadratic(1.0), vce.GaussianNoise(), vce.RunningMean()
+        >>> problem = vce.Problem(*parts, vce.StepSize(1.0, 0.6), theta1=0.0)
+        >>> run = vce.simulate(problem, jax.random.key(0), 100, 256, statistic=Above())
+        >>> print(f"{run.above[0]:.1f} ± {run.above_se[0]:.2f}")
+        0.5 ± 0.03
+    """
 
     _pinned_methods: ClassVar = "init", "update", "fold", "measure"
 
     @property
     @abstractmethod
     def results(self) -> dict[str, Result]:
-        """The estimates that a sweep stores and shows."""
+        """Name the results.
+
+        Returns:
+            A `Result` for each name that `measure` returns.
+        """
 
     @property
     def labels(self) -> dict[str, tuple]:
-        """Of the results' own dimensions."""
+        """Label the dimensions of the results, other than "i" and "j".
+
+        Returns:
+            The labels along each such dimension, by its name. By default there are none.
+        """
         return {}
 
-    def init(self, theta: Array) -> PyTree:
-        """What it carries before t = 1."""
+    def init(self, theta: Vector) -> PyTree:
+        """Make the value that is carried along a path, before its first update at t = 1.
+
+        Args:
+            theta: θ_1, of shape (p,).
+
+        Returns:
+            Any pytree of numbers. By default None.
+        """
         return None
 
     def update(self, online: PyTree, step: Step) -> PyTree:
+        """Take in one step. It is called for t = 1, …, T, during the burn-in too.
+
+        Args:
+            online: what the statistic carries along this path.
+            step: the path at time t.
+
+        Returns:
+            The new value of `online`, with the same structure and shapes.
+        """
         return online
 
     def track(self, online: PyTree, move: Move) -> PyTree:
@@ -117,7 +196,17 @@ class Statistic(Overridable):
         return self.update(online, move.step)
 
     def fold(self, online: PyTree, segment: Segment) -> PyTree:
-        """At a segment's end, where plain sums can be compensated or, in the burn-in, dropped."""
+        """Take in a whole segment of steps, after `update` has seen each of them.
+
+        Use it to move a partial sum into a total, or to drop what was summed in the burn-in.
+
+        Args:
+            online: what the statistic carries along this path.
+            segment: the steps since the last call.
+
+        Returns:
+            The new value of `online`. By default it is unchanged.
+        """
         return online
 
     def next_end(self, averaged: Array) -> Array | None:
@@ -126,7 +215,15 @@ class Statistic(Overridable):
 
     @abstractmethod
     def measure(self, online: PyTree, path: Observation) -> PyTree:
-        """The arrays whose moments over the paths are wanted. `Joint` asks for covariances too."""
+        """Compute this path's values at a save time.
+
+        Args:
+            online: what the statistic carries along this path.
+            path: the path at that time.
+
+        Returns:
+            A dict with a floating-point array for each name in `results`.
+        """
 
     def estimate(self, moments: PyTree, sample: Sample) -> dict[str, Estimate]:
         """From moments with a row for each save time. By default, the means of a dict's arrays."""
@@ -136,9 +233,10 @@ class Statistic(Overridable):
         """Whether `update` does arithmetic on what it carries, with no compensation."""
         if type(self).update is Statistic.update:
             return False
-        t, theta, eps = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((), (p,), (q,)))
+        zeros: list[Array] = [np.zeros(shape, dtype) for shape in ((), p, q)]
+        t, theta, eps = zeros
         with precision(dtype):
-            if not jax.tree.leaves(online := self.init(np.zeros(p, dtype))):
+            if not jax.tree.leaves(online := self.init(theta)):
                 return False
             return piles_up_rounding(self.update, online, Step(t, theta, theta, eps, theta))
 

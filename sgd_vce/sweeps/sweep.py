@@ -4,16 +4,18 @@ import dataclasses
 import inspect
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import jax
 import xarray as xr
+from jax.typing import DTypeLike
 
 from ..core import inputs
-from ..core.arrays import Array
 from ..core.identity import as_given
+from ..core.shapes import Key, Times
 from ..core.unstable import under_transformation
 from ..engine.divergence import DivergenceWarning
 from ..engine.guards import HEAVY_TAILS, HeavyTailWarning
@@ -33,26 +35,26 @@ from .team import Team
 
 def sweep(
     problem: AnyProblem | Callable[..., AnyProblem],
-    key: Array,
-    axes: Mapping[str, Any],
+    key: Key,
+    axes: Mapping[str, Iterable],
     *,
     steps: int | None = None,
     paths: int,
     burn_in: int = 0,
-    dtype: Any = None,
-    save_at: Any = None,
+    dtype: DTypeLike | None = None,
+    save_at: Times | None = None,
     control_variate: bool = False,
-    intervals: Any = None,
+    intervals: str | Sequence[str] | None = None,
     level: float = 0.95,
     batch_size: int | None = None,
     statistic: Callable | Statistic | None = None,
     accumulator: Accumulator | None = None,
-    baseline: Mapping[str, Any] | None = None,
+    baseline: Mapping[str, object] | None = None,
     theory: bool = True,
     out: str | PathLike | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     state_megabytes: float = STATE_MEGABYTES,
-    devices: Any = None,
+    devices: str | jax.Device | Sequence[jax.Device] | None = None,
     tuned_for: str | None = None,
     backend: str | None = None,
     team: Team | None = None,
@@ -66,22 +68,55 @@ def sweep(
         axes: a list, or a dict with labels as keys, for each name such as "error.c" or "error".
         steps: the horizon T, unless it is an axis.
         paths: how many in each cell. With 0, only the theory is computed, for T up to 1e15.
+        burn_in: the average is over burn_in < t ≤ T.
+        dtype: float32 or float64. By default float32, unless x64 is on or float32 cannot resolve
+            the problem.
+        save_at: the times at which estimates are saved, to which T is added. By default 1, 2, 5,
+            10, 20, …
+        control_variate: also run the linearised problem, and subtract its known error.
         intervals: as for `simulate`. `coverage` and `length` get the dimensions "interval" and "i".
-        statistic: as for `simulate`, like `accumulator`. One array becomes the result "statistic",
-            and the entry "x" of a dict becomes "statistic_x".
+        level: the confidence level, between 0 and 1.
+        batch_size: the length of a batch for "batch_means". By default there are 32 to 64 batches.
+        statistic: as for `simulate`. A function's one array becomes the result "statistic", and the
+            entry "x" of its dict becomes "statistic_x". A `Statistic` names its own results.
+        accumulator: as for `simulate`. Without a function in `statistic`, its mean is the result.
         baseline: a value of an axis, as in {"error.c": 1}. Each cell gets its difference in MSE
             from the cell with that value, with the paired standard error.
         theory: also compute the exact moments, the limit and the bounds.
-        out: a folder for the results. The same call resumes in it, and one with more values,
-            paths or steps computes only what the folder lacks.
-        checkpoint_seconds: about the most work that a kill can lose.
-        state_megabytes: the most disk for finished paths' states, which a longer horizon goes on
-            from.
+        out: a folder for the results. The same call resumes in it, and one with more values, paths
+            or steps computes only what the folder lacks.
+        checkpoint_seconds: about how often work is saved, and so the most that an interruption
+            loses.
+        state_megabytes: the most disk space for the final states, from which a longer horizon
+            continues.
+        devices: by default, all the local ones.
+        tuned_for: "cpu" or "accelerator", to shape the loops. By default, as the devices are.
+        backend: "kernel" or "scan", as for `simulate`.
         team: from `connect`, to share the work with other processes.
         progress: show a bar. By default it shows on a terminal and in a notebook. False also
             silences the line that says how much was reused.
 
-    The other arguments are those of `simulate`.
+    Returns:
+        An xarray Dataset. Each estimate of `History` has a dimension for each axis, then "t", then
+        "i" and "j" for θ's coordinates. Its standard error ends in `_se`, and its exact value,
+        where there is one, begins with `exact_`.
+
+    Raises:
+        ValueError: if an argument is malformed, or `out` holds a different experiment.
+        SweepError: if the sweep had to stop for a reason other than its input.
+
+    Warns:
+        DivergenceWarning: if some cells lack estimates. `divergence_note` says why.
+
+    Examples:
+        >>> parts = vce.Quadratic(1.0), vce.GaussianNoise(), vce.HarmonicGain(1.0)
+        >>> problem = vce.Problem(*parts, vce.StepSize(1.0, 0.6), theta1=0.0)
+        >>> key, axes = jax.random.key(0), {"error.c": [1.0, 2.0]}
+        >>> results = vce.sweep(problem, key, axes, steps=100, paths=256, theory=False)
+        >>> results.mse_average.dims
+        ('error.c', 't')
+        >>> print(*(f"{x:.3f}" for x in results.mse_average.sel(t=100).values))
+        0.028 0.022
     """
     if under_transformation():
         raise ValueError("sweep runs on the host; under jit, vmap and grad, use simulate")

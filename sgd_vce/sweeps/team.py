@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import jax
 
@@ -29,7 +29,7 @@ _exchanges = count()
 
 
 class SweepError(RuntimeError):
-    """The sweep had to stop, through no fault in its input. Its stored blocks are intact."""
+    """A sweep had to stop, although its input was valid. The work that it stored is intact."""
 
 
 _ERRORS = (ValueError, SweepError)
@@ -37,7 +37,16 @@ _ERRORS = (ValueError, SweepError)
 
 @dataclass(frozen=True)
 class Team:
-    """By default, this process alone. Process 0 leads: it alone touches the folder."""
+    """The processes that share a sweep. `connect` makes one, and `Team()` is this process alone.
+
+    Only process 0 reads and writes the sweep's folder.
+
+    Attributes:
+        size: how many processes there are.
+        rank: this process's number, from 0.
+        timeout: the seconds of silence after which a process counts as lost.
+        leads: whether this is process 0.
+    """
 
     size: int = 1
     rank: int = 0
@@ -147,12 +156,12 @@ def _leave(reason: str) -> NoReturn:
 
 def connect(
     coordinator: str,
-    processes: Any,
-    process_id: Any,
+    processes: int,
+    process_id: int,
     *,
     bind: str | None = None,
-    timeout: Any = 30,
-    wait: Any = 300,
+    timeout: float = 30,
+    wait: float = 300,
 ) -> Team:
     """Join the other processes of a sweep. Call it once, before JAX computes anything.
 
@@ -162,8 +171,15 @@ def connect(
         process_id: this one's number, from 0.
         bind: the "host:port" on which process 0 listens. By default, `coordinator`.
         timeout: the seconds of silence after which a process counts as lost.
-        wait: the seconds that the others have to start. If one is missing then, or on Ctrl-C,
-            this process ends, as JAX cannot call a connection off.
+        wait: the seconds that the others have to start. If one is still missing then, or on Ctrl-C,
+            this process exits, because JAX cannot cancel a connection.
+
+    Returns:
+        The `Team` to pass to `sweep`.
+
+    Raises:
+        ValueError: if an address or a number is malformed.
+        SweepError: if the connection fails, as when the port is in use.
     """
     bind = coordinator if bind is None else bind
     for name, address in ("coordinator", coordinator), ("bind", bind):

@@ -18,7 +18,7 @@ ALPHA_RANGE = "1/2 < alpha < 1"
 
 
 class HypothesisError(ValueError):
-    """A theorem's conclusion was asked for where the theorem does not give it."""
+    """The problem does not meet a hypothesis of the theorem or formula that was asked for."""
 
 
 class Claim(eqx.Module):

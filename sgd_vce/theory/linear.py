@@ -45,7 +45,8 @@ class PowerLaw(NamedTuple):
 
     @classmethod
     def of(cls, error: GainProcess, law: tuple[Array, Array]) -> "PowerLaw":
-        numbers = error.gain_at(np.ones(())), *law
+        one: Array = np.ones(())
+        numbers = error.gain_at(one), *law
         return cls(*(namespace(x).asarray(x, FLOAT64) for x in numbers))
 
     def gain_at(self, t: Array) -> Array:
@@ -154,7 +155,7 @@ def start_moments(problem: Problem) -> tuple[Array, Array]:
     p = len(centre)
     if isinstance(start, RandomStart) and (moments := start.moments()):
         return moments[0] - centre, nan_if_indefinite(as_matrix(moments[1], p, p))
-    return start - centre, np.zeros((p, p))
+    return start - centre, np.zeros((p, p))  # type: ignore[operator]
 
 
 def root(x: Array) -> Array:

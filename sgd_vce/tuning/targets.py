@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 from ..core import inputs
 from ..core.arrays import Array
 from ..core.dtypes import FLOAT64
+from ..core.shapes import Scalar
 from ..model.errors import Weights
 from ..model.problem import Problem
 from ..simulation import simulate
@@ -25,7 +26,7 @@ from ..theory.moments.exact import exact_moments, is_linearised, moments_of, sys
 from ..theory.moments.system import System
 from .minimise import compiled_call
 
-Target = Callable[[Any], Array]
+Target = Callable[..., Scalar]  # of one problem
 TARGETS = (
     "mse_average",
     "mse_last",

@@ -1,9 +1,9 @@
 """`tune`, and the targets that it knows by name."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ from ..core import inputs
 from ..core.arrays import Array, to_numpy
 from ..core.dtypes import FLOAT64, cast, on_host, precision
 from ..core.meter import metering
+from ..core.shapes import Key
 from ..core.unstable import under_transformation
 from ..model.data.problem import AnyProblem, DataProblem
 from ..model.data.solution import solution_of
@@ -30,10 +31,20 @@ PATHS = 1024
 
 @dataclass(frozen=True)
 class Tuning:
-    """`status` is "converged", "boundary", "unfinished", or "unchanged" if nothing was better."""
+    """The result of `tune`.
+
+    Attributes:
+        problem: the problem with the tuned values.
+        values: those values, by name.
+        before: the target at the start.
+        after: the target at the tuned values.
+        status: "converged", "boundary", "unfinished", or "unchanged" if nothing was better.
+        at_boundary: the names whose values stopped at the edge of the allowed region.
+        caveats: reasons to treat the result with care, in words.
+    """
 
     problem: AnyProblem
-    values: dict[str, float]  # of the tuned hyperparameters
+    values: dict[str, float]
     before: float
     after: float
     status: str
@@ -60,11 +71,11 @@ class _OnCube(eqx.Module):
 def tune(
     problem: AnyProblem,
     steps: int,
-    over: Any = None,
+    over: str | Sequence[str] | None = None,
     target: str | Target = "mse_average",
     *,
     burn_in: int = 0,
-    key: Array | None = None,
+    key: Key | None = None,
     paths: int = PATHS,
     progress: bool | None = None,
 ) -> Tuning:
@@ -74,16 +85,21 @@ def tune(
         problem: the start. The result is never worse. For a `DataProblem`, a tuned step is also
             stable on the model itself, and an unstable start counts as infinitely bad.
         steps: the horizon T. Where `exact_moments` and the bounds reach 1e15, so does this.
-        over: names such as "step_size.D" and "error.rho". By default, all that the problem
-            has, but for "step_size.offset" and "method.beta".
-        target: a name from `TARGETS`, or a differentiable function of a problem.
+        over: names such as "step_size.D" and "error.rho". By default, all that the problem has,
+            except "step_size.offset" and "method.beta".
+        target: "mse_average", "mse_last", "mse_bound", "recursive_bound", "simulated_mse_average",
+            "simulated_mse_last", or a differentiable function of a problem.
         burn_in: for the targets that average.
         key: for the simulated targets, which use the same noise at every point.
         paths: for the simulated targets.
         progress: show a bar. By default it shows on a terminal and in a notebook.
 
+    Returns:
+        A `Tuning`, with the tuned problem and the target before and after.
+
     Raises:
-        ValueError: if θ_1 is so near θ* that the best D would leave it where it is.
+        ValueError: if a name or the target is unknown, if no allowed value gives a finite target,
+            or if θ_1 is so near θ* that the best D would leave it where it is.
     """
     if under_transformation():
         raise ValueError("tune is a search on the host; call it outside jit, vmap and grad")

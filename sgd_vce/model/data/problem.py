@@ -13,6 +13,7 @@ from ...core.arrays import Array, PyTree
 from ...core.dtypes import cast, default_dtype
 from ...core.identity import in_python, pinned
 from ...core.inputs import Component, Size, agreed_size, sizes_of
+from ...core.shapes import VectorLike
 from ..errors import ErrorProcess, NoError
 from ..gains import RunningMean, check_tracking_gain
 from ..methods import Method, Projection, as_method, as_projection
@@ -41,19 +42,33 @@ class DataProblem(Component):
         model: a `PlugInModel`, such as `Logistic()`. The mean of g need not be a gradient.
         rows: `LinearRows`, `LogisticRows`, `Resampled`, `SampledRows` or `MarkovRows`.
         step_size: a `StepSize`, or a function of t.
-        theta1: a vector, a number for every coordinate, a `GaussianStart`, or a function of a key.
+        theta1: θ_1, as a vector of shape (p,), a number for every coordinate, a `RandomStart`, or a
+            function of a key.
         error: the gain that tracks ν, whose `initial` is ν_0. By default, the running mean. A model
             with no statistic ignores it.
         method: `Momentum(beta)`, an optax transformation or your own `Method`. By default, SGD.
         project: a function of θ, of shape (p,), which is applied after each step.
         batch: how many rows a step averages its gradient and its statistic over.
-        truth: θ*, about which errors are measured. By default it is worked out.
+        truth: θ*, of shape (p,), about which errors are measured. By default it is worked out.
+
+    Attributes:
+        p: the size of θ.
+        q: the size of the nuisance, or 1 if there is none.
+
+    Raises:
+        ValueError: if a part is of the wrong kind, or the model does not fit the rows.
+
+    Examples:
+        >>> rows = vce.LinearRows(theta=[1.0, -2.0])
+        >>> problem = vce.DataProblem(vce.LeastSquares(), rows, vce.StepSize(0.3, 0.6))
+        >>> vce.minimizer(problem).tolist()
+        [1.0, -2.0]
     """
 
     model: PlugInModel
     rows: Rows
     step_size: Schedule = eqx.field(converter=as_schedule)
-    theta1: Array | RandomStart = eqx.field(default=0.0, converter=as_start)
+    theta1: VectorLike | RandomStart = eqx.field(default=0.0, converter=as_start)
     error: ErrorProcess = eqx.field(default_factory=RunningMean)
     method: Method = eqx.field(default=None, converter=as_method, kw_only=True)
     project: Projection | None = eqx.field(default=None, converter=as_projection, kw_only=True)
@@ -63,7 +78,7 @@ class DataProblem(Component):
         static=True,
         kw_only=True,
     )
-    truth: Any = eqx.field(default=None, converter=_truth, kw_only=True)
+    truth: VectorLike | Solution | None = eqx.field(default=None, converter=_truth, kw_only=True)
     dimensions: tuple[int, int] = inputs.derived(default=None, init=False)
 
     def __check_init__(self) -> None:
@@ -98,8 +113,9 @@ class DataProblem(Component):
         self.method.check_fits(p)
 
     def _size_of_theta(self, row: PyTree) -> int:
-        random = isinstance(self.theta1, RandomStart)
-        sizes = self.theta1.sizes() if random else sizes_of("theta1", self.theta1, "p")
+        theta1: Array = self.theta1
+        random = isinstance(theta1, RandomStart)
+        sizes = theta1.sizes() if random else sizes_of("theta1", theta1, "p")
         sizes += sizes_of("truth", getattr(self.truth, "theta", self.truth), "p")
         columns = [f"x{j}" for j in range(jax.tree.leaves(row)[0].size)]
         if names := self.model.coefficients(columns):

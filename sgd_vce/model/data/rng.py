@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Float, Int
 
 from ...core import inputs
 from ...core.arrays import Array, PyTree, is_traced
 from ...core.identity import Function, in_python
+from ...core.shapes import Key, VectorLike
 from ...core.unstable import Literal, get_opaque_trace_state
 
 _MOST_UNROLLED_CHOICES, _SUM_TOLERANCE = 64, 1e-4
@@ -49,26 +51,54 @@ class Variates(NamedTuple):
 
 
 class Rng:
-    """A sampler's source of random numbers. Each call gives new ones.
+    """The random numbers of a row sampler. Each call gives new ones.
 
-    Call it in the sampler or in a plain helper, and not inside `jit`, `vmap` or a `lax` loop.
+    The engine makes it, and passes it to the functions of `SampledRows` and `MarkovRows`. Call it
+    there or in a plain helper. Inside `jit`, `vmap` or a `lax` loop it raises `ValueError`.
+
+    Args:
+        variates: one row's random numbers, from the engine.
     """
 
     def __init__(self, variates: Variates) -> None:
         self._variates, self._used, self._level = variates, Counts(), get_opaque_trace_state()
 
-    def normal(self, shape: Any = ()) -> Array:
-        """Standard normals."""
+    def normal(self, shape: int | tuple[int, ...] = ()) -> Float[jax.Array, " *shape"]:
+        """Draw standard normals.
+
+        Args:
+            shape: of the result. By default, one number.
+
+        Returns:
+            An array of that shape.
+        """
         return self._take("normals", shape)
 
-    def uniform(self, shape: Any = ()) -> Array:
-        """Uniform numbers, strictly between 0 and 1."""
+    def uniform(self, shape: int | tuple[int, ...] = ()) -> Float[jax.Array, " *shape"]:
+        """Draw uniform numbers, strictly between 0 and 1.
+
+        Args:
+            shape: of the result. By default, one number.
+
+        Returns:
+            An array of that shape.
+        """
         odd = lax.bitcast_convert_type((self._take("words", shape) >> 1) | 1, jnp.int32)
         below_one = jnp.minimum(odd.astype(jnp.float32) * 2.0**-31, 1 - 2.0**-24)
         return below_one.astype(self._variates.normals.dtype)
 
-    def integers(self, n: Any, shape: Any = ()) -> Array:
-        """Whole numbers from 0 to n − 1, each as likely as the others."""
+    def integers(
+        self, n: int | Int[jax.Array, ""], shape: int | tuple[int, ...] = ()
+    ) -> Int[jax.Array, " *shape"]:
+        """Draw whole numbers from 0 to n − 1, with equal probability.
+
+        Args:
+            n: from 1 to 2³¹ − 1.
+            shape: of the result. By default, one number.
+
+        Returns:
+            An int32 array of that shape.
+        """
         if not is_traced(n):
             n = inputs.whole_number("rng.integers' n", n, 1, 2**31 - 1)
         # The high word of word · n. A remainder would favour the first numbers.
@@ -77,8 +107,18 @@ class Rng:
         middle = a * d + (b * d >> 16)
         return (a * c + (middle >> 16) + (b * c + (middle & 0xFFFF) >> 16)).astype(jnp.int32)
 
-    def choice(self, probabilities: Any) -> Array:
-        """The index k, with probability `probabilities[k]`."""
+    def choice(self, probabilities: VectorLike) -> Int[jax.Array, ""]:
+        """Draw an index.
+
+        Args:
+            probabilities: a vector of numbers of at least 0 that sum to 1.
+
+        Returns:
+            The index k, with probability `probabilities[k]`.
+
+        Raises:
+            ValueError: if `probabilities` is not such a vector, where that shows before the run.
+        """
         weights = jnp.asarray(probabilities, self._variates.normals.dtype)
         if weights.ndim != 1 or not weights.size:
             raise ValueError(f"rng.choice gets shape {weights.shape}; give a vector")
@@ -91,8 +131,12 @@ class Rng:
         drawn = self.uniform() * running.pop()
         return sum(((total < drawn).astype(jnp.int32) for total in running), jnp.int32(0))
 
-    def key(self) -> Array:
-        """A JAX key, for any other distribution. It is about ten times slower."""
+    def key(self) -> Key:
+        """Draw a JAX key, for any other distribution. This is about ten times slower.
+
+        Returns:
+            A new key.
+        """
         number = self._advance("keys", 1)
         return jax.random.fold_in(self._key(), number) if number else self._key()
 

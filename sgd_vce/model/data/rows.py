@@ -12,12 +12,17 @@ import numpy as np
 from ...core import inputs
 from ...core.arrays import Array, PyTree, is_traced, matvec, namespace
 from ...core.inputs import Component
+from ...core.shapes import MatrixLike, ScalarLike, VectorLike
 from ..covariance import cholesky, covariance
 from .rng import Counts, Rng, Variates, counts_of, served
 
 
 class Rows(Component):
-    """A source of rows. Its functions are for one path."""
+    """The base class of all sources of rows.
+
+    For a source of your own, give a function to `SampledRows` or `MarkovRows`. To make it a class,
+    subclass one of those two, and pass the function to its constructor.
+    """
 
     @property
     @abstractmethod
@@ -105,12 +110,19 @@ class LinearRows(GaussianRows):
         cov: a matrix, or a number that stands for that multiple of I. It leaves out the intercept.
         noise: the standard deviation of y about x·θ.
         intercept: whether x begins with a 1, whose coefficient is `theta[0]`.
+
+    Raises:
+        ValueError: if `cov` is not a covariance of the right size, or `noise` is negative.
     """
 
     noise: Array = eqx.field(kw_only=True)
 
     def __init__(
-        self, theta: Any, cov: Any = 1.0, noise: Any = 1.0, intercept: bool = False
+        self,
+        theta: VectorLike,
+        cov: MatrixLike = 1.0,
+        noise: ScalarLike = 1.0,
+        intercept: bool = False,
     ) -> None:
         super().__init__(theta, cov, intercept)
         self.noise = inputs.scalar("noise", noise, least=0)
@@ -137,9 +149,12 @@ class LogisticRows(GaussianRows):
         theta: the coefficients, of shape (p,).
         cov: a matrix, or a number that stands for that multiple of I. It leaves out the intercept.
         intercept: whether x begins with a 1, whose coefficient is `theta[0]`.
+
+    Raises:
+        ValueError: if `cov` is not a covariance of the right size.
     """
 
-    def __init__(self, theta: Any, cov: Any = 1.0, intercept: bool = False) -> None:
+    def __init__(self, theta: VectorLike, cov: MatrixLike = 1.0, intercept: bool = False) -> None:
         super().__init__(theta, cov, intercept)
 
     @property
@@ -178,9 +193,10 @@ class SampledRows(Rows):
     """Independent rows from your own function.
 
     Args:
-        sampler: `sampler(rng)` returns a row, which is any pytree of arrays. `rng` has
-            `normal(shape=())`, `uniform(shape=())`, `integers(n, shape=())`,
-            `choice(probabilities)` and `key()`.
+        sampler: `sampler(rng)` returns a row, which is any pytree of arrays. `rng` is an `Rng`.
+
+    Raises:
+        ValueError: if the sampler fails when it is traced, as when it uses NumPy on a draw.
     """
 
     sampler: Callable
@@ -203,14 +219,17 @@ class MarkovRows(Rows):
 
     Args:
         start: the state before the first row, as any pytree of numbers, or `start(rng)` to draw it.
-        step: `step(rng, state)` returns the new state and a row. `rng` is that of `SampledRows`.
+        step: `step(rng, state)` returns the new state and a row. `rng` is an `Rng`.
+
+    Raises:
+        ValueError: if `start` or `step` fails when it is traced.
     """
 
     start: PyTree
     step: Callable
     _counts: tuple[Counts, Counts] = inputs.derived(init=False)
 
-    def __init__(self, start: Any, step: Callable) -> None:
+    def __init__(self, start: PyTree | Callable, step: Callable) -> None:
         self.start = served("start", start) if callable(start) else _state(start)
         self.step = served("step", step)
         for_start = counts_of("start", self.start) if callable(start) else Counts()

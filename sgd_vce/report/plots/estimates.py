@@ -25,21 +25,30 @@ def plot_history(
     name: str = "mse_average",
     *,
     power: float = 0,
-    entry: Any = 0,
+    entry: int | tuple[int, int] = 0,
     bounds: bool = False,
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """An estimate against t, with a band of two standard errors, for a run or each cell of a sweep.
 
-    A sweep adds its exact or linearised values as lines, and its limits as dotted ones.
-    "coverage" and "length" have a curve for each interval, and the nominal level is dotted.
+    A sweep adds its exact or linearised values as lines, and its limits as dotted ones. "coverage"
+    and "length" have a curve for each interval, and the nominal level is dotted.
 
     Args:
+        results: a `Run`, or a sweep's Dataset.
         name: one of the estimates.
         power: multiply by n to this power, where n is t less the burn-in.
         entry: of a vector or a matrix; one index means the diagonal.
         bounds: also draw Theorem 1's bound and the recursive bound, for a sweep's "mse_last".
+        label: a name for the legend.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if `name` is not an estimate, or the results have no such bounds.
     """
     ax, results = prepared(ax), _as_dataset(results)
     series = _series(results, name, power, entry, bounds)
@@ -59,14 +68,31 @@ def plot_axis(
     name: str = "mse_average",
     *,
     power: float = 0,
-    entry: Any = 0,
+    entry: int | tuple[int, int] = 0,
     bounds: bool = False,
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """An estimate at the horizon against one axis of a sweep, with a line for each other cell.
+    """Plot an estimate at the horizon against one axis of a sweep.
 
-    The other arguments are those of `plot_history`.
+    There is one curve for each combination of the other axes.
+
+    Args:
+        results: a sweep's Dataset.
+        axis: the sweep's axis to put along x, such as "error.c".
+        name: the estimate to draw, such as "mse_last" or "coverage".
+        power: multiply by n to this power, where n is t less the burn-in.
+        entry: which entry of a vector or a matrix to draw. For a matrix, one index means the
+            diagonal.
+        bounds: also draw Theorem 1's bound and the recursive bound, for a sweep's "mse_last".
+        label: a name for the legend.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if `axis` or `name` is unknown, or the results have no such bounds.
     """
     axes = axes_of(results := _as_dataset(results))
     if axis not in axes:
@@ -91,10 +117,25 @@ def plot_heat_map(
     name: str = "mse_average",
     *,
     power: float = 0,
-    entry: Any = 0,
+    entry: int | tuple[int, int] = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """An estimate at the horizon over a sweep's two axes, the first of them upwards."""
+    """Plot an estimate at the horizon over a sweep's two axes. The first is vertical.
+
+    Args:
+        results: a sweep's Dataset with exactly two axes. Drop others with `results.sel`.
+        name: the estimate to draw, such as "mse_last" or "coverage".
+        power: multiply by n to this power, where n is t less the burn-in.
+        entry: which entry of a vector or a matrix to draw. For a matrix, one index means the
+            diagonal.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if `name` is unknown, or there are not exactly two axes.
+    """
     if len(axes := axes_of(results := _as_dataset(results))) != 2:
         raise ValueError(f"results has the axes {axes}; select with .sel until two are left")
     final = _final(results, name, power, entry).value

@@ -1,11 +1,12 @@
 """Single paths, their distribution, and a gain's column sums."""
 
 from math import erf
-from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 from matplotlib.axes import Axes
 
+from ...core.shapes import NDArray
 from ...engine.results import Run
 from ...model.errors import ErrorProcess
 from ...theory.kernels.weights import column_sums
@@ -13,7 +14,18 @@ from .style import REFERENCE, band, legend, prepared
 
 
 def plot_trajectories(run: Run, *, ax: Axes | None = None) -> Axes:
-    """‖θ_t − θ*‖² on the kept paths, around its mean over all the paths."""
+    """Plot ‖θ_t − θ*‖² against t on the kept paths, with its mean over all the paths.
+
+    Args:
+        run: from `simulate` with `trajectories=` above 0.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if the run kept no trajectories.
+    """
     if not len(run.trajectories.last):
         raise ValueError("run has no trajectories; call simulate with trajectories=10, say")
     ax, history = prepared(ax), run.history
@@ -26,8 +38,22 @@ def plot_trajectories(run: Run, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def plot_normality(scores: Any, *, label: str | None = None, ax: Axes | None = None) -> Axes:
-    """The density of standardised values, one for each path, beside the standard normal's."""
+def plot_normality(
+    scores: Float[NDArray, " paths"], *, label: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """Plot the density of standardised values beside that of the standard normal.
+
+    Args:
+        scores: one value for each path, of shape (paths,). The plot spans −4 to 4.
+        label: a name for the legend.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if a score is NaN.
+    """
     if np.isnan(scores := np.ravel(scores)).any():
         raise ValueError("scores has NaN, as diverged paths give; plot a run that has none")
     ax, edges = prepared(ax), np.linspace(-4, 4, 33)
@@ -45,7 +71,20 @@ def plot_normality(scores: Any, *, label: str | None = None, ax: Axes | None = N
 def plot_kernel(
     error: ErrorProcess, steps: int, *, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """The total weight k_{T,s} of each innovation against s / T. The flatter, the better."""
+    """Plot the total weight k_{T,s} of each innovation against s / T. The flatter, the better.
+
+    Args:
+        error: a gain, or a `Weights`.
+        steps: the horizon T.
+        label: a name for the legend.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        HypothesisError: if the error's weights are not known.
+    """
     ax, times = prepared(ax), np.unique(np.linspace(1, steps, 400).round())
     ax.plot(
         times / steps, np.reshape(column_sums(error, steps, times), (len(times), -1)), label=label

@@ -16,7 +16,7 @@ _MEASURED = (*Study._fields, "statistic")  # how the names begin of what no axis
 
 
 class ProbedFunctionWarning(UserWarning):
-    """A stored sweep has no traces that can be compared, so its functions were only probed."""
+    """A stored sweep's functions could only be compared with yours at a few sample inputs."""
 
 
 def conflict(old: Description, new: Description, reads: Collection[str]) -> str | None:

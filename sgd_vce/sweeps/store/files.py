@@ -29,7 +29,17 @@ _REBUILD = "run the same sweep again, which rebuilds it from the blocks"
 
 
 def open_results(folder: str | PathLike) -> xr.Dataset:
-    """The results of a finished sweep, from its folder or its netCDF file."""
+    """Read the results of a finished sweep.
+
+    Args:
+        folder: the sweep's `out` folder, or its netCDF file.
+
+    Returns:
+        The Dataset that `sweep` returned, loaded into memory.
+
+    Raises:
+        ValueError: if the results are missing, unfinished, damaged, or in a newer format.
+    """
     path = Path(folder).expanduser()
     file = path if path.is_file() else path / RESULTS
     try:

@@ -18,7 +18,7 @@ RESULTS, SUMMARY, MANIFEST = "results.nc", "summary.csv", "spec.json"
 
 
 class DamagedBlockWarning(UserWarning):
-    """A stored block or result is not as it was written, so it is made again."""
+    """A file in a sweep's folder has changed since it was written, so it is computed again."""
 
 
 def warn_of_damage(path: Path) -> None:

@@ -18,7 +18,7 @@ from .search import RADIUS, extreme_eigenvalues, search, widens
 
 
 class UnprovedConstantWarning(UserWarning):
-    """A bound rests on a constant that was sampled, or taken on trust."""
+    """A bound uses a constant that came from a search, or that you stated and was not checked."""
 
 
 class Constants(NamedTuple):

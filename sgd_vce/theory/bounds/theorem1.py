@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Float
 
 from ...core import inputs
 from ...core.arrays import Array, Printed, is_traced
 from ...core.dtypes import FLOAT64, cast
+from ...core.shapes import NDArray, ScalarLike, Times
 from ...model.data.problem import AnyProblem
 from ...model.errors import Hypothesis
 from ...model.problem import Problem
@@ -30,26 +32,66 @@ _NEAR_INTEGER = 1e-5  # More than rounding α and D to float32 moves n.
 
 
 class Theorem1Bound(Printed):
-    """Theorem 1 at time t. The three terms add up to `value`, and are inf for t < n."""
+    """Theorem 1's bound, with its terms and constants. The terms are inf for t < n.
 
-    value: Array
-    transient: Array  # a_n · exp(−c_0 (t^(1−α) − n^(1−α)))
-    noise: Array  # 4Dσ²/μ · t^−α
-    error: Array  # 12B/μ² · t^−β
-    n: Array
-    a_n: Array
-    mu: Array
-    L: Array
-    sigma2: Array
-    B: Array
-    B_W: Array
-    B_delta: Array
-    beta: Array
-    caveats: tuple[str, ...] = eqx.field(static=True)  # empty if every constant is proved
+    Attributes:
+        value: the bound, which is the sum of the next three. All four have the shape of `t`.
+        transient: a_n · exp(−c_0 (t^(1−α) − n^(1−α))), with c_0 = μD / (2 − 2α).
+        noise: 4Dσ²/μ · t^−α.
+        error: 12B/μ² · t^−β.
+        n: the time from which the bound holds.
+        a_n: a bound on E‖θ_n − θ*‖².
+        mu: the strong convexity of F.
+        L: the smoothness of F.
+        sigma2: a bound on E‖ξ‖².
+        B: the constant in E‖b_t‖² ≤ B · t^−β.
+        B_W: the supremum of t^β · tr Cov(b_t).
+        B_delta: the supremum of t^β · ‖E b_t‖².
+        beta: the exponent β.
+        caveats: why a constant is not proved. It is empty if all are.
+    """
+
+    value: Float[NDArray, " *times"]
+    transient: Float[NDArray, " *times"]
+    noise: Float[NDArray, " *times"]
+    error: Float[NDArray, " *times"]
+    n: Float[NDArray, ""]
+    a_n: Float[NDArray, ""]
+    mu: Float[NDArray, ""]
+    L: Float[NDArray, ""]
+    sigma2: Float[NDArray, ""]
+    B: Float[NDArray, ""]
+    B_W: Float[NDArray, ""]
+    B_delta: Float[NDArray, ""]
+    beta: Float[NDArray, ""]
+    caveats: tuple[str, ...] = eqx.field(static=True)
 
 
-def mse_bound(problem: AnyProblem, t: Any, n: Any = None, a_n: Any = None, **known: Any) -> Array:
-    """Theorem 1's bound on E‖θ_t − θ*‖², which is inf for t < n. See `theorem1_bound`."""
+def mse_bound(
+    problem: AnyProblem,
+    t: Times,
+    n: ScalarLike | None = None,
+    a_n: ScalarLike | None = None,
+    **known: ScalarLike | None,
+) -> Float[NDArray, " *times"]:
+    """Theorem 1's bound on E‖θ_t − θ*‖². `theorem1_bound` also gives its terms.
+
+    Args:
+        problem: a `Problem`, or a `DataProblem`, which is linearised.
+        t: one time, or a list of times.
+        n: the time from which the bound holds. By default the earliest that the theorem allows.
+        a_n: a bound on E‖θ_n − θ*‖². By default the recursive bound.
+        known: any constants that `theorem1_bound` takes, such as `mu` and `L`.
+
+    Returns:
+        The bound, with the shape of `t`. It is inf for t < n.
+
+    Raises:
+        HypothesisError: if a hypothesis is violated. Under `jit` the bound is NaN instead.
+
+    Warns:
+        UnprovedConstantWarning: if a constant came from a search, or could not be checked.
+    """
     bound = theorem1_bound(problem, t, n, a_n, **known)
     warn_of(bound.caveats)
     return bound.value
@@ -58,21 +100,40 @@ def mse_bound(problem: AnyProblem, t: Any, n: Any = None, a_n: Any = None, **kno
 @in_float64
 def theorem1_bound(
     problem: AnyProblem,
-    t: Any,
-    n: Any = None,
-    a_n: Any = None,
+    t: Times,
+    n: ScalarLike | None = None,
+    a_n: ScalarLike | None = None,
     *,
-    mu: Any = None,
-    L: Any = None,
-    sigma2: Any = None,
-    B: Any = None,
-    B_W: Any = None,
-    B_delta: Any = None,
-    beta: Any = None,
+    mu: ScalarLike | None = None,
+    L: ScalarLike | None = None,
+    sigma2: ScalarLike | None = None,
+    B: ScalarLike | None = None,
+    B_W: ScalarLike | None = None,
+    B_delta: ScalarLike | None = None,
+    beta: ScalarLike | None = None,
 ) -> Theorem1Bound:
-    """Theorem 1, with its terms and constants. Those that are left out are worked out.
+    """Theorem 1's bound on E‖θ_t − θ*‖², with its terms and constants.
 
-    n is the least admissible start, and has no derivative. a_n comes from the recursive bound.
+    It works under `jit`, `vmap` and `grad`. A derivative holds n fixed.
+
+    Args:
+        problem: a `Problem`, or a `DataProblem`, which is linearised.
+        t: one time, or a list of times.
+        n: the time from which the bound holds. By default the earliest that the theorem allows.
+        a_n: a bound on E‖θ_n − θ*‖². By default the recursive bound.
+        mu: the strong convexity μ of F. By default its closed form, or else the result of a search.
+        L: the smoothness of F, with the same default.
+        sigma2: a bound σ² on E‖ξ‖². By default the trace of S.
+        B: the constant in E‖b_t‖² ≤ B · t^−β. By default it is worked out from the error.
+        B_W: the supremum of t^β · tr Cov(b_t). By default it is worked out.
+        B_delta: the supremum of t^β · ‖E b_t‖². By default it is worked out.
+        beta: the exponent β. By default the gain's own, or else 1.
+
+    Returns:
+        A `Theorem1Bound`.
+
+    Raises:
+        HypothesisError: if a hypothesis is violated. Under `jit` the result is NaN instead.
     """
     problem = linearised(problem)
     return theorem1_claim(problem, t, n, a_n, mu, L, sigma2, B, B_W, B_delta, beta).concluded()
@@ -119,7 +180,8 @@ def theorem1_claim(
 
     terms: tuple[Array, Array, Array] = _terms(setting, a_n, times)
     used = known.mu, known.L, known.sigma2, setting.B, B_W, B_delta, setting.beta
-    bound = Theorem1Bound(sum(terms), *terms, n, a_n, *used, known.caveats)
+    total: Array = sum(terms)
+    bound = Theorem1Bound(total, *terms, n, a_n, *used, known.caveats)
     return Claim.of(
         "Theorem 1",
         jax.tree.map(jnp.asarray, bound),

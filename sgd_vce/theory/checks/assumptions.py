@@ -1,11 +1,11 @@
 """The one call that gathers every finding."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from ...core import inputs
+from ...core.arrays import Array
 from ...core.dtypes import FLOAT64, cast, on_host, precision
 from ...core.unstable import under_transformation
 from ...model.data.problem import AnyProblem, DataProblem
@@ -20,8 +20,25 @@ from . import error, model, noise, objective
 from .findings import Assumptions, Finding, Verdict, proved
 
 
-def check_assumptions(problem: AnyProblem, *, radius: Any = RADIUS) -> Assumptions:
-    """Judge both theorems. What has no closed form is searched for, within `radius` of θ*."""
+def check_assumptions(problem: AnyProblem, *, radius: float = RADIUS) -> Assumptions:
+    """Judge each hypothesis of both theorems.
+
+    Args:
+        problem: a `Problem` or a `DataProblem`.
+        radius: how far from θ* to search for the constants that have no closed form.
+
+    Returns:
+        An `Assumptions`, which prints as a report.
+
+    Raises:
+        ValueError: under `jit`, `vmap` or `grad`, or if `radius` is not positive.
+
+    Examples:
+        >>> parts = vce.Quadratic(1.0), vce.GaussianNoise(), vce.RunningMean()
+        >>> problem = vce.Problem(*parts, vce.StepSize(1.0, 0.4), theta1=0.0)
+        >>> print(vce.check_assumptions(problem)["alpha"].verdict)
+        violated
+    """
     if under_transformation():
         raise ValueError("check_assumptions gives verdicts, not arrays; call it outside jit")
     radius = float(inputs.scalar("radius", radius, above=0))
@@ -29,6 +46,7 @@ def check_assumptions(problem: AnyProblem, *, radius: Any = RADIUS) -> Assumptio
         problem = cast(problem, FLOAT64)
         if isinstance(problem, DataProblem):
             return Assumptions(tuple(_of_model(problem, radius)))
+        centre: Array
         try:
             centre, found = minimizer(problem), True
         except NoMinimizerError:

@@ -7,7 +7,14 @@ import numpy as np
 
 
 class Verdict(StrEnum):
-    """From best to worst."""
+    """The outcome of checking a hypothesis, from best to worst.
+
+    Attributes:
+        HOLDS: it is proved.
+        NOT_REFUTED: a search found nothing against it.
+        SUSPECT: a constant keeps growing or vanishing as the search widens, or cannot be examined.
+        VIOLATED: it is disproved.
+    """
 
     HOLDS = "holds"  # proved
     NOT_REFUTED = "not refuted"  # a search found nothing
@@ -17,7 +24,17 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """The verdict on one hypothesis of the listed theorems, with the figure that it turns on."""
+    """The verdict on one hypothesis.
+
+    Attributes:
+        name: its short name, such as "alpha" or "L".
+        theorems: the numbers of the theorems that need it.
+        hypothesis: its statement.
+        verdict: a `Verdict`.
+        figure: the number on which the verdict rests, if there is one.
+        detail: more about the verdict, in words.
+        witness: the θ, of shape (p,), at which a search met that figure, if there is one.
+    """
 
     name: str
     theorems: tuple[int, ...]
@@ -43,7 +60,13 @@ def searched(suspect: object) -> Verdict:
 
 @dataclass(frozen=True)
 class Assumptions:
-    """A theorem's verdict is the worst among its hypotheses. `report[name]` is one finding."""
+    """The result of `check_assumptions`. `report[name]` is the `Finding` with that name.
+
+    Attributes:
+        findings: one for each hypothesis.
+        theorem1: the worst verdict among Theorem 1's hypotheses.
+        theorem2: the worst verdict among Theorem 2's.
+    """
 
     findings: tuple[Finding, ...]
 

@@ -45,7 +45,8 @@ def findings(problem: Problem, centre: np.ndarray, radius: float) -> Iterator[Fi
         draw = jax.vmap(draw, axes)
     # Both have the axes distance, direction, time, draw and coordinate, and share their keys.
     keys = jax.random.split(jax.random.key(0), _DRAWS)
-    xi, eps = jax.device_get(draw(keys, np.array(_TIMES), points))
+    arguments: tuple = keys, np.array(_TIMES), points
+    xi, eps = jax.device_get(draw(*arguments))
     both = np.concatenate([xi, eps], axis=-1)
 
     def largest(values: np.ndarray) -> tuple[float, np.ndarray]:

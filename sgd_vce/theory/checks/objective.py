@@ -24,7 +24,7 @@ def findings(
     if convex:
         yield _minimizer(Verdict.HOLDS)
     elif objective.known_minimizer() is not None:  # Its θ* is stated, not found.
-        bounded_below = known is not None and known.mu >= -1e-14 * abs(known.L)
+        bounded_below = known is not None and known.mu >= -1e-14 * np.abs(known.L)
         yield _minimizer(proved(bounded_below))
     else:
         yield _minimizer(searched(not has_minimizer), detail="" if has_minimizer else "none found")

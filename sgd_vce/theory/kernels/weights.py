@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Float
 
 from ...core import inputs
 from ...core.arrays import Array, is_traced
 from ...core.dtypes import FLOAT64
+from ...core.shapes import NDArray, ScalarLike, Times, VectorLike
 from ...model.data.problem import AnyProblem
 from ...model.errors import ErrorProcess, Weights
 from ...model.gains import GainProcess
@@ -29,33 +31,77 @@ _LONGEST_DIRECT = 2**15  # Up to it, leaps are not worth their compiling.
 
 
 class WeightSummary(NamedTuple):
-    """Theorem 2's quantities at a horizon T, with the loading included and δ_t left out."""
+    """Theorem 2's quantities at a horizon T, with the loading included and δ_t left out.
 
-    Gamma: Array  # (1/T) Σ_s K_{T,s} Q K_{T,s}ᵀ
-    K: Array  # (1/T) Σ_s K_{T,s}
-    max_weight: Array  # max_s ‖K_{T,s}‖ in the operator norm
-    flatness: Array  # (1/T) Σ_s (k_{T,s} − 1)², or NaN for matrix weights
-    error_cov: Array  # Cov(b_T)
+    K_{T,s} is the total weight of ε_s in b_1 + … + b_T, and k_{T,s} is that without the loading.
+
+    Attributes:
+        Gamma: (1/T) Σ_s K_{T,s} Q K_{T,s}ᵀ, of shape (p, p).
+        K: (1/T) Σ_s K_{T,s}, of shape (p, q).
+        max_weight: max_s ‖K_{T,s}‖, in the operator norm.
+        flatness: (1/T) Σ_s (k_{T,s} − 1)², or NaN for matrix weights.
+        error_cov: Cov(b_T), of shape (p, p).
+    """
+
+    Gamma: Float[NDArray, "*times p p"]
+    K: Float[NDArray, "*times p q"]
+    max_weight: Float[NDArray, " *times"]
+    flatness: float | Float[NDArray, " *times"]
+    error_cov: Float[NDArray, "*times p p"]
 
 
 @in_float64
-def weights(error: ErrorProcess, t: int, at: Any = None) -> Array:
-    """w_{t,s}, the weight of ε_s in b_t, at the times s in `at` (by default 1, …, t).
+def weights(error: ErrorProcess, t: int, at: Times | None = None) -> Float[NDArray, "..."]:
+    """Compute w_{t,s}, the weight of ε_s in b_t, without the loading.
 
-    The loading is left out. The weights are numbers, unless a `Weights` gives matrices.
+    Args:
+        error: a gain, a `Weights` or `NoError()`.
+        t: the time, not traced.
+        at: the times s, from 1 to t. By default all of them.
+
+    Returns:
+        One weight for each s. Each is a number, unless a `Weights` gives matrices.
+
+    Raises:
+        HypothesisError: if the error's weights are not known.
+        ValueError: if a time is out of range.
     """
     return _entries(error, inputs.whole_number("t", t, 1, inputs.MAX_STEPS), at, part=0)
 
 
 @in_float64
-def column_sums(error: ErrorProcess, steps: int, at: Any = None) -> Array:
-    """k_{T,s} = Σ_{t=s}^T w_{t,s}, the total weight of ε_s, in the form of `weights`."""
+def column_sums(error: ErrorProcess, steps: int, at: Times | None = None) -> Float[NDArray, "..."]:
+    """Compute k_{T,s} = Σ_{t=s}^T w_{t,s}, the total weight of ε_s, without the loading.
+
+    Args:
+        error: a gain, a `Weights` or `NoError()`.
+        steps: the horizon T, not traced.
+        at: the times s, from 1 to T. By default all of them.
+
+    Returns:
+        One sum for each s. Each is a number, unless a `Weights` gives matrices.
+
+    Raises:
+        HypothesisError: if the error's weights are not known.
+        ValueError: if a time is out of range.
+    """
     return _entries(error, inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS), at, part=1)
 
 
 @in_float64
-def limit_kernel(c: Any, x: Any) -> Array:
-    """k_c(x), the limit of k_{T, xT} for the gain c/t, on 0 < x ≤ 1."""
+def limit_kernel(c: ScalarLike, x: VectorLike) -> Float[NDArray, " *x"]:
+    """Compute k_c(x), the limit of the total weight k_{T, xT} for the gain c/t.
+
+    Args:
+        c: at least 0.
+        x: a number or a vector, above 0 and at most 1.
+
+    Returns:
+        k_c(x), with the shape of `x`.
+
+    Raises:
+        ValueError: if `c` or `x` is out of range.
+    """
     c, x = inputs.scalar("c", c, least=0), inputs.numbers("x", x, 0, 1)
     if not is_traced(x) and not ((x > 0) & (x <= 1)).all():
         raise ValueError(f"x is {inputs.brief(x)}; give numbers above 0 and at most 1")
@@ -64,10 +110,19 @@ def limit_kernel(c: Any, x: Any) -> Array:
 
 
 @in_float64
-def weight_summary(problem: AnyProblem, steps: Any) -> WeightSummary:
-    """The summaries at one horizon, or along a leading axis at many.
+def weight_summary(problem: AnyProblem, steps: Times) -> WeightSummary:
+    """Compute Theorem 2's sums of weights at a finite horizon.
 
-    With a built-in gain, a horizon T may be up to 1e15, and costs O(log² T).
+    Args:
+        problem: a `Problem` or a `DataProblem`.
+        steps: one horizon T, or a list of them, which adds a leading axis. With a built-in gain, T
+            may be up to 1e15, and costs O(log² T).
+
+    Returns:
+        A `WeightSummary`.
+
+    Raises:
+        HypothesisError: if the error's weights or the noise's covariances are not known.
     """
     times, innovations = (
         whole_times("steps", steps, MAX_HORIZON),

@@ -1,16 +1,17 @@
 """Exact moments at a finite horizon. For a quadratic F, the iterates are linear in the noise."""
 
 from functools import partial
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from ...core import inputs
 from ...core.arrays import Array, Printed
 from ...core.dtypes import FLOAT64, cast
+from ...core.shapes import NDArray, Times
 from ...model.data.problem import AnyProblem
 from ...model.errors import Weights
 from ...model.gains import GainProcess
@@ -31,35 +32,48 @@ _LARGE_P, _SHORTEST_LARGE_LEAP = 8, 2048  # Matrix products then outweigh a step
 
 
 class ExactMoments(Printed):
-    """The quantities that `simulate` estimates under the same names.
+    """The exact values of what `simulate` estimates. A list of horizons adds a leading axis.
 
-    `linearised` marks an approximation: the objective was replaced by its quadratic at θ*, or a
-    sampler or rows by independent noise of the same covariance.
+    Attributes:
+        mse_last: E‖θ_T − θ*‖².
+        mse_average: E‖θ̄_T − θ*‖².
+        bias_average: E θ̄_T − θ*, of shape (p,).
+        scaled_cov: (T − burn_in) · Cov(θ̄_T), of shape (p, p).
+        linearised: whether these are approximations, because the objective was replaced by its
+            quadratic at θ*, or a sampler or rows by independent noise of the same covariance.
     """
 
-    mse_last: Array
-    mse_average: Array
-    bias_average: Array
-    scaled_cov: Array
+    mse_last: Float[NDArray, " *times"]
+    mse_average: Float[NDArray, " *times"]
+    bias_average: Float[NDArray, "*times p"]
+    scaled_cov: Float[NDArray, "*times p p"]
     linearised: bool = eqx.field(static=True)
 
 
 @in_float64
-def exact_moments(problem: AnyProblem, steps: Any, burn_in: int = 0) -> ExactMoments:
+def exact_moments(problem: AnyProblem, steps: Times, burn_in: int = 0) -> ExactMoments:
     """The moments that `simulate` estimates. Works under `jit`, `vmap` and `grad`.
 
     Args:
         problem: with plain SGD or momentum. Any F but a quadratic is linearised at θ*.
-        steps: one horizon T, or a list of them, which adds a leading axis. T may be up to 1e15
-            if the step size and the gain are built in or `Smooth`, and then costs O(log² T).
+        steps: one horizon T, or a list of them, which adds a leading axis. T may be up to 1e15 if
+            the step size and the gain are built in or `Smooth`, and then costs O(log² T).
         burn_in: the average is over burn_in < t ≤ T.
 
     Returns:
         The moments. Those of the average are NaN within the burn-in, and any is NaN where
         rounding has swamped it.
+        The moments. Those of the average are NaN within the burn-in, and where rounding has swamped
+        them.
 
     Raises:
         HypothesisError: for a part of the problem that has no known linear form.
+
+    Examples:
+        >>> parts = vce.Quadratic(1.0), vce.GaussianNoise(), vce.RunningMean()
+        >>> problem = vce.Problem(*parts, vce.StepSize(1.0, 0.6), theta1=0.0)
+        >>> print(f"{vce.exact_moments(problem, 100).mse_average:.3f}")
+        0.035
     """
     problem = linearised(problem)
     times = whole_times("steps", steps, MAX_HORIZON)

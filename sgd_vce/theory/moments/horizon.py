@@ -1,7 +1,5 @@
 """How long the limit takes to arrive."""
 
-from typing import Any
-
 import numpy as np
 
 from ...core import inputs
@@ -21,15 +19,15 @@ _GRID = np.union1d(
 ).astype(np.int64)
 
 
-def horizon(problem: AnyProblem, within: Any = 0.1) -> float:
-    """The T from which T · E‖θ̄_T − θ*‖² stays within a share of its limit, with no burn-in.
+def horizon(problem: AnyProblem, within: float = 0.1) -> float:
+    """The horizon from which T · E‖θ̄_T − θ*‖² stays near its limit, with no burn-in.
 
-    The curve may come near its limit and leave again, so this is its last crossing. It is looked
-    for at eight times in each doubling of T up to 1e15, and then narrowed to one part in 1e5.
+    The curve may come near its limit and leave again, so this is its last crossing. The search
+    tries eight times in each doubling of T up to 1e15, and then narrows to one part in 1e5.
 
     Args:
         problem: one that has exact moments and a limit. Any F but a quadratic is linearised.
-        within: the share, above 0.
+        within: the largest relative distance from the limit, above 0.
 
     Returns:
         A whole number, or inf if the curve is still outside at 1e15.

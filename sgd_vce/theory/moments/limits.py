@@ -5,10 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from ...core import inputs
 from ...core.arrays import Array, as_matrix
 from ...core.dtypes import FLOAT64, cast
+from ...core.shapes import MatrixLike, NDArray
 from ...model.covariance import covariance
 from ...model.data.problem import AnyProblem
 from ...model.errors import Hypothesis
@@ -22,11 +24,31 @@ from ..linearised import linearised
 
 
 @in_float64
-def limit_covariance(problem: AnyProblem, Gamma: Any = None, K: Any = None) -> Array:
-    """H⁻¹ Σ_eff H⁻ᵀ with Σ_eff = S + Γ + C0 Kᵀ + K C0ᵀ: the limit of T · Cov(θ̄_T), no burn-in.
+def limit_covariance(
+    problem: AnyProblem, Gamma: MatrixLike | None = None, K: MatrixLike | None = None
+) -> Float[NDArray, "p p"]:
+    """Theorem 2's limit of T · Cov(θ̄_T), with no burn-in.
 
-    An error process with no closed form needs `Gamma` (p×p) and `K` (p×q), loading included.
-    A violated hypothesis raises `HypothesisError`, or gives NaN under tracing.
+    It is H⁻¹ Σ_eff H⁻ᵀ, with Σ_eff = S + Γ + C0 Kᵀ + K C0ᵀ.
+
+    Args:
+        problem: a `Problem`, or a `DataProblem`, which is linearised.
+        Gamma: Γ, of shape (p, p), for an error whose weight limits are not known. It includes the
+            loading.
+        K: of shape (p, q), with the loading included. Give it together with `Gamma`.
+
+    Returns:
+        The covariance, of shape (p, p). Under `jit` it is NaN if a hypothesis is violated.
+
+    Raises:
+        HypothesisError: if a hypothesis is violated, or the weight limits are not known.
+        ValueError: if only one of `Gamma` and `K` is given, or one has the wrong shape.
+
+    Examples:
+        >>> parts = vce.Quadratic(1.0), vce.GaussianNoise(), vce.RunningMean()
+        >>> problem = vce.Problem(*parts, vce.StepSize(1.0, 0.6), theta1=0.0)
+        >>> print(f"{vce.limit_covariance(problem)[0, 0]:.2f}")  # S + 2Q
+        3.00
     """
     return limit_claim(linearised(problem), Gamma, K).concluded()
 
@@ -37,7 +59,7 @@ def limit_claim(problem: Problem, Gamma: Any = None, K: Any = None) -> Claim:
     problem, (p, q), theta = cast(problem, FLOAT64), problem.dimensions, minimizer(problem)
     H, (_, alpha) = hessian_at(problem.objective, theta), step_law(problem.step_size)
     # A curvature that vanishes at θ*, as a quartic's does, is left as a trace by Newton's method.
-    nearby = hessian_at(problem.objective, theta + 1e-4 * (1 + abs(theta)))
+    nearby = hessian_at(problem.objective, theta + 1e-4 * (1 + jnp.abs(theta)))
     if (constant := problem.objective.constant_hessian()) is not None:  # It may not be symmetric.
         H = nearby = as_matrix(constant, p, p)
     Gamma, K, weight_hypotheses = _weight_limits(problem, alpha, Gamma, K)
