@@ -14,7 +14,7 @@ from sgd_vce.model.data.rng import Variates
 from sgd_vce.model.data.solution import solution_of
 
 from . import plain
-from .support import KEY, assert_close, assert_within_error
+from .support import KEY, Z_LIMIT, assert_close, assert_within_error
 
 STEP, THETA = vce.StepSize(0.3, 0.6), np.array([0.5, -1.0, 0.25])
 COV = np.array([[1.0, 0.5], [0.5, 2.0]])
@@ -282,6 +282,16 @@ def test_a_tuned_step_is_stable_on_the_model_itself(D):
         for x in (tuning.problem, *others)
     )
     assert tuned < 1.1 * min(errors)
+
+
+@pytest.mark.slow
+def test_a_tuned_offset_is_no_worse_on_the_model_itself():
+    """With an offset near T the linearisation gains 4%, and the model's error doubles."""
+    start = vce.DataProblem(vce.LeastSquares(), vce.LinearRows(np.ones(5)), vce.StepSize(0.1, 0.6))
+    tuned = vce.tune(start, 10**6, over=["D", "alpha", "offset"], paths=128).problem
+    before, after = (vce.simulate(x, KEY, 10**6, 128, save_at=[]) for x in (start, tuned))
+    se = np.hypot(before.mse_average_se, after.mse_average_se)
+    assert after.mse_average < before.mse_average + Z_LIMIT * se
 
 
 def test_float64_takes_over_where_float32_would_round_the_nuisance():

@@ -1,13 +1,16 @@
 """A fit as a table."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
 
-if TYPE_CHECKING:
-    from .fit import Fit
+
+class Fitted(Protocol):
+    """A `Fit`, of which a summary reads the public attributes alone."""
+
+    def __getattribute__(self, name: str, /) -> Any: ...
 
 
 class Text(str):
@@ -21,7 +24,7 @@ def ratio(estimate: np.ndarray, scale: np.ndarray) -> np.ndarray:
     return estimate / np.where(scale > 0, scale, np.nan)
 
 
-def frame(fit: "Fit", level: float, p_values: np.ndarray) -> pd.DataFrame:
+def frame(fit: Fitted, level: float, p_values: np.ndarray) -> pd.DataFrame:
     (lower, upper), se = fit.conf_int(level).T, fit.standard_error
     columns = {
         "estimate": fit.estimate,
@@ -33,7 +36,7 @@ def frame(fit: "Fit", level: float, p_values: np.ndarray) -> pd.DataFrame:
     return pd.DataFrame(columns | {"nuisance share": fit.nuisance_share}, fit.names)
 
 
-def text(fit: "Fit", level: float, tracks: bool) -> Text:
+def text(fit: Fitted, level: float, tracks: bool) -> Text:
     numbers = fit.to_frame(level).iloc[:, : None if tracks else -1]
     # Enough digits to show a tenth of a standard error.
     digits = np.clip(np.nan_to_num(np.log10(abs(numbers["z"]).max() + 1)) + 3, 4, 15)
@@ -47,7 +50,7 @@ def text(fit: "Fit", level: float, tracks: bool) -> Text:
     )
 
 
-def _title(fit: "Fit", tracks: bool) -> str:
+def _title(fit: Fitted, tracks: bool) -> str:
     if fit.step_size is None or fit.error is None:
         return f"Offline estimate on {fit.rows:,} rows: the pilot needed them all, so no SGD ran"
     offset = float(fit.step_size.offset)
@@ -61,7 +64,7 @@ def _title(fit: "Fit", tracks: bool) -> str:
     return title + f", gain {gain}" * tracks
 
 
-def _notes(fit: "Fit", tracks: bool) -> Iterator[str]:
+def _notes(fit: Fitted, tracks: bool) -> Iterator[str]:
     if tracks:
         yield "The nuisance share is the part of the variance due to estimating the nuisance."
     if (fit.nuisance_share < -0.005).any():

@@ -1,4 +1,9 @@
-"""Minimise a function on the unit cube: a scan, L-BFGS from its best points, then a polish."""
+"""Minimise a function on the unit cube: a scan, L-BFGS from its best points, then a polish.
+
+The line search is our own, as the function is infinite past cliffs, where SciPy's stops, and optax's
+would compile the function again for each search. The scan's points take two lines, which spares a
+command the import of `scipy.stats`.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -65,12 +65,14 @@ class Region(eqx.Module):
     steepest: float
 
     @classmethod
-    def of(cls, problem: AnyProblem, names: tuple[str, ...], steps: int) -> "Region":
+    def of(cls, problem: AnyProblem, names: tuple[str, ...], most_offset: int) -> "Region":
         H = hessian(problem) if moves_steps(names) else np.zeros((1, 1))
         curvatures = np.linalg.eigvalsh((H + H.T) / 2)
         steepest = float(abs(curvatures).max()) or 1.0
         flattest = max(float(curvatures[0]), 1e-6 * steepest)
-        ranges = {name: _range(name, problem, names, flattest, steepest, steps) for name in names}
+        ranges = {
+            name: _range(name, problem, names, flattest, steepest, most_offset) for name in names
+        }
         region = cls(problem, names, ranges, flattest, steepest)
         for name in names:
             low, high = region._range(name, region.problem_at(np.zeros(len(names))))
@@ -141,7 +143,7 @@ class Region(eqx.Module):
 
 
 def _range(
-    name: str, problem: AnyProblem, names: tuple, flattest: float, steepest: float, steps: int
+    name: str, problem: AnyProblem, names: tuple, flattest: float, steepest: float, most_offset: int
 ) -> tuple[float, float]:
     own, low, high = float(value_of(problem, name)), 0.5 + _MARGIN, 1 - _MARGIN
     if name == ALPHA and isinstance(problem.error, PowerGain):
@@ -150,7 +152,7 @@ def _range(
     ranges = {
         # From far too timid for the steepest direction to far too bold for any.
         D: (min(1e-4 / steepest, own), max(1e3 / flattest, own)),
-        OFFSET: (min(0.0, own), max(1.0 * steps, own)),
+        OFFSET: (min(0.0, own), max(1.0 * most_offset, own)),
         BETA: (0.0, max(_LARGEST_BETA, own)),
         "error.c": (low, max(50.0, own)),
         "error.a": (min(1e-3, own or 1), 1.0),

@@ -28,6 +28,8 @@ from .targets import Target, target_of
 
 PATHS = 1024
 
+_MOST_MODEL_OFFSET = 1000
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -115,7 +117,9 @@ def tune(
             start = replace(start, truth=solution_of(start)) if simulates else linearised(start)
         function, caveats = target_of(start, target, steps, burn_in, key, paths)
         before = np.inf if stability.fails(start, steps) else float(compiled_call(function, start))
-        region = Region.of(start, names, steps)
+        # A longer offset keeps steps large to the end, where a linearisation misses their noise.
+        most_offset = min(steps, _MOST_MODEL_OFFSET) if isinstance(problem, DataProblem) else steps
+        region = Region.of(start, names, most_offset)
         averages = isinstance(target, str) and target.endswith("average")
         on_cube = _OnCube(region, function, stability, steps, averages)
         best, blocked = minimise(on_cube, region.guesses(), meter)
