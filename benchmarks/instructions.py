@@ -14,11 +14,11 @@ import numpy as np
 import sgd_vce as vce
 from sgd_vce.core.unstable import equations_of
 from sgd_vce.engine.backends.kernel.loop import Kernel
-from sgd_vce.engine.cells import Cells
 from sgd_vce.engine.loop import Tile
 from sgd_vce.engine.placement import Placement
-from sgd_vce.engine.programs import tile_shapes
 from sgd_vce.engine.random.stream import BLOCK
+from sgd_vce.engine.running.cells import Cells
+from sgd_vce.engine.running.programs import tile_shapes
 from sgd_vce.engine.tiling import standard_tile
 from sgd_vce.sweeps.batches import Limits, batches_of, simulations_of
 from sgd_vce.sweeps.grid import build_grid

@@ -14,18 +14,19 @@ from .core import inputs
 from .core.dtypes import FLOAT64, precision
 from .core.shapes import Key, Times
 from .core.unstable import under_transformation
-from .engine import guards, options
+from .engine import options
 from .engine.backends.choice import choose
-from .engine.cells import Cells
-from .engine.divergence import DivergenceWarning, explain_divergence, lacks_results
+from .engine.guards import withheld as guards
+from .engine.guards.divergence import DivergenceWarning, explain_divergence, lacks_results
+from .engine.guards.resolution import too_long
 from .engine.loop import start_paths
 from .engine.placement import Placement
-from .engine.plan import Plan
 from .engine.random.stream import key_words
 from .engine.records import SaveAt
-from .engine.resolution import too_long
 from .engine.results import Run
-from .engine.runner import Progress, Runner
+from .engine.running.cells import Cells
+from .engine.running.plan import Plan
+from .engine.running.runner import Progress, Runner
 from .engine.state import Dynamics, State
 from .model.data.problem import AnyProblem
 from .statistics.custom import Accumulator, Custom, own_statistics

@@ -22,7 +22,7 @@ from .statistics.intervals.estimator import Estimator, Known
 from .statistics.intervals.iterates import Batching, Scaling
 from .statistics.intervals.plug_in import Corrected, Sandwich
 from .statistics.statistic import Statistic
-from .theory.hypotheses import Claim, HypothesisError
+from .theory.hypotheses import Conclusion, HypothesisError
 from .theory.linearised import check_linearisable, linearised
 from .theory.moments.limits import limit_covariance
 
@@ -106,7 +106,7 @@ def _weight_limits(problem: AnyProblem) -> tuple[Array, Array]:
                 f"{subject} needs the weight limits of {named(problem.error)}, which are not "
                 'known; use "corrected", or a built-in gain'
             )
-        both = Claim.of(subject, (limits.square, limits.mean), *limits.hypotheses).concluded()
+        both = Conclusion.of(subject, (limits.square, limits.mean), *limits.hypotheses).concluded()
     return both if is_traced(both) else cast(both, FLOAT64)
 
 

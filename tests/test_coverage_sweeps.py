@@ -63,7 +63,8 @@ def test_a_study_from_a_file_is_shown_stored_extended_and_drawn(tmp_path, capsys
     for drawn in run, results.isel({"error.c": 1}):
         lines = vce.plot_history(drawn, "coverage").get_lines()
         assert_close(lines[0].get_ydata()[-1], run.coverage["sandwich"][0])
-        assert_close(lines[1].get_ydata()[0], 0.8)
+        (nominal,) = (line for line in lines if line.get_label() == "nominal level, 0.8")
+        assert_close(nominal.get_ydata()[0], 0.8)
     file.write_text(FILE.replace("0.8", "0.9"))
     assert main(["run", str(file), "--out", str(out)]) != 0
     assert "level was 0.8 and is now 0.9" in capsys.readouterr().err

@@ -13,7 +13,7 @@ import xarray as xr
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.engine.runner import Runner
+from sgd_vce.engine.running.runner import Runner
 from sgd_vce.study import Study
 from sgd_vce.sweeps import theory
 from sgd_vce.sweeps.grid import build_grid

@@ -11,8 +11,8 @@ from scipy import stats
 import sgd_vce as vce
 from benchmarks import coverage
 from benchmarks.populations import POPULATIONS, centring, control_variate, real
-from sgd_vce.inference.descent import Schedule
 from sgd_vce.inference.fit import on_cpu_in_float64
+from sgd_vce.inference.one_pass.descent import PassSettings
 from sgd_vce.inference.variance import covariance_of_average
 
 from .support import Z_LIMIT, assert_close, assert_within_error, blocks, random_covariance
@@ -81,7 +81,7 @@ def test_the_variance_is_that_of_the_dense_linear_map(gain):
         y = y + a * t**-rho * (eps[t - 1] - y)
         total += e * (t > burn_in) / (T - burn_in)
     with on_cpu_in_float64():
-        schedule = Schedule(vce.StepSize(0.5, 0.6), gain, burn_in)
+        schedule = PassSettings(vce.StepSize(0.5, 0.6), gain, burn_in)
         found = covariance_of_average(H, noise, schedule, pilot, T)
     assert_close(found, total @ np.kron(np.eye(T), noise) @ total.T, 1e-12)
 
@@ -89,7 +89,7 @@ def test_the_variance_is_that_of_the_dense_linear_map(gain):
 def test_the_variance_is_that_of_exact_moments_once_the_pilot_is_forgotten(x64):
     (H, noise), schedule = (
         random_system(1),
-        Schedule(vce.StepSize(1, 0.6), vce.PowerGain(1, 0.6), 3000),
+        PassSettings(vce.StepSize(1, 0.6), vce.PowerGain(1, 0.6), 3000),
     )
     noises = vce.GaussianNoise(*blocks(noise, 2))
     problem = vce.Problem(vce.Quadratic(H), noises, schedule.error, schedule.step_size, 0)

@@ -9,11 +9,11 @@ import numpy as np
 import xarray as xr
 
 from ..core.formatting import number, with_error
-from ..engine.guards import HEAVY_TAILS
+from ..engine.guards.withheld import HEAVY_TAILS
 from ..engine.options import save_times
-from ..sweeps.dataset import ERRORS_NOTE
 from ..sweeps.grid import as_text, where
-from ..sweeps.views import INTERVAL_HEADERS, axes_of, cells_of, interval_rows, z_score
+from ..sweeps.results.dataset import ERRORS_NOTE
+from ..sweeps.results.views import INTERVAL_HEADERS, axes_of, cells_of, interval_rows, z_score
 from .horizon import Horizon
 from .tables import new_console, table
 

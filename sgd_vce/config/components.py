@@ -6,10 +6,10 @@ from typing import Any
 
 from ..core import inputs
 from ..inference.resampled import Resampled
-from ..model import errors, gains, methods, noise, objectives, ready_made
-from ..model.data import rows
+from ..model import errors, gains, methods, noise, objectives
+from ..model.data import ready_made, rows
+from ..model.data.plug_in import PlugInModel
 from ..model.data.problem import DataProblem
-from ..model.plug_in import PlugInModel
 from ..model.problem import Problem
 from ..model.schedules import StepSize
 from ..model.starts import GaussianStart

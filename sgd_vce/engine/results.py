@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from ..core.arrays import Array, PyTree, by_row, is_traced, namespace
 from ..core.shapes import NDArray
 from ..core.undefined import made_finite, undefined_where
-from ..statistics.statistic import Sample
+from ..statistics.statistic import Ensemble
 from .records import Log, Record, SaveAt
 from .state import Dynamics, Paths, State
 from .tiling import where_it_lies
@@ -124,7 +124,7 @@ def trajectories_of(logged: Array) -> Trajectories:
 def history_of(record: Record, dynamics: Dynamics, save_at: SaveAt, paths: int) -> History:
     t = save_at.times.astype(np.int64)  # 32 bits would overflow in a user's t².
     averaged, variance = t - int(save_at.burn_in), dynamics.oracle.truth_variance
-    sample = Sample(paths, t, averaged, dynamics.dtype, variance)
+    sample = Ensemble(paths, t, averaged, dynamics.dtype, variance)
 
     def estimated(moments: tuple) -> dict[str, PyTree]:
         pairs = zip(dynamics.statistics, moments, strict=True)

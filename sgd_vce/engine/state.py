@@ -19,8 +19,8 @@ from ..model.minimum import first_guess, minimizer
 from ..model.schedules import Schedule
 from ..model.starts import RandomStart
 from ..statistics.statistic import Statistic
-from .data_oracle import DataOracle
-from .oracle import ObjectiveOracle, Oracle, OracleState
+from .oracles.data_oracle import DataOracle
+from .oracles.oracle import ObjectiveOracle, Oracle, OracleState
 
 
 class Dynamics(eqx.Module):

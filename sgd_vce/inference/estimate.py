@@ -7,23 +7,23 @@ import numpy as np
 from ..model.covariance import cholesky
 from .data.failure import FitError
 from .data.order import BRIDGE_LIMIT, REMEDY, Z_LIMIT
-from .one_pass import Pass
+from .one_pass.one_pass import Pass
+from .one_pass.tallies import Spread
+from .one_pass.tangent import AllRows
 from .pilot.newton import resolution, solve, whitening
-from .pilot.noise import Informing, Noise, columns
+from .pilot.noise import Informing, SampleNoise, columns
 from .pilot.sample import means_of, spread_of
 from .pilot.terms import Point
-from .tallies import Spread
-from .tangent import AllRows
 
 _LARGEST_BIAS = _LARGEST_PULL = 3  # standard errors
 
 
-class Estimate(NamedTuple):
+class Correction(NamedTuple):
     """The point's basis is the pilot's, and the matrices are means in those coordinates."""
 
     point: Point
     H: np.ndarray
-    noise: Noise
+    noise: SampleNoise
     informing: Informing
     pulled: bool  # whether outliers took it far from where the tangents were taken
 
@@ -40,13 +40,13 @@ class Estimate(NamedTuple):
         return np.linalg.solve(self.H.T, self.point.basis.T).T
 
 
-def offline_estimate(run: Pass) -> Estimate:
+def offline_estimate(run: Pass) -> Correction:
     """Where the pilot took all the rows."""
     (sample, point, (_, _, H, M), _, noise), n = run.pilot[:5], run.t
-    return Estimate(point, H, noise, Informing.of(sample, point, H, M, noise.total, n), False)
+    return Correction(point, H, noise, Informing.of(sample, point, H, M, noise.total, n), False)
 
 
-def corrected_estimate(run: Pass) -> Estimate:
+def corrected_estimate(run: Pass) -> Correction:
     """The root of the mean gradient, with the tangent standing for the rows that are gone."""
     pilot, tangent, n = run.pilot, run.tangent, run.t
     everything, (offset, H) = AllRows(pilot, tangent), tangent.root(pilot)
@@ -61,18 +61,20 @@ def corrected_estimate(run: Pass) -> Estimate:
     # At the root, the other rows' mean balances that of the held ones.
     balance = -of_held.mean * of_held.n / max(tangent.n, 1)
     products = of_held.merged(Spread(tangent.n, balance, of_others)).products
-    noise = Noise.of(products / n, pilot.loading, M)
-    estimate = Estimate(point, H, noise, Informing.plenty(len(H)), False)
+    noise = SampleNoise.of(products / n, pilot.loading, M)
+    estimate = Correction(point, H, noise, Informing.plenty(len(H)), False)
     se = _row_deviations(estimate, n) / np.sqrt(n)
 
-    usual = Noise.of((pilot.spread.products + of_others) / n, pilot.loading, M)
+    usual = SampleNoise.of((pilot.spread.products + of_others) / n, pilot.loading, M)
     usual_se = _row_deviations(estimate._replace(noise=usual), n) / np.sqrt(n)
     if tangent.held and (abs(point.theta - unpulled.theta) > _LARGEST_PULL * usual_se).any():
         # The other rows' gradients have moved too, as the pilot's show.
         pairs = zip(*map(pilot.sample.terms, (point, unpulled)), strict=True)
         moved = spread_of(columns(a, pilot.loading) - columns(b, pilot.loading) for a, b in pairs)
         products = products + tangent.n * moved.covariance
-        estimate = estimate._replace(noise=Noise.of(products / n, pilot.loading, M), pulled=True)
+        estimate = estimate._replace(
+            noise=SampleNoise.of(products / n, pilot.loading, M), pulled=True
+        )
     if tangent.held or pilot.leverage > n / 32:
         informing = Informing.of(everything.held, point, H, M, estimate.noise.total, n)
         estimate = estimate._replace(informing=informing)
@@ -89,7 +91,7 @@ class Pulled(FitError):
     """Only a second look at all the rows can give the estimate."""
 
 
-def check_order(run: Pass, estimate: Estimate) -> None:
+def check_order(run: Pass, estimate: Correction) -> None:
     """That no coefficient drifts along the rows. Each test is in its standard errors."""
     batches, pilot, to_theta = run.tangent.batches, run.pilot, estimate.to_theta
     of_row = _row_deviations(estimate, run.t)
@@ -107,7 +109,7 @@ def check_order(run: Pass, estimate: Estimate) -> None:
             raise FitError(f"the run has not settled: {cause.format(name)}; {REMEDY}")
 
 
-def bias_of_average(run: Pass, estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
+def bias_of_average(run: Pass, estimate: Correction) -> tuple[np.ndarray, np.ndarray]:
     """A bending gradient sees the spread of the iterates. This is the bias, and its covariance."""
     assert run.descent is not None
     pilot, path = run.pilot, run.descent.spread
@@ -115,7 +117,7 @@ def bias_of_average(run: Pass, estimate: Estimate) -> tuple[np.ndarray, np.ndarr
     return -estimate.to_theta @ remainder.mean, estimate.sandwich(remainder.covariance) / pilot.n
 
 
-def check_bias(run: Pass, estimate: Estimate, bias: np.ndarray) -> None:
+def check_bias(run: Pass, estimate: Correction, bias: np.ndarray) -> None:
     assert run.descent is not None
     excess = abs(bias) * np.sqrt(run.descent.batches.n) / _row_deviations(estimate, run.t)
     if not excess.max() <= _LARGEST_BIAS:
@@ -125,7 +127,7 @@ def check_bias(run: Pass, estimate: Estimate, bias: np.ndarray) -> None:
         )
 
 
-def _row_deviations(estimate: Estimate, n: int) -> np.ndarray:
+def _row_deviations(estimate: Correction, n: int) -> np.ndarray:
     """Kept above rounding, where there is no noise or where ξ and Mε cancel entirely."""
     noise, floor = estimate.noise, n * np.diag(resolution(estimate.point) ** 2)
     return estimate.deviations(noise.total + 1e-12 * noise.apart + floor)

@@ -16,16 +16,16 @@ from ..core.arrays import PyTree
 from ..core.dtypes import FLOAT64, on_host, precision
 from ..core.shapes import Data, VectorLike
 from ..core.unstable import under_transformation
+from ..model.data.plug_in import PlugInModel
 from ..model.gains import GainProcess, check_tracking_gain
-from ..model.plug_in import PlugInModel
 from ..model.problem import StepSize, check_step_size
 from ..statistics import baselines
 from . import summary
 from .data import rows
 from .data.failure import FitError
 from .data.source import examined
-from .descent import Descent
 from .estimate import bias_of_average, check_bias
+from .one_pass.descent import Descent
 from .outcome import Options, Outcome, outcome_of
 from .variance import covariance_of_average
 

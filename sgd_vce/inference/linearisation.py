@@ -14,6 +14,7 @@ from ..core import inputs
 from ..core.arrays import Array, PyTree
 from ..core.identity import pinned
 from ..core.shapes import Data, VectorLike
+from ..model.data.plug_in import PlugInModel
 from ..model.data.problem import DataProblem, centred_gain
 from ..model.data.rng import Counts, Rng, Variates
 from ..model.data.rows import HeldRows, Rows
@@ -21,7 +22,6 @@ from ..model.errors import NoError
 from ..model.gains import GainProcess, RunningMean, check_tracking_gain
 from ..model.noise import GaussianNoise
 from ..model.objectives import Quadratic
-from ..model.plug_in import PlugInModel
 from ..model.problem import Problem, StepSize
 from ..model.starts import RandomStart
 from .data import rows

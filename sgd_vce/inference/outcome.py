@@ -14,9 +14,9 @@ from .data import rows
 from .data.failure import FitError
 from .data.repeats import Seen
 from .data.source import Source
-from .descent import Schedule
-from .estimate import Estimate, Pulled, check_order, corrected_estimate, offline_estimate
-from .one_pass import Pass
+from .estimate import Correction, Pulled, check_order, corrected_estimate, offline_estimate
+from .one_pass.descent import PassSettings
+from .one_pass.one_pass import Pass
 from .pilot.pilot import find_pilot, last_pilot
 
 _QUIET_SECONDS = 1
@@ -32,7 +32,7 @@ class Options(NamedTuple):
 
 class Outcome(NamedTuple):
     run: Pass
-    estimate: Estimate
+    estimate: Correction
     seen: Seen
 
 
@@ -59,7 +59,7 @@ def outcome_of(
         if rest is None:
             return Pass.start(source, pilot, None)
         step_size, error = options.step_size or pilot.step_size(), options.error or pilot.gain()
-        schedule = Schedule(step_size, error, max(options.burn_in, pilot.n))
+        schedule = PassSettings(step_size, error, max(options.burn_in, pilot.n))
         return Pass.start(source, pilot, schedule).through(rest, shuffled)
 
     def offline(pieces: Iterator[PyTree]) -> Pass:
@@ -74,7 +74,7 @@ def outcome_of(
     return reading([data], offline)
 
 
-def _checked_estimate(run: Pass, options: Options, shuffled: bool) -> Estimate:
+def _checked_estimate(run: Pass, options: Options, shuffled: bool) -> Correction:
     """Rows that were shuffled here are in random order, and a test could only be wrong."""
     descent, pilot = run.descent, run.pilot
     if not shuffled:

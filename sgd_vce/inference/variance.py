@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from ..core.arrays import Array
-from .descent import Schedule
+from .one_pass.descent import PassSettings
 
 _BLOCK = 4096
 
@@ -25,7 +25,7 @@ class _Adjoint(NamedTuple):
 
 
 def covariance_of_average(
-    H: np.ndarray, noise: np.ndarray, schedule: Schedule, pilot: int, steps: int
+    H: np.ndarray, noise: np.ndarray, schedule: PassSettings, pilot: int, steps: int
 ) -> np.ndarray:
     """`noise` is Cov(ξ, Mε)."""
     (curvatures, axes), p = np.linalg.eigh(H), len(H)
@@ -47,7 +47,7 @@ def covariance_of_average(
 @jax.jit
 def _back(
     curvatures: Array,
-    schedule: Schedule,
+    schedule: PassSettings,
     adjoint: _Adjoint,
     products: Array,
     last: Array,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..core.formatting import number
-from ..report.page import Link, Picture, Section, Table, Verdict, formula, render
+from ..report.page import Badge, Link, Picture, Section, Table, formula, render
 from .claims import CLAIMS, EXPLORATIONS
 
 _METHOD = (
@@ -32,9 +32,7 @@ _EXPLORATION = "This goes past the theorems. Nothing here is predicted, so there
 
 def replication_page(document: dict[str, Any], pictures: dict[str, bytes]) -> str:
     claims, explorations = document["claims"], document["explorations"]
-    rows = [
-        (Link(each["id"], each["id"]), each["title"], Verdict(each["passed"])) for each in claims
-    ]
+    rows = [(Link(each["id"], each["id"]), each["title"], Badge(each["passed"])) for each in claims]
     summary = (
         f"{sum(each['passed'] for each in claims)} of {len(claims)} claims passed, at the "
         f"{document['scale']} scale with seed {document['seed']}, on {document['device']} with "
@@ -74,4 +72,4 @@ def _row(check: dict[str, Any]) -> tuple:
     )
     rival = check["rival"]["name"] if check["rival"] and check["rival"]["rejected"] else ""
     values = measured, check["relation"], predicted, tolerance
-    return check["name"], Verdict(check["passed"]), *values, check["basis"], rival
+    return check["name"], Badge(check["passed"]), *values, check["basis"], rival

@@ -11,7 +11,7 @@ class Number(str):
     """As `with_error` or `number` writes it."""
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     stubs: Sequence[str]  # the headings of the columns that label the rows
     headings: Sequence[Sequence[str]]  # of each other column, from the outermost level in
     rows: Sequence[tuple[Sequence[str], Sequence[str]]]  # the labels, and the entries
@@ -42,7 +42,7 @@ _LATEX = {
 }
 
 
-def as_latex(layout: Layout) -> str:
+def as_latex(layout: TableLayout) -> str:
     """A `tabular`, for a document that loads booktabs."""
 
     def line(entries: Sequence[str]) -> str:
@@ -70,7 +70,7 @@ def as_latex(layout: Layout) -> str:
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
 
 
-def as_markdown(layout: Layout) -> str:
+def as_markdown(layout: TableLayout) -> str:
     def line(entries: Sequence[str]) -> str:
         return f"| {' | '.join(map(_markdown, entries))} |"
 

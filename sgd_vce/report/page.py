@@ -24,13 +24,13 @@ class Link(NamedTuple):
     anchor: str
 
 
-class Verdict(NamedTuple):
+class Badge(NamedTuple):
     passed: bool
 
 
 class Table(NamedTuple):
     headers: Sequence[str]
-    rows: Sequence[Sequence[str | Link | Verdict]]
+    rows: Sequence[Sequence[str | Link | Badge]]
 
 
 class Picture(NamedTuple):

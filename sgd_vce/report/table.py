@@ -11,8 +11,8 @@ import xarray as xr
 from ..core import inputs
 from ..core.formatting import number, with_error
 from ..sweeps.grid import as_text
-from ..sweeps.views import at_horizon, estimates_of
-from .markup import Layout, Number, as_latex, as_markdown
+from ..sweeps.results.views import at_horizon, estimates_of
+from .markup import Number, TableLayout, as_latex, as_markdown
 from .symbols import BOUNDS, symbols_of
 
 FORMATS = {"latex": as_latex, "markdown": as_markdown}
@@ -100,7 +100,7 @@ def _scaled(results: xr.Dataset, names: list[str], power: float) -> xr.Dataset:
 
 def _laid_out(
     chosen: xr.Dataset, titles: dict[str, str], down: list[str], across: list[str]
-) -> Layout:
+) -> TableLayout:
     symbols = symbols_of(down + across)
     labels = {x: list(map(_label, chosen[x].values)) for x in down + across if x != _RESULT}
     labels[_RESULT] = list(titles.values())
@@ -133,7 +133,7 @@ def _laid_out(
         if any(entries := [entry(*line, *field) for field in fields])
     ]
     headings = [list(map(heading, across, field)) or [""] for field in fields]
-    return Layout(["" if x == _RESULT else symbols[x] for x in down], headings, rows)
+    return TableLayout(["" if x == _RESULT else symbols[x] for x in down], headings, rows)
 
 
 def _label(value: Any) -> str:

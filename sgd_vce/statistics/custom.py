@@ -12,7 +12,7 @@ from ..core import inputs
 from ..core.arrays import Array, PyTree
 from ..core.shapes import Scalar, Vector
 from .moments import Estimate, map_moments
-from .statistic import Observation, Result, Sample, Statistic, Step, results_of
+from .statistic import Ensemble, Observation, Result, Statistic, Step, results_of
 
 # Names that a `Run` or a sweep's Dataset has for something else.
 _TAKEN = (
@@ -93,7 +93,7 @@ class Custom(Statistic):
     def measure(self, online: PyTree, path: Observation) -> PyTree:
         return online if self.function is None else self.function(Snapshot.of(path, online))
 
-    def estimate(self, moments: PyTree, sample: Sample) -> dict[str, Estimate]:
+    def estimate(self, moments: PyTree, sample: Ensemble) -> dict[str, Estimate]:
         means = map_moments(lambda each: each.mean, moments)
         errors = map_moments(lambda each: each.estimate_mean(sample.paths).se, moments)
         return {"statistic": Estimate(means, errors)}

@@ -6,7 +6,7 @@ import numpy as np
 from ..core.arrays import Array, PyTree, by_row, namespace
 from ..core.undefined import undefined_where
 from .moments import Estimate, Joint
-from .statistic import Observation, Result, Sample, Statistic
+from .statistic import Ensemble, Observation, Result, Statistic
 
 _ROUNDING_SHARE = 0.02  # of the sum of the iterates
 
@@ -29,7 +29,7 @@ class Errors(Statistic):
         sums = jnp.stack([path.mean_deviation, path.error_sum])
         return jnp.append(squares, path.peak), Joint(sums)
 
-    def estimate(self, moments: PyTree, sample: Sample) -> dict[str, Estimate]:
+    def estimate(self, moments: PyTree, sample: Ensemble) -> dict[str, Estimate]:
         squares, means = (each.estimate_mean(sample.paths) for each in moments)
         covariances = moments[1].estimate_covariance(sample.paths)
         known = (sample.averaged > 0) & ~_swamped(squares.value, sample)
@@ -62,7 +62,7 @@ def _about_an_estimate(squares: Estimate, means: Estimate, variance: Array) -> t
     return squares._replace(se=of_squares), means._replace(se=of_means)
 
 
-def _swamped(squares: Array, sample: Sample) -> Array:
+def _swamped(squares: Array, sample: Ensemble) -> Array:
     """Whether the sum of the iterates has cancelled down to the rounding of their peak."""
     (last, average, _, peak), count = squares.T, np.maximum(sample.averaged, 1)
     total = average + last / count.astype(last.dtype) ** 2

@@ -103,7 +103,7 @@ class Observation(NamedTuple):
     error_sum: Vector
 
 
-class Sample(NamedTuple):
+class Ensemble(NamedTuple):
     """What the moments were taken over. `t` and `averaged` have an entry for each save time."""
 
     paths: int
@@ -225,7 +225,7 @@ class Statistic(Overridable):
             A dict with a floating-point array for each name in `results`.
         """
 
-    def estimate(self, moments: PyTree, sample: Sample) -> dict[str, Estimate]:
+    def estimate(self, moments: PyTree, sample: Ensemble) -> dict[str, Estimate]:
         """From moments with a row for each save time. By default, the means of a dict's arrays."""
         return {name: each.estimate_mean(sample.paths) for name, each in moments.items()}
 

@@ -14,8 +14,8 @@ from ..control_variate import check_linearisable, linearised_twin
 from ..core import inputs
 from ..core.arrays import PyTree, size_in_bytes, to_numpy
 from ..core.cache import Sharing, structure_of
-from ..engine.cells import Cells
 from ..engine.placement import Placement
+from ..engine.running.cells import Cells
 from ..engine.state import Dynamics
 from ..engine.tiling import Footprint
 from .grid import naming_cell

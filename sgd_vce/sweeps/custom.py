@@ -9,7 +9,7 @@ from ..engine.state import Dynamics
 from ..engine.tiling import one_path
 from ..statistics.custom import Custom
 from ..statistics.moments import Estimate, map_moments
-from ..statistics.statistic import Result, Sample
+from ..statistics.statistic import Ensemble, Result
 
 
 class Named(Custom):
@@ -47,7 +47,7 @@ class Named(Custom):
         axes = ((name, *axis) for name, shape in self.shapes for axis in enumerate(shape))
         return {f"{name}_{k}": tuple(range(n)) for name, k, n in axes if not isinstance(n, str)}
 
-    def estimate(self, moments: PyTree, sample: Sample) -> dict[str, Estimate]:
+    def estimate(self, moments: PyTree, sample: Ensemble) -> dict[str, Estimate]:
         means, errors = map(_by_name, super().estimate(moments, sample)["statistic"])
         return {name: Estimate(means[name], errors[name]) for name in means}
 

@@ -14,11 +14,11 @@ import numpy as np
 from ..core.arrays import PyTree, size_in_bytes, to_numpy
 from ..core.dtypes import precision
 from ..core.meter import Meter
-from ..engine.first_use import checked_runner
 from ..engine.placement import Placement
-from ..engine.programs import tile_shapes
 from ..engine.records import Log, merge_logs
-from ..engine.runner import Runner
+from ..engine.running.first_use import checked_runner
+from ..engine.running.programs import tile_shapes
+from ..engine.running.runner import Runner
 from ..engine.segments import segment_end_near
 from ..engine.state import Paths
 from ..engine.tiling import standard_tile

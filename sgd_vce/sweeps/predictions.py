@@ -15,13 +15,13 @@ from ..theory.bounds.constants import unproved
 from ..theory.bounds.error_size import known_power_law
 from ..theory.bounds.recursive import recursive_claim
 from ..theory.bounds.theorem1 import theorem1_claim
-from ..theory.hypotheses import Claim
+from ..theory.hypotheses import Conclusion
 from ..theory.linear import linear_error
 from ..theory.linearised import linearised
 from ..theory.moments.exact import exact_moments, is_smooth
 from ..theory.moments.limits import limit_claim
-from .dataset import EXACT, THEOREM1_CONSTANTS, THEOREM1_TERMS
 from .grid import Cell
+from .results.dataset import EXACT, THEOREM1_CONSTANTS, THEOREM1_TERMS
 from .spec import Spec
 
 # With few paths over very many steps, the recursions would take far longer than the simulation.
@@ -104,7 +104,7 @@ def _mapped(problems: Problem, axes: tuple, size: int, question: _Question) -> d
     return jax.vmap(answers, axes, axis_size=size)(*numbers)
 
 
-def _answers(problem: Problem, question: _Question) -> dict[str, Claim | _Refusal]:
+def _answers(problem: Problem, question: _Question) -> dict[str, Conclusion | _Refusal]:
     times, burn_in = np.array(question.times), question.burn_in
 
     def check_cost(leaps: object) -> None:
@@ -112,27 +112,27 @@ def _answers(problem: Problem, question: _Question) -> dict[str, Claim | _Refusa
         if steps * (64 + p**3) > _ALWAYS_AFFORDABLE and question.paths < _PATHS_PER_COORDINATE * p:
             raise ValueError("it would take longer than the simulation; compute it from Python")
 
-    def limit() -> Claim:
+    def limit() -> Conclusion:
         if burn_in:
             raise ValueError("Theorem 2's limit is for no burn-in")
         return limit_claim(problem)
 
-    def exact() -> Claim:
+    def exact() -> Conclusion:
         check_cost(is_smooth(problem))
-        return Claim.of("exact_moments", exact_moments(problem, times, burn_in))
+        return Conclusion.of("exact_moments", exact_moments(problem, times, burn_in))
 
-    def recursive() -> Claim:
+    def recursive() -> Conclusion:
         check_cost(problem.step_size.power_law() and known_power_law(linear_error(problem.error)))
         return recursive_claim(problem, times)
 
-    def theorem1() -> Claim:
+    def theorem1() -> Conclusion:
         return theorem1_claim(problem, times)
 
     asked = {"limit": limit, "exact": exact, "theorem1": theorem1, "recursive_bound": recursive}
     return {name: _attempt(compute) for name, compute in asked.items()}
 
 
-def _attempt(compute: Callable[[], Claim]) -> Claim | _Refusal:
+def _attempt(compute: Callable[[], Conclusion]) -> Conclusion | _Refusal:
     try:
         return compute()
     except ValueError as error:

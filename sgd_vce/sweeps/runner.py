@@ -12,10 +12,10 @@ from ..core.dtypes import FLOAT64
 from ..core.meter import metering
 from ..engine.placement import Placement
 from .batches import Batch, Limits, Simulation, batches_of, check_cells, give_keys, simulations_of
-from .dataset import Sheet
-from .estimates import Estimates
 from .pieces import BatchRunner, Session
-from .precision import guard, needs_float64
+from .results.dataset import Sheet
+from .results.estimates import Estimates
+from .results.precision import guard, needs_float64
 from .spec import Spec
 from .store import format1_models
 from .store.changes import difference

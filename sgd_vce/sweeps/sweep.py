@@ -17,17 +17,17 @@ from ..core import inputs
 from ..core.identity import as_given
 from ..core.shapes import Key, Times
 from ..core.unstable import under_transformation
-from ..engine.divergence import DivergenceWarning
-from ..engine.guards import HEAVY_TAILS, HeavyTailWarning
+from ..engine.guards.divergence import DivergenceWarning
+from ..engine.guards.withheld import HEAVY_TAILS, HeavyTailWarning
 from ..engine.placement import Placement
+from ..model.data.plug_in import PlugInModel
 from ..model.data.problem import AnyProblem
-from ..model.plug_in import PlugInModel
 from ..statistics.custom import Accumulator
 from ..statistics.statistic import Statistic
 from ..study import Study
 from . import whole_parts
-from .dataset import ERRORS_NOTE
 from .grid import build_grid, counted
+from .results.dataset import ERRORS_NOTE
 from .runner import CHECKPOINT_SECONDS, STATE_MEGABYTES, run_sweep
 from .spec import Spec
 from .team import Team

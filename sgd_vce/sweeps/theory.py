@@ -11,9 +11,9 @@ from threading import Event
 import numpy as np
 
 from ..core.arrays import Array
-from .dataset import THEORY, Sheet
 from .pieces import Session
 from .predictions import predict
+from .results.dataset import THEORY, Sheet
 from .store.blocks import Block, Blocks
 from .store.description import digest
 from .store.packing import pack, unpack

@@ -21,7 +21,7 @@ class HypothesisError(ValueError):
     """The problem does not meet a hypothesis of the theorem or formula that was asked for."""
 
 
-class Claim(eqx.Module):
+class Conclusion(eqx.Module):
     """A conclusion, with whether each hypothesis holds. A batch of them can name what fails."""
 
     theorem: str = eqx.field(static=True)
@@ -30,7 +30,7 @@ class Claim(eqx.Module):
     conclusion: PyTree
 
     @classmethod
-    def of(cls, theorem: str, conclusion: PyTree, *hypotheses: Hypothesis) -> "Claim":
+    def of(cls, theorem: str, conclusion: PyTree, *hypotheses: Hypothesis) -> "Conclusion":
         holds = [hypothesis.holds for hypothesis in hypotheses]
         statements = tuple(hypothesis.statement for hypothesis in hypotheses)
         return cls(theorem, statements, namespace(holds).array(holds, bool), conclusion)

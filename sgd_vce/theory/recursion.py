@@ -32,7 +32,7 @@ def check_reach(name: str, times: np.ndarray, smooth: bool) -> None:
         )
 
 
-class Legs(NamedTuple):
+class Segments(NamedTuple):
     """Stretches of time, first < t ≤ last, one of which ends at each wanted time."""
 
     first: Array
@@ -41,9 +41,9 @@ class Legs(NamedTuple):
     wanted: Array
 
     @classmethod
-    def to(cls, times: np.ndarray) -> "Legs":
+    def to(cls, times: np.ndarray) -> "Segments":
         end = int(times.max())
-        # √T legs of √T steps keep reverse mode small. With many times, shorter legs waste less.
+        # √T segments of √T steps keep reverse mode small. With many times, shorter waste less.
         length = max(min(isqrt(end) + 1, end // times.size), 1)
         last = np.union1d(np.arange(length, end, length), times)
         first = np.concatenate([[0], last[:-1]])
@@ -55,7 +55,7 @@ def recur(
     schedule: Callable[[Array], PyTree],
     step: Callable[[Tree, PyTree], Tree],
     state: Tree,
-    legs: Legs,
+    segments: Segments,
 ) -> Tree:
     """The states at the wanted times, from state = step(state, schedule(t)) for t = 1, 2, …"""
 
@@ -65,10 +65,10 @@ def recur(
         return jax.tree.map(lambda new, old: jnp.where(inside, new, old), stepped, state), None
 
     @jax.checkpoint
-    def leg(state: Tree, ends: tuple[Array, Array]) -> tuple[Tree, Tree]:
-        t, last = ends[0] + legs.offsets, ends[1]
+    def segment(state: Tree, ends: tuple[Array, Array]) -> tuple[Tree, Tree]:
+        t, last = ends[0] + segments.offsets, ends[1]
         state, _ = lax.scan(masked, state, (t <= last, jax.vmap(schedule)(jnp.minimum(t, last))))
         return state, state
 
-    _, states = lax.scan(leg, state, (legs.first, legs.last))
-    return jax.tree.map(lambda rows: rows[legs.wanted], states)
+    _, states = lax.scan(segment, state, (segments.first, segments.last))
+    return jax.tree.map(lambda rows: rows[segments.wanted], states)

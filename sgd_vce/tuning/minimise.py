@@ -1,7 +1,7 @@
 """Minimise a function on the unit cube: a scan, L-BFGS from its best points, then a polish.
 
-The line search is our own, as the function is infinite past cliffs, where SciPy's stops, and optax's
-would compile the function again for each search. The scan's points take two lines, which spares a
+The line search is our own, as the function is infinite past cliffs, where SciPy's stops, and
+optax's would compile the function again. The scan's points take two lines, which spares a
 command the import of `scipy.stats`.
 """
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from ..core.arrays import Array, PyTree
 from ..core.dtypes import FLOAT64
-from ..engine.divergence import DivergenceWarning
+from ..engine.guards.divergence import DivergenceWarning
+from ..model.data.plug_in import PlugInModel
 from ..model.data.population import some_rows
 from ..model.data.problem import AnyProblem, DataProblem
 from ..model.data.solution import solution_of
-from ..model.plug_in import PlugInModel
 from ..simulation import simulate
 from .region import D, moves_steps, value_of, with_value
 

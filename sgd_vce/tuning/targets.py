@@ -21,7 +21,7 @@ from ..theory.bounds.constants import constants
 from ..theory.bounds.recursive import recursive_bound
 from ..theory.bounds.theorem1 import mse_bound
 from ..theory.chains.evolution import LONGEST_WALK
-from ..theory.hypotheses import Claim
+from ..theory.hypotheses import Conclusion
 from ..theory.moments.exact import exact_moments, is_linearised, moments_of, system_of
 from ..theory.moments.system import System
 from .minimise import compiled_call
@@ -76,7 +76,7 @@ def target_of(
         return Partial(lambda problem: getattr(run(problem), name)), caveats
     if name.endswith("bound"):
         known = constants(start, None, None, None)  # once, as it may take a search
-        Claim.of("the bound", None, *known.hypotheses).concluded()
+        Conclusion.of("the bound", None, *known.hypotheses).concluded()
         bound = mse_bound if name == "mse_bound" else recursive_bound
         given = {"mu": known.mu, "L": known.L, "sigma2": known.sigma2}
         return Partial(partial(bound, t=steps), **given), known.caveats

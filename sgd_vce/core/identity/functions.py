@@ -11,7 +11,7 @@ import jax
 from jax.tree_util import Partial
 
 from .code import Code, as_jax
-from .snapshots import Snapshot, new_to_jax
+from .snapshots import Frozen, new_to_jax
 from .traces import Skeleton
 
 
@@ -38,12 +38,12 @@ class _Bindings:
         return new
 
 
-class Source:
+class Original:
     """A callable without its numbers: as the user gave it, and with its variables as they were."""
 
     def __init__(self, given: Skeleton, bindings: _Bindings | None = None) -> None:
         blank = given.blank()
-        snapshot = Snapshot(blank)
+        snapshot = Frozen(blank)
         self.given, self.kept = given, Skeleton.of_blank(snapshot.value)
         self.bindings = bindings or _Bindings.of(blank, snapshot.variables)
         plain = blank.func if isinstance(blank, Partial) else blank
@@ -54,7 +54,7 @@ class Source:
         return new_to_jax(function)(*arguments, **keywords)
 
     def __reduce__(self) -> tuple:
-        return Source, (self.given,)
+        return Original, (self.given,)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -70,7 +70,7 @@ class Function:
             return given
         plain = isinstance(given, Partial) or all(map(eqx.is_array_like, jax.tree.leaves(given)))
         skeleton, numbers = Skeleton.split(given, eqx.is_array_like if plain else eqx.is_array)
-        return cls(Code(Source(skeleton)), numbers)
+        return cls(Code(Original(skeleton)), numbers)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self._code.call(_source_of(self), self._numbers, arguments, keywords)
@@ -92,7 +92,7 @@ class Function:
         return cls(code, numbers)
 
 
-def _source_of(function: Function) -> Source:
+def _source_of(function: Function) -> Original:
     assert function._code.source is not None
     return function._code.source
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..arrays import PyTree, Tree
 from ..dtypes import FLOAT64, precision
 from .code import Code
-from .functions import Function, Source
+from .functions import Function, Original
 from .methods import Overridable, changed
 from .traces import Trace
 
@@ -59,7 +59,7 @@ def renewed(tree: Tree) -> Tree:
     def renew(code: Code) -> Code:
         if (source := code.source) is None or source.bindings.superseded:
             return Code(source)
-        return Code(Source(source.given, source.bindings))
+        return Code(Original(source.given, source.bindings))
 
     return _recoded(tree, renew)
 

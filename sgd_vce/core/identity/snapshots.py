@@ -23,7 +23,7 @@ _READ_BY_PYTHON = "__builtins__", "__name__", "__package__", "__spec__"
 _JITTED = type(jax.jit(lambda: None))
 
 
-class Snapshot:
+class Frozen:
     """`value`, with its functions' closures and globals as they are now. It copies no data."""
 
     def __init__(self, value: Any) -> None:
@@ -98,7 +98,7 @@ class Snapshot:
         return self._copy(value)
 
 
-class _Unmet(Snapshot):
+class _Unmet(Frozen):
     """It also looks into containers and the user's objects, and views each NumPy array anew."""
 
     def _rebuilt(self, value: Any) -> Any:

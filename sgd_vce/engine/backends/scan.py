@@ -11,7 +11,7 @@ from ...core.arrays import Array
 from ...core.fusion import in_one_pass
 from ...core.loops import bounded_loop
 from .. import step
-from ..oracle import Draw
+from ..oracles.oracle import Draw
 from ..paths_last import for_each_path
 from ..random.stream import BLOCK, BlockStream
 from ..segments import SEGMENT, Carry, all_segments

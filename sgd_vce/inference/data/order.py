@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.arrays import PyTree
-from ..tallies import Batches
+from ..one_pass.tallies import Batches
 from . import rows
 from .failure import FitError
 

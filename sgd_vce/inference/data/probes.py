@@ -12,7 +12,7 @@ from ...core import inputs
 from ...core.arrays import Array, PyTree
 from ...core.identity import in_python
 from ...core.unstable import checkify
-from ...model.plug_in import PlugInModel
+from ...model.data.plug_in import PlugInModel
 from . import rows, tables
 
 

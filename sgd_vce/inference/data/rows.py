@@ -11,7 +11,7 @@ import numpy as np
 from ...core import inputs
 from ...core.arrays import PyTree
 from . import tables
-from .tables import Part
+from .tables import DataPart
 
 _PIECE = 2**13
 
@@ -20,14 +20,14 @@ class Layout(NamedTuple):
     """What all chunks share. Of a table whose rows are dicts, only the `keys` are read."""
 
     keys: tuple[Any, ...] | None
-    parts: tuple[Part, ...]
+    parts: tuple[DataPart, ...]
 
     @classmethod
     def of(cls, chunk: Any, keys: tuple[Any, ...] | None) -> "Layout":
         """Tables that have the same columns are all read in the order of the first."""
-        parts: list[Part] = []
+        parts: list[DataPart] = []
         for name, part in _parts(chunk, keys).items():
-            own = Part.of(name, part)
+            own = DataPart.of(name, part)
             like = next((x for x in parts if x.is_table and x.matches(own)), own)
             parts.append(own._replace(columns=like.columns))
         return cls(keys, tuple(parts))
@@ -71,8 +71,8 @@ def chunks_of(data: Any) -> Iterator[Any]:
 def pieces(chunk: Any, layout: Layout, seed: int | None, before: int = 0) -> Iterator[PyTree]:
     """A chunk's rows in pieces of bounded size, shuffled if there is a seed."""
     parts = _parts(chunk, layout.keys)
-    n, found = tables.common_length(parts), [Part.of(*named) for named in parts.items()]
-    if len(found) != len(layout.parts) or not all(map(Part.matches, found, layout.parts)):
+    n, found = tables.common_length(parts), [DataPart.of(*named) for named in parts.items()]
+    if len(found) != len(layout.parts) or not all(map(DataPart.matches, found, layout.parts)):
         raise ValueError(
             f"the data from row {before} on has {_spelled(found)}, but earlier rows have "
             f"{_spelled(layout.parts)}; give every chunk the same columns"
@@ -156,7 +156,7 @@ def _parts(chunk: Any, keys: tuple[Any, ...] | None) -> dict[str, Any]:
     return {name: tables.indexable(name, part) for name, part in named.items()}
 
 
-def _spelled(parts: Iterable[Part]) -> str:
+def _spelled(parts: Iterable[DataPart]) -> str:
     return " and ".join(
         f"the columns {list(part.columns)}" if part.columns else f"rows of shape {part.shape}"
         for part in parts

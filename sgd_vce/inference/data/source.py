@@ -12,7 +12,7 @@ import pandas as pd
 from ...core import inputs
 from ...core.arrays import PyTree
 from ...core.identity import renewed, traces_of
-from ...model.plug_in import PlugInModel, pinned_for
+from ...model.data.plug_in import PlugInModel, pinned_for
 from . import probes, rows, tables
 from .failure import FitError
 from .repeats import Seen

@@ -12,7 +12,7 @@ from narwhals.dependencies import get_pyarrow
 from ...core import inputs
 
 
-class Part(NamedTuple):
+class DataPart(NamedTuple):
     """One array of the data: its name in messages, the shape of a row of it, and its columns."""
 
     name: str
@@ -20,7 +20,7 @@ class Part(NamedTuple):
     columns: tuple[Any, ...] | None
 
     @classmethod
-    def of(cls, name: str, part: Any) -> "Part":
+    def of(cls, name: str, part: Any) -> "DataPart":
         if isinstance(part, nw.DataFrame):
             return cls(name, part.shape[1:], tuple(part.columns))
         if isinstance(part, nw.Series):
@@ -31,7 +31,7 @@ class Part(NamedTuple):
     def is_table(self) -> bool:
         return self.columns is not None and bool(self.shape)
 
-    def matches(self, other: "Part") -> bool:
+    def matches(self, other: "DataPart") -> bool:
         """Tables match by their columns' names, in any order. The name of a Series is free."""
         mine, theirs = (set(x.columns or ()) if x.is_table else None for x in (self, other))
         return (self.shape, mine) == (other.shape, theirs)
@@ -82,7 +82,7 @@ def common_length(parts: dict[str, Any]) -> int:
     return n
 
 
-def arrays_of(part: Any, described: Part) -> list[np.ndarray]:
+def arrays_of(part: Any, described: DataPart) -> list[np.ndarray]:
     """A table's columns in the described order, or else one array. Most are not copied."""
     if isinstance(part, nw.DataFrame):
         columns = map(part.get_column, described.columns or ())
@@ -92,7 +92,7 @@ def arrays_of(part: Any, described: Part) -> list[np.ndarray]:
     return [_numbers(part, described.name)]
 
 
-def taken(arrays: Sequence[np.ndarray], described: Part, index: np.ndarray, before: int) -> Any:
+def taken(arrays: Sequence[np.ndarray], described: DataPart, index: np.ndarray, before: int) -> Any:
     """A float64 copy of some rows. `before` rows came in earlier chunks."""
     # `take` is the faster, but it would first copy all of an array that is not contiguous.
     chosen = [x.take(index, axis=0) if x.flags.c_contiguous else x[index] for x in arrays]

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..data.failure import FitError
 from ..data.source import Source
-from ..tallies import Spread
+from ..one_pass.tallies import Spread
 from .sample import Means, Sample
 from .terms import Point
 

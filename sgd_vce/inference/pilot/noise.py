@@ -9,13 +9,13 @@ from .sample import Sample
 from .terms import Point, Terms
 
 
-class Noise(NamedTuple):
+class SampleNoise(NamedTuple):
     total: np.ndarray  # Cov(ξ + Mε)
     joint: np.ndarray  # Cov(ξ, Mε)
     Q: np.ndarray
 
     @classmethod
-    def of(cls, covariance: np.ndarray, loading: np.ndarray | None, M: np.ndarray) -> "Noise":
+    def of(cls, covariance: np.ndarray, loading: np.ndarray | None, M: np.ndarray) -> "SampleNoise":
         """From the covariance of the `columns` for this loading, which is near M."""
         p, q = M.shape
         if loading is None:

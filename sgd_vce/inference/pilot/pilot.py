@@ -15,9 +15,9 @@ from ..data import rows
 from ..data.failure import FitError
 from ..data.order import Order
 from ..data.source import Source
-from ..tallies import Batches, Spread
+from ..one_pass.tallies import Batches, Spread
 from .newton import check_symmetric, resolution, solve
-from .noise import Informing, Noise, columns
+from .noise import Informing, SampleNoise, columns
 from .sample import Means, Sample, means_of
 from .terms import Point
 
@@ -36,7 +36,7 @@ class Pilot(NamedTuple):
     point: Point
     means: Means
     loading: np.ndarray | None  # M, or None with no nuisance
-    noise: Noise
+    noise: SampleNoise
     spread: Spread  # of the noise's columns
     batches: Batches  # of ξ + Mε
     leverage: float  # the largest
@@ -53,7 +53,7 @@ class Pilot(NamedTuple):
         loading = None if source.model.statistic is None else means.M
         values = np.vstack([columns(each, loading) for each in terms])
         spread, batches = Spread.of(values), Batches.empty(p).add(values[:, :p])
-        noise = Noise.of(spread.covariance, loading, means.M)
+        noise = SampleNoise.of(spread.covariance, loading, means.M)
         of_leverages = leverages.max(), leverages @ leverages / leverages.sum()
         return cls(sample, point, means, loading, noise, spread, batches, *of_leverages)
 

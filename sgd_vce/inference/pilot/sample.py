@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.arrays import PyTree
-from ...model.plug_in import PlugInModel, kernel_bandwidth
+from ...model.data.plug_in import PlugInModel, kernel_bandwidth
 from ..data import rows
-from ..tallies import Spread, column_sums
+from ..one_pass.tallies import Spread, column_sums
 from . import terms
 from .terms import Point, Terms
 

@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 
 from ...core.arrays import Array, PyTree
-from ...engine.programs import CPU_COMPILER_OPTIONS
-from ...model.plug_in import PlugInModel
+from ...engine.running.programs import CPU_COMPILER_OPTIONS
+from ...model.data.plug_in import PlugInModel
 from ..data import rows
 
 _POINTS_A_CALL = 32

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import special
 
 from ...core.arrays import Array, as_matrix, is_traced, namespace
-from .. import ready_made
-from ..plug_in import PlugInModel
+from . import ready_made
+from .plug_in import PlugInModel
 from .rows import GaussianRows, LinearRows, LogisticRows, Rows
 
 # The trapezoid rule for a standard normal. A sigmoid is right to 1e-7 up to a slope of 40.

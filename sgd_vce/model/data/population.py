@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ...core.arrays import Array, PyTree
-from ..plug_in import PlugInModel, kernel_bandwidth
+from .plug_in import PlugInModel, kernel_bandwidth
 from .rng import Variates
 from .rows import HeldRows, Rows
 

@@ -17,11 +17,11 @@ from ...core.shapes import VectorLike
 from ..errors import ErrorProcess, NoError
 from ..gains import RunningMean, check_tracking_gain
 from ..methods import Method, Projection, as_method, as_projection
-from ..plug_in import PlugInModel
 from ..problem import Problem, as_start
 from ..schedules import Schedule, as_schedule
 from ..starts import RandomStart
 from .closed_forms import Solution
+from .plug_in import PlugInModel
 from .rows import GaussianRows, Rows
 
 _MOST_ROWS = 2**20  # in a minibatch

@@ -21,12 +21,12 @@ from ...core.dtypes import FLOAT64, cast, default_dtype, on_host, precision
 from ...core.identity import traces_of
 from ...core.inputs import brief
 from ...core.unstable import eval_context
-from ..plug_in import PlugInModel
-from ..ready_made import Quantile
 from ..starts import first_guess_of
 from .closed_forms import Solution, closed_form
+from .plug_in import PlugInModel
 from .population import CHAINS, along_chains, bandwidth_at, first_rows, jacobian, mean_over
 from .problem import DataProblem
+from .ready_made import Quantile
 from .rows import HeldRows, Rows
 
 _MOST_NEWTON_STEPS, _MOST_HALVINGS = 100, 40

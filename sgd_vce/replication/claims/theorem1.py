@@ -27,7 +27,7 @@ class Adversary(vce.ErrorProcess):
         return None, -theta / jnp.sqrt(t * (theta @ theta + 1e-30))
 
 
-class Case(NamedTuple):
+class BoundCase(NamedTuple):
     problem: vce.Problem
     run: vce.Run
     known: dict[str, float]  # constants that cannot be worked out
@@ -39,14 +39,16 @@ def _power(exponent: Array, t: Array) -> Array:
 
 
 @shared
-def _cases(lab: Lab) -> dict[str, Case]:
-    def case(objective: Any, error: vce.ErrorProcess, curvature: float, **known: float) -> Case:
+def _cases(lab: Lab) -> dict[str, BoundCase]:
+    def case(
+        objective: Any, error: vce.ErrorProcess, curvature: float, **known: float
+    ) -> BoundCase:
         parts = {"objective": objective, "step_size": vce.StepSize(D, ALPHA), "theta1": [1.0, 1.0]}
         problem, watch = unit_problem(error, **parts), _watching(objective, lab.scale.steps)
         dtype = "float64" if lab.scale.steps > 10**5 else "float32"  # for the accumulator's sum
         paths = lab.scale.paths // 4
         run = lab.simulate(problem, paths=paths, dtype=dtype, accumulator=watch, trajectories=8)
-        return Case(problem, run, known, curvature)
+        return BoundCase(problem, run, known, curvature)
 
     drifting = vce.HarmonicGain(2.0, remainder=Partial(_power, 0.5))
     return {

@@ -20,7 +20,7 @@ LOADING = np.array([[1.0, 0.0, 0.5], [0.0, 1.0, -0.5]])
 CORRELATIONS = np.linspace(-1, 1, 9)
 
 
-class Case(NamedTuple):
+class LimitCase(NamedTuple):
     run: vce.Run
     exact: np.ndarray  # n Cov(θ̄) at the lab's horizons
     at_end: np.ndarray
@@ -30,11 +30,11 @@ class Case(NamedTuple):
 
 
 @shared
-def _cases(lab: Lab) -> dict[str, Case]:
+def _cases(lab: Lab) -> dict[str, LimitCase]:
     joint = MIXING @ MIXING.T
     S, Q, C0 = joint[:2, :2], joint[2:, 2:], joint[:2, 2:]
 
-    def case(objective: vce.Quadratic | vce.LogCosh, noise: object, c: float) -> Case:
+    def case(objective: vce.Quadratic | vce.LogCosh, noise: object, c: float) -> LimitCase:
         error = vce.HarmonicGain(c, loading=LOADING)
         problem = unit_problem(
             error, objective=objective, noise=noise, step_size=vce.StepSize(0.7, ALPHA)
@@ -45,7 +45,7 @@ def _cases(lab: Lab) -> dict[str, Case]:
         effective = (
             S + 2 * c / (2 * c - 1) * LOADING @ Q @ LOADING.T + C0 @ LOADING.T + LOADING @ C0.T
         )
-        return Case(
+        return LimitCase(
             lab.simulate(problem),
             np.asarray(exact.scaled_cov),
             np.asarray(exact.scaled_cov)[np.searchsorted(lab.horizons, lab.scale.steps)],

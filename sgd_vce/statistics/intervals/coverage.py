@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from ...core.arrays import Array, PyTree, namespace
 from ...core.undefined import undefined_where
 from ..moments import Estimate
-from ..statistic import Move, Observation, Result, Sample, Segment, Statistic
+from ..statistic import Ensemble, Move, Observation, Result, Segment, Statistic
 from .estimator import Estimator, Interval
 
 
@@ -54,7 +54,7 @@ class Coverage(Statistic):
         ]
         return jnp.stack(rows, axis=1)
 
-    def estimate(self, moments: PyTree, sample: Sample) -> dict[str, Estimate]:
+    def estimate(self, moments: PyTree, sample: Ensemble) -> dict[str, Estimate]:
         means, errors = moments.estimate_mean(sample.paths)
         xp, (coverage, length, lacking) = namespace(means), means.swapaxes(0, 1)
         coverage_se = errors[:, 0]

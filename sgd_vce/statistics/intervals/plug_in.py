@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ...core.arrays import Array
 from ...core.sums import Sum
-from ...model.plug_in import kernel_bandwidth
+from ...model.data.plug_in import kernel_bandwidth
 from ..moments import root
 from ..statistic import Move, Observation, Probe, Segment
 from .estimator import Estimator, Interval

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from ..dataset import (
+from ..grid import HORIZON_AXES
+from ..results.dataset import (
     DIFFERENCES,
     NO_THEORY,
     THEORY,
@@ -19,7 +20,6 @@ from ..dataset import (
     copy_rows,
     tidied,
 )
-from ..grid import HORIZON_AXES
 from . import format1
 from .description import Description
 from .provenance import Effort

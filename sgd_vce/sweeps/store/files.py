@@ -10,8 +10,8 @@ from typing import Any
 import xarray as xr
 
 from ...statistics.errors import Errors
-from ..dataset import ERRORS_NOTE, NOTES, THEORY, variables_of
-from ..views import axes_of, cells_of, entries_of, final_entry
+from ..results.dataset import ERRORS_NOTE, NOTES, THEORY, variables_of
+from ..results.views import axes_of, cells_of, entries_of, final_entry
 from .checksums import is_sound
 from .folder import MANIFEST, RESULTS, check_version
 

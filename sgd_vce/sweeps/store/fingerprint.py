@@ -17,15 +17,15 @@ from ...core.arrays import Array, PyTree
 from ...core.dtypes import FLOAT64, cast
 from ...core.identity import Trace, codes_of, traces_of
 from ...core.inputs import Component
-from ...engine.data_oracle import DataOracle
+from ...engine.oracles.data_oracle import DataOracle
 from ...engine.random.stream import BlockStream
-from ...model import ready_made
+from ...model.data import ready_made
+from ...model.data.plug_in import PlugInModel
 from ...model.data.problem import AnyProblem, DataProblem
 from ...model.errors import Weights
 from ...model.gains import GainProcess
 from ...model.methods import Method
 from ...model.minimum import minimizer
-from ...model.plug_in import PlugInModel
 from ...model.starts import RandomStart
 
 # The endings of the entries' names.

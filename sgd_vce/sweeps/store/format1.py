@@ -20,10 +20,10 @@ import xarray as xr
 
 from ...core.cache import structure_of
 from ...core.dtypes import precision
-from ...engine.cells import Cells
-from ...engine.programs import tile_shapes
+from ...engine.running.cells import Cells
+from ...engine.running.programs import tile_shapes
 from ..batches import Simulation, footprint_of, give_keys, simulations_of
-from ..dataset import Sheet
+from ..results.dataset import Sheet
 from ..spec import Spec
 from . import fingerprint as code
 from .blocks import Arrays, Block

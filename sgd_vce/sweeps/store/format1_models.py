@@ -16,7 +16,7 @@ import numpy as np
 
 from ...core.arrays import Array
 from ...core.dtypes import FLOAT64, cast, on_host, precision
-from ...engine.data_oracle import DataOracle
+from ...engine.oracles.data_oracle import DataOracle
 from ...engine.random.stream import BlockStream
 from ...model.data.closed_forms import Solution
 from ...model.data.problem import DataProblem

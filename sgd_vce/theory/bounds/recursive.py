@@ -12,7 +12,7 @@ from ...model.data.problem import AnyProblem
 from ...model.problem import Problem
 from ..chains.evolution import MAX_HORIZON
 from ..float64 import in_float64
-from ..hypotheses import Claim, check_step
+from ..hypotheses import Conclusion, check_step
 from ..linearised import linearised
 from ..recursion import check_reach, whole_times
 from .constants import constants, warn_of
@@ -74,14 +74,14 @@ def recursive_claim(
     sigma2: Any = None,
     B: Any = None,
     beta: Any = None,
-) -> Claim:
+) -> Conclusion:
     check_step("the recursive bound", problem)
     problem, times = cast(problem, FLOAT64), whole_times("t", t, MAX_HORIZON)
     known = constants(problem, mu, L, sigma2)
     setting = Setting.of(problem, B, beta, known.mu, known.L, known.sigma2, initial_mse(problem))
     check_reach("t", times, can_leap(setting))
     bound = _Bound(bounds_at(setting, times).v, known.caveats)
-    return Claim.of("the recursive bound", bound, *known.hypotheses)
+    return Conclusion.of("the recursive bound", bound, *known.hypotheses)
 
 
 @in_float64

@@ -18,7 +18,7 @@ from ...model.data.problem import AnyProblem
 from ...model.errors import Hypothesis
 from ...model.problem import Problem
 from ..float64 import in_float64
-from ..hypotheses import Claim, check_step, offset_hypothesis, step_law, step_size_hypothesis
+from ..hypotheses import Conclusion, check_step, offset_hypothesis, step_law, step_size_hypothesis
 from ..linearised import linearised
 from ..recursion import whole_times
 from .constants import Constants, constants, given, warn_of
@@ -151,7 +151,7 @@ def theorem1_claim(
     B_W: Any = None,
     B_delta: Any = None,
     beta: Any = None,
-) -> Claim:
+) -> Conclusion:
     check_step("Theorem 1", problem)
     problem, times = cast(problem, FLOAT64), cast(inputs.numbers("t", t, 0, 1), FLOAT64)
     if not is_traced(times) and times.min() < 1:
@@ -182,7 +182,7 @@ def theorem1_claim(
     used = known.mu, known.L, known.sigma2, setting.B, B_W, B_delta, setting.beta
     total: Array = sum(terms)
     bound = Theorem1Bound(total, *terms, n, a_n, *used, known.caveats)
-    return Claim.of(
+    return Conclusion.of(
         "Theorem 1",
         jax.tree.map(jnp.asarray, bound),
         step_size_hypothesis(problem),

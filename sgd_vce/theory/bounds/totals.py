@@ -11,7 +11,7 @@ from ...core.arrays import Array, Tree
 from ...model.problem import Problem
 from ...model.schedules import Schedule, StepSize
 from ..linear import Innovations, root, start_moments, step_at
-from ..recursion import Legs, recur
+from ..recursion import Segments, recur
 from .constants import exponent, given
 from .error_size import ErrorSize
 from .overflow import Wide, infinite_where
@@ -59,12 +59,12 @@ def initial_mse(problem: Problem) -> Array:
 
 
 def totals_at(setting: Setting, times: np.ndarray) -> Totals:
-    rows = _totals(setting, Legs.to(times.ravel()), int(times.max()))
+    rows = _totals(setting, Segments.to(times.ravel()), int(times.max()))
     return jax.tree.map(lambda x: x.reshape(times.shape + x.shape[1:]), rows)
 
 
 @partial(jax.jit, static_argnames="longest")
-def _totals(setting: Setting, legs: Legs, longest: int) -> Totals:
+def _totals(setting: Setting, segments: Segments, longest: int) -> Totals:
     innovations = setting.innovations
     variance = None if innovations is None else innovations.variance()
 
@@ -92,7 +92,7 @@ def _totals(setting: Setting, legs: Legs, longest: int) -> Totals:
     size = None if innovations is None else ErrorSize.before_start(innovations)
     zero = jnp.zeros(())
     v_1 = Wide(zero + setting.v_1, zero)
-    rows = recur(schedule, step, Totals(size, zero, v_1, v_1, jnp.zeros(2), zero), legs)
+    rows = recur(schedule, step, Totals(size, zero, v_1, v_1, jnp.zeros(2), zero), segments)
     return jax.vmap(_finished)(rows)
 
 

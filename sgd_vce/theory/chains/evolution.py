@@ -1,8 +1,8 @@
-"""Take the moments of a chain to many horizons, leg by leg: in one leap, or else step by step.
+"""Take the moments of a chain to many horizons: each segment in one leap, or else step by step.
 
-A leg ends at each horizon and each power of 2. Whether its leap can be trusted shows only once it
-is taken, so the loops have traced lengths, and a new horizon seldom compiles. Reverse mode cannot
-pass through such loops. A derivative therefore runs the legs again, the same way, in bounded ones.
+A segment ends at each horizon and each power of 2. Whether its leap can be trusted shows only once
+it is taken, so the loops have traced lengths, and a new horizon seldom compiles. Reverse mode
+cannot pass through such loops. A derivative therefore runs the segments again, in bounded ones.
 """
 
 from abc import abstractmethod
@@ -26,18 +26,18 @@ from .doubling import leap
 from .maps import MEAN, Blocks, Map, pushed, trace
 
 MAX_HORIZON = 10**15
-LONGEST_WALK = 2**24  # A longer leg whose leap fails gives NaN.
+LONGEST_WALK = 2**24  # A longer segment whose leap fails gives NaN.
 
 _SHORTEST_LEAP = 512  # Fewer steps are quicker one by one.
-_LEGS_TO_COMPILE = 16  # A horizon under so many shortest leaps is not worth their compiling.
-_CHUNK, _FEWEST_LEGS = 64, 64
+_SEGMENTS_TO_COMPILE = 16  # A horizon under so many shortest leaps is not worth their compiling.
+_CHUNK, _FEWEST_SEGMENTS = 64, 64
 _ROUGH = 1e-10  # for the estimate of a leap's error, which is some ten times too high
-# A leap is exact only relative to what goes into it. So a leg in which a moment falls this far, as
-# after an overshoot, is stepped if it is short.
+# A leap is exact only relative to what goes into it. So a segment in which a moment falls this far,
+# as after an overshoot, is stepped if it is short.
 _STEEP_FALL, _LONGEST_FALL = 1e-6, 2**16
 
 
-class Moments(NamedTuple):
+class ChainMoments(NamedTuple):
     mean: Blocks
     cov: Blocks
     rounding: Array  # a tally that the chain may keep
@@ -47,7 +47,7 @@ class Chain(eqx.Module):
     """x_{t+1} = x_t + E_t x_t + w_t, with independent w_t."""
 
     @abstractmethod
-    def start(self) -> Moments:
+    def start(self) -> ChainMoments:
         """With every block that the steps will fill."""
 
     @abstractmethod
@@ -61,14 +61,14 @@ class Chain(eqx.Module):
     def steps(self, times: Array) -> Map:
         return self.step(jax.vmap(self.schedule, out_axes=-1)(times))
 
-    def restarted(self, moments: Moments) -> Moments:
+    def restarted(self, moments: ChainMoments) -> ChainMoments:
         return moments
 
-    def after(self, moments: Moments, through: Map) -> Moments:
-        return Moments(*pushed(moments.mean, moments.cov, through), moments.rounding)
+    def after(self, moments: ChainMoments, through: Map) -> ChainMoments:
+        return ChainMoments(*pushed(moments.mean, moments.cov, through), moments.rounding)
 
 
-class _Leg(NamedTuple):
+class _Segment(NamedTuple):
     first: Array
     count: Array
     restarts: Array
@@ -78,7 +78,7 @@ class _Limits(NamedTuple):
     shortest_leap: int | None  # None if nothing leaps
     longest_walk: int
     levels: int
-    legs: int  # without the empty ones
+    segments: int  # without the empty ones
 
 
 def evolve(
@@ -90,7 +90,7 @@ def evolve(
     restart: int = 0,
     shortest_leap: int = _SHORTEST_LEAP,
     longest_walk: int = LONGEST_WALK,
-) -> Moments:
+) -> ChainMoments:
     """The moments at each of the times, on a leading axis.
 
     Args:
@@ -100,7 +100,7 @@ def evolve(
         start: the time of `chain.start()`.
         restart: the time at which `chain.restarted` is applied, if any.
         shortest_leap: the length from which a leap is quicker than the steps.
-        longest_walk: the length up to which a leg is stepped if its leap fails.
+        longest_walk: the length up to which a segment is stepped if its leap fails.
     """
     plan = _plan(tuple(times.tolist()), smooth, start, restart, shortest_leap, longest_walk)
     run = _evolve if under_transformation() else _evolve.fun  # It saves flattening the chain.
@@ -110,48 +110,50 @@ def evolve(
 @lru_cache(maxsize=16)
 def _plan(
     times: tuple, smooth: bool, start: int, restart: int, shortest_leap: int, longest_walk: int
-) -> tuple[_Limits, _Leg, np.ndarray]:
-    """With the leg that ends at each of the times."""
+) -> tuple[_Limits, _Segment, np.ndarray]:
+    """With the segment that ends at each of the times."""
     end = max(times)
-    leaps = smooth and end > _LEGS_TO_COMPILE * shortest_leap
+    leaps = smooth and end > _SEGMENTS_TO_COMPILE * shortest_leap
     powers = range(shortest_leap.bit_length() - 1, end.bit_length() if leaps else 0)
     cuts = np.array([restart, *(2**k for k in powers)], np.int64)
     last = np.union1d(times, cuts[(cuts > start) & (cuts < end)])
-    # Empty legs bring the count to one that is likely to be compiled already.
+    # Empty segments bring the count to one that is likely to be compiled already.
     count = len(last)
     last = np.pad(
-        last, (0, max(2 ** (count - 1).bit_length(), _FEWEST_LEGS * leaps) - count), "edge"
+        last, (0, max(2 ** (count - 1).bit_length(), _FEWEST_SEGMENTS * leaps) - count), "edge"
     )
     first = np.concatenate([[start], last[:-1]])
-    legs = _Leg(first * 1.0, (last - first) * 1.0, (last == restart) & (last > first))
-    longest = int(legs.count.max())
+    segments = _Segment(first * 1.0, (last - first) * 1.0, (last == restart) & (last > first))
+    longest = int(segments.count.max())
     if leaps:
         limits = _Limits(
             shortest_leap, min(longest, longest_walk), (longest - 1).bit_length(), count
         )
     else:
         limits = _Limits(None, longest, 0, count)
-    return limits, legs, np.searchsorted(last, times)
+    return limits, segments, np.searchsorted(last, times)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _evolve(limits: _Limits, chain: Chain, legs: _Leg, wanted: Array) -> Moments:
-    rows, _ = _decided(chain, legs, 1.0 * limits.longest_walk, limits.shortest_leap)
+def _evolve(limits: _Limits, chain: Chain, segments: _Segment, wanted: Array) -> ChainMoments:
+    rows, _ = _decided(chain, segments, 1.0 * limits.longest_walk, limits.shortest_leap)
     return _picked(rows, wanted)
 
 
 @partial(_evolve.defjvp, symbolic_zeros=True)
-def _slopes(limits: _Limits, primals: tuple, tangents: tuple) -> tuple[Moments, Moments]:
-    chain, legs, wanted = primals
-    walked, lost = np.ones(len(legs.first), bool), False
+def _slopes(limits: _Limits, primals: tuple, tangents: tuple) -> tuple[ChainMoments, ChainMoments]:
+    chain, segments, wanted = primals
+    walked, lost = np.ones(len(segments.first), bool), False
     if limits.shortest_leap is not None:
-        settings = legs, 1.0 * limits.longest_walk, limits.shortest_leap
+        settings = segments, 1.0 * limits.longest_walk, limits.shortest_leap
         _, (walked, lost) = _decided(lax.stop_gradient(chain), *settings)
     (numbers, structure), slopes = jax.tree.flatten(chain), jax.tree.leaves(tangents[0])
     moving = [k for k, slope in enumerate(slopes) if not isinstance(slope, SymbolicZero)]
 
-    def run(*numbers: Array) -> Moments:
-        return _repeated(jax.tree.unflatten(structure, numbers), legs, wanted, walked, lost, limits)
+    def run(*numbers: Array) -> ChainMoments:
+        return _repeated(
+            jax.tree.unflatten(structure, numbers), segments, wanted, walked, lost, limits
+        )
 
     point, direction = ([values[k] for k in moving] for values in (numbers, slopes))
     return jax.jvp(varying(run, numbers, moving), point, direction)
@@ -159,82 +161,88 @@ def _slopes(limits: _Limits, primals: tuple, tangents: tuple) -> tuple[Moments, 
 
 @partial(jax.jit, static_argnames="shortest_leap")
 def _decided(
-    chain: Chain, legs: _Leg, longest_walk: Array, shortest_leap: int | None
-) -> tuple[Moments, tuple[Array, Array]]:
-    """The moments after each leg, which legs were walked, and which were lost."""
+    chain: Chain, segments: _Segment, longest_walk: Array, shortest_leap: int | None
+) -> tuple[ChainMoments, tuple[Array, Array]]:
+    """The moments after each segment, which segments were walked, and which were lost."""
 
-    def tried(moments: Moments, leg: _Leg) -> tuple[Moments, Array, Array]:
-        whole, error = leap(chain.steps, leg.first, leg.count)
+    def tried(moments: ChainMoments, segment: _Segment) -> tuple[ChainMoments, Array, Array]:
+        whole, error = leap(chain.steps, segment.first, segment.count)
         later = chain.after(moments, whole)
         before, after = _sizes(moments), _sizes(later)
         rough = ~(error < _ROUGH) & jnp.isfinite(before).all()  # Nothing mends an overflow.
-        falls = (after < _STEEP_FALL * before).any() & (leg.count <= _LONGEST_FALL)
-        too_long = leg.count > longest_walk
+        falls = (after < _STEEP_FALL * before).any() & (segment.count <= _LONGEST_FALL)
+        too_long = segment.count > longest_walk
         return later, _in_any_member(rough | falls) & ~too_long, rough & too_long
 
-    def take(moments: Moments, leg: _Leg) -> tuple[Moments, tuple]:
-        def untried(moments: Moments, leg: _Leg) -> tuple[Moments, Array, Array]:
+    def take(moments: ChainMoments, segment: _Segment) -> tuple[ChainMoments, tuple]:
+        def untried(moments: ChainMoments, segment: _Segment) -> tuple[ChainMoments, Array, Array]:
             return moments, True, False
 
-        leapt, walks, lost = untried(moments, leg)
+        leapt, walks, lost = untried(moments, segment)
         if shortest_leap is not None:
-            leapt, walks, lost = lax.cond(leg.count < shortest_leap, untried, tried, moments, leg)
+            leapt, walks, lost = lax.cond(
+                segment.count < shortest_leap, untried, tried, moments, segment
+            )
 
-        def chunk(j: Array, moments: Moments) -> Moments:
-            scheduled = _scheduled(chain, leg, j * _CHUNK + np.arange(_CHUNK))
+        def chunk(j: Array, moments: ChainMoments) -> ChainMoments:
+            scheduled = _scheduled(chain, segment, j * _CHUNK + np.arange(_CHUNK))
 
-            def step(k: Array, moments: Moments) -> Moments:
+            def step(k: Array, moments: ChainMoments) -> ChainMoments:
                 return _stepped(chain, moments, jax.tree.map(lambda x: x[k], scheduled))
 
-            count = jnp.minimum(leg.count - j * _CHUNK, _CHUNK).astype(int)
+            count = jnp.minimum(segment.count - j * _CHUNK, _CHUNK).astype(int)
             return lax.fori_loop(0, count, step, moments)
 
-        chunks = jnp.where(walks, jnp.ceil(leg.count / _CHUNK), 0).astype(int)
+        chunks = jnp.where(walks, jnp.ceil(segment.count / _CHUNK), 0).astype(int)
         moments = lax.fori_loop(0, chunks, chunk, _chosen(walks, moments, leapt))
-        moments = _finished(chain, moments, leg, lost)
+        moments = _finished(chain, moments, segment, lost)
         return moments, (moments, (walks, lost))
 
-    return lax.scan(take, chain.start(), legs)[1]
+    return lax.scan(take, chain.start(), segments)[1]
 
 
 @partial(jax.jit, static_argnames="limits")
 def _repeated(
-    chain: Chain, legs: _Leg, wanted: Array, walked: Array, lost: Array, limits: _Limits
-) -> Moments:
+    chain: Chain, segments: _Segment, wanted: Array, walked: Array, lost: Array, limits: _Limits
+) -> ChainMoments:
     """The same moments. Reverse mode stores O(√T) states for a walk of T steps."""
     longest = max(limits.longest_walk, 1)
     # Beside leaps most walks are short, and a third level of loops skips the rest quickly.
     chunk = ceil(longest**0.5) if limits.shortest_leap is None else _CHUNK
     width = ceil(longest / chunk if limits.shortest_leap is None else (longest / chunk) ** 0.5)
 
-    def walk(moments: Moments, leg: _Leg) -> Moments:
-        def step(moments: Moments, inputs: tuple) -> tuple[Moments, None]:
+    def walk(moments: ChainMoments, segment: _Segment) -> ChainMoments:
+        def step(moments: ChainMoments, inputs: tuple) -> tuple[ChainMoments, None]:
             k, scheduled = inputs
-            return _chosen(k < leg.count, _stepped(chain, moments, scheduled), moments), None
+            return _chosen(k < segment.count, _stepped(chain, moments, scheduled), moments), None
 
-        def chunks(i: Array, moments: Moments) -> Moments:
-            def one(j: Array, moments: Moments) -> Moments:
+        def chunks(i: Array, moments: ChainMoments) -> ChainMoments:
+            def one(j: Array, moments: ChainMoments) -> ChainMoments:
                 k = (i * width + j) * 1.0 * chunk + np.arange(chunk)
-                return lax.scan(step, moments, (k, _scheduled(chain, leg, k)))[0]
+                return lax.scan(step, moments, (k, _scheduled(chain, segment, k)))[0]
 
-            return bounded_loop(one, moments, leg.count / chunk - i * width, width)
+            return bounded_loop(one, moments, segment.count / chunk - i * width, width)
 
         if limits.shortest_leap is None:
             return chunks(0, moments)
-        return bounded_loop(chunks, moments, leg.count / (chunk * width), width)
+        return bounded_loop(chunks, moments, segment.count / (chunk * width), width)
 
-    def jump(moments: Moments, leg: _Leg) -> Moments:
-        return chain.after(moments, leap(chain.steps, leg.first, leg.count, limits.levels)[0])
+    def jump(moments: ChainMoments, segment: _Segment) -> ChainMoments:
+        return chain.after(
+            moments, leap(chain.steps, segment.first, segment.count, limits.levels)[0]
+        )
 
-    def take(moments: Moments, inputs: tuple) -> tuple[Moments, Moments]:
-        leg, walks, lost = inputs
+    def take(moments: ChainMoments, inputs: tuple) -> tuple[ChainMoments, ChainMoments]:
+        segment, walks, lost = inputs
         if limits.shortest_leap is None:
-            moments = walk(moments, leg)
+            moments = walk(moments, segment)
         else:
-            moments = lax.cond(walks, walk, jump, moments, leg)
-        return (_finished(chain, moments, leg, lost),) * 2
+            moments = lax.cond(walks, walk, jump, moments, segment)
+        return (_finished(chain, moments, segment, lost),) * 2
 
-    inputs = _picked((legs, walked, jnp.broadcast_to(lost, walked.shape)), np.arange(limits.legs))
+    inputs = _picked(
+        (segments, walked, jnp.broadcast_to(lost, walked.shape)), np.arange(limits.segments)
+    )
     rows = lax.scan(jax.checkpoint(take, prevent_cse=False), chain.start(), inputs)[1]
     return _picked(rows, wanted)
 
@@ -244,21 +252,21 @@ def _picked(rows: Tree, wanted: Array) -> Tree:
     return jax.tree.map(lambda x: x[wanted], rows)
 
 
-def _scheduled(chain: Chain, leg: _Leg, k: Array) -> PyTree:
-    """For these steps of the leg. One past its end still needs a valid time."""
-    return jax.vmap(chain.schedule)(leg.first + jnp.minimum(k, leg.count - 1))
+def _scheduled(chain: Chain, segment: _Segment, k: Array) -> PyTree:
+    """For these steps of the segment. One past its end still needs a valid time."""
+    return jax.vmap(chain.schedule)(segment.first + jnp.minimum(k, segment.count - 1))
 
 
-def _stepped(chain: Chain, moments: Moments, scheduled: PyTree) -> Moments:
+def _stepped(chain: Chain, moments: ChainMoments, scheduled: PyTree) -> ChainMoments:
     return chain.after(moments, chain.step(jax.tree.map(lambda x: x[..., None], scheduled)))
 
 
-def _finished(chain: Chain, moments: Moments, leg: _Leg, lost: Array) -> Moments:
-    moments = _chosen(leg.restarts, chain.restarted(moments), moments)
+def _finished(chain: Chain, moments: ChainMoments, segment: _Segment, lost: Array) -> ChainMoments:
+    moments = _chosen(segment.restarts, chain.restarted(moments), moments)
     return jax.tree.map(lambda x: x * jnp.where(lost, jnp.nan, 1), moments)
 
 
-def _sizes(moments: Moments) -> Array:
+def _sizes(moments: ChainMoments) -> Array:
     """The mean square of each vector."""
     names = (i for i, column in moments.mean if column == MEAN)
     return jnp.stack([(moments.mean[i, MEAN] ** 2).sum() + trace(moments.cov[i, i]) for i in names])

@@ -8,12 +8,12 @@ import numpy as np
 
 from ...core.arrays import Array, PyTree, to_numpy
 from ...core.dtypes import FLOAT64
-from ...model import ready_made
+from ...model.data import ready_made
 from ...model.data.closed_forms import Solution
+from ...model.data.plug_in import PlugInModel
 from ...model.data.population import bandwidth_at, mean_over, some_rows
 from ...model.data.problem import DataProblem
 from ...model.objectives import AbstractObjective, Quadratic
-from ...model.plug_in import PlugInModel
 from ..linearised import LinearField
 from . import noise, objective
 from .findings import Finding, Verdict, searched

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...core.arrays import Array
 from ...model.gains import GainProcess
-from ..chains.evolution import Chain, Moments, evolve
+from ..chains.evolution import Chain, ChainMoments, evolve
 from ..chains.maps import MEAN, Map
 from ..linear import PowerLaw
 
@@ -33,10 +33,10 @@ class _Sums(Chain):
 
     error: PowerLaw
 
-    def start(self) -> Moments:
+    def start(self) -> ChainMoments:
         zero = jnp.zeros((1, 1, 1))
         cov = {(i, j): zero for i in _NAMES for j in _NAMES if i <= j}
-        return Moments({(i, MEAN): zero + (i == "z") for i in _NAMES}, cov, jnp.zeros(()))
+        return ChainMoments({(i, MEAN): zero + (i == "z") for i in _NAMES}, cov, jnp.zeros(()))
 
     def schedule(self, t: Array) -> Array:
         return self.error.gain_at(t + 1)[None, None]
@@ -56,7 +56,7 @@ def tail_of(error: GainProcess, times: np.ndarray, head: int) -> Tail:
 
 
 @jax.jit
-def _read(rows: Moments, reached: Array) -> Tail:
+def _read(rows: ChainMoments, reached: Array) -> Tail:
     k, k_squared, unevenness, w_squared = (
         rows.cov[i, j].ravel() for i, j in ("bc", "bb", "dd", "zz")
     )

@@ -18,7 +18,7 @@ from ...model.gains import GainProcess
 from ...model.minimum import hessian
 from ...model.problem import Problem
 from ...model.schedules import Schedule
-from ..chains.evolution import MAX_HORIZON, Moments, evolve
+from ..chains.evolution import MAX_HORIZON, ChainMoments, evolve
 from ..chains.maps import MEAN, Map, trace
 from ..float64 import in_float64
 from ..hypotheses import check_step
@@ -127,8 +127,8 @@ def _curvature(problem: Problem) -> Array:
 
 
 @partial(jax.jit, static_argnames="lags")
-def _results(rows: Moments, counts: Array, lags: bool) -> list[Array]:
-    def results(moments: Moments, count: Array) -> list[Array]:
+def _results(rows: ChainMoments, counts: Array, lags: bool) -> list[Array]:
+    def results(moments: ChainMoments, count: Array) -> list[Array]:
         if lags:  # The sum still lacks the last iterate.
             moments = System.after(moments, Map({("s", "e"): jnp.ones((1, 1, 1))}, {}, {}))
         n, (e, s) = jnp.maximum(count, 1), (moments.mean[i, MEAN].ravel() for i in "es")

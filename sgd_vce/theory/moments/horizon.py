@@ -13,7 +13,7 @@ from .exact import is_smooth, moments_of, system_of
 from .limits import limit_covariance
 
 _IN_A_DOUBLING, _IN_A_BRACKET, _NARROWINGS = 8, 100, 2
-_LONGEST_WALK = 2**18  # A grid's legs are short, and a walk through all of them must be quick.
+_LONGEST_WALK = 2**18  # A grid's segments are short, and a walk through all of them must be quick.
 _GRID = np.union1d(
     np.floor(2 ** np.arange(0, np.log2(MAX_HORIZON), 1 / _IN_A_DOUBLING)), MAX_HORIZON
 ).astype(np.int64)

@@ -18,7 +18,7 @@ from ...model.minimum import hessian_at, minimizer
 from ...model.parts import named
 from ...model.problem import Problem
 from ..float64 import in_float64
-from ..hypotheses import Claim, HypothesisError, check_step, step_law, step_size_hypothesis
+from ..hypotheses import Conclusion, HypothesisError, check_step, step_law, step_size_hypothesis
 from ..linear import check_covariances
 from ..linearised import linearised
 
@@ -53,7 +53,7 @@ def limit_covariance(
     return limit_claim(linearised(problem), Gamma, K).concluded()
 
 
-def limit_claim(problem: Problem, Gamma: Any = None, K: Any = None) -> Claim:
+def limit_claim(problem: Problem, Gamma: Any = None, K: Any = None) -> Conclusion:
     check_step("Theorem 2", problem, momentum=True)
     check_covariances(problem.noise)
     problem, (p, q), theta = cast(problem, FLOAT64), problem.dimensions, minimizer(problem)
@@ -66,7 +66,7 @@ def limit_claim(problem: Problem, Gamma: Any = None, K: Any = None) -> Claim:
     S, _, C0 = problem.noise.covariances(p, q)
     effective = S + Gamma + C0 @ K.T + K @ C0.T
     limit = jnp.linalg.solve(H, jnp.linalg.solve(H, effective).T)
-    return Claim.of(
+    return Conclusion.of(
         "Theorem 2",
         (limit + limit.T) / 2,
         step_size_hypothesis(problem),

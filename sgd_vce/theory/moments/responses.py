@@ -9,7 +9,7 @@ from jax import lax
 from ...core.arrays import Array, matvec
 from ...model.errors import Weights
 from ...model.schedules import Schedule
-from ..chains.evolution import Moments
+from ..chains.evolution import ChainMoments
 from ..chains.maps import MEAN
 from ..linear import Innovations, weights_between
 from .system import EPS
@@ -27,7 +27,7 @@ def moments_by_responses(
     burn_in: Array,
     horizons: Array,
     longest: int,
-) -> Moments:
+) -> ChainMoments:
     """Of e = θ_T − θ* and of s, the sum of e after the burn-in, at each horizon."""
     error, M, S, Q, C0 = innovations
     assert isinstance(error, Weights)
@@ -39,7 +39,7 @@ def moments_by_responses(
     inputs_size = start_mean @ start_mean + start_cov.trace()
     inputs_size += step_size(1.0) ** 2 * (S.trace() + innovations.variance())
 
-    def at_horizon(T: Array) -> Moments:
+    def at_horizon(T: Array) -> ChainMoments:
         def back(carry: tuple[Array, Array, Array], t: Array) -> tuple[tuple, Array]:
             """From the coefficients of e and m at t + 1 to those at t, and of ξ_{t+1} + b_t."""
             (later, of_momentum, squared_rounding), eta = carry, step_size(t)
@@ -72,6 +72,6 @@ def moments_by_responses(
         parts = {"e": slice(p), "s": slice(p, None)}
         means = {(i, MEAN): mean[part, None, None] for i, part in parts.items()}
         covs = {(i, i): cov[part, part, None] for i, part in parts.items()}
-        return Moments(means, covs, lax.stop_gradient(size) ** 0.5)
+        return ChainMoments(means, covs, lax.stop_gradient(size) ** 0.5)
 
     return lax.map(at_horizon, horizons)

@@ -12,7 +12,7 @@ from ...model.errors import Weights
 from ...model.gains import GainProcess
 from ...model.problem import Problem
 from ...model.schedules import Schedule
-from ..chains.evolution import Chain, Moments
+from ..chains.evolution import Chain, ChainMoments
 from ..chains.maps import MEAN, Blocks, Map, diagonal, pushed, total
 from ..linear import Innovations, PowerLaw, linear_error, start_moments, step_at
 
@@ -69,14 +69,14 @@ class System(Chain):
         blocks: dict[str, Array] = {name: x[:, None] for name, x in diagonals.items()}
         return replace(self, axes=axes, **blocks)
 
-    def start(self) -> Moments:
+    def start(self) -> ChainMoments:
         names, gain = "esy" if self.beta is None else "emsy", self.error.gain_at(jnp.ones(()))
         mean = {(i, MEAN): jnp.zeros_like(self.y0) for i in names}
         mean |= {(i, NOISE): jnp.zeros_like(self.y0) for i in names[:-1]}
         cov = {(i, j): jnp.zeros_like(self.S) for i in names for j in names if i <= j}
         mean |= {("e", MEAN): self.start_mean, ("y", MEAN): (1 - gain) * self.y0}
         cov |= {("e", "e"): self.start_cov, ("y", "y"): gain**2 * self.Q}
-        return Moments(mean, cov, jnp.zeros(()))
+        return ChainMoments(mean, cov, jnp.zeros(()))
 
     def schedule(self, t: Array) -> tuple[Array, ...]:
         error, delta, p = self.error, None, len(self.S)
@@ -103,16 +103,16 @@ class System(Chain):
         mean = {} if delta is None else {(i, MEAN): share * delta for i, share in shares.items()}
         return Map(change, mean, cov)
 
-    def restarted(self, moments: Moments) -> Moments:
+    def restarted(self, moments: ChainMoments) -> ChainMoments:
         """With the sum emptied, at the first time after the burn-in."""
         mean, cov = (
             {names: jnp.zeros_like(x) if "s" in names else x for names, x in blocks.items()}
             for blocks in moments[:2]
         )
-        return Moments(mean, cov, jnp.zeros(()))
+        return ChainMoments(mean, cov, jnp.zeros(()))
 
     @staticmethod
-    def after(moments: Moments, through: Map) -> Moments:
+    def after(moments: ChainMoments, through: Map) -> ChainMoments:
         """A large gain or step can swing e so far that what is left later is mere rounding.
 
         So as a variance falls, the rounding of what it loses joins the column NOISE, which the
@@ -124,7 +124,7 @@ class System(Chain):
         noise = {("e", NOISE): jnp.sqrt(EPS * uneven * jnp.maximum(before - after, 0))}
         mean, _ = pushed(total(moments.mean, noise), {}, through)
         size = (before + EPS / TRUSTED * moments.mean["e", MEAN] ** 2).sum()
-        return Moments(mean, cov, moments.rounding + EPS * size)
+        return ChainMoments(mean, cov, moments.rounding + EPS * size)
 
 
 def is_symmetric(H: np.ndarray) -> bool:

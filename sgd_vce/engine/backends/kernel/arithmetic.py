@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from .code import Code
+from .code import Body
 from .limits import Unsupported
 from .values import BOOL, C_TYPES, F32, U32, U64, Scalar, known
 
@@ -121,7 +121,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
-def apply(code: Code, name: str, *operands: Scalar) -> Scalar:
+def apply(code: Body, name: str, *operands: Scalar) -> Scalar:
     dtype = operands[0].dtype
     result = BOOL if name in _TESTS else dtype
     if dtype.kind != "f" and name in _FOLDS and all(x.value is not None for x in operands):
@@ -142,14 +142,14 @@ def _is_multiplier(x: Scalar) -> bool:
     return x.value is not None and x.value >= 2**31
 
 
-def _product_word(code: Code, number: int, x: Scalar, multiplier: Scalar) -> Scalar:
+def _product_word(code: Body, number: int, x: Scalar, multiplier: Scalar) -> Scalar:
     """A word of a 64-bit product. The card finds both in one instruction, if it is asked so."""
     if x.value is not None:
         return known(np.uint64(x.value) * np.uint64(multiplier.value) >> 32 * number, U32)
     return word(code, code.define(U64, f"wide_product({x}, {multiplier})"), number)
 
 
-def convert(code: Code, x: Scalar, dtype: np.dtype) -> Scalar:
+def convert(code: Body, x: Scalar, dtype: np.dtype) -> Scalar:
     if x.dtype == dtype:
         return x
     if x.dtype.kind == "f" and dtype.kind in "iu":
@@ -160,11 +160,11 @@ def convert(code: Code, x: Scalar, dtype: np.dtype) -> Scalar:
     return code.define(dtype, f"({C_TYPES[dtype]}){x}")
 
 
-def reinterpret(code: Code, x: Scalar, dtype: np.dtype) -> Scalar:
+def reinterpret(code: Body, x: Scalar, dtype: np.dtype) -> Scalar:
     return x if x.dtype == dtype else code.define(dtype, f"bit_cast<{C_TYPES[dtype]}>({x})", 0)
 
 
-def select(code: Code, which: Scalar, *cases: Scalar) -> Scalar:
+def select(code: Body, which: Scalar, *cases: Scalar) -> Scalar:
     """`lax.select_n`: the case that a boolean or an integer numbers."""
     if which.value is not None:
         return cases[min(max(int(which.value), 0), len(cases) - 1)]
@@ -176,21 +176,21 @@ def select(code: Code, which: Scalar, *cases: Scalar) -> Scalar:
     return chosen
 
 
-def multiply_add(code: Code, total: Scalar, a: Scalar, b: Scalar) -> Scalar:
+def multiply_add(code: Body, total: Scalar, a: Scalar, b: Scalar) -> Scalar:
     if total.dtype.kind == "f":
         return code.define(total.dtype, f"{total} + {a} * {b}")
     return apply(code, "add", total, apply(code, "mul", a, b))
 
 
-def joined(code: Code, low: Scalar, high: Scalar) -> Scalar:
+def joined(code: Body, low: Scalar, high: Scalar) -> Scalar:
     return code.define(U64, f"(u64){high} << 32 | {low}", 0)
 
 
-def word(code: Code, pair: Scalar, number: int) -> Scalar:
+def word(code: Body, pair: Scalar, number: int) -> Scalar:
     return code.define(U32, f"{('low', 'high')[number]}({pair})", 0)
 
 
-def _power(code: Code, x: Scalar, y: int) -> Scalar:
+def _power(code: Body, x: Scalar, y: int) -> Scalar:
     if y < 0:
         return apply(code, "div", known(1, x.dtype), _power(code, x, -y))
     if y < 2:
@@ -200,7 +200,7 @@ def _power(code: Code, x: Scalar, y: int) -> Scalar:
 
 
 def scalar_function(
-    code: Code, name: str, params: dict[str, Any], dtype: np.dtype
+    code: Body, name: str, params: dict[str, Any], dtype: np.dtype
 ) -> Callable[..., Scalar] | None:
     """What a primitive with results of this dtype does to each entry, if it is elementwise."""
     match name:

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .arithmetic import apply, convert, joined, multiply_add, reinterpret, select, word
-from .code import Code
+from .code import Body
 from .values import U32, U64, Memory, Scalar, Value, all_known, arranged, each, known, unsigned
 
 _THREEFRY_COST = 60
 
 
-class Result(NamedTuple):
+class Output(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
 
@@ -25,7 +25,7 @@ class Result(NamedTuple):
 Rule = Callable[..., Any]
 
 
-def reshaped(code: Code, x: Value, shape: Sequence[int]) -> Value:
+def reshaped(code: Body, x: Value, shape: Sequence[int]) -> Value:
     view = x.reshaped(shape) if isinstance(x, Memory) else None
     return view or code.entries(x).reshape(shape)
 
@@ -35,12 +35,12 @@ def sliced(x: Value, slices: dict[int, slice]) -> Value:
     return x[tuple(slices.get(axis, slice(None)) for axis in range(len(x.shape)))] if slices else x
 
 
-def _reshape(code: Code, result: Result, x: Value, *, dimensions: Any, **_: Any) -> Value:
+def _reshape(code: Body, result: Output, x: Value, *, dimensions: Any, **_: Any) -> Value:
     return reshaped(code, x if dimensions is None else x.transpose(dimensions), result.shape)
 
 
 def _broadcast(
-    code: Code, result: Result, x: Value, *, broadcast_dimensions: Sequence[int], **_: Any
+    code: Body, result: Output, x: Value, *, broadcast_dimensions: Sequence[int], **_: Any
 ) -> Value:
     if isinstance(x, Memory):
         return x.broadcast(result.shape, broadcast_dimensions)
@@ -51,18 +51,18 @@ def _broadcast(
 
 
 def _slice(
-    code: Code, result: Result, x: Value, *, start_indices: Any, limit_indices: Any, strides: Any
+    code: Body, result: Output, x: Value, *, start_indices: Any, limit_indices: Any, strides: Any
 ) -> Value:
     steps = strides or [1] * len(x.shape)
     return sliced(x, dict(enumerate(map(slice, start_indices, limit_indices, steps))))
 
 
-def _split(code: Code, result: Result, x: Value, *, sizes: Sequence[int], axis: int) -> list[Value]:
+def _split(code: Body, result: Output, x: Value, *, sizes: Sequence[int], axis: int) -> list[Value]:
     ends = np.cumsum(sizes).tolist()
     return [sliced(x, {axis: slice(end - n, end)}) for n, end in zip(sizes, ends, strict=True)]
 
 
-def _unstack(code: Code, result: Result, x: Value, *, axis: int) -> list[Value]:
+def _unstack(code: Body, result: Output, x: Value, *, axis: int) -> list[Value]:
     layers = _split(code, result, x, sizes=[1] * x.shape[axis], axis=axis)
     return [reshaped(code, layer, result.shape) for layer in layers]
 
@@ -83,7 +83,7 @@ VIEWS: dict[str, Rule] = {
 
 
 def _pad(
-    code: Code, result: Result, x: np.ndarray, filler: np.ndarray, *, padding_config: Any
+    code: Body, result: Output, x: np.ndarray, filler: np.ndarray, *, padding_config: Any
 ) -> np.ndarray:
     padded = np.broadcast_to(filler, result.shape).copy()
     for at in np.ndindex(x.shape):
@@ -93,7 +93,7 @@ def _pad(
     return padded
 
 
-def _iota(code: Code, result: Result, *, dimension: int, **_: Any) -> np.ndarray:
+def _iota(code: Body, result: Output, *, dimension: int, **_: Any) -> np.ndarray:
     return all_known(np.indices(result.shape)[dimension], result.dtype)
 
 
@@ -117,7 +117,7 @@ def _neutral(name: str, dtype: np.dtype) -> Scalar:
 
 
 def _reduce(
-    name: str, code: Code, result: Result, x: np.ndarray, *, axes: Sequence[int], **_: Any
+    name: str, code: Body, result: Output, x: np.ndarray, *, axes: Sequence[int], **_: Any
 ) -> np.ndarray:
     rows = _rows(x, _others(x, *axes), axes)
     combine = partial(apply, code, name)
@@ -126,7 +126,7 @@ def _reduce(
 
 
 def _accumulate(
-    name: str, code: Code, result: Result, x: np.ndarray, *, axis: int, reverse: bool
+    name: str, code: Body, result: Output, x: np.ndarray, *, axis: int, reverse: bool
 ) -> np.ndarray:
     flipped = (axis,) if reverse else ()
     combine = np.frompyfunc(partial(apply, code, name), 2, 1)
@@ -134,7 +134,7 @@ def _accumulate(
 
 
 def _position(
-    beats: str, code: Code, result: Result, x: np.ndarray, *, axes: Sequence[int], **_: Any
+    beats: str, code: Body, result: Output, x: np.ndarray, *, axes: Sequence[int], **_: Any
 ) -> np.ndarray:
     """Where the extreme is. The first of equals wins, and so does the first NaN."""
 
@@ -150,7 +150,7 @@ def _position(
 
 
 def _dot(
-    code: Code, result: Result, a: np.ndarray, b: np.ndarray, *, dimension_numbers: Any, **_: Any
+    code: Body, result: Output, a: np.ndarray, b: np.ndarray, *, dimension_numbers: Any, **_: Any
 ) -> np.ndarray:
     def laid_out(x: np.ndarray, summed: Sequence[int], batch: Sequence[int]) -> np.ndarray:
         widened = each(lambda entry: convert(code, entry, result.dtype), x)
@@ -169,7 +169,7 @@ def _dot(
     return arranged(products, result.shape)
 
 
-def _bitcast(code: Code, result: Result, x: np.ndarray, **_: Any) -> np.ndarray:
+def _bitcast(code: Body, result: Output, x: np.ndarray, **_: Any) -> np.ndarray:
     """Between widths, the two words of a 64-bit entry lie along a last axis."""
     bits = each(lambda entry: reinterpret(code, entry, unsigned(entry.dtype)), x)
     if x.ndim > len(result.shape):
@@ -179,13 +179,13 @@ def _bitcast(code: Code, result: Result, x: np.ndarray, **_: Any) -> np.ndarray:
     return each(lambda entry: reinterpret(code, entry, result.dtype), bits)
 
 
-def _threefry(code: Code, result: Result, *words: np.ndarray) -> list[np.ndarray]:
+def _threefry(code: Body, result: Output, *words: np.ndarray) -> list[np.ndarray]:
     call = "threefry({}, {}, {}, {})".format
     pairs = each(lambda *four: code.define(U64, call(*four), _THREEFRY_COST), *words)
     return [each(partial(word, code), pairs, number) for number in range(2)]
 
 
-def _counters(code: Code, result: Result, **_: Any) -> list[np.ndarray]:
+def _counters(code: Body, result: Output, **_: Any) -> list[np.ndarray]:
     """The high and low words of each entry's number."""
     numbers = np.arange(prod(result.shape)).reshape(result.shape)
     return [all_known(numbers >> 32, U32), all_known(numbers, U32)]

@@ -16,7 +16,7 @@ LARGEST_GROUP = 8
 _REGISTERS = 200  # of a thread's 255. The rest are for a step's own working.
 
 
-class Batch:
+class Grouping:
     """How a batch is split into `groups` of `width`, and the `program` that runs them.
 
     `batched` says which operands have the batch, and `results` which results do.

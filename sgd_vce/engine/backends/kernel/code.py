@@ -16,7 +16,7 @@ _LARGEST_HELD = 36  # entries of one array
 _NAME = re.compile(r"\bv\d+")
 
 
-class Code:
+class Body:
     """Each expression is written once in a block, and named. Too many raise `Unsupported`."""
 
     def __init__(self) -> None:

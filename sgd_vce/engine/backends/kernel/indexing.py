@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 
 from .arithmetic import apply, select
-from .arrays import Result, Rule, reshaped, sliced
-from .code import Code
+from .arrays import Output, Rule, reshaped, sliced
+from .code import Body
 from .limits import Unsupported
 from .values import BOOL, I32, Memory, Scalar, Value, each, known
 
@@ -22,7 +22,7 @@ Combine = Callable[[Scalar, Scalar], Scalar]
 _Mode = lax.GatherScatterMode
 
 
-def _clamped(code: Code, start: Scalar, last: int) -> Scalar:
+def _clamped(code: Body, start: Scalar, last: int) -> Scalar:
     if last == 0:
         return known(0, start.dtype)
     if start.dtype.kind == "i":
@@ -31,18 +31,18 @@ def _clamped(code: Code, start: Scalar, last: int) -> Scalar:
 
 
 def _inside(
-    code: Code, shape: Sequence[int], starts: Sequence[Scalar], sizes: Sequence[int]
+    code: Body, shape: Sequence[int], starts: Sequence[Scalar], sizes: Sequence[int]
 ) -> list[Scalar]:
     """The nearest starts that keep a window inside the array."""
     return [_clamped(code, x, n - size) for x, n, size in zip(starts, shape, sizes, strict=True)]
 
 
-def _all_equal(code: Code, these: Sequence[Scalar], those: Sequence[Scalar]) -> Scalar:
+def _all_equal(code: Body, these: Sequence[Scalar], those: Sequence[Scalar]) -> Scalar:
     tests = [apply(code, "eq", a, b) for a, b in zip(these, those, strict=True) if a.text != b.text]
     return reduce(partial(apply, code, "and"), tests) if tests else known(True, BOOL)
 
 
-def window(code: Code, x: Value, starts: Sequence[Scalar], sizes: Sequence[int]) -> Value:
+def window(code: Body, x: Value, starts: Sequence[Scalar], sizes: Sequence[int]) -> Value:
     """A window whose starts keep it inside the array."""
 
     def part(x: Value, axis: int, first: int) -> Any:
@@ -69,7 +69,7 @@ def _part(x: Any, leading: Sequence[int | slice]) -> Any:
 
 
 def _update(
-    code: Code, x: np.ndarray, starts: Sequence[Scalar], update: np.ndarray, combine: Combine
+    code: Body, x: np.ndarray, starts: Sequence[Scalar], update: np.ndarray, combine: Combine
 ) -> None:
     """Combine a window of `x` with the update, in place. One that sticks out is dropped."""
     firsts = [
@@ -83,17 +83,17 @@ def _update(
         part[...] = each(partial(select, code), here, part, each(combine, part, update))
 
 
-def _scalars(code: Code, starts: Sequence[Value]) -> list[Scalar]:
+def _scalars(code: Body, starts: Sequence[Value]) -> list[Scalar]:
     return [code.entries(start).item() for start in starts]
 
 
-def _dynamic_slice(code: Code, result: Result, x: Value, *starts: Value, **_: Any) -> Value:
+def _dynamic_slice(code: Body, result: Output, x: Value, *starts: Value, **_: Any) -> Value:
     inside = _inside(code, x.shape, _scalars(code, starts), result.shape)
     return window(code, x, inside, result.shape)
 
 
 def _dynamic_update_slice(
-    code: Code, result: Result, x: Value, update: Value, *starts: Value
+    code: Body, result: Output, x: Value, update: Value, *starts: Value
 ) -> np.ndarray:
     updated = code.entries(x).copy()
     inside = _inside(code, x.shape, _scalars(code, starts), update.shape)
@@ -116,8 +116,8 @@ def _windows_last(x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
 
 
 def _gather(
-    code: Code,
-    result: Result,
+    code: Body,
+    result: Output,
     x: Value,
     indices: Value,
     *,
@@ -151,7 +151,7 @@ def _filler(fill_value: Any, dtype: np.dtype) -> Scalar:
 
 
 def scatter(
-    code: Code,
+    code: Body,
     combine: Combine,
     x: np.ndarray,
     indices: np.ndarray,

@@ -12,7 +12,7 @@ IDENTITIES = {
 }
 
 
-class Step(NamedTuple):
+class LiveEquation(NamedTuple):
     """An equation that matters, the operands that it needs, and the traces inside it."""
 
     equation: Any
@@ -25,7 +25,7 @@ class Live(NamedTuple):
 
     jaxpr: Jaxpr
     constants: dict[Any, Any]
-    steps: list[Step]
+    steps: list[LiveEquation]
     needs: list[bool]
     wanted: Sequence[bool]
 
@@ -76,24 +76,26 @@ def _loop_body(trace: Any, first: int, carried: list[bool], stacked: list[bool])
     return body if more == carried else _loop_body(trace, first, more, stacked)
 
 
-def _step(equation: JaxprEqn, used: list[bool]) -> Step:
+def _step(equation: JaxprEqn, used: list[bool]) -> LiveEquation:
     name, params = equation.primitive.name, equation.params
     if name in IDENTITIES:
-        return Step(equation, used)
+        return LiveEquation(equation, used)
     if name in CALLS:
         called = live(params.get("jaxpr") or params["call_jaxpr"], used)
-        return Step(equation, called.needs, [called])
+        return LiveEquation(equation, called.needs, [called])
     if name == "cond":
         branches = [live(branch, used) for branch in params["branches"]]
-        return Step(equation, [True, *_either(*(x.needs for x in branches))], branches)
+        return LiveEquation(equation, [True, *_either(*(x.needs for x in branches))], branches)
     if name == "while":
         test = live(params["cond_jaxpr"])
         m, n = params["cond_nconsts"], params["body_nconsts"]
         body = _loop_body(params["body_jaxpr"], n, _either(used, test.needs[m:]), [])
-        return Step(equation, [*test.needs[:m], *body.needs[:n], *body.wanted], [test, body])
+        return LiveEquation(
+            equation, [*test.needs[:m], *body.needs[:n], *body.wanted], [test, body]
+        )
     if name == "scan":
         n, carried = scan_layout(equation)
         body = _loop_body(params["jaxpr"], n, used[:carried], used[carried:])
         needs = [*body.needs[:n], *body.wanted[:carried], *body.needs[n + carried :]]
-        return Step(equation, needs, [body])
-    return Step(equation, [True] * len(equation.invars))
+        return LiveEquation(equation, needs, [body])
+    return LiveEquation(equation, [True] * len(equation.invars))

@@ -12,7 +12,7 @@ from jax import lax
 
 from ....core.arrays import Array, PyTree
 from ... import step
-from ...oracle import Draw
+from ...oracles.oracle import Draw
 from ...random.stream import BLOCK, BlockStream
 from ...segments import SEGMENT, Carry, all_segments
 from ...state import Dynamics, Paths

@@ -13,7 +13,7 @@ import numpy as np
 
 from ....core.arrays import Array
 from ....core.unstable import ClosedJaxpr, ShapedArray, jaxpr_as_fun
-from .code import Code
+from .code import Body
 from .limits import MOST_BUFFERS, Unsupported, require_at_most
 from .live import live
 from .values import C_TYPES, Memory, held_as, strides_of
@@ -23,7 +23,7 @@ FULL_CARD = 2**15  # threads that keep a card busy
 _PRELUDE = (files(__package__) / "prelude.h").read_text()
 
 
-class Source(NamedTuple):
+class KernelText(NamedTuple):
     """The text of a kernel named `run`.
 
     Its arguments are the operands that it `reads`, then the `constants`, then the results that it
@@ -89,12 +89,12 @@ class Program:
         return function(*operands)
 
     @cached_property
-    def source(self) -> Source:
+    def source(self) -> KernelText:
         """Raises `Unsupported` if the kernel cannot be written."""
         if self.jaxpr.effects:
             raise Unsupported("it has an effect, such as printing, which the kernel cannot write")
         writes = [x.size > 0 for x in self.jaxpr.out_avals]
-        code, part = Code(), live(self.jaxpr, writes)
+        code, part = Body(), live(self.jaxpr, writes)
         operands = zip(self.jaxpr.in_avals, self.varies, part.needs, strict=True)
         inputs = [
             self._buffer(f"in{k}", x, varies) if needed else None
@@ -114,7 +114,7 @@ class Program:
                 code.store(output.view, result)
         require_at_most(MOST_BUFFERS, len(buffers), "it reads and writes {} arrays")
         text = self._text(buffers, code.text)
-        return Source(text, reads, [value for value, _ in constants], writes, code.registers)
+        return KernelText(text, reads, [value for value, _ in constants], writes, code.registers)
 
     def _buffer(self, name: str, aval: Any, varies: Sequence[bool]) -> _Buffer:
         paths = self.grid[-1] if varies[-1] else 1

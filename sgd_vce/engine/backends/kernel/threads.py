@@ -22,7 +22,7 @@ from ....core.unstable import (
     xla,
 )
 from . import cuda, host
-from .batches import Batch
+from .batches import Grouping
 from .cuda import compile_cuda
 from .limits import KernelWarning, Unsupported
 from .program import Program
@@ -96,7 +96,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, program: Program)
 
 def _vmap(operands: Sequence[Array], axes: Sequence[int | None], *, program: Program) -> tuple:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    batch = Batch(program, [axis is not None for axis in axes], size)
+    batch = Grouping(program, [axis is not None for axis in axes], size)
     laid_out = [
         x if axis is None else batch.split(x, axis, varies)
         for x, axis, varies in zip(operands, axes, program.varies, strict=True)

@@ -9,10 +9,10 @@ import numpy as np
 from ....core.unstable import Literal
 from . import arrays, indexing
 from .arithmetic import apply, scalar_function, select
-from .code import Code, require_few_entries
+from .code import Body, require_few_entries
 from .expansions import expansion
 from .limits import Unsupported
-from .live import CALLS, IDENTITIES, Live, Step, live, scan_layout
+from .live import CALLS, IDENTITIES, Live, LiveEquation, live, scan_layout
 from .values import (
     I32,
     Memory,
@@ -35,7 +35,7 @@ _MOST_UNROLLED = 4  # The limit on operations does not count these copies.
 class Writer:
     """`constants` gains the arrays that inner calls close over. They too are passed in memory."""
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Body) -> None:
         self.code = code
         self.constants: dict[int, tuple[Any, Memory]] = {}
 
@@ -65,7 +65,7 @@ class Writer:
         memory = Memory(pointer, held_as(aval.dtype), aval.shape, strides_of(aval.shape))
         return self.constants.setdefault(id(value), (value, memory))[1]
 
-    def _step(self, step: Step, operands: Values) -> Values:
+    def _step(self, step: LiveEquation, operands: Values) -> Values:
         equation, name = step.equation, step.equation.primitive.name
         if name in IDENTITIES:
             return operands
@@ -74,7 +74,7 @@ class Writer:
         if name in ("cond", "scan", "while"):
             return getattr(self, f"_{name}")(equation, operands, *step.inner)
         aval = equation.outvars[0].aval
-        result = arrays.Result(aval.shape, held_as(aval.dtype))
+        result = arrays.Output(aval.shape, held_as(aval.dtype))
         if definition := expansion(equation):
             for operand in equation.invars:
                 held_as(operand.aval.dtype)  # JAX has other kinds of key.
@@ -82,7 +82,7 @@ class Writer:
         found = self._primitive(equation, result, operands)
         return found if isinstance(found, list) else [found]
 
-    def _primitive(self, equation: Any, result: arrays.Result, operands: Values) -> Any:
+    def _primitive(self, equation: Any, result: arrays.Output, operands: Values) -> Any:
         code, name, params = self.code, equation.primitive.name, equation.params
         if name == "convert_element_type" and equation.invars[0].aval.dtype == result.dtype:
             return operands[0]

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import Array, to_numpy
-from ..core.dtypes import precision
-from ..model.gains import GainProcess
-from ..model.objectives import CentredObjective
+from ...core.arrays import Array, to_numpy
+from ...core.dtypes import precision
+from ...model.gains import GainProcess
+from ...model.objectives import CentredObjective
+from ..oracles.oracle import ObjectiveOracle
+from ..results import History, Run
+from ..segments import LIMIT
+from ..state import Dynamics
 from . import resolution
-from .oracle import ObjectiveOracle
-from .results import History, Run
-from .segments import LIMIT
-from .state import Dynamics
 
 
 class DivergenceWarning(RuntimeWarning):

@@ -9,9 +9,9 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jax.tree_util import Partial
 
-from ..core import inputs
-from ..core.arrays import Array, PyTree, is_traced
-from ..core.shapes import ScalarLike, VectorLike
+from ...core import inputs
+from ...core.arrays import Array, PyTree, is_traced
+from ...core.shapes import ScalarLike, VectorLike
 from .plug_in import PlugInModel
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.arrays import PyTree, size_in_bytes
-from ..core.cache import cached_by_structure
-from .backends.backend import Backend
+from ...core.arrays import PyTree, size_in_bytes
+from ...core.cache import cached_by_structure
+from ..backends.backend import Backend
+from ..loop import Tile
+from ..records import Log, SaveAt
+from ..state import Paths
 from .cells import Cells
-from .loop import Tile
-from .records import Log, SaveAt
-from .state import Paths
 
 _PADDED_ROWS, _MOST_PADDED_BYTES, _NEVER = 32, 2**20, 2**32 - 1
 CPU_COMPILER_OPTIONS = {

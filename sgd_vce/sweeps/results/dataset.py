@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 import xarray as xr
 
-from ..core import inputs
-from ..statistics.statistic import Statistic, results_of, stacked
-from .grid import HORIZON_AXES
-from .spec import Spec
+from ...core import inputs
+from ...statistics.statistic import Statistic, results_of, stacked
+from ..grid import HORIZON_AXES
+from ..spec import Spec
 
 EXACT = {
     "mse_last": ("t",),
@@ -56,7 +56,7 @@ def variables_of(statistics: tuple[Statistic, ...]) -> Variables:
     }
 
 
-class Table(Protocol):
+class ByCell(Protocol):
     """Results with one leading axis of cells."""
 
     arrays: dict[str, np.ndarray]
@@ -65,8 +65,8 @@ class Table(Protocol):
 
 def copy_rows(
     names: Iterable[str],
-    source: tuple[Table, np.ndarray],
-    target: tuple[Table, np.ndarray],
+    source: tuple[ByCell, np.ndarray],
+    target: tuple[ByCell, np.ndarray],
     variables: Variables,
     rows: np.ndarray,
     timeless: Any = slice(None),
@@ -85,7 +85,7 @@ def copy_rows(
         into[(*to, *common)] = values[(*of, *common)]
 
 
-def carry_diverged(table: Table) -> None:
+def carry_diverged(table: ByCell) -> None:
     """At a time with no estimates, as past its horizon, a cell keeps its last count."""
     diverged, lacking = table.arrays["diverged"], table.arrays["path_count"] == 0
     np.copyto(diverged, np.maximum.accumulate(diverged * ~lacking, axis=1), where=lacking)

@@ -14,30 +14,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, PyTree, matvec
-from ..core.sums import Sum
-from ..engine.data_oracle import DataOracle
-from ..engine.oracle import Draw, OracleState
-from ..engine.state import Dynamics, Iterate
-from ..engine.step import following
-from ..model.errors import ErrorProcess, NoError
-from ..model.gains import GainProcess
-from ..model.methods import Method
-from ..model.plug_in import PlugInModel
-from ..model.problem import StepSize
-from ..statistics.baselines import RandomScaling
-from ..statistics.intervals.iterates import Scaling
-from ..statistics.statistic import Segment
-from .data import rows
-from .data.failure import FitError
-from .pilot.pilot import Pilot
-from .pilot.terms import compiled
+from ...core.arrays import Array, PyTree, matvec
+from ...core.sums import Sum
+from ...engine.oracles.data_oracle import DataOracle
+from ...engine.oracles.oracle import Draw, OracleState
+from ...engine.state import Dynamics, Iterate
+from ...engine.step import following
+from ...model.data.plug_in import PlugInModel
+from ...model.errors import ErrorProcess, NoError
+from ...model.gains import GainProcess
+from ...model.methods import Method
+from ...model.problem import StepSize
+from ...statistics.baselines import RandomScaling
+from ...statistics.intervals.iterates import Scaling
+from ...statistics.statistic import Segment
+from ..data import rows
+from ..data.failure import FitError
+from ..pilot.pilot import Pilot
+from ..pilot.terms import compiled
 from .tallies import Batches, Spread
 
 _THINNING = 8  # Neighbouring iterates are so alike that few are needed for their covariance.
 
 
-class Schedule(NamedTuple):
+class PassSettings(NamedTuple):
     step_size: StepSize
     error: GainProcess
     burn_in: int
@@ -71,7 +71,7 @@ class _GivenRows(DataOracle):
         return chain, variates
 
 
-class Leg(NamedTuple):
+class Portion(NamedTuple):
     """A block of rows that lies wholly within the burn-in, or wholly after it."""
 
     t: int  # the number of rows before it
@@ -80,7 +80,7 @@ class Leg(NamedTuple):
     longest: np.ndarray  # the longest step that each row may take
 
 
-class Carry(NamedTuple):
+class Position(NamedTuple):
     deviation: Sum  # θ_t − pilot's θ
     z: Sum  # ν_t − pilot's ν
     scaling: RandomScaling  # of the deviation
@@ -89,32 +89,32 @@ class Carry(NamedTuple):
 class Descent(NamedTuple):
     """The iterate, and tallies of the path after the burn-in."""
 
-    schedule: Schedule
+    schedule: PassSettings
     method: Preconditioned
-    carry: Carry
+    carry: Position
     batches: Batches  # of θ_t − pilot's θ
     spread: Spread  # of (u, z), in the pilot's coordinates
 
     @classmethod
-    def start(cls, pilot: Pilot, schedule: Schedule) -> "Descent":
+    def start(cls, pilot: Pilot, schedule: PassSettings) -> "Descent":
         p, q = pilot.means.M.shape
         none, zeros, z = (Sum(np.zeros(shape), np.zeros(shape)) for shape in ((), p, q))
-        carry = Carry(zeros, z, RandomScaling(none, zeros, zeros, zeros))
+        carry = Position(zeros, z, RandomScaling(none, zeros, zeros, zeros))
         method = Preconditioned.of(pilot.point.basis)
         return cls(schedule, method, carry, Batches.empty(p), Spread.empty(p + q))
 
-    def launch(self, pilot: Pilot, leg: Leg) -> tuple:
+    def launch(self, pilot: Pilot, portion: Portion) -> tuple:
         """Start on some rows, without waiting."""
         return _advance(
-            pilot.sample.model, *pilot.point[:2], self.method, self.schedule, self.carry, leg
+            pilot.sample.model, *pilot.point[:2], self.method, self.schedule, self.carry, portion
         )
 
-    def after(self, leg: Leg, launched: tuple, to_pilot: np.ndarray) -> "Descent":
+    def after(self, portion: Portion, launched: tuple, to_pilot: np.ndarray) -> "Descent":
         carry, *path = launched
-        if leg.t < self.schedule.burn_in:
+        if portion.t < self.schedule.burn_in:
             return self._replace(carry=carry)
-        deviations, zs = (np.asarray(each)[: leg.n] for each in path)
-        few = slice(-leg.t % _THINNING, None, _THINNING)
+        deviations, zs = (np.asarray(each)[: portion.n] for each in path)
+        few = slice(-portion.t % _THINNING, None, _THINNING)
         spread = self.spread.add(np.hstack([deviations[few] @ to_pilot.T, zs[few]]))
         return self._replace(carry=carry, batches=self.batches.add(deviations), spread=spread)
 
@@ -137,14 +137,14 @@ def _advance(
     theta: Array,
     nu: Array,
     method: Method,
-    schedule: Schedule,
-    carry: Carry,
-    leg: Leg,
+    schedule: PassSettings,
+    carry: Position,
+    portion: Portion,
 ) -> tuple:
-    """The leg is one of the engine's segments. This also returns its deviations, and its z."""
+    """The portion is one of the engine's segments. This also returns its deviations, and its z."""
     p, q, burn_in = len(theta), len(nu), jnp.asarray(schedule.burn_in, float)
-    times = (leg.t + jnp.arange(len(leg.longest))).astype(float)
-    etas = jnp.minimum(jax.vmap(schedule.step_size.__call__)(times), leg.longest)
+    times = (portion.t + jnp.arange(len(portion.longest))).astype(float)
+    etas = jnp.minimum(jax.vmap(schedule.step_size.__call__)(times), portion.longest)
     tracks = model.statistic is not None
     oracle = _GivenRows(model, schedule.error if tracks else NoError(), nu, p)
     scaling = Scaling(quantile=None)
@@ -154,7 +154,7 @@ def _advance(
         parts: dict[str, Any] = {"statistics": (scaling,), "step_size": lambda t: etas[i]}
         parts |= dict.fromkeys(["project", "theta1", "start_rounding", "key"])
         dynamics = Dynamics(oracle, method, minimizer=theta, **parts)
-        now = following(dynamics, times[i], now, Draw(rows.chosen(leg.block, i), None))
+        now = following(dynamics, times[i], now, Draw(rows.chosen(portion.block, i), None))
         zs = zs.at[i].set(now.oracle.error.value) if tracks else zs
         now = now._replace(oracle=OracleState(now.oracle.error, None))
         return now, deviations.at[i].set(now.deviation.value), zs
@@ -162,9 +162,9 @@ def _advance(
     online = scaling.init(theta)._replace(closed=carry.scaling, origin=burn_in)
     now = Iterate(carry.deviation, OracleState(carry.z if tracks else None, None), None, (online,))
     path = jnp.zeros((len(times), p)), jnp.zeros((len(times), q))
-    now, *path = lax.fori_loop(0, leg.n, step, (now, *path))
-    end = times[0] + jnp.asarray(leg.n, float)
+    now, *path = lax.fori_loop(0, portion.n, step, (now, *path))
+    end = times[0] + jnp.asarray(portion.n, float)
     unused: Array = None
     segment = Segment(end, jnp.where(end > burn_in, end - times[0], 0), end - burn_in, unused)
     closed = scaling.fold(now.online_stats[0], segment).closed
-    return Carry(now.deviation, now.oracle.error if tracks else carry.z, closed), *path
+    return Position(now.deviation, now.oracle.error if tracks else carry.z, closed), *path

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from ..control_variate import Observed
-from .batches import Simulation
+from ...control_variate import Observed
+from ..batches import Simulation
 from .dataset import PAIRED, Sheet
 
 

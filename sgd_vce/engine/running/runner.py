@@ -14,17 +14,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.arrays import Array, Tree, size_in_bytes, to_numpy
-from ..core.dtypes import precision
-from .backends.choice import Choice
+from ...core.arrays import Array, Tree, size_in_bytes, to_numpy
+from ...core.dtypes import precision
+from ..backends.choice import Choice
+from ..loop import Tile
+from ..placement import Placement
+from ..records import Log, SaveAt, merge_logs
+from ..segments import segment_end_near
+from ..state import Paths
+from ..tiling import joined, tile_of
 from .cells import Cells
-from .loop import Tile
-from .placement import Placement
 from .programs import loop_program, padded, start_program, tile_shapes
-from .records import Log, SaveAt, merge_logs
-from .segments import segment_end_near
-from .state import Paths
-from .tiling import joined, tile_of
 
 Progress = Callable[[int, int], object]
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from ..core import inputs
-from ..core.arrays import Array, PyTree
-from ..core.dtypes import FLOAT64
-from ..core.identity import Overridable, pinned
+from ...core import inputs
+from ...core.arrays import Array, PyTree
+from ...core.dtypes import FLOAT64
+from ...core.identity import Overridable, pinned
 
 
 class PlugInModel(Overridable):

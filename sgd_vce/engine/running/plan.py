@@ -6,18 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core import inputs
-from ..core.dtypes import default_dtype, precision
-from . import options
+from ...core import inputs
+from ...core.dtypes import default_dtype, precision
+from .. import options
+from ..loop import with_room
+from ..placement import Placement
+from ..records import SaveAt
+from ..results import Run, summarise
+from ..state import Dynamics, Paths, State
+from ..tiling import Footprint, even_tile, standard_tile
 from .cells import Cells
 from .first_use import checked_choice, checked_runner
-from .loop import with_room
-from .placement import Placement
-from .records import SaveAt
-from .results import Run, summarise
 from .runner import Progress
-from .state import Dynamics, Paths, State
-from .tiling import Footprint, even_tile, standard_tile
 from .traced import run_traced
 
 

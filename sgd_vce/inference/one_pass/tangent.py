@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.arrays import PyTree
-from .data import rows
-from .pilot.noise import columns
-from .pilot.pilot import Pilot
-from .pilot.sample import Means, Sample
-from .pilot.terms import Point, Terms, terms_of
+from ...core.arrays import PyTree
+from ..data import rows
+from ..pilot.noise import columns
+from ..pilot.pilot import Pilot
+from ..pilot.sample import Means, Sample
+from ..pilot.terms import Point, Terms, terms_of
 from .tallies import Batches, Spread, column_sums
 
 

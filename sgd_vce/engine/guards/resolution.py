@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, by_row, namespace
-from ..core.dtypes import FLOAT64, precision
-from ..core.identity import codes_of
-from ..core.sums import piles_up_rounding
-from ..model.gradients import spacing
-from ..model.starts import RandomStart
-from . import step
-from .random.stream import CHANNEL_START, BlockStream
-from .state import Dynamics
+from ...core.arrays import Array, by_row, namespace
+from ...core.dtypes import FLOAT64, precision
+from ...core.identity import codes_of
+from ...core.sums import piles_up_rounding
+from ...model.gradients import spacing
+from ...model.starts import RandomStart
+from .. import step
+from ..random.stream import CHANNEL_START, BlockStream
+from ..state import Dynamics
 
 SHARE = 0.01  # of the root mean square error: the most that rounding may be
 LAST_EXACT_TIME = 2**24

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ..core.dtypes import FLOAT64
-from ..engine import guards
-from ..engine.divergence import explain_rounding
-from ..engine.resolution import may_miss
-from ..engine.results import History
-from .batches import Simulation
+from ...core.dtypes import FLOAT64
+from ...engine.guards import withheld as guards
+from ...engine.guards.divergence import explain_rounding
+from ...engine.guards.resolution import may_miss
+from ...engine.results import History
+from ..batches import Simulation
+from ..spec import Spec
 from .dataset import ERRORS_NOTE, Sheet
-from .spec import Spec
 
 
 def needs_float64(spec: Spec, simulations: list[Simulation]) -> bool:

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import jax
 
-from ..core.arrays import Array, by_row, namespace
-from ..core.dtypes import FLOAT64
-from ..core.undefined import undefined_where
-from ..model.gradients import spacing
+from ...core.arrays import Array, by_row, namespace
+from ...core.dtypes import FLOAT64
+from ...core.undefined import undefined_where
+from ...model.gradients import spacing
+from ..results import History, Run, Trajectories
+from ..state import Dynamics
+from ..tiling import where_it_lies
 from .resolution import Resolution, too_coarse
-from .results import History, Run, Trajectories
-from .state import Dynamics
-from .tiling import where_it_lies
 
 _REACH = 4  # root mean square errors: about as far from θ* as paths go
 _SQUARES = "mse_last", "mse_average", "scaled_cov", "mse_error", "error_sum_cov"

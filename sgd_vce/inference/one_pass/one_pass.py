@@ -6,15 +6,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ..core import inputs
-from ..core.arrays import PyTree
-from .data import rows
-from .data.order import Order
-from .data.source import Source
-from .descent import Descent, Leg, Schedule
-from .pilot.pilot import Pilot
-from .pilot.sample import block_size
-from .pilot.terms import launch, terms_of
+from ...core import inputs
+from ...core.arrays import PyTree
+from ..data import rows
+from ..data.order import Order
+from ..data.source import Source
+from ..pilot.pilot import Pilot
+from ..pilot.sample import block_size
+from ..pilot.terms import launch, terms_of
+from .descent import Descent, PassSettings, Portion
 from .tangent import Tangent
 
 _SAMPLE = 4096
@@ -31,7 +31,7 @@ class Pass(NamedTuple):
     descent: Descent | None
 
     @classmethod
-    def start(cls, source: Source, pilot: Pilot, schedule: Schedule | None) -> "Pass":
+    def start(cls, source: Source, pilot: Pilot, schedule: PassSettings | None) -> "Pass":
         order = Order.of(rows.joined(*pilot.sample.pieces()))
         descent = None if schedule is None else Descent.start(pilot, schedule)
         return cls(source, pilot, pilot.n, order, Tangent.empty(pilot), descent)
@@ -58,7 +58,7 @@ class Pass(NamedTuple):
             if behind and of_descent:
                 descent = descent.after(behind, of_descent, to_pilot)
             # A step that is longer than 1 / leverage overshoots.
-            behind = Leg(t, block, count, np.full(size, np.inf))
+            behind = Portion(t, block, count, np.full(size, np.inf))
             behind.longest[:count][outlying] = np.nan_to_num(1 / leverages[outlying])
             t = inputs.whole_number("the number of rows", t + count, 1, inputs.MAX_STEPS)
         if behind:

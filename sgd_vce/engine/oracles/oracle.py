@@ -7,15 +7,15 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import Array, PyTree, matvec, namespace
-from ..core.identity import codes_of
-from ..model import gradients
-from ..model.errors import ErrorProcess
-from ..model.noise import Noise
-from ..model.objectives import AbstractObjective
-from ..model.problem import Problem
-from ..statistics.statistic import Probe
-from .random.stream import CHANNEL_ERROR, BlockStream
+from ...core.arrays import Array, PyTree, matvec, namespace
+from ...core.identity import codes_of
+from ...model import gradients
+from ...model.errors import ErrorProcess
+from ...model.noise import Noise
+from ...model.objectives import AbstractObjective
+from ...model.problem import Problem
+from ...statistics.statistic import Probe
+from ..random.stream import CHANNEL_ERROR, BlockStream
 
 
 class Draw(NamedTuple):

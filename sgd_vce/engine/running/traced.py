@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, PyTree
-from ..core.derivatives import differentiable
-from ..core.dtypes import precision
-from ..core.meshes import naming_mesh_remedies
-from . import loop
-from .backends.backend import Backend
-from .backends.scan import Scan
-from .records import Log, Record, SaveAt
-from .segments import count_segments
-from .state import Dynamics, Paths
-from .tiling import tile_of
+from ...core.arrays import Array, PyTree
+from ...core.derivatives import differentiable
+from ...core.dtypes import precision
+from ...core.meshes import naming_mesh_remedies
+from .. import loop
+from ..backends.backend import Backend
+from ..backends.scan import Scan
+from ..records import Log, Record, SaveAt
+from ..segments import count_segments
+from ..state import Dynamics, Paths
+from ..tiling import tile_of
 
 
 @naming_mesh_remedies()

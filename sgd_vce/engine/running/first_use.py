@@ -10,23 +10,23 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.cache import cached_by_structure
-from ..core.sums import Sum
-from ..core.unstable import eval_context
-from ..model.gains import RunningMean
-from ..model.noise import GaussianNoise
-from ..model.objectives import LogCosh
-from ..model.problem import Problem
-from ..model.schedules import StepSize
-from .backends.choice import Choice, choose, without_kernel
-from .backends.kernel.loop import Kernel
-from .backends.kernel.threads import KernelWarning
-from .backends.scan import Scan
+from ...core.cache import cached_by_structure
+from ...core.sums import Sum
+from ...core.unstable import eval_context
+from ...model.gains import RunningMean
+from ...model.noise import GaussianNoise
+from ...model.objectives import LogCosh
+from ...model.problem import Problem
+from ...model.schedules import StepSize
+from ..backends.choice import Choice, choose, without_kernel
+from ..backends.kernel.loop import Kernel
+from ..backends.kernel.threads import KernelWarning
+from ..backends.scan import Scan
+from ..placement import Placement
+from ..records import SaveAt
+from ..state import Dynamics, Paths
 from .cells import Cells
-from .placement import Placement
-from .records import SaveAt
 from .runner import Runner
-from .state import Dynamics, Paths
 
 # The steps cross a burn-in, several segments, and both whole and ragged blocks.
 _STEPS, _BURN_IN, _PATHS = 22, np.uint32(6), 16

@@ -12,12 +12,12 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.arrays import Array, PyTree
-from . import loop
-from .backends.backend import Backend
-from .loop import Tile
-from .records import Log, SaveAt
-from .state import Dynamics, Paths
+from ...core.arrays import Array, PyTree
+from .. import loop
+from ..backends.backend import Backend
+from ..loop import Tile
+from ..records import Log, SaveAt
+from ..state import Dynamics, Paths
 
 _CELL: Any = 0
 _SHARED: Any = None

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..control_variate import Observed, corrected_history
-from ..engine.divergence import explanation
-from ..engine.records import Log
-from ..engine.results import History, history_of, trajectories_of
-from ..theory.moments.exact import ExactMoments
-from .batches import Batch, Simulation
+from ...control_variate import Observed, corrected_history
+from ...engine.guards.divergence import explanation
+from ...engine.records import Log
+from ...engine.results import History, history_of, trajectories_of
+from ...theory.moments.exact import ExactMoments
+from ..batches import Batch, Simulation
 from .dataset import EXACT, Sheet
 from .differences import Differences
 

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, PyTree, is_traced, namespace
-from ..model.data.population import mean_over
-from ..model.data.problem import DataProblem
-from ..model.data.rng import Variates
-from ..model.data.rows import Rows
-from ..model.data.solution import solution_of
-from ..model.gradients import spacing
-from ..model.noise import CHANNEL_EPS, CHANNEL_XI
-from ..model.plug_in import PlugInModel
-from ..statistics.statistic import Probe
+from ...core.arrays import Array, PyTree, is_traced, namespace
+from ...model.data.plug_in import PlugInModel
+from ...model.data.population import mean_over
+from ...model.data.problem import DataProblem
+from ...model.data.rng import Variates
+from ...model.data.rows import Rows
+from ...model.data.solution import solution_of
+from ...model.gradients import spacing
+from ...model.noise import CHANNEL_EPS, CHANNEL_XI
+from ...statistics.statistic import Probe
+from ..random.stream import BLOCK, CHANNEL_ERROR, BlockStream
 from .oracle import Draw, Innovation, Oracle, OracleState
-from .random.stream import BLOCK, CHANNEL_ERROR, BlockStream
 
 
 class DataOracle(Oracle):

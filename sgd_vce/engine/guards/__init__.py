@@ -1,0 +1,1 @@
+"""What a run's numbers cannot be trusted for, and why."""

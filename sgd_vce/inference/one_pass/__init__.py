@@ -1,0 +1,1 @@
+"""The pass of `fit` over the rows, and what it keeps."""

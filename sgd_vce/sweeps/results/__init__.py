@@ -1,0 +1,1 @@
+"""A sweep's Dataset: filling it, and reading it by cell."""
