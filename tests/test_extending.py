@@ -330,3 +330,35 @@ def test_stopping_an_extension_at_any_write_loses_nothing(tmp_path, monkeypatch,
         assert not list(folder.glob("*damaged*"))
     assert writes > 6
     assert np.isfinite(vce.open_results(folder).mse_last.sel(t=600)[:2]).all()
+
+
+def test_what_cannot_be_compared_needs_a_stored_value():
+    def described(build, values, **edit):
+        return description_of(lambda point: build(point["x"], **edit), values)
+
+    def in_a_function(x, shift=0.0):
+        return unit_problem(error=vce.CustomGain(lambda t: x / t + shift))
+
+    def in_a_number(x, shift=0.0):
+        return unit_problem(error=vce.HarmonicGain(x), theta1=shift)
+
+    for build, values in (in_a_number, [2]), (in_a_function, [2]), (in_a_function, [2, 4]):
+        stored = described(build, values)
+        with pytest.raises(ValueError, match="include a stored value on each axis, as in x = 2,"):
+            conflict(stored, described(build, [3], shift=0.5), ["x"])
+        assert conflict(stored, described(build, [2, 3]), ["x"]) is None
+
+
+def test_one_stored_value_and_no_traces_let_no_edit_in():
+    def described(c, start):
+        gain = vce.CustomGain(lambda t: c / t)
+        grid = build_grid(
+            {"theta1": [start]}, lambda values: unit_problem(error=gain, **values), 10, 0
+        )
+        return describe(Spec.of(grid, KEY, 8, None, None, False, False))
+
+    stored = described(1, 1.0)
+    stored.cells[1.0,]["traced_with"] = "other versions"
+    assert conflict(stored, described(1, 3.0), []) is None
+    with pytest.raises(ValueError, match="include a stored value"):
+        conflict(stored, described(2, 3.0), [])

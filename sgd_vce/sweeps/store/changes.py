@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from itertools import product
 from typing import Any
 
 from ...core.inputs import brief
@@ -23,6 +24,9 @@ def conflict(old: Description, new: Description, reads: Collection[str]) -> str 
     """The first thing, in words, that keeps the two out of one folder.
 
     `reads` has the axes that a user's function turns into problems.
+
+    Raises:
+        ValueError: if they share no cell, and an edit to a function could not be seen.
     """
     return next(_conflicts(old, new, reads), None)
 
@@ -102,10 +106,7 @@ def _of_the_rest(
     moved = [name for name, (was, now) in labels.items() if not now <= was]
     lone = [name for name in moved if len(labels[name][0]) == 1]
     (was, varied), (now, varies) = map(_first_and_varying, (old, new))
-    if any(name in reads for name in lone):
-        # The function may make anything of that axis, and one value shows nothing.
-        yield from _of_cell(was, now, {x for x in was | now if not x.startswith(_MEASURED)})
-        return
+    names = {*was, *now}
 
     def is_swept(name: str) -> bool:
         part = code.part_of(name)
@@ -118,8 +119,30 @@ def _of_the_rest(
 
     # Probed values may follow an axis, unless several of its numbers have left them unchanged.
     may_follow = lone or any(isinstance(x, str) for name in moved for (x,) in labels[name][0])
-    free = {x for x in was | now if is_swept(x) or (may_follow and code.is_probe(x))}
-    yield from _of_cell(was, now, varied | varies | free)
+    probes = set(filter(code.is_probe, names))
+    free = varied | varies | set(filter(is_swept, names)) | (probes if may_follow else set())
+
+    def repeats_a_label(name: str) -> bool:
+        pair = (was.get(name),), (now.get(name),)
+        return any(pair in product(*labels[axis]) for axis in moved)
+
+    # Where these differ, nothing tells the effect of an axis from that of an edit.
+    doubtful = set()
+    if any(name in reads for name in lone):  # The function may make anything of that axis.
+        free |= {x for x in names if not x.startswith(_MEASURED)}
+        doubtful = {x for x in names - probes if not (is_swept(x) or repeats_a_label(x))}
+    elif any(name in reads for name in moved):
+        doubtful = {x for x in names if code.part_of(x) and not is_swept(x)}
+    if code.incomparable(was.get(code.TRACER), now.get(code.TRACER)):
+        doubtful |= probes & was.keys() & now.keys()
+    yield from _of_cell(was, now, free)
+    if any(_of_cell(was, now, names - doubtful)):
+        stored = dict(zip(axes, old.points(axes)[0], strict=True))
+        raise ValueError(
+            "your functions cannot be compared with the folder's, as the two sweeps share no "
+            f"cell; include a stored value on each axis, as in {where(stored)}, or choose a new "
+            "folder"
+        )
 
 
 def _first_and_varying(description: Description) -> tuple[Entries, set[str]]:
