@@ -362,3 +362,22 @@ def test_one_stored_value_and_no_traces_let_no_edit_in():
     assert conflict(stored, described(1, 3.0), []) is None
     with pytest.raises(ValueError, match="include a stored value"):
         conflict(stored, described(2, 3.0), [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "own",
+    [
+        lambda c: {"statistic": lambda at: {"t": at.t, "b": c * at.b}},
+        lambda c: {"accumulator": vce.Accumulator(0.0, lambda x, step: x + c * step.eps.sum())},
+    ],
+)
+def test_a_statistic_is_probed_where_traces_cannot_be_compared(own):
+    def described(c):
+        spec = Spec.of(build_grid({}, lambda _: PROBLEM, 10, 0), KEY, 8, None, None, False, False)
+        return describe(spec.measuring(Study(), **own(c)))
+
+    stored = described(1.0)
+    stored.cells[()]["traced_with"] = "other versions"
+    assert conflict(stored, described(1.0), []) is None
+    assert "statistic gives other values" in conflict(stored, described(1.001), [])

@@ -144,7 +144,7 @@ def describe(
     problems = {cell.build: cell.problem for k, cell in enumerate(grid.cells) if k not in known}
     listed = dict[int, Any]()
     with on_host(), precision(FLOAT64):
-        statistics = _of_statistics(spec, listed)
+        statistics = _of_statistics(spec, listed, probed_to)
         own = {build: _of_fields(problem, listed) for build, problem in problems.items()}
         for build, problem in problems.items():
             own[build].update(code.fingerprint(problem, probed_to) | statistics)
@@ -177,7 +177,7 @@ def describe(
     return Description(options, {name: axis.labels for name, axis in grid.axes.items()}, cells)
 
 
-def _of_statistics(spec: Spec, listed: dict[int, Any]) -> Entries:
+def _of_statistics(spec: Spec, listed: dict[int, Any], probed_to: int) -> Entries:
     """Those that every sweep has, and those with no results, are left out."""
     entries = Entries()
     if spec.study.intervals:  # The rest of that statistic follows from each cell's problem.
@@ -185,10 +185,12 @@ def _of_statistics(spec: Spec, listed: dict[int, Any]) -> Entries:
     if asked := tuple(
         x for x in spec.statistics if x.results and type(x) not in (Errors, Coverage)
     ):
-        for each in Dynamics.blank(spec.grid.cells[0].problem, spec.key, FLOAT64, asked).statistics:
+        problem = spec.grid.cells[0].problem
+        for each in Dynamics.blank(problem, spec.key, FLOAT64, asked).statistics:
             name = "statistic" if isinstance(each, Named) else type(each).__name__.lower()
             own = _of_fields(each, listed, f"{name}.")
-            entries.update({name: "asked for"} | own | code.of_traces(name, each))
+            traced = code.of_statistic(name, each, *problem.dimensions, probed_to)
+            entries.update({name: "asked for"} | own | traced)
             entries.defaults |= own.defaults
     return entries
 

@@ -27,6 +27,7 @@ from ...model.gains import GainProcess
 from ...model.methods import Method
 from ...model.minimum import minimizer
 from ...model.starts import RandomStart
+from ...statistics.statistic import Observation, Segment, Statistic, Step
 
 # The endings of the entries' names.
 FEW_POINTS = " at fixed points"  # the first round of points, which is all that release 0.1 stored
@@ -55,6 +56,15 @@ def fingerprint(problem: AnyProblem, steps: int) -> dict[str, Any]:
     for name, part in _parts(problem).items() if entries or any(codes_of(problem)) else ():
         entries |= of_traces(name, part)
     return entries and entries | {TRACER: tracer()}
+
+
+def of_statistic(name: str, statistic: Statistic, p: int, q: int, steps: int) -> dict[str, Any]:
+    """The entries for a user's code in it. x64 must be on."""
+    if not (entries := of_traces(name, statistic)):
+        return {}
+    times = _times(steps)
+    values = _probe_statistic(statistic, times, _waves(*times.shape, 5 * p + q), p)
+    return entries | _as_lists({name + MANY_POINTS: values})
 
 
 def of_traces(name: str, part: PyTree) -> dict[str, Any]:
@@ -93,12 +103,23 @@ def incomparable(old_tracer: str | None, new_tracer: str | None) -> tuple[str, .
 
 
 def _probed(problem: AnyProblem, steps: int) -> dict[str, Any]:
+    return _as_lists(_probe(cast(problem, FLOAT64), minimizer(problem), _times(steps)))
+
+
+def _times(steps: int) -> np.ndarray:
+    """A row for each round."""
     few, many = (np.geomspace(1, max(steps, 2), _POINTS * n).round() for n in (1, _ROUNDS))
-    times = np.vstack([few, many.reshape(_POINTS, _ROUNDS).T])
-    probed = jax.device_get(_probe(cast(problem, FLOAT64), minimizer(problem), times))
+    return np.vstack([few, many.reshape(_POINTS, _ROUNDS).T])
+
+
+def _waves(*shape: int) -> np.ndarray:
+    return np.sin(np.arange(1, 1 + np.prod(shape)) ** 2).reshape(shape)
+
+
+def _as_lists(probed: dict[str, Array]) -> dict[str, Any]:
     return {
         name: np.where(np.isfinite(rows), rows, np.array(None)).tolist()
-        for name, rows in probed.items()
+        for name, rows in jax.device_get(probed).items()
     }
 
 
@@ -175,8 +196,7 @@ def _parts(problem: AnyProblem) -> dict[str, Component | PlugInModel]:
 @jax.jit
 def _probe(problem: AnyProblem, centre: Array, times: Array) -> dict[str, Array]:
     """The first round of points in full, and the means and mean sizes over the other rounds."""
-    shape = *times.shape, sum(problem.dimensions)
-    waves = np.sin(np.arange(1, 1 + np.prod(shape)) ** 2).reshape(shape)
+    waves = _waves(*times.shape, sum(problem.dimensions))
     index = np.arange(times.size, dtype=np.uint32).reshape(times.shape)
     rounds = lax.map(lambda x: _round(problem, centre, *x), (times, waves, index))
     finite = {name: jnp.where(jnp.isfinite(x[1:]), x[1:], 0) for name, x in rounds.items()}
@@ -270,3 +290,25 @@ def _error_values(
         state, signal = error.step(state, times[k], jnp.asarray(eps[k]), thetas[k], keys[k])
         signals.append(jnp.asarray(signal))
     return jnp.stack(signals)
+
+
+@partial(jax.jit, static_argnames="p")
+def _probe_statistic(statistic: Statistic, times: Array, waves: Array, p: int) -> Array:
+    """Each round is a made-up path. A row has the mean and mean size of one number at one step."""
+
+    def along(path: tuple[Array, Array]) -> Array:
+        online, measured = statistic.init(path[1][0, :p]), []
+        for t, wave, size in zip(*path, np.geomspace(1e-2, 1e3, _POINTS), strict=True):
+            theta, mean, xi, b, error_sum, eps = jnp.split(size * wave, p * np.arange(1, 6))
+            online = cast(jax.tree.map(jnp.asarray, online), FLOAT64)
+            online = statistic.update(online, Step(t, theta, xi, eps, b))
+            online = cast(jax.tree.map(jnp.asarray, online), FLOAT64)
+            online = statistic.fold(online, Segment(t, jnp.ones_like(t), t, theta))
+            seen = Observation(t, t, 0 * theta, theta, mean, theta @ theta, b, error_sum)
+            leaves = jax.tree.leaves(statistic.measure(online, seen))
+            measured += [jnp.asarray(leaf, FLOAT64).ravel() for leaf in leaves]
+        return jnp.concatenate(measured)
+
+    values = lax.map(along, (times, waves))
+    finite = jnp.where(jnp.isfinite(values), values, 0)
+    return jnp.stack([finite.mean(axis=0), abs(finite).mean(axis=0)], axis=1)
