@@ -381,3 +381,14 @@ def test_a_statistic_is_probed_where_traces_cannot_be_compared(own):
     stored.cells[()]["traced_with"] = "other versions"
     assert conflict(stored, described(1.0), []) is None
     assert "statistic gives other values" in conflict(stored, described(1.001), [])
+
+
+@pytest.mark.slow
+def test_paths_that_run_again_raise_no_alarm_of_damage(tmp_path):
+    folder = shutil.copytree(DATA / "format-1", tmp_path / "stored")
+    file = folder / "experiment.toml"
+    file.write_text(file.read_text().replace("steps = 300\n", "") + "steps = [300, 500]\n")
+    assert main(["run", str(file), "--out", str(folder)]) == 0
+    assert not list(folder.glob("*damaged*"))
+    after = vce.open_results(folder).mse_last.sel(steps=300, t=300)
+    np.testing.assert_allclose(after, vce.open_results(DATA / "format-1").mse_last[..., -1], 1e-3)

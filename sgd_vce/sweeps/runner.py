@@ -106,13 +106,13 @@ def _extended(session: Session, store: Store) -> xr.Dataset:
             partial(simulations_of, spec, np.flatnonzero(cells & (spec.paths > 0)).tolist())
         )
 
-    _compute(spec, sheet, simulations(~taken.estimates), taken, session, store)
+    simulated = _compute(spec, sheet, simulations(~taken.estimates), taken, session, store)
     if earlier is not None and (store.was_format1 or taken is not held):
         earlier.answer(asked, stored := Sheet(sheet.spec), held)
         old = simulations(held.estimates)
         for each in sheet, stored:  # Format 1 withheld nothing.
             guard(each, old)
-        if not held.agrees(stored, sheet):
+        if not held.agrees(stored, sheet, simulated):
             store.set_results_aside()
             earlier = None
     effort = earlier.effort_beside(taken) if earlier else Effort()
@@ -154,8 +154,8 @@ def _compute(
     held: Held,
     session: Session,
     store: Store | None,
-) -> None:
-    """Run these simulations, and add the theory that is not held."""
+) -> bool:
+    """Run these simulations, and add the theory that is not held. True if any step was taken."""
     team, keys = session.team, dict[int, str]()
     unpredicted = np.flatnonzero(~held.theory).tolist() if asked.theory else []
     if store is not None and (simulations or unpredicted):
@@ -188,6 +188,7 @@ def _compute(
     guard(sheet, simulations)
     if asked.baseline:
         estimates.differences.write()
+    return any(batch.work for batch in batches)
 
 
 def _tell_of_reuse(batches: list[Batch], session: Session, store: Store) -> None:

@@ -33,14 +33,23 @@ class Held(NamedTuple):
     estimates: np.ndarray  # whether they are those asked for
     theory: np.ndarray
 
-    def agrees(self, stored: Sheet, rebuilt: Sheet) -> bool:
-        """Whether the sheets have the same numbers here, up to another machine's rounding."""
-        return all(
-            np.allclose(rebuilt.arrays[name][has], values[has], rtol=1e-6, atol=0, equal_nan=True)
-            for name, values in stored.arrays.items()
-            for has in [self.theory if name in THEORY else self.estimates]
-            if values.dtype != object
-        )
+    def agrees(self, stored: Sheet, rebuilt: Sheet, simulated: bool) -> bool:
+        """Whether the sheets have the same numbers here, up to rounding.
+
+        Paths that were `simulated` again round otherwise at each step, and their mean may be near
+        zero. So an estimate's size then includes its standard error.
+        """
+
+        def is_close(name: str) -> bool:
+            has, base = self.theory if name in THEORY else self.estimates, name.removesuffix("_se")
+            slack: Any = 0
+            if simulated and f"{base}_se" in stored.arrays:
+                size = abs(stored.arrays[base][has]) + np.fmax(stored.arrays[f"{base}_se"][has], 0)
+                slack = 1e-3 * np.nan_to_num(size, posinf=0)
+            now, was = rebuilt.arrays[name][has], stored.arrays[name][has]
+            return np.allclose(now, was, rtol=1e-6, atol=slack, equal_nan=True)
+
+        return all(is_close(name) for name, x in stored.arrays.items() if x.dtype != object)
 
     def untrusted(self) -> "Held":
         return Held(self.steps, self.paths, *np.zeros((2, len(self.steps)), bool))
