@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import count
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -392,3 +393,15 @@ def test_paths_that_run_again_raise_no_alarm_of_damage(tmp_path):
     assert not list(folder.glob("*damaged*"))
     after = vce.open_results(folder).mse_last.sel(steps=300, t=300)
     np.testing.assert_allclose(after, vce.open_results(DATA / "format-1").mse_last[..., -1], 1e-3)
+
+
+@pytest.mark.slow
+def test_a_longer_run_of_the_theory_alone_keeps_the_summary(tmp_path):
+    run(tmp_path, theory=True)
+    summary = pd.read_csv(tmp_path / "summary.csv").filter(regex="steps|paths|mse")
+    longer = run(tmp_path, theory=True, paths=0, steps=2000)
+    assert pd.read_csv(tmp_path / "summary.csv")[summary.columns].equals(summary)
+    whole = vce.open_results(tmp_path)
+    np.testing.assert_array_equal(whole.exact_mse_last.sel(t=2000), longer.exact_mse_last[:, -1])
+    run(tmp_path, steps=2000)
+    assert vce.open_results(tmp_path).steps == 2000

@@ -192,6 +192,9 @@ class _Whole:
         known = [own[name] for own in self.description.cells.values()]
         values = np.full(prod(self.shape), max(known))
         values[_places(self.description, self.description)] = known
+        if name == "steps":  # The theory alone may go further than a cell's paths.
+            simulated = (self.times * (self.arrays["path_count"] > 0)).max(axis=1)
+            return np.where(simulated > 0, simulated, values)
         return values
 
 
