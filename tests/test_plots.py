@@ -3,6 +3,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import sgd_vce as vce
+from sgd_vce.report.sweep import _cells
 
 from .support import KEY, ROOT, assert_close, unit_problem
 
@@ -102,3 +103,14 @@ def test_bad_requests(ax):
         vce.plot_axis(RESULTS, "D", ax=ax)
     with pytest.raises(ValueError, match="until two are left"):
         vce.plot_heat_map(RESULTS.isel(error=0), ax=ax)
+
+
+def test_cells_with_a_shorter_horizon_are_marked():
+    mixed = RESULTS.assign_coords(steps=(RESULTS.p.dims, [[100, 300], [300, 300]]))
+    for results, stars in (RESULTS, 0), (mixed, 1):
+        line = vce.plot_axis(results, "error", ax=Figure().subplots())
+        for ax in line, vce.plot_heat_map(results, ax=Figure().subplots()):
+            assert [text.get_text() for text in ax.texts].count("*") == stars
+            assert ax.get_xlabel().count("* at T = 100; the others at T = 300") == stars
+    assert line.texts[0].xy == (0, RESULTS.mse_average.sel(t=100)[0, 0])
+    assert [row[2] for row in _cells(mixed).table.rows] == ["100", "300", "300", "300"]

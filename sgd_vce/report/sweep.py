@@ -83,6 +83,8 @@ def _both(plot: Callable, results: xr.Dataset, caption: str) -> Picture:
 
 def _cells(results: xr.Dataset) -> Section:
     axes = axes_of(results)
+    if "steps" not in axes and results.steps.ndim:  # The folder is only partly extended.
+        axes.append("steps")
 
     def row(cell: dict) -> list[str]:
         entries = [as_text(cell[name]) for name in axes]

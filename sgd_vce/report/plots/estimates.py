@@ -104,9 +104,13 @@ def plot_axis(
         ax.set_xticks(np.arange(len(x)), [plain_text(each) for each in x])
         x = np.arange(len(x))
     order, others = x.argsort(), [a for a in _curves_of(results, name) if a != axis]
+    series["short"], note = _short_horizons(results, series.t)
     for own_label, cell in _cells(series.isel({axis: order}), others):
         _draw(ax, x[order], cell, label, own_label)
-    ax.set_xlabel(symbols_of(axes)[axis])
+        short, heights = cell.short.values, cell.value.fillna(cell.exact).values
+        for point in zip(x[order][short], heights[short], strict=True):
+            ax.annotate("*", point, (3, 3), textcoords="offset points")
+    ax.set_xlabel(symbols_of(axes)[axis] + note)
     if bounds and (series.value > 0).any():
         ax.set_yscale("log")
     return _finished(ax, results, name, power)
@@ -146,7 +150,12 @@ def plot_heat_map(
     norm = LogNorm() if known.size and known.max() > 10 * known.min() > 0 else Normalize()
     image = ax.imshow(values, "viridis", norm, aspect="auto", origin="lower")
     upwards, across = symbols_of(axes).values()
+    short, note = _short_horizons(results, final.t)
+    across += note
     ax.set(title=_quantity(results, name, power), ylabel=upwards, xlabel=across, facecolor="0.85")
+    for i, j in np.argwhere(short.transpose(*axes).values).tolist():
+        colour = "white" if np.isfinite(values[i, j]) and norm(values[i, j]) < 0.6 else "black"
+        ax.text(j + 0.45, i + 0.45, "*", color=colour, ha="right", va="top")
     for ticks, axis in zip((ax.yaxis, ax.xaxis), axes, strict=True):
         shown = evenly(results.sizes[axis], _MOST_TICKS)
         ticks.set_ticks(shown, [plain_text(label) for label in results[axis].values[shown]])
@@ -225,6 +234,18 @@ def _final(
     results: xr.Dataset, name: str, power: float, entry: Any, bounds: bool = False
 ) -> xr.Dataset:
     return at_horizon(_series(results, name, power, entry, bounds))
+
+
+def _short_horizons(results: xr.Dataset, t: xr.DataArray) -> tuple[xr.DataArray, str]:
+    """The cells that a partly extended folder has left behind, and a line that explains a star."""
+    p = results.p.reset_coords(drop=True)
+    horizons = xr.zeros_like(p) + t.variable
+    longest = int(horizons.where(p > 0, 0).max())
+    short = (p > 0) & (horizons < longest) & ("steps" not in results.dims)
+    if not (times := np.unique(horizons.values[short.values])).size:
+        return short, ""
+    span = f"{times[0]:,}" + f" to {times[-1]:,}" * (len(times) > 1)
+    return short, f"\n* at T = {span}; the others at T = {longest:,}"
 
 
 def _draw(ax: Axes, x: Any, cell: xr.Dataset, *labels: str | None) -> None:
