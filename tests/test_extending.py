@@ -405,3 +405,12 @@ def test_a_longer_run_of_the_theory_alone_keeps_the_summary(tmp_path):
     np.testing.assert_array_equal(whole.exact_mse_last.sel(t=2000), longer.exact_mse_last[:, -1])
     run(tmp_path, steps=2000)
     assert vce.open_results(tmp_path).steps == 2000
+
+
+def test_a_label_that_differs_by_rounding_is_the_stored_one(tmp_path, work):
+    run(tmp_path, axes={C: [1, 1.1 + 2.2]}), work()
+    assert 1.1 + 2.2 != 3.3
+    results = run(tmp_path, axes={C: [1, 3.3, 4, 5]})
+    assert work() == 2 * 600 * 999
+    assert results[C].values.tolist() == [1, 3.3, 4, 5]
+    assert vce.open_results(tmp_path)[C].values.tolist() == [1, 1.1 + 2.2, 4, 5]

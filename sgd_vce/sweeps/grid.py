@@ -45,6 +45,7 @@ class Grid(NamedTuple):
     axes: dict[str, Axis]
     cells: list[Cell]  # the last axis varies fastest
     reads: tuple[str, ...] = ()  # the axes that a user's function turns into problems
+    with_values: Callable[[dict[str, list]], "Grid"] | None = None  # on some of its axes
 
     def examples(self, among: Iterable[int] | None = None) -> list[int]:
         """A few cells that show each label, and each problem that a user's function makes.
@@ -91,10 +92,27 @@ def build_grid(
         if (key := tuple(point[name] for name in shaping)) not in problems:
             problems[key] = cache(partial(built, values, point))
         cells.append(Cell(problems[key], T, left_out, point))
-    grid = Grid(axes, cells, tuple(reads))
+
+    def with_values(changed: dict[str, list]) -> Grid:
+        with jax.enable_x64(x64):
+            return build_grid({**listed, **changed}, problem_at, steps, burn_in, reads)
+
+    grid = Grid(axes, cells, tuple(reads), with_values)
     for k in grid.examples():
         cells[k].build()
     return grid
+
+
+def matched(labels: list, stored: Iterable) -> list:
+    """Each float gives way to a stored one that prints alike, unless that would join two."""
+    known = dict.fromkeys(x for x in stored if isinstance(x, float))
+    alike, counts = {as_text(x): x for x in known}, Counter(map(as_text, labels))
+    return [
+        alike.get(as_text(x), x)
+        if isinstance(x, float) and x not in known and counts[as_text(x)] == 1
+        else x
+        for x in labels
+    ]
 
 
 def label_on(axis: str, labels: list, value: Any) -> Any:

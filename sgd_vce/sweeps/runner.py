@@ -12,6 +12,7 @@ from ..core.dtypes import FLOAT64
 from ..core.meter import metering
 from ..engine.placement import Placement
 from .batches import Batch, Limits, Simulation, batches_of, check_cells, give_keys, simulations_of
+from .grid import matched
 from .pieces import BatchRunner, Session
 from .results.dataset import Sheet
 from .results.estimates import Estimates
@@ -52,8 +53,20 @@ def run_sweep(
             if spec.open_dtype:
                 dtype = np.dtype(store.stored.options["dtype"])
                 session.spec = team.agree(partial(spec.settled, dtype))
+            if labels := _stored_labels(spec, store.stored):
+                session.spec = team.agree(partial(session.spec.relabelled, labels))
             session.spec = team.agree(partial(format1_models.adopted, session.spec, store.stored))
-            return _extended(session, store)
+            asked = {name: spec.grid.axes[name].labels for name in labels}
+            return _extended(session, store).assign_coords(asked)
+
+
+def _stored_labels(spec: Spec, stored: Description) -> dict[str, list]:
+    """Of the axes with a number that the folder has, but for rounding."""
+    found = {
+        name: matched(axis.labels, (x for (x,) in stored.points([name])))
+        for name, axis in spec.grid.axes.items()
+    }
+    return {name: x for name, x in found.items() if x != spec.grid.axes[name].labels}
 
 
 def _check(spec: Spec) -> None:

@@ -114,6 +114,15 @@ class Spec(NamedTuple):
         )
         return index[np.ix_(*picks)].ravel()
 
+    def relabelled(self, labels: dict[str, list]) -> "Spec":
+        """With these numbers in place of some axes' own."""
+        assert self.grid.with_values
+        baseline = tuple(
+            (name, labels[name][self.grid.axes[name].labels.index(x)] if name in labels else x)
+            for name, x in self.baseline
+        )
+        return self._replace(grid=self.grid.with_values(labels), baseline=baseline)
+
     def settled(self, dtype: np.dtype) -> "Spec":
         if self.reread and dtype != self.dtype:
             return self.reread(dtype)
