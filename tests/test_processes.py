@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -252,3 +253,47 @@ def test_processes_share_the_theory(tmp_path, launch):
     cells = read_experiment(file).grid.cells
     expected = [vce.exact_moments(cell.problem, cell.steps).mse_last for cell in cells]
     assert_close(vce.open_results(tmp_path).exact_mse_last[:, -1].values, np.array(expected))
+
+
+KILLED_AFTER_A_WRITE = """
+import itertools, os, signal, sys, threading
+from sgd_vce.cli import main
+write, delay, *command = sys.argv[1:]
+timer = threading.Timer(float(delay), os.kill, (os.getpid(), signal.SIGKILL))
+writes, sync = itertools.count(), os.fsync
+os.fsync = lambda file: (timer.start() if next(writes) == int(write) else None, sync(file))
+main(command)
+timer.join()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2], ids=["migration", "extension"])
+def test_sigkill_while_a_folder_grows_loses_nothing(tmp_path, monkeypatch, version):
+    origin, file = ROOT / f"tests/data/format-{version}", tmp_path / "larger.toml"
+    text = (origin / "experiment.toml").read_text().replace("[1, 1000]", "[1, 1000, 0.5, 0.7]")
+    file.write_text("theory = false\n" + text)
+    before, writes, rng = vce.open_results(origin), [], np.random.default_rng(version)
+    command = ["run", str(file), "--out"]
+    with monkeypatch.context() as counting:
+        counting.setattr(os, "fsync", writes.append)
+        assert main([*command, str(shutil.copytree(origin, tmp_path / "straight"))]) == 0
+    straight = vce.open_results(tmp_path / "straight")
+    assert straight.p.size == 2 * before.p.size
+    for k, part in enumerate(np.array_split(range(len(writes)), 3)):
+        folder = shutil.copytree(origin, tmp_path / str(k))
+        moment = str(rng.choice(part)), str(rng.uniform(0, 0.002))
+        killed = subprocess.run(
+            [sys.executable, "-c", KILLED_AFTER_A_WRITE, *moment, *command, folder],
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
+            cwd=ROOT,
+            capture_output=True,
+            timeout=120,
+        )
+        assert killed.returncode == -signal.SIGKILL, killed.stderr
+        left = vce.open_results(folder).sel({"step_size.D": [1, 1000]})
+        xr.testing.assert_equal(left[list(before)], before)
+        assert main([*command, str(folder)]) == 0
+        xr.testing.assert_allclose(vce.open_results(folder), straight, rtol=1e-3, atol=1e-6)
+        assert len((folder / "summary.csv").read_text().splitlines()) == 1 + straight.p.size
+        assert not [*folder.glob("*damaged*"), *folder.rglob("*.part")]
