@@ -385,10 +385,16 @@ def test_a_statistic_is_probed_where_traces_cannot_be_compared(own):
 
 
 @pytest.mark.slow
-def test_paths_that_run_again_raise_no_alarm_of_damage(tmp_path):
+@pytest.mark.parametrize("stopped", [False, True])
+def test_paths_that_run_again_raise_no_alarm_of_damage(tmp_path, stopped):
     folder = shutil.copytree(DATA / "format-1", tmp_path / "stored")
     file = folder / "experiment.toml"
     file.write_text(file.read_text().replace("steps = 300\n", "") + "steps = [300, 500]\n")
+    if stopped:  # after its blocks were written, and before its results
+        assert main(["run", str(file), "--out", str(folder)]) == 0
+        (folder / "checksums.json").unlink()
+        for name in "results.nc", "summary.csv":
+            shutil.copy(DATA / "format-1" / name, folder)
     assert main(["run", str(file), "--out", str(folder)]) == 0
     assert not list(folder.glob("*damaged*"))
     after = vce.open_results(folder).mse_last.sel(steps=300, t=300)

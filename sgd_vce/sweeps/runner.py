@@ -125,7 +125,7 @@ def _extended(session: Session, store: Store) -> xr.Dataset:
         old = simulations(held.estimates)
         for each in sheet, stored:  # Format 1 withheld nothing.
             guard(each, old)
-        if not held.agrees(stored, sheet, simulated):
+        if not held.agrees(stored, sheet, simulated or store.is_migrating):
             store.set_results_aside()
             earlier = None
     effort = earlier.effort_beside(taken) if earlier else Effort()

@@ -55,6 +55,11 @@ class Store:
     def was_format1(self) -> bool:
         return "format_1" in self._manifest
 
+    @property
+    def is_migrating(self) -> bool:
+        """Whether an earlier run has added work to a folder of format 1."""
+        return self.was_format1 and "format_version" in self._manifest
+
     @cached_property
     def blocks(self) -> Blocks:
         blocks = Blocks(self.team, self.folder, self._manifest["identity"], self._write)
