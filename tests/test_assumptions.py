@@ -23,6 +23,7 @@ def huber(x):
     return jnp.where(abs(x) < 1, x**2 / 2, abs(x) - 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "names"),
     [
@@ -37,6 +38,7 @@ def test_the_search_flags(fn, names):
     assert flagged(check_function(fn)) == dict.fromkeys(names, "suspect")
 
 
+@pytest.mark.slow
 def test_a_bump_away_from_the_minimizer_has_a_witness():
     def bumped(x):
         return x @ x / 2 + 2 * jnp.exp(-2 * (x - BUMP) @ (x - BUMP))
@@ -48,6 +50,7 @@ def test_a_bump_away_from_the_minimizer_has_a_witness():
     assert least == pytest.approx(1 - 8, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_search_finds_log_coshs_constants_but_never_says_holds():
     searched = check_function(lambda x: x @ A @ x / 2 + jnp.log(jnp.cosh(x)).sum())
     closed = vce.check_assumptions(unit_problem(objective=vce.LogCosh(A)))
@@ -58,6 +61,7 @@ def test_the_search_finds_log_coshs_constants_but_never_says_holds():
     assert "radius 256" in str(searched)
 
 
+@pytest.mark.slow
 def test_the_logistic_closed_forms_enclose_the_search():
     rng = np.random.default_rng(0)
     logistic = vce.RidgeLogistic(rng.normal(size=(30, 3)), rng.integers(2, size=30), 0.1)
@@ -95,6 +99,7 @@ def test_a_slower_error_is_judged_in_its_own_form():
     assert "t^-0.6 form" in report["beta"].detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gain", "scale", "beta", "names"),
     [

@@ -93,6 +93,7 @@ class Chain(vce.ErrorProcess):
         return (row, visits), signal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 def test_a_users_keys_branches_tables_and_accumulator_run_in_the_kernel(dtype):
     def sampler(key, t, theta):
@@ -112,6 +113,7 @@ def test_the_kernel_marks_the_paths_that_diverge():
         assert_same_as_on_a_cpu(problem, 300, 0, "kernel")
 
 
+@pytest.mark.slow
 def test_what_the_kernel_cannot_take_runs_on_the_scan_with_the_reason():
     problem = unit_problem(
         noise=vce.SampledNoise(lambda key, t, theta: (t % 3, jax.random.uniform(key) - theta)),
@@ -134,6 +136,7 @@ def spoil_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "false")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "fault", "unused_setting"),
     [
@@ -170,6 +173,7 @@ def test_first_steps_that_magnify_rounding_do_not_fail_the_check():
     )
 
 
+@pytest.mark.slow
 def test_the_cells_of_a_sweep_share_threads_and_checkpoints(tmp_path):
     axes = {"error.c": [1, 2, 3], "step_size.D": [0.5, 1, 1.5]}
     problem = unit_problem(error=vce.HarmonicGain(2.0), theta1=1.0)
@@ -179,6 +183,7 @@ def test_the_cells_of_a_sweep_share_threads_and_checkpoints(tmp_path):
     xr.testing.assert_allclose(shaped, run(), rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_kernel_under_jit_vmap_and_grad():
     def loss(step_size, backend):
         problem = unit_problem(step_size=step_size, theta1=1.0)

@@ -98,6 +98,7 @@ def test_float64_under_jit_needs_x64():
         jax.jit(lambda: vce.simulate(**GOOD, dtype="float64"))()
 
 
+@pytest.mark.slow
 def test_a_traced_indefinite_covariance_gives_nan():
     def results(C0):
         problem = unit_problem(noise=vce.GaussianNoise(1, 1, C0))

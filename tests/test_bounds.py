@@ -124,6 +124,7 @@ def test_minkowskis_bound_is_attained_by_an_error_that_never_changes_direction()
     assert vce.cumulative_error_bound(unit_problem(), 1000, B=1, beta=1) == approx(attained)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", [vce.mse_bound, vce.recursive_bound, vce.cumulative_error_bound])
 def test_slopes_match_finite_differences(bound):
     @jax.jit
@@ -144,6 +145,7 @@ def test_t_may_be_traced():
     assert np.isinf(bounds).tolist() == [True, False]
 
 
+@pytest.mark.slow
 def test_a_bound_on_sampled_constants_says_so_and_holds():
     objective = vce.Objective(lambda x: x**2 / 2 + jnp.logaddexp(x, -x))
     problem = unit_problem(objective=objective, theta1=3)
@@ -156,6 +158,7 @@ def test_a_bound_on_sampled_constants_says_so_and_holds():
     assert run.mse_last + Z_LIMIT * run.mse_last_se < min(proved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "options", "hypothesis"),
     [
@@ -194,6 +197,7 @@ def test_a_bound_recovers_from_overflow_and_its_slopes_are_honest():
         np.testing.assert_allclose(jacobian(bounds)(90.0), [slopes[0], np.nan, slopes[1]], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bound", "c", "times"),
     [(vce.mse_bound, 2.0, [100, 10]), (vce.cumulative_error_bound, 900.5, [10, 1000])],

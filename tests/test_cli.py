@@ -27,6 +27,7 @@ def run_json(path, capsys):
     return cell, errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_json_holds_what_python_gives_for_that_seed(tmp_path, capsys, dtype):
     path = write(tmp_path, "seed = 3", f"seed = 3\ndtype = '{dtype}'")

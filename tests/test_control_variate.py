@@ -32,6 +32,7 @@ def test_estimates_are_unbiased_and_their_errors_honest():
         assert_within_error(gaps.mean(0), stats.sem(gaps), 0, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_it_cuts_the_variance_and_changes_no_path(dtype):
     problem, reports = unit_problem(objective=vce.LogCosh(1.0, minimizer=3.0), theta1=3), []
@@ -49,6 +50,7 @@ def test_it_cuts_the_variance_and_changes_no_path(dtype):
     assert_within_error(plain.history.mse_last, plain.history.mse_last_se, reduced.history.mse_last)
 
 
+@pytest.mark.slow
 def test_a_quadratic_gets_its_exact_moments():
     run = vce.simulate(unit_problem(), KEY, 100, 4, burn_in=10, control_variate=True)
     exact = vce.exact_moments(unit_problem(), run.history.t, burn_in=10)
@@ -73,6 +75,7 @@ def test_a_sampler_is_refused():
         vce.simulate(problem, KEY, 10, 4, control_variate=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("D", [6, 20], ids=["swamped", "diverged"])
 def test_a_twin_that_overshoots_leaves_the_plain_estimates(D):
     problem = unit_problem(objective=vce.LogCosh(0.3, weight=2.0), step_size=vce.StepSize(D, 0.6))

@@ -36,6 +36,7 @@ error.c = [1, 2]
 """
 
 
+@pytest.mark.slow
 def test_a_study_from_a_file_is_shown_stored_extended_and_drawn(tmp_path, capsys):
     file, out = tmp_path / "study.toml", tmp_path / "out"
     file.write_text(FILE.replace("600", "300"))
@@ -87,6 +88,7 @@ def test_a_bad_file_gets_one_line(old, new, message, tmp_path, capsys, compilati
     assert not compilations
 
 
+@pytest.mark.slow
 def test_a_statistic_and_an_accumulator_in_a_sweep(tmp_path):
     def options(power=2):
         return {

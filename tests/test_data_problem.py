@@ -51,6 +51,7 @@ def test_logistic_rows_with_a_covariance_an_intercept_and_minibatches():
     assert_close(run.mse_error, ((nu[-1] - solution_of(problem).nu) ** 2).sum(1).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["scan", "kernel"])
 def test_centred_td_along_a_chain_with_momentum_and_a_projection(backend):
     problem = vce.DataProblem(
@@ -160,6 +161,7 @@ def test_a_resampled_quantile_is_solved_exactly():
     assert_close(vce.minimizer(problem), np.sort(y)[30:31], 1e-6)
 
 
+@pytest.mark.slow
 def test_the_theory_takes_a_mean_field_that_is_not_a_gradient():
     H = np.array([[1.0, 0.8], [-0.3, 0.5]])
     model = vce.PlugInModel(lambda theta, nu, x: H @ theta - x + nu[::-1] / 2, lambda x: x**2)
@@ -178,6 +180,7 @@ def test_the_theory_takes_a_mean_field_that_is_not_a_gradient():
         vce.recursive_bound(problem, 10)
 
 
+@pytest.mark.slow
 def test_the_verdicts_are_on_the_real_loss():
     rows = vce.LogisticRows(THETA[:2])
     report = vce.check_assumptions(vce.DataProblem(vce.AggregatedLogistic(), rows, STEP))

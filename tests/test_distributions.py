@@ -25,12 +25,14 @@ def test_exact_moments(case):
         check(case_problem(case), case, exact, paths=4096 if exact["steps"] > 2000 else 2**16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [vce.RademacherNoise, partial(vce.StudentTNoise, df=9)])
 def test_other_noise_has_the_same_second_moments(noise):
     case = CASES[6]
     check(case_problem(case, noise), case, case["at"][0], paths=2**16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_sampler_gets_fresh_keys(dtype):
     def opposite(key, t, theta):

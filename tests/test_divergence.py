@@ -8,6 +8,7 @@ import sgd_vce as vce
 from .support import KEY, RESULTS, approx, unit_problem
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     ("parts", "cause"),
@@ -39,6 +40,7 @@ def test_an_average_lost_to_rounding_is_never_reported():
     assert run(14, dtype="float64").mse_average == approx(run(9).mse_average, rel=0.02)
 
 
+@pytest.mark.slow
 def test_statistics_are_never_taken_over_the_survivors():
     problem = unit_problem(
         objective=vce.Objective(lambda theta: theta**2 / 2 + theta**4 / 4),
@@ -74,6 +76,7 @@ def test_a_violated_hypothesis_can_be_simulated():
     assert vce.explain_divergence(run) is None
 
 
+@pytest.mark.slow
 def test_a_batch_names_its_first_diverged_member():
     def simulate(D):
         return vce.simulate(unit_problem(step_size=vce.StepSize(D, 0.6)), KEY, 100, 4)

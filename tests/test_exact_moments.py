@@ -88,6 +88,7 @@ def test_against_the_response_to_each_innovation(name, beta):
     assert np.isfinite(moments.mse_last[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("C0", [0.0, 1.0])
 def test_gradients_at_repeated_eigenvalues_and_a_singular_covariance(C0):
     noise = vce.GaussianNoise(np.eye(2), np.eye(2), C0 * np.eye(2))

@@ -102,6 +102,7 @@ def test_a_smaller_request_is_answered_and_removes_nothing(tmp_path, work):
     assert (tmp_path / "summary.csv").read_bytes() == summary
 
 
+@pytest.mark.slow
 def test_the_whole_grid_keeps_each_cells_best_and_has_gaps(tmp_path, capsys):
     first = run(tmp_path, axes={C: [1, 2], "burn_in": [0]})
     second = run(tmp_path, axes={C: [2, 3], "burn_in": [0]}, paths=1100, steps=200)
@@ -138,6 +139,7 @@ def test_results_alone_answer_and_grow(tmp_path, work):
     assert_holds(tmp_path, first)
 
 
+@pytest.mark.slow
 def test_the_theory_is_computed_once_for_each_cell_and_horizon(tmp_path, work, monkeypatch):
     straight, predicted = run(None, theory=True), []
     predict = theory.predict
@@ -171,6 +173,7 @@ def test_states_that_grow_twins_and_the_kernel_go_on(tmp_path, capsys, problem, 
     assert f"Reusing {reused:,} of" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_cells_that_differ_only_in_a_function_are_kept_apart(tmp_path, work):
     def sweep(out, values, shift=0.0, **options):
         def build(c):
@@ -265,6 +268,7 @@ def test_an_unfinished_folder_is_extended(tmp_path, work, name):
     assert json.loads((folder / "spec.json").read_text())["format_version"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.compat
 @pytest.mark.filterwarnings("ignore::sgd_vce.DivergenceWarning")
 @pytest.mark.parametrize("name", ["format-1", "format-2"])
@@ -301,6 +305,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), Killed()])
 @pytest.mark.parametrize("start", ["format 1", pytest.param("format 2", marks=pytest.mark.slow)])
 def test_stopping_an_extension_at_any_write_loses_nothing(tmp_path, monkeypatch, start, error):

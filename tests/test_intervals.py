@@ -114,6 +114,7 @@ def test_only_the_intervals_asked_for_carry_anything():
     )
 
 
+@pytest.mark.slow
 def test_a_problem_with_a_running_mean_has_the_coverage_that_the_theory_gives():
     """The limit is 3, and the sandwich sees 1. Random scaling's 0.86 is a Gaussian process's."""
     run = vce.simulate(unit_problem(), KEY, 10_000, 2000, intervals=ALL)

@@ -46,6 +46,7 @@ def test_tiles_and_threads_change_nothing(options):
         assert_close((other.history, other.trajectories), (run.history, run.trajectories), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_path_does_not_depend_on_the_path_count():
     for _, problem, key, steps, burn_in in random_runs():
         one, some, many = (vce.simulate(problem, key, steps, n, burn_in) for n in (1, PATHS, 1501))
@@ -62,6 +63,7 @@ def test_a_continued_run_equals_a_straight_one():
         assert_close(outcome(run), outcome(straight))
 
 
+@pytest.mark.slow
 def test_stored_weights_continue_too():
     problem = unit_problem(error=vce.Weights(lambda t, s: 1 / t))
     run = vce.advance(vce.simulate(problem, KEY, 13, 4).state, 30)
@@ -76,6 +78,7 @@ def test_a_save_time_holds_the_results_of_a_shorter_run():
         assert_close(jax.tree.map(lambda x: x[0], long), jax.tree.map(lambda x: x[1], short), 1e-4)
 
 
+@pytest.mark.slow
 def test_jit_and_vmap_give_the_plain_results():
     def simulate(problem, key):
         return vce.simulate(problem, key, 531, PATHS, burn_in=259, trajectories=20, tile=16)
@@ -102,6 +105,7 @@ def test_units_and_origin_carry_through(scale, shift):
             assert_close(getattr(moved, name), scale**2 * getattr(base, name), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_matrices", ["S", "Q", "C0", "S Q C0"])
 def test_a_scalar_is_that_multiple_of_the_identity(as_matrices):
     scalars = {"S": 2.0, "Q": 0.5, "C0": -0.7}

@@ -59,6 +59,7 @@ def test_the_engine_takes_the_models_own_steps(gain, x64):
         assert_close(last, theta, 1e-10)
 
 
+@pytest.mark.slow
 def test_a_sampled_model_that_is_linear_has_the_exact_moments():
     def sampler(key):
         noise, control, fresh = jax.random.normal(key, (3,))

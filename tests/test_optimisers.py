@@ -27,6 +27,7 @@ def loop(optimiser, params, gradient, rows):
     return jax.jit(lambda: jax.lax.scan(step, (params, optimiser.init(params)), rows)[0])()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gain", "burn_in"), list(zip(GAINS, [0, 1, 20, 59], strict=True)))
 def test_a_loop_follows_the_engine_on_its_noise(gain, burn_in):
     H, T = np.array([[1.0, 0.3], [0.3, 0.7]]), 60

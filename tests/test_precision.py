@@ -16,6 +16,7 @@ OBJECTIVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("alpha", [0.6, 0.9])
 def test_float32_is_within_a_hundredth_of_a_deviation_of_float64(objective, alpha):

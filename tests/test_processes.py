@@ -97,6 +97,7 @@ def assert_same_estimates(folder, shared):
         np.testing.assert_allclose(ours[name], straight[name], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments_and_a_second_run(tmp_path, shared, launch, capsys):
     times, command = [], ["run", str(shared / "experiment.toml"), "--out", str(tmp_path)]
     for delay in np.random.default_rng(0).uniform(0, 0.05, 3):

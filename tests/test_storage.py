@@ -226,6 +226,7 @@ def test_a_changed_spec_is_refused_by_name(tmp_path, change, message):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_users_functions_are_known_by_their_values(tmp_path):
     def stored(ridge=1.0, centre=1.0, late=1.0, spread=1.0, pace=1.0):
         class Paced(vce.StepSize):
@@ -267,6 +268,7 @@ def edited(out, rare=0.0, late=0.0, step=1.0):
     return run(out, problem, {"step_size.D": [1]}, steps=3, paths=2)
 
 
+@pytest.mark.slow
 def test_any_edit_to_a_function_is_seen_in_its_trace(tmp_path):
     xr.testing.assert_identical(edited(tmp_path), edited(tmp_path, step=2.0))
     with pytest.raises(ValueError, match="noise has a function that reads other numbers"):
@@ -354,6 +356,7 @@ class Page(HTMLParser):
         self.texts.append(text)
 
 
+@pytest.mark.slow
 @pytest.mark.compat
 def test_labels_stay_text_in_the_report_and_the_summary(tmp_path):
     gains = dict(zip(LABELS, map(vce.HarmonicGain, (1, 2)), strict=True))

@@ -114,6 +114,7 @@ def test_a_users_number_is_an_axis_with_a_control_variate():
     assert_as_alone(results.sel(shift=3), build(3.0), 40, **options)
 
 
+@pytest.mark.slow
 def test_a_users_process_and_an_objective_with_no_hessian():
     class Counting(vce.ErrorProcess):
         power: int
@@ -152,6 +153,7 @@ def test_the_cells_hold_one_copy_of_a_data_set():
     assert last.problem.objective.ridge == 3
 
 
+@pytest.mark.slow
 def test_a_files_sweep_as_people_type_it(tmp_path, capsys):
     sweep = """0.6
         [Sweep]
@@ -202,6 +204,7 @@ def test_an_oversized_axis_is_refused_before_its_values_are_read(values):
         vce.sweep(unit_problem(), KEY, {"theta1": values}, steps=10, paths=2)
 
 
+@pytest.mark.slow
 def test_cells_that_are_predicted_together_get_what_each_gets_alone(monkeypatch):
     def problem_at(values):
         return unit_problem(step_size=vce.StepSize(values["D"], values["alpha"]), theta1=1.0)
@@ -239,6 +242,7 @@ def test_the_theory_is_computed_while_the_paths_are_simulated(monkeypatch):
         vce.sweep(unit_problem(), KEY, {"noise.S": [1, 2]}, steps=50, paths=16)
 
 
+@pytest.mark.slow
 def test_no_paths_give_the_theory_alone(tmp_path):
     def swept(steps, paths):
         axes = {"step_size.D": [1, 2]}

@@ -101,6 +101,7 @@ def scratch_bytes(transform, steps, p=1):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [lambda loss: loss, jax.grad], ids=["value", "gradient"])
 def test_memory_is_flat_in_the_horizon(transform):
     short, long = (scratch_bytes(transform, steps) for steps in (10**6, 10**8))
@@ -120,6 +121,7 @@ def of_step(D, objective=None, **options):
     return vce.simulate(problem, KEY, 30, 8, **options)
 
 
+@pytest.mark.slow
 def test_a_result_that_a_loss_ignores_puts_no_nan_in_its_gradient():
     def loss(D):
         # The first has no derivative at θ_1 = 0, and the second is NaN during the burn-in.
@@ -188,6 +190,7 @@ def test_all_path_counts_share_a_few_tile_sizes(state):
     assert (stepped / counts)[counts > 10_000].max() < 1.25
 
 
+@pytest.mark.slow
 @pytest.mark.compat
 def test_vmap_over_a_hyperparameter():
     def mse(c):
@@ -196,6 +199,7 @@ def test_vmap_over_a_hyperparameter():
     assert_close(jax.vmap(mse)(jnp.array([0.75, 2.0])), np.array([mse(0.75), mse(2.0)]))
 
 
+@pytest.mark.slow
 def test_init_and_advance_are_pure():
     @jax.jit
     def in_two_parts(problem):

@@ -17,6 +17,7 @@ def harmonic(c=2.0, D=1.0, alpha=0.6):
     return unit_problem(error=vce.HarmonicGain(c), step_size=vce.StepSize(D, alpha), theta1=1)
 
 
+@pytest.mark.slow
 def test_the_best_power_gain_is_at_the_boundary():
     result = vce.tune(power(), 10**4, over=["error.a", "error.rho"])
     assert (1e4 * result.before, 1e4 * result.after) == approx((96.2, 2.04), rel=3e-3)
@@ -26,6 +27,7 @@ def test_the_best_power_gain_is_at_the_boundary():
     assert result.problem.step_size.alpha == 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.compat
 def test_the_best_c_for_the_last_iterate():
     result = vce.tune(harmonic(), 10**4, over="c", target="mse_last")
@@ -106,6 +108,7 @@ def test_bad_requests(problem, options, message):
         vce.tune(problem, 10, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("theta1", "over"), [(0.0, None), (0.03, "D")])
 def test_standing_still_is_not_recommended(theta1, over):
     with pytest.raises(ValueError, match="give theta1 the distance"):

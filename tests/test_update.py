@@ -66,6 +66,7 @@ OBJECTIVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_objectives_match_a_plain_loop(name):
     objective, gradient = OBJECTIVES[name]
