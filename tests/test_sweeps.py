@@ -258,7 +258,8 @@ def test_no_paths_give_the_theory_alone(tmp_path):
     assert_close(simulated.exact_mse_last.values, alone.exact_mse_last.sel(t=simulated.t).values)
     swept(10**12, 0)
     stored = vce.open_results(tmp_path)
-    xr.testing.assert_equal(stored.exact_mse_last.sel(t=10**12), alone.exact_mse_last.sel(t=10**12))
+    np.testing.assert_array_equal(*(x.exact_mse_last.sel(t=10**12) for x in (stored, alone)))
+    assert stored.steps == 50, "a cell's horizon is that of its paths"
     np.testing.assert_array_equal(stored.mse_last.sel(t=simulated.t), simulated.mse_last)
     with pytest.raises(ValueError, match="steps is 1000000000000; give a whole number from 1 to 2"):
         swept(10**12, 16)
