@@ -146,7 +146,8 @@ def _scale(matrix: np.ndarray) -> np.ndarray:
 
 def _principal(H: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     scale = _scale(H)
-    return np.linalg.eigh((H + H.T) / 2 / scale / scale[:, None])
+    values, vectors = np.linalg.eigh((H + H.T) / 2 / scale / scale[:, None])
+    return values, vectors
 
 
 def _first_whitening(sample: Sample, raw: Point, H: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

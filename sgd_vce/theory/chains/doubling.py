@@ -67,7 +67,7 @@ def leap(
     def double(level: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         held, peaks = carry
         table = jnp.asarray(_tables())[levels - 1 - level.astype(int)]
-        table += jnp.outer(pieces[level], np.arange(table.shape[1]) == 2 * _WIDTH - 1)
+        table += jnp.outer(pieces[level], jnp.arange(table.shape[1]) == 2 * _WIDTH - 1)
         here, ahead, ends = jnp.split(held @ table, [_WIDTH, 2 * _WIDTH], axis=1)
         return packed(composed(unpacked(here), unpacked(ahead))), jnp.maximum(peaks, abs(ends))
 

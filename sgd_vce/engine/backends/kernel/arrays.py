@@ -45,7 +45,7 @@ def _broadcast(
     if isinstance(x, Memory):
         return x.broadcast(result.shape, broadcast_dimensions)
     lengths = dict(zip(broadcast_dimensions, x.shape, strict=True))
-    in_order = x.transpose(np.argsort(broadcast_dimensions))
+    in_order = x.transpose(np.argsort(broadcast_dimensions).tolist())
     spread = in_order.reshape([lengths.get(axis, 1) for axis in range(len(result.shape))])
     return np.broadcast_to(spread, result.shape)
 
