@@ -66,6 +66,7 @@ def on_files(files: Files, config: Any) -> None:
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
     """The examples and the notebooks lie beside the docs in the repository, and in the site."""
+    markdown = markdown.replace("](../README.md", "](index.md")
     return re.sub(r"\]\(\.\./(examples|notebooks)/", r"](\1/", markdown)
 
 

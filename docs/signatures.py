@@ -52,5 +52,7 @@ def _constructor(built: type, read: griffe.Class) -> griffe.Function:
             default=None if given.default is given.empty else repr(given.default),
         )
 
-    parameters = map(parameter, inspect.signature(built.__init__).parameters.values())
+    constructor = built.__new__ if issubclass(built, tuple) else built.__init__
+    first, *others = inspect.signature(constructor).parameters.values()
+    parameters = map(parameter, [first.replace(name="self"), *others])
     return griffe.Function("__init__", parameters=griffe.Parameters(*parameters), parent=read)
