@@ -136,6 +136,13 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
     return int(number)
 
 
+def check_parts(owner: Any, *expected: tuple[str, type, str]) -> None:
+    """Refuse a part of the wrong class. Each entry is a field, its class and an example."""
+    for name, kind, example in expected:
+        if not isinstance(value := getattr(owner, name), kind):
+            raise ValueError(f"{name} is {brief(value)}; give one such as {example}")
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} is {brief(value)}; give true or false")

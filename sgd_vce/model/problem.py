@@ -84,13 +84,12 @@ class Problem(Component):
     project: Projection | None = eqx.field(default=None, converter=as_projection, kw_only=True)
 
     def __check_init__(self) -> None:
-        for name, kind, example in (
+        inputs.check_parts(
+            self,
             ("objective", AbstractObjective, "Quadratic(H) or Objective(fn)"),
             ("noise", Noise, "GaussianNoise(S, Q)"),
             ("error", ErrorProcess, "RunningMean() or NoError()"),
-        ):
-            if not isinstance(value := getattr(self, name), kind):
-                raise ValueError(f"{name} is {inputs.brief(value)}; give one such as {example}")
+        )
         p, q = self.dimensions
         self.noise.check_fits(p, q)
         self.objective.check_fits(p, stated=any(size.dimension == "p" for size in self.sizes()))

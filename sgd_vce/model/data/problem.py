@@ -82,13 +82,12 @@ class DataProblem(Component):
     dimensions: tuple[int, int] = inputs.derived(default=None, init=False)
 
     def __check_init__(self) -> None:
-        for name, kind, example in (
+        inputs.check_parts(
+            self,
             ("model", PlugInModel, "LeastSquares() or PlugInModel(gradient)"),
             ("rows", Rows, "LinearRows(theta) or Resampled(data)"),
             ("error", ErrorProcess, "RunningMean()"),
-        ):
-            if not isinstance(value := getattr(self, name), kind):
-                raise ValueError(f"{name} is {inputs.brief(value)}; give one such as {example}")
+        )
         if self.has_nuisance:
             check_tracking_gain(self.error)
         fields = vars(self)
