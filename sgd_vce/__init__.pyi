@@ -91,9 +91,9 @@ from .statistics.statistic import Result as Result
 from .statistics.statistic import Segment as Segment
 from .statistics.statistic import Statistic as Statistic
 from .statistics.statistic import Step as Step
-from .sweeps.store.changes import ProbedFunctionWarning as ProbedFunctionWarning
-from .sweeps.store.files import open_results as open_results
-from .sweeps.store.folder import DamagedBlockWarning as DamagedBlockWarning
+from .store.changes import ProbedFunctionWarning as ProbedFunctionWarning
+from .store.files import open_results as open_results
+from .store.folder import DamagedBlockWarning as DamagedBlockWarning
 from .sweeps.sweep import sweep as sweep
 from .sweeps.team import SweepError as SweepError
 from .sweeps.team import Team as Team

@@ -15,12 +15,12 @@ import xarray as xr
 import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.engine.running.runner import Runner
+from sgd_vce.store.changes import conflict
+from sgd_vce.store.description import Description, describe
 from sgd_vce.study import Study
 from sgd_vce.sweeps import theory
 from sgd_vce.sweeps.grid import build_grid
 from sgd_vce.sweeps.spec import Spec
-from sgd_vce.sweeps.store.changes import conflict
-from sgd_vce.sweeps.store.description import Description, describe
 
 from .support import KEY, ROOT, unit_problem
 from .test_storage import PROBLEM, contents, run, two_ranges  # noqa: F401

@@ -14,9 +14,9 @@ import xarray as xr
 import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.engine.running.runner import Runner
+from sgd_vce.store import fingerprint
+from sgd_vce.store.folder import Folder
 from sgd_vce.sweeps.batches import Limits
-from sgd_vce.sweeps.store import fingerprint
-from sgd_vce.sweeps.store.folder import Folder
 
 from .support import KEY, ROOT, approx, assert_close, unit_problem
 

@@ -6,8 +6,9 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
+
+from ..version import VERSION
 
 _STOPPED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 _SHOW_CURSOR = "\x1b[?25h"
@@ -37,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sgd-vce", description="Simulate SGD with a vanishing, correlated gradient error."
     )
-    parser.add_argument("--version", action="version", version=version("sgd-vce"))
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:

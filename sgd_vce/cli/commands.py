@@ -17,12 +17,12 @@ from ..core.meter import metering
 from ..engine.placement import Placement
 from ..report import table as paper
 from ..report.signature import may_replace, signed
+from ..store.files import open_results
+from ..store.folder import is_writable, write_whole
 from ..sweeps.grid import Cell, label_on
 from ..sweeps.results.views import axes_of
 from ..sweeps.runner import run_sweep
 from ..sweeps.spec import Spec
-from ..sweeps.store.files import open_results
-from ..sweeps.store.folder import is_writable, write_whole
 from ..sweeps.team import Team, connect
 from ..theory.checks.assumptions import check_assumptions
 from ..tuning import tune as tuning

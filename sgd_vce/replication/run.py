@@ -16,10 +16,10 @@ from ..engine.placement import Placement
 from ..report.page import STYLE, saved
 from ..report.plots.style import PALETTE
 from ..report.signature import may_replace, signed
-from ..sweeps.store.blocks import Block, Blocks
-from ..sweeps.store.description import digest
-from ..sweeps.store.folder import Folder
-from ..sweeps.store.provenance import environment
+from ..store.blocks import Block, Blocks
+from ..store.description import digest
+from ..store.folder import Folder
+from ..store.provenance import environment
 from ..sweeps.team import Team
 from .checks import FALSE_ALARM_RATE, critical_value, judged
 from .claims import CLAIMS, EXPLORATIONS

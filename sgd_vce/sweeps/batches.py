@@ -18,9 +18,9 @@ from ..engine.placement import Placement
 from ..engine.running.cells import Cells
 from ..engine.state import Dynamics
 from ..engine.tiling import Footprint
+from ..store.blocks import Block
 from .grid import naming_cell
 from .spec import Spec
-from .store.blocks import Block
 
 _FEWEST_PATHS = 64  # in a range, unless the sweep has fewer
 

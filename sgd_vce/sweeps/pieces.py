@@ -22,11 +22,11 @@ from ..engine.running.runner import Runner
 from ..engine.segments import segment_end_near
 from ..engine.state import Paths
 from ..engine.tiling import standard_tile
+from ..store.blocks import Arrays, Block, Blocks
+from ..store.names import build_tree, name_arrays, pack, unpack
+from ..store.provenance import Effort, environment
 from .batches import Batch, Piece
 from .spec import Spec
-from .store.blocks import Arrays, Block, Blocks
-from .store.packing import as_tree, by_name, pack, unpack
-from .store.provenance import Effort, environment
 from .team import Team
 
 _MOST_GATHERING_SHARE = 0.1  # of the time between checkpoints
@@ -200,7 +200,7 @@ class BatchRunner:
         blocks.save(Block(**header), arrays)
 
     def _all_logs(self, paths: range, log: Log | None) -> Iterator[tuple[Log, int]]:
-        for rank, packed in enumerate(self.team.gather(pack(**self._arrays(log)), to_all=True)):
+        for rank, packed in enumerate(self.team.gather(pack(self._arrays(log)), to_all=True)):
             if count := len(self.team.share(paths, rank)):
                 yield self._tree(unpack(packed), self._shapes[1]), count
 
@@ -209,16 +209,16 @@ class BatchRunner:
         if self.team.size == 1:
             return jax.device_get(mine)
         began = time.perf_counter()
-        packed = self.team.gather(pack(**self._arrays(mine)) if mine else b"")
+        packed = self.team.gather(pack(self._arrays(mine)) if mine else b"")
         self.session.gathering_seconds = time.perf_counter() - began
         parts = [self._tree(unpack(part), self._shapes[0]) for part in packed if part]
         return jax.tree.map(lambda *x: np.concatenate(x, axis=-1), *parts) if parts else None
 
     def _arrays(self, tree: PyTree) -> Arrays:
-        return by_name(tree, self.spec.statistics)
+        return name_arrays(tree, self.spec.statistics)
 
     def _tree(self, arrays: Arrays, like: PyTree) -> PyTree:
-        return as_tree(arrays, like, self.spec.statistics)
+        return build_tree(arrays, like, self.spec.statistics)
 
 
 def _joined(saved: int, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:

@@ -11,6 +11,13 @@ from ..core import inputs
 from ..core.dtypes import FLOAT64
 from ..core.meter import metering
 from ..engine.placement import Placement
+from ..store import format1_models
+from ..store.changes import difference
+from ..store.description import Description, describe
+from ..store.earlier import Held
+from ..store.folder import FORMAT_VERSION
+from ..store.provenance import Effort, environment
+from ..store.store import Store, open_store
 from .batches import Batch, Limits, Simulation, batches_of, check_cells, give_keys, simulations_of
 from .grid import matched
 from .pieces import BatchRunner, Session
@@ -18,13 +25,6 @@ from .results.dataset import Sheet
 from .results.estimates import Estimates
 from .results.precision import guard, needs_float64
 from .spec import Spec
-from .store import format1_models
-from .store.changes import difference
-from .store.description import Description, describe
-from .store.earlier import Held
-from .store.folder import FORMAT_VERSION
-from .store.provenance import Effort, environment
-from .store.store import Store, open_store
 from .team import Team
 from .theory import adding_theory
 

@@ -11,12 +11,12 @@ from threading import Event
 import numpy as np
 
 from ..core.arrays import Array
+from ..store.blocks import Block, Blocks
+from ..store.description import digest
+from ..store.names import pack, unpack
 from .pieces import Session
 from .predictions import predict
 from .results.dataset import THEORY, Sheet
-from .store.blocks import Block, Blocks
-from .store.description import digest
-from .store.packing import pack, unpack
 
 _WAIT_SECONDS = 0.2
 
@@ -71,7 +71,7 @@ def _collect(
 
     def packed() -> bytes:
         cells = np.array(taken(), int)
-        return pack(cells=cells, **_rows(sheet, cells))
+        return pack({"cells": cells} | _rows(sheet, cells))
 
     while count:
         for rows in map(unpack, team.each(packed)):

@@ -12,10 +12,11 @@ class's `_pinned_methods`.
 from .functions import Function, as_given, in_python
 from .methods import Overridable
 from .pinning import ANY_SIZE, codes_of, fields_of, origins_of, pinned, renewed, traces_of
-from .traces import Trace
+from .traces import DIGEST_SCHEME, Trace
 
 __all__ = [
     "ANY_SIZE",
+    "DIGEST_SCHEME",
     "Function",
     "Overridable",
     "Trace",

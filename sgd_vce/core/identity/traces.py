@@ -17,6 +17,10 @@ from ..arrays import Array, PyTree
 from ..unstable import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Tracer, eval_jaxpr, source_file
 from .snapshots import new_to_jax
 
+# Raise it with any change to what `Trace.operations` or `Trace.constants` hold. Stored sweeps of
+# another scheme are then compared by their probes.
+DIGEST_SCHEME = 1
+
 _JAX = str(Path(jax.__file__).parent) + "/"
 # One copy of a data set serves every trace that reads it.
 _constants: WeakValueDictionary[tuple, np.ndarray] = WeakValueDictionary()

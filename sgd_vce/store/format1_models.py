@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...core.arrays import Array
-from ...core.dtypes import FLOAT64, cast, on_host, precision
-from ...engine.oracles.data_oracle import DataOracle
-from ...engine.random.stream import BlockStream
-from ...model.data.closed_forms import Solution
-from ...model.data.problem import DataProblem
-from ..spec import Spec
+from ..core.arrays import Array
+from ..core.dtypes import FLOAT64, cast, on_host, precision
+from ..engine.oracles.data_oracle import DataOracle
+from ..engine.random.stream import BlockStream
+from ..model.data.closed_forms import Solution
+from ..model.data.problem import DataProblem
+from ..sweeps.spec import Spec
 from . import fingerprint as code
 from .description import Description, Entries, described
 

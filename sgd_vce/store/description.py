@@ -13,14 +13,14 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ...core.dtypes import FLOAT64, on_host, precision
-from ...core.identity import as_given, fields_of
-from ...engine.state import Dynamics
-from ...statistics.errors import Errors
-from ...statistics.intervals.coverage import Coverage
-from ..custom import Named
-from ..grid import MAX_CELLS, Cell
-from ..spec import Spec
+from ..core.dtypes import FLOAT64, on_host, precision
+from ..core.identity import as_given, fields_of
+from ..engine.state import Dynamics
+from ..statistics.errors import Errors
+from ..statistics.intervals.coverage import Coverage
+from ..sweeps.custom import Named
+from ..sweeps.grid import MAX_CELLS, Cell
+from ..sweeps.spec import Spec
 from . import fingerprint as code
 
 _LARGEST_LISTED = 10_000  # A larger array is described by its hash.

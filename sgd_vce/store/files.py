@@ -9,9 +9,9 @@ from typing import Any
 
 import xarray as xr
 
-from ...statistics.errors import Errors
-from ..results.dataset import ERRORS_NOTE, NOTES, THEORY, variables_of
-from ..results.views import axes_of, cells_of, entries_of, final_entry
+from ..statistics.errors import Errors
+from ..sweeps.results.dataset import ERRORS_NOTE, NOTES, THEORY, variables_of
+from ..sweeps.results.views import axes_of, cells_of, entries_of, final_entry
 from .checksums import is_sound
 from .folder import MANIFEST, RESULTS, check_version
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import xarray as xr
 
-from ..spec import Spec
-from ..team import SweepError, Team
+from ..sweeps.spec import Spec
+from ..sweeps.team import SweepError, Team
 from . import files, final, format1
 from .blocks import Blocks
 from .changes import conflict, warn_if_probed

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..team import Team
+from ..sweeps.team import Team
 from .description import digest
 from .folder import Folder, warn_of_damage
-from .packing import pack, unpack
+from .names import pack, unpack
 
 Arrays = dict[str, np.ndarray]
 
@@ -90,7 +90,7 @@ class Blocks:
         """Only once it is on the disk do the blocks that it makes needless go."""
 
         def write() -> None:
-            content = (line := _line(block)) + pack(**arrays)
+            content = (line := _line(block)) + pack(arrays)
             self.write(self._name(line), content + sha256(content).digest())
 
         self.team.leader(write)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from ..grid import HORIZON_AXES
-from ..results.dataset import (
+from ..sweeps.grid import HORIZON_AXES
+from ..sweeps.results.dataset import (
     DIFFERENCES,
     NO_THEORY,
     THEORY,

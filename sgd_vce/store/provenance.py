@@ -10,7 +10,8 @@ from typing import Any
 
 import xarray as xr
 
-from ...engine.placement import Placement
+from ..engine.placement import Placement
+from ..version import VERSION
 
 _PLACES = ("device", "backend", "backend_reason")
 
@@ -66,5 +67,5 @@ def environment(placement: Placement, processes: int) -> dict[str, str]:
 
 @cache
 def _versions() -> dict[str, str]:
-    packages = {f"{name}_version": version(name) for name in ("sgd_vce", "jax", "jaxlib", "numpy")}
-    return packages | {"python_version": platform.python_version()}
+    libraries = {f"{name}_version": version(name) for name in ("jax", "jaxlib", "numpy")}
+    return {"sgd_vce_version": VERSION, **libraries, "python_version": platform.python_version()}

@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from ..team import SweepError
+from ..sweeps.team import SweepError
 
 FORMAT_VERSION = 2
 RESULTS, SUMMARY, MANIFEST = "results.nc", "summary.csv", "spec.json"

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 from itertools import product
 from typing import Any
 
-from ...core.inputs import brief
-from ...study import Study
-from ..grid import where
+from ..core.inputs import brief
+from ..study import Study
+from ..sweeps.grid import where
 from . import fingerprint as code
 from .description import Description, Entries
 

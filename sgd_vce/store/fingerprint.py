@@ -13,21 +13,22 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from ...core.arrays import Array, PyTree
-from ...core.dtypes import FLOAT64, cast
-from ...core.identity import Trace, codes_of, traces_of
-from ...core.inputs import Component
-from ...engine.oracles.data_oracle import DataOracle
-from ...engine.random.stream import BlockStream
-from ...model.data import ready_made
-from ...model.data.plug_in import PlugInModel
-from ...model.data.problem import AnyProblem, DataProblem
-from ...model.errors import Weights
-from ...model.gains import GainProcess
-from ...model.methods import Method
-from ...model.minimum import minimizer
-from ...model.starts import RandomStart
-from ...statistics.statistic import Observation, Segment, Statistic, Step
+from ..core.arrays import Array, PyTree
+from ..core.dtypes import FLOAT64, cast
+from ..core.identity import DIGEST_SCHEME, Trace, codes_of, traces_of
+from ..core.inputs import Component
+from ..engine.oracles.data_oracle import DataOracle
+from ..engine.random.stream import BlockStream
+from ..model.data import ready_made
+from ..model.data.plug_in import PlugInModel
+from ..model.data.problem import AnyProblem, DataProblem
+from ..model.errors import Weights
+from ..model.gains import GainProcess
+from ..model.methods import Method
+from ..model.minimum import minimizer
+from ..model.starts import RandomStart
+from ..statistics.statistic import Observation, Segment, Statistic, Step
+from ..version import VERSION
 
 # The endings of the entries' names.
 FEW_POINTS = " at fixed points"  # the first round of points, which is all that release 0.1 stored
@@ -46,8 +47,9 @@ _FLOAT64_TOLERANCE = 1e-12
 
 @cache
 def tracer() -> str:
-    """Traces can be compared only where this is equal."""
-    return ", ".join(f"{name} {version(name)}" for name in ("sgd_vce", "jax", "equinox", "optax"))
+    """What made the traces and their digests. They can be compared only where this is equal."""
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("jax", "equinox", "optax"))
+    return f"sgd_vce {VERSION} (digest scheme {DIGEST_SCHEME}), {libraries}"
 
 
 def fingerprint(problem: AnyProblem, steps: int) -> dict[str, Any]:

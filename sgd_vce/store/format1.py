@@ -18,18 +18,18 @@ import jax
 import numpy as np
 import xarray as xr
 
-from ...core.cache import structure_of
-from ...core.dtypes import precision
-from ...engine.running.cells import Cells
-from ...engine.running.programs import tile_shapes
-from ..batches import Simulation, footprint_of, give_keys, simulations_of
-from ..results.dataset import Sheet
-from ..spec import Spec
+from ..core.cache import structure_of
+from ..core.dtypes import precision
+from ..engine.running.cells import Cells
+from ..engine.running.programs import tile_shapes
+from ..sweeps.batches import Simulation, footprint_of, give_keys, simulations_of
+from ..sweeps.results.dataset import Sheet
+from ..sweeps.spec import Spec
 from . import fingerprint as code
 from .blocks import Arrays, Block
 from .description import Description
 from .folder import Folder, warn_of_damage
-from .packing import by_name, unpack
+from .names import name_arrays, unpack
 
 _CHECKSUM_BYTES, _FEWEST_PATHS = 32, 64
 
@@ -134,7 +134,7 @@ class Stored:
             shapes = tile_shapes(
                 Cells.of([dynamics] * size, False), spec.save_at(0), size=1, room=room
             )
-        names = [list(by_name(each, spec.statistics)) for each in shapes]
+        names = [list(name_arrays(each, spec.statistics)) for each in shapes]
         cells = [(member.cells[0], member.is_twin) for member in members]
         leading = [leaf.shape[:-1] for leaf in jax.tree.leaves(shapes)]
         most = max(self.block_bytes // (path.state + path.scratch), _FEWEST_PATHS)
