@@ -13,6 +13,7 @@ parser.add_argument(
     "benchmark",
     choices=[
         "speed",
+        "host",
         "rows",
         "scaling",
         "theory",
@@ -21,6 +22,7 @@ parser.add_argument(
         "sweeps",
         "store",
         "instructions",
+        "launches",
         "fit",
         "coverage",
         "methods",
@@ -29,7 +31,9 @@ parser.add_argument(
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
 parser.add_argument("--rounds", type=int, default=5, help="timed calls; the best one counts")
 parser.add_argument("--replications", type=int, default=2000, help="of a coverage study")
-parser.add_argument("--baseline", help="another checkout, for horizons to time beside this one")
+parser.add_argument(
+    "--baseline", help="another checkout, for host and horizons to time beside this one"
+)
 arguments = parser.parse_args()
 
 device = jax.devices()[0].device_kind
@@ -38,11 +42,11 @@ chosen = {name: WORKLOADS[name] for name in arguments.workloads}
 report = import_module(f"benchmarks.{arguments.benchmark}").report
 if arguments.benchmark in ("rows", "theory", "searches", "sweeps", "fit"):
     report(arguments.rounds)
-elif arguments.benchmark == "horizons":
+elif arguments.benchmark in ("host", "horizons"):
     report(arguments.rounds, arguments.baseline)
 elif arguments.benchmark in ("coverage", "methods"):
     report(arguments.replications)
-elif arguments.benchmark in ("instructions", "store"):
+elif arguments.benchmark in ("instructions", "launches", "store"):
     report()
 else:
     report(chosen, arguments.rounds)

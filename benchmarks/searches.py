@@ -1,15 +1,11 @@
 """What calls the theory many times: a sweep, `tune` and `horizon`."""
 
-from dataclasses import replace
 from functools import partial
 
 import jax
 import numpy as np
 
 import sgd_vce as vce
-from sgd_vce.sweeps.grid import build_grid
-from sgd_vce.sweeps.predictions import predict
-from sgd_vce.sweeps.spec import Spec
 
 from .horizons import problem, timed
 from .timing import print_header, print_row
@@ -19,16 +15,13 @@ from .workloads import WORKLOADS
 def report(rounds: int) -> None:
     base, steps, key = WORKLOADS["W1"].problem(), WORKLOADS["W1"].steps, jax.random.key(0)
     axes = {"step_size.D": np.linspace(0.3, 1, 40), "step_size.alpha": np.linspace(0.55, 0.8, 25)}
-    grid = build_grid(axes, lambda x: replace(base, step_size=vce.StepSize(*x.values())), steps, 0)
-    spec = Spec.of(grid, key, 0, None, None, False, True)
     sweep = partial(vce.sweep, base, key, axes, steps=steps, paths=0, progress=False)
 
     def tuned(steps: int) -> float:
         return vce.tune(problem(5), steps, progress=False).after
 
     calls = {
-        "the theory of 1000 cells of W1": lambda: len(list(predict(grid.cells, spec))),
-        "their whole `sweep` with `paths=0`": lambda: sweep().p.size,
+        "a `sweep` of 1000 cells of W1, with `paths=0`": lambda: sweep().p.size,
         "`horizon`, p = 5": partial(vce.horizon, problem(5)),
         **{f"`tune`, p = 5, T = 1e{k}": partial(tuned, 10**k) for k in (4, 10, 12)},
     }

@@ -1,7 +1,7 @@
 from .engine.backends.kernel.threads import KernelWarning as KernelWarning
-from .engine.guards.divergence import DivergenceWarning as DivergenceWarning
-from .engine.guards.divergence import explain_divergence as explain_divergence
-from .engine.guards.withheld import HeavyTailWarning as HeavyTailWarning
+from .engine.divergence import DivergenceWarning as DivergenceWarning
+from .engine.divergence import explain_divergence as explain_divergence
+from .engine.guards import HeavyTailWarning as HeavyTailWarning
 from .engine.results import History as History
 from .engine.results import Run as Run
 from .engine.results import Trajectories as Trajectories
@@ -94,8 +94,8 @@ from .statistics.statistic import Step as Step
 from .store.changes import ProbedFunctionWarning as ProbedFunctionWarning
 from .store.files import open_results as open_results
 from .store.folder import DamagedBlockWarning as DamagedBlockWarning
+from .store.folder import SweepError as SweepError
 from .sweeps.sweep import sweep as sweep
-from .sweeps.team import SweepError as SweepError
 from .sweeps.team import Team as Team
 from .sweeps.team import connect as connect
 from .theory.bounds.constants import UnprovedConstantWarning as UnprovedConstantWarning

@@ -9,25 +9,29 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .core.arrays import Array, to_numpy
+from .core.arrays import Array, by_row, is_traced, namespace, to_numpy, where_it_lies
 from .core.dtypes import FLOAT64, cast, default_dtype, on_host, precision
 from .core.unstable import under_transformation
-from .engine.results import History, Run, Trajectories
+from .engine.results import History
 from .model.minimum import hessian, minimizer
 from .model.objectives import Quadratic
 from .model.parts import named
 from .model.problem import Problem
+from .statistics.moments import Estimate, root
 from .theory.hypotheses import check_step
-from .theory.linear import check_start, root
-from .theory.moments.exact import ExactMoments, exact_moments
+from .theory.linear import check_start
+from .theory.moments.exact import exact_moments
+
+CORRECTED = "mse_last", "mse_average", "bias_average", "scaled_cov"
 
 
 class Observed(NamedTuple):
+    """What a run gave, with a row for each cell and save time."""
+
+    errors: Array  # each path's θ − θ* and θ̄ − θ*, of shape (rows, 2, p, paths)
     history: History
-    trajectories: Trajectories  # of every path
 
 
 def check_linearisable(problem: Any) -> None:
@@ -53,9 +57,10 @@ def linearised_twin(problem: Any) -> Problem:
         return replace(problem, objective=Quadratic(hessian(problem), minimizer(problem)))
 
 
-def known_moments(twin: Problem, times: np.ndarray, burn_in: int) -> ExactMoments:
+def known_moments(twin: Problem, times: np.ndarray, burn_in: int) -> dict[str, Array]:
     with _widest_precision():
-        exact = exact_moments(twin, times, burn_in)
+        moments = exact_moments(twin, times, burn_in)
+    exact = {name: getattr(moments, name) for name in CORRECTED}
     return exact if under_transformation() else to_numpy(exact)
 
 
@@ -63,74 +68,65 @@ def _widest_precision() -> AbstractContextManager:
     return precision(default_dtype() if under_transformation() else FLOAT64)
 
 
-def corrected(run: Run, twin: Run, exact: ExactMoments, trajectories: int) -> Run:
-    """Both runs have kept every θ − θ*. The result keeps as many as were asked for."""
-    ours, twins = (Observed(each.history, each.trajectories) for each in (run, twin))
-    origin = np.zeros(run.state.dynamics.p, run.state.dynamics.dtype)
-    history = corrected_history(ours, twins, exact, origin, run.state.burn_in)
-    kept = jax.tree.map(lambda paths: paths[:trajectories], run.trajectories)
-    return replace(run, history=history, trajectories=kept)
-
-
-def corrected_history(
-    ours: Observed, twins: Observed, exact: ExactMoments, centre: Array, burn_in: int
-) -> History:
-    dtype, history = centre.dtype, ours.history
-    with precision(dtype), np.errstate(over="ignore"):
-        exact, averaged = cast(exact, dtype), (history.t - burn_in).astype(dtype)
-        estimates = _estimates(ours, twins, exact, averaged, centre)
-    if dtype.itemsize > default_dtype().itemsize:
-        estimates = to_numpy(estimates)
+def subtract_twin(run: Observed, twin: Observed, exact: dict[str, Array], burn_in: int) -> History:
+    """The run's history, with the estimates in `CORRECTED` replaced by the better ones."""
+    history, dtype = run.history, run.errors.dtype
+    with np.errstate(all="ignore"):
+        averaged = (history.t - burn_in).astype(dtype)
+        estimates = _correct(run, twin, cast(exact, dtype), averaged)
     return replace(history, estimates=history.estimates | estimates)
 
 
-@jax.jit
-def _estimates(
-    run: Observed, twin: Observed, exact: ExactMoments, averaged: Array, centre: Array
-) -> dict[str, Array]:
-    def at_time(run: Observed, twin: Observed, exact: ExactMoments, n: Array) -> dict:
-        # The NaN of an average in the burn-in must not reach a gradient.
-        ours, twins = jax.tree.map(jnp.nan_to_num, (run.trajectories, twin.trajectories))
-        # Squares are differenced as (x − y)(x + y), which does not cancel.
-        last_gap, average_gap = (x - y for x, y in zip(ours, twins, strict=True))
-        last_sum, average_sum = (x + y - 2 * centre[None] for x, y in zip(ours, twins, strict=True))
-        differences = {
-            "mse_last": _mean((last_gap * last_sum).sum(axis=1)),
-            "mse_average": _mean((average_gap * average_sum).sum(axis=1)),
-            "bias_average": _mean(average_gap),
-            "scaled_cov": [n * x for x in _covariance_gap(average_gap, average_sum)],
-        }
-        estimates = {}
-        for name, (difference, se) in differences.items():
-            # A twin can overshoot where the problem does not. The plain estimate then stays.
-            plain, twins_own, known = (getattr(x, name) for x in (run.history, twin.history, exact))
-            usable = jnp.isfinite(plain + twins_own + known)
-            estimates[name] = jnp.where(usable, known + difference, plain)
-            estimates[f"{name}_se"] = jnp.where(usable, se, getattr(run.history, f"{name}_se"))
-        return estimates
-
-    times: Any = Observed(0, 1)  # type: ignore[arg-type]
-    return jax.vmap(at_time, (times, times, 0, 0))(run, twin, exact, averaged)
+@where_it_lies
+def _correct(run: Observed, twin: Observed, exact: dict, averaged: Array) -> dict[str, Array]:
+    xp = namespace((run, twin, exact))
+    # The NaN of an average in the burn-in must not reach a gradient.
+    ours, twins = xp.nan_to_num(run.errors), xp.nan_to_num(twin.errors)
+    # Squares are differenced as (x − y)(x + y), which does not cancel.
+    gap, total = ours - twins, ours + twins
+    squares = (gap * total).sum(axis=2)
+    covariance = _estimate_covariance_gap(gap[:, 1], total[:, 1])
+    differences = {
+        "mse_last": _estimate_mean(squares[:, 0]),
+        "mse_average": _estimate_mean(squares[:, 1]),
+        "bias_average": _estimate_mean(gap[:, 1]),
+        "scaled_cov": Estimate(*(by_row(averaged, x) * x for x in covariance)),
+    }
+    estimates = {}
+    for name, (difference, se) in differences.items():
+        plain, plain_se = getattr(run.history, name), getattr(run.history, f"{name}_se")
+        # A twin can overshoot where the problem does not. The plain estimate then stays.
+        usable = xp.isfinite(plain + getattr(twin.history, name) + exact[name])
+        estimates[name] = xp.where(usable, exact[name] + difference, plain).astype(ours.dtype)
+        estimates[f"{name}_se"] = xp.where(usable, se, plain_se).astype(ours.dtype)
+    return estimates
 
 
-def _mean(samples: Array) -> tuple[Array, Array]:
-    scale, unit = _in_units(samples)
-    return samples.mean(axis=0), scale * root(unit.var(axis=0, ddof=1) / len(samples))
+def _estimate_mean(samples: Array) -> Estimate:
+    """Over the paths, which are on the last axis."""
+    count = samples.shape[-1]
+    scale, unit = _centre_and_scale(samples)
+    variance = (unit**2).sum(axis=-1) / (count - 1 or np.nan)
+    return Estimate(samples.mean(axis=-1), by_row(scale, variance) * root(variance / count))
 
 
-def _covariance_gap(gap: Array, total: Array) -> tuple[Array, Array]:
+def _estimate_covariance_gap(gap: Array, total: Array) -> Estimate:
     """Cov(x) − Cov(y), the mean of (u vᵀ + v uᵀ) / 2 for u = x − y and v = x + y, centred."""
-    count = len(gap)
-    (u_scale, u), (v_scale, v) = (
-        _in_units(x - x.mean(axis=0, keepdims=True)) for x in (gap, total)
-    )
-    mean = (u.T @ v + v.T @ u) / (2 * count)
-    square = ((u**2).T @ v**2 + (v**2).T @ u**2 + 2 * (u * v).T @ (u * v)) / (4 * count)
-    freedom, scale = count - 1 or np.nan, u_scale * v_scale
-    return scale * mean * count / freedom, scale * root((square - mean**2) / freedom)
+    count = gap.shape[-1]
+    (u_scale, u), (v_scale, v) = _centre_and_scale(gap), _centre_and_scale(total)
+    mean = (u @ v.mT + v @ u.mT) / (2 * count)
+    square = (u**2 @ (v**2).mT + v**2 @ (u**2).mT + 2 * (u * v) @ (u * v).mT) / (4 * count)
+    scale = by_row(u_scale * v_scale, mean)
+    freedom = count - 1 or np.nan
+    return Estimate(scale * mean * count / freedom, scale * root((square - mean**2) / freedom))
 
 
-def _in_units(x: Array) -> tuple[Array, Array]:
-    """Scaled so that fourth powers stay within float32's range."""
-    scale = jax.lax.stop_gradient(jnp.maximum(abs(x).max(), 1e-30))
-    return scale, x / scale
+def _centre_and_scale(x: Array) -> tuple[Array, Array]:
+    """Each row's largest distance from a mean, and the distances in that unit.
+
+    Their fourth powers then stay within float32's range.
+    """
+    centred = x - x.mean(axis=-1, keepdims=True)
+    scale = namespace(x).maximum(abs(centred).reshape(len(x), -1).max(axis=1), 1e-30)
+    scale = jax.lax.stop_gradient(scale) if is_traced(scale) else scale
+    return scale, centred / by_row(scale, x)

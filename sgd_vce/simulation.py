@@ -2,33 +2,37 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from .control_variate import corrected, known_moments, linearised_twin
+from .control_variate import Observed, known_moments, linearised_twin, subtract_twin
 from .core import inputs
-from .core.dtypes import FLOAT64, precision
+from .core.arrays import Array, PyTree, namespace, where_it_lies
+from .core.dtypes import default_dtype, precision
 from .core.shapes import Key, Times
+from .core.stack import Stack
 from .core.unstable import under_transformation
-from .engine import options
-from .engine.backends.choice import choose
-from .engine.guards import withheld as guards
-from .engine.guards.divergence import DivergenceWarning, explain_divergence, lacks_results
-from .engine.guards.resolution import too_long
-from .engine.loop import start_paths
+from .engine import guards, options
+from .engine.backends.choice import Choice
+from .engine.divergence import DivergenceWarning, explain_divergence, lacks_estimates
+from .engine.first_use import make_runner
+from .engine.loop import start_paths, with_room
 from .engine.placement import Placement
+from .engine.plan import Plan, measure_footprint, plan_one_cell
+from .engine.precision import Precision, choose_precision
 from .engine.random.stream import key_words
 from .engine.records import SaveAt
-from .engine.results import Run
-from .engine.running.cells import Cells
-from .engine.running.plan import Plan
-from .engine.running.runner import Progress, Runner
-from .engine.state import Dynamics, State
+from .engine.results import History, Run, Trajectories, estimate
+from .engine.runner import Progress
+from .engine.state import Cells, Dynamics, Paths, State
+from .engine.traced import run_traced
 from .model.data.problem import AnyProblem
+from .model.problem import Problem
 from .statistics.custom import Accumulator, Custom, own_statistics
 from .statistics.errors import Errors
 from .statistics.statistic import Statistic
@@ -118,24 +122,16 @@ def simulate(
     own, function = own_statistics(statistic, (Errors(), *coverage))
     statistics = (Errors(), *coverage, *own, Custom(accumulator, function))
 
-    def run_in(dtype: np.dtype, may_widen: bool) -> tuple[Plan, Run]:
-        dynamics = Dynamics.blank(problem, words, dtype, statistics)
-        if _outlasts(dynamics, steps, may_widen):
-            return run_in(FLOAT64, False)
-        plan = Plan.of(dynamics, saves, paths, tile, placement, traced)
-        if control_variate:
-            twin = linearised_twin(problem)
-            exact = known_moments(twin, saves.times, burn_in)
-        report = _half(progress, 0) if control_variate else progress
-        run = _vouched(plan.run(dynamics.centred(problem, traced), None, 1, report))
-        if may_widen and _is_rounded(run):
-            return run_in(FLOAT64, False)
-        if control_variate:
-            twins = Dynamics.blank(twin, words, dtype, (Errors(), Custom())).centred(twin, traced)
-            run = corrected(run, plan.run(twins, None, 1, _half(progress, 1)), exact, trajectories)
-        return plan, replace(run, state=replace(run.state, problem=problem if may_widen else None))
+    def attempt(policy: Precision) -> _Outcome:
+        blank = Dynamics.blank(problem, words, policy.dtype, statistics)
+        policy.check_horizon(blank, steps)
+        plan = plan_one_cell(Stack(blank), saves, paths, tile, placement, traced)
+        twin = linearised_twin(problem) if control_variate else None
+        cells = Stack(blank.centred(problem, traced))
+        call = _Call(plan, policy, traced, trajectories, progress)
+        return call.run(cells, range(paths), 1, problem, twin)
 
-    return _reported(*run_in(*options.first_dtype(dtype, traced)))
+    return _deliver(choose_precision(dtype, traced).run(attempt), placement, traced)
 
 
 def init(
@@ -173,19 +169,19 @@ def init(
     traced, placement = under_transformation(), Placement.of(backend="scan")
     paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
-    saves = SaveAt(np.ones(1, np.uint32), np.uint32(burn_in), 0)
-    words, (dtype, may_widen) = key_words(key), options.first_dtype(dtype, traced)
+    saves = SaveAt(np.ones(1, np.uint32), np.uint32(burn_in), 0, centred=True)
+    words, policy = key_words(key), choose_precision(dtype, traced)
     coverage = Study.of(intervals, level, batch_size).statistics(problem)
-    dynamics = Dynamics.blank(problem, words, dtype, (Errors(), *coverage, Custom(accumulator)))
-    size = Plan.of(dynamics, saves, paths, None, placement, traced).size
-    dynamics = dynamics.centred(problem, traced)
-    with precision(dtype):
-        if traced:
+    statistics = Errors(), *coverage, Custom(accumulator)
+    blank = Dynamics.blank(problem, words, policy.dtype, statistics)
+    plan = plan_one_cell(Stack(blank), saves, paths, None, placement, traced)
+    dynamics = blank.centred(problem, traced)
+    if traced:
+        with precision(policy.dtype):
             first = start_paths(dynamics, jnp.arange(paths, dtype="u4"), saves.burn_in, 0)
-        else:
-            choice = choose(dynamics, 0, placement)
-            first = Runner(Cells(dynamics), saves, 0, size, placement, choice).start(range(paths))
-    return State(dynamics, first, 1, burn_in, problem if may_widen else None)
+    else:
+        first = make_runner(Stack(dynamics), plan, paths).start(range(paths))
+    return State(dynamics, first, 1, burn_in, problem if policy.may_widen else None)
 
 
 def advance(
@@ -238,7 +234,7 @@ def advance(
         [50, 100]
     """
     traced, placement = under_transformation(), Placement.of(devices, threads, tuned_for, backend)
-    first_dtype = options.checked_dtype(state.dynamics.dtype, traced)
+    dtype = options.checked_dtype(state.dynamics.dtype, traced)
     paths = len(state.paths.index)
     steps = inputs.whole_number("steps", steps, state.t, inputs.MAX_STEPS)
     trajectories = inputs.whole_number("trajectories", trajectories, 0, paths)
@@ -248,49 +244,151 @@ def advance(
     statistics = *others, Custom(custom.accumulator, statistic)
     saves = SaveAt(times, np.uint32(state.burn_in), trajectories, centred=True)
 
-    def run_from(state: State) -> tuple[Plan, Run]:
-        dynamics, may_widen = state.dynamics.measuring(statistics), not traced and state.may_widen
-        if _outlasts(dynamics, steps, may_widen):
-            return run_from(state.widened())
-        plan = Plan.of(dynamics, saves, paths, tile, placement, traced)
+    def attempt(policy: Precision) -> _Outcome:
+        now = state if policy.dtype == dtype else state.widen()
+        cells = Stack(now.dynamics.measuring(statistics))
+        policy.check_horizon(cells.example, steps)
+        plan = plan_one_cell(cells, saves, paths, tile, placement, traced)
         # At t = 1 a widened state starts again, as θ_1 itself may have been rounded.
-        begun = None if state.t == 1 and dynamics.dtype != first_dtype else state.paths
-        run = _vouched(plan.run(dynamics, begun, state.t, progress))
-        if may_widen and _is_rounded(run):
-            return run_from(state.widened())
-        problem = state.problem if may_widen else None
-        return plan, replace(run, state=replace(run.state, problem=problem))
+        begun = range(paths) if state.t == 1 and now is not state else now.paths
+        call = _Call(plan, policy, traced, trajectories, progress)
+        return call.run(cells, begun, state.t, state.problem)
 
-    return _reported(*run_from(state))
+    policy = Precision(dtype, state.may_widen and not traced)
+    return _deliver(policy.run(attempt), placement, traced)
 
 
-def _outlasts(dynamics: Dynamics, steps: int, may_widen: bool) -> bool:
-    """Whether the horizon needs float64. It is refused if the precision is fixed."""
-    if (cause := too_long(dynamics, steps)) and not may_widen:
-        raise ValueError(f"steps is {steps}, but {cause}; use float64, which under jit needs x64")
-    return cause is not None
+class _Outcome(NamedTuple):
+    run: Run
+    lacking: Array  # whether it has a NaN that the burn-in does not account for
 
 
-def _vouched(run: Run) -> Run:
-    return replace(run, history=guards.vouched(run.state.dynamics, run.history, run.state.burn_in))
+class _Call(NamedTuple):
+    """One attempt at a call, which takes a single cell through the stages that a sweep has too."""
+
+    plan: Plan
+    policy: Precision
+    traced: bool
+    trajectories: int  # that the user asked for
+    progress: Progress | None
+
+    def run(
+        self,
+        cells: Cells,
+        paths: Paths | range,
+        start: int,
+        problem: AnyProblem | None,
+        twin: Problem | None = None,
+    ) -> _Outcome:
+        """From the paths at time `start`. A range stands for t = 1."""
+        dynamics, save_at = cells.example, self.plan.save_at
+        steps, burn_in = int(save_at.times[-1]), int(save_at.burn_in)
+        self.policy.check_forecast(cells, steps, self.plan.layout)
+        if twin is not None:
+            exact = known_moments(twin, save_at.times, burn_in)
+            blank = Dynamics.blank(twin, dynamics.key, dynamics.dtype, (Errors(), Custom()))
+            twins = Stack(blank.centred(twin, self.traced))
+
+        # The NaN of a diverged path is reported once, and not by each NumPy operation.
+        with precision(dynamics.dtype), np.errstate(all="ignore"):
+            progress = self.progress if twin is None else _halve(self.progress, 0)
+            final, observed, choice = self._observe(cells, paths, start, progress)
+            history = observed.history
+            if twin is not None:
+                footprint = measure_footprint(twins, save_at, steps)
+                second = self._replace(plan=self.plan._replace(footprint=footprint))
+                _, of_twin, _ = second._observe(twins, paths, start, _halve(self.progress, 1))
+                history = subtract_twin(observed, of_twin, exact, burn_in)
+            history = guards.mask_unreliable(cells, history, burn_in)
+            kept_problem = problem if self.policy.may_widen else None
+            state = State(dynamics, final, steps, burn_in, kept_problem)
+            outcome = self._summarise(state, history, observed.errors, choice)
+        if not self.traced:
+            self.policy.check_results(outcome.lacking, history.diverged.any())
+        return outcome
+
+    def _observe(
+        self, cells: Cells, paths: Paths | range, start: int, progress: Progress | None
+    ) -> tuple[Paths, Observed, Choice]:
+        """The paths at the horizon, what was recorded of them, and the back end that ran."""
+        dynamics, plan = cells.example, self.plan
+        if isinstance(paths, Paths):
+            paths = with_room(dynamics, paths, plan.room - dynamics.room_for(start))
+        count = len(paths if isinstance(paths, range) else paths.index)
+        if self.traced:
+            final, log, choice = run_traced(dynamics, plan, paths, start)
+        else:
+            runner = make_runner(cells, plan, count)
+            final, log = runner.run_one_cell(paths, start, int(plan.save_at.times[-1]), progress)
+            choice = runner.choice
+        history = estimate(cells, log.record, plan.save_at, count)
+        return final, Observed(log.trajectories[0], history), choice
+
+    def _summarise(self, state: State, history: History, errors: Array, choice: Choice) -> _Outcome:
+        minimizer = state.dynamics.minimizer
+        xp, intact = namespace(history.estimates), history.diverged == 0
+        # Where the estimates are NaN, no path is better than they are.
+        masked = Trajectories(
+            xp.isnan(history.mse_last) & intact, xp.isnan(history.mse_average) & intact
+        )
+        averaged = float(state.t - state.burn_in) if state.t > state.burn_in else np.nan
+        with _on_first_device(self.plan.placement, self.traced):
+            last, average, accumulated, rounded = _read_paths(
+                state.paths, minimizer, averaged, masked
+            )
+        kept = Trajectories(*errors[..., : self.trajectories].transpose(1, 3, 0, 2))
+        if self.trajectories:
+            kept, also_rounded = guards.add_minimizer(kept, minimizer, masked)
+            rounded = rounded | also_rounded if self.traced else rounded or also_rounded
+        name, diverged = choice.backend.name, state.paths.diverged
+        run = Run(last, average, diverged, accumulated, kept, history, state, name, choice.reason)
+        if self.traced:
+            return _Outcome(run, None)
+        lost_averages = masked.average & (history.t > state.burn_in) & (self.trajectories > 0)
+        lacking = lacks_estimates(history, state.burn_in) | lost_averages
+        return _Outcome(run, lacking.any() | bool(rounded))
 
 
-def _is_rounded(run: Run) -> bool:
-    """Whether results are NaN although no path has diverged."""
-    return not run.history.diverged.any() and bool(lacks_results(guards.located(run)))
+@where_it_lies
+def _read_paths(
+    paths: Paths, minimizer: Array, averaged: float, masked: Trajectories
+) -> tuple[Array, Array, PyTree, Array]:
+    """Each path's θ, θ̄ and accumulator, and whether rounding took the spread of the first two."""
+    last = paths.iterate.deviation.value.T[:, None]
+    average = paths.deviation_sum.value.T[:, None] / averaged
+    masked = Trajectories(masked.last[-1:], masked.average[-1:])
+    final, rounded = guards.add_minimizer(Trajectories(last, average), minimizer, masked)
+    custom = paths.iterate.online_stats[-1]
+    accumulated = jax.tree.map(lambda x: namespace(x).moveaxis(x, -1, 0), custom)
+    return final.last[:, 0], final.average[:, 0], accumulated, rounded
 
 
-def _reported(plan: Plan, run: Run) -> Run:
+def _deliver(outcome: _Outcome, placement: Placement, traced: bool) -> Run:
+    """Warn of what is NaN. The results become JAX arrays, unless that would round them."""
+    run = outcome.run
+    if traced:
+        return run
     dynamics = run.state.dynamics
-    with precision(dynamics.dtype):
-        run = guards.located(run)
-        run = replace(run, history=guards.without_missing_errors(dynamics, run.history))
-    if not plan.traced and (explanation := explain_divergence(run)):
-        warnings.warn(explanation, DivergenceWarning, stacklevel=3)
-    if not plan.traced and not dynamics.oracle.has_fourth_moments():
+    if outcome.lacking:
+        with precision(dynamics.dtype):
+            explanation = explain_divergence(run)
+        warnings.warn(str(explanation), DivergenceWarning, stacklevel=3)
+    if not dynamics.oracle.has_fourth_moments():
         warnings.warn(guards.HEAVY_TAILS, guards.HeavyTailWarning, stacklevel=3)
-    return plan.delivered(run)
+    if dynamics.dtype.itemsize > default_dtype().itemsize:
+        return jax.device_get(run)
+    of_paths = run.last, run.average, run.diverged, run.accumulated, run.trajectories
+    with _on_first_device(placement, traced):
+        of_paths, rows = jax.device_put((of_paths, (run.history.diverged, run.history.estimates)))
+    history = History(run.history.t, *rows)
+    return Run(*of_paths, history, run.state, run.backend, run.backend_reason)
 
 
-def _half(progress: Progress | None, which: int) -> Progress | None:
+def _on_first_device(placement: Placement, traced: bool) -> AbstractContextManager:
+    """Where a plain call's results go. A traced call's are part of the caller's program."""
+    return nullcontext() if traced else jax.default_device(placement.devices[0])
+
+
+def _halve(progress: Progress | None, which: int) -> Progress | None:
+    """Report a run as the first or the second half of the work."""
     return progress and (lambda done, total: progress(which * total + done, 2 * total))

@@ -15,9 +15,9 @@ import xarray as xr
 import sgd_vce as vce
 from benchmarks import gpu_check, instructions
 from benchmarks.workloads import WORKLOADS
+from sgd_vce.engine import programs
 from sgd_vce.engine.backends.kernel.threads import compile_cuda, sources_of
 from sgd_vce.engine.random import variates
-from sgd_vce.engine.running import programs
 
 from .support import KEY, assert_close, blocks, random_covariance, unit_problem
 

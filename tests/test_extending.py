@@ -14,11 +14,11 @@ import xarray as xr
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.engine.running.runner import Runner
+from sgd_vce.engine.runner import Runner
 from sgd_vce.store.changes import conflict
 from sgd_vce.store.description import Description, describe
 from sgd_vce.study import Study
-from sgd_vce.sweeps import theory
+from sgd_vce.sweeps import work as workers
 from sgd_vce.sweeps.grid import build_grid
 from sgd_vce.sweeps.spec import Spec
 
@@ -31,7 +31,7 @@ C = "error.c"
 
 @pytest.fixture
 def work(monkeypatch):
-    """Call it for the path-steps simulated since the last call, with a batch's repeats."""
+    """Call it for the path-steps simulated since the last call."""
     done, original = [], Runner.run
 
     def recorded(runner, paths, start, stop, *rest):
@@ -142,8 +142,8 @@ def test_results_alone_answer_and_grow(tmp_path, work):
 @pytest.mark.slow
 def test_the_theory_is_computed_once_for_each_cell_and_horizon(tmp_path, work, monkeypatch):
     straight, predicted = run(None, theory=True), []
-    predict = theory.predict
-    monkeypatch.setattr(theory, "predict", lambda *x: predicted.append(1) or predict(*x))
+    predict = workers.predict
+    monkeypatch.setattr(workers, "predict", lambda *x: predicted.extend(x[2].cells) or predict(*x))
     run(tmp_path), work()
     assert_same(run(tmp_path, theory=True), straight)
     assert work() == 0
@@ -190,16 +190,16 @@ def test_cells_that_differ_only_in_a_function_are_kept_apart(tmp_path, work):
 
 
 def test_stored_cells_are_checked_by_a_few_examples(tmp_path, monkeypatch):
-    def sweep(last, Ds):
+    def sweep(last, starts):
         gains = {"a": vce.HarmonicGain(1), "b": vce.HarmonicGain(2), "c": vce.HarmonicGain(last)}
-        return run(tmp_path, axes={"step_size.D": Ds, "error": gains}, steps=10, paths=8)
+        return run(tmp_path, axes={"theta1": starts, "error": gains}, steps=10, paths=8)
 
-    first, built, check = sweep(3, Ds := [0.4, 0.6, 0.8, 1]), [], vce.Problem.sizes
+    first, built, check = sweep(3, starts := [0.4, 0.6, 0.8, 1]), [], vce.Problem.sizes
     with pytest.raises(ValueError, match=r"error = c, error\.c was 3\.0 and is now 4\.0"):
-        sweep(4, [0.2, *Ds])
+        sweep(4, [0.2, *starts])
     monkeypatch.setattr(vce.Problem, "sizes", lambda x: built.append(x) or check(x))
-    xr.testing.assert_identical(sweep(3, Ds), first)
-    assert len({(float(x.step_size.D), float(x.error.c)) for x in built}) == 4 + 3 - 1
+    xr.testing.assert_identical(sweep(3, starts), first)
+    assert len({(float(x.theta1), float(x.error.c)) for x in built}) == 4 + 3 - 1
 
 
 def test_a_sweep_with_no_stored_cell_is_still_compared(tmp_path):

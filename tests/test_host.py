@@ -62,8 +62,8 @@ def test_the_least_cgroup_limit_holds(cgroups, monkeypatch, layout):
     assert (host.cores(), host.available_memory()) == (3, 7000)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(2))
     assert host.cores() == 2
-    with pytest.raises(ValueError, match=r"paths is 1000, .* 7e-06 GB is free"):
-        vce.simulate(unit_problem(), KEY, 10, 1000)
+    with pytest.raises(ValueError, match=r"paths is 100000, .* 7e-06 GB is free"):
+        vce.simulate(unit_problem(), KEY, 10, 100_000)
 
 
 @pytest.mark.parametrize(("name", "usage"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])

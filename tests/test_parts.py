@@ -15,7 +15,7 @@ from sgd_vce.model.methods import Method
 from sgd_vce.report.sweep import sweep_page
 from sgd_vce.statistics.statistic import Result, Statistic
 from sgd_vce.sweeps.grid import build_grid
-from sgd_vce.sweeps.runner import run_sweep
+from sgd_vce.sweeps.run import run_sweep
 from sgd_vce.sweeps.spec import Spec
 
 from . import plain

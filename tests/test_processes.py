@@ -201,6 +201,8 @@ for name, devices in ("one", jax.devices()[3:]), ("four", None):
     )
     kernel = vce.advance(run.state, 400, devices=devices, tuned_for="accelerator", tile=8)
     assert kernel.backend == "kernel"
+    first = {(devices or jax.devices())[0]}
+    assert run.last.devices() == run.mse_last.devices() == kernel.last.devices() == first
     arrays = run.last, run.scaled_cov_se, run.trajectories.average, swept.mse_average, kernel.last
     found |= {f"{name}{k}": array for k, array in enumerate(arrays)}
 assert swept.device == "CPU × 4"
@@ -251,9 +253,34 @@ def test_processes_share_the_theory(tmp_path, launch):
     (file := tmp_path / "theory.toml").write_text(text.replace("paths = 333", "paths = 0"))
     team = [launch(*options, "--timeout", 30, file=file) for options in team_options(2)]
     assert [ending(process)[0] for process in team] == [0, 0]
-    cells = read_experiment(file).grid.cells
-    expected = [vce.exact_moments(cell.problem, cell.steps).mse_last for cell in cells]
+    grid = read_experiment(file).grid
+    expected = [vce.exact_moments(grid.problem(k), grid.steps[k]).mse_last for k in range(3)]
     assert_close(vce.open_results(tmp_path).exact_mse_last[:, -1].values, np.array(expected))
+
+
+@pytest.mark.slow
+def test_only_process_0_needs_the_folder_and_all_get_its_results_and_errors(tmp_path):
+    script = """
+import sys, jax, pytest, sgd_vce as vce
+team = vce.connect(sys.argv[1], 2, int(sys.argv[3]), bind=sys.argv[1], wait=120)
+from tests.support import KEY, assert_close, unit_problem
+def run(steps, team, out=sys.argv[2] if team.leads else None, key=KEY):
+    sizes = {"steps": steps, "paths": 5, "theory": False}
+    return vce.sweep(unit_problem(), key, {"step_size.D": [1, 2]}, team=team, out=out, **sizes)
+run(300, team)
+assert_close(run(700, team).mse_average.values, run(700, None, None).mse_average.values)
+with pytest.raises(ValueError, match="seed was 0 and is now 1"):
+    run(700, team, key=jax.random.key(1))
+"""
+    command = [sys.executable, "-c", script, team_options(2)[0][1], tmp_path]
+    options = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "cwd": ROOT}
+    with subprocess.Popen([*command, "1"], **options) as other:
+        try:
+            subprocess.run([*command, "0"], timeout=200, check=True, **options)
+            assert other.wait(60) == 0
+        finally:
+            other.kill()
+    assert "2 processes" in vce.open_results(tmp_path).device
 
 
 KILLED_AFTER_A_WRITE = """

@@ -13,7 +13,7 @@ import xarray as xr
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.engine.running.runner import Runner
+from sgd_vce.engine.runner import Runner
 from sgd_vce.store import fingerprint
 from sgd_vce.store.folder import Folder
 from sgd_vce.sweeps.batches import Limits
@@ -304,7 +304,7 @@ def test_closures_resume_on_the_blocks_of_release_0_1(tmp_path, stretches):
     axes = {"c": [1, 2], "step_size.D": [0.5, 1]}
     with pytest.warns(vce.ProbedFunctionWarning, match="at only 16 points"):
         results = run(folder, build, axes, steps=300, paths=8)
-    assert stretches == [256, 1, 256, 1, 256], "the stored blocks were not used"
+    assert stretches == [256, 1, 256], "the stored blocks were not used"
     alone = vce.simulate(replace(build(1.0), step_size=vce.StepSize(0.5, 0.6)), KEY, 300, 8)
     assert_close(results.mse_last[0, 0, -1].values, alone.mse_last)
 

@@ -12,13 +12,14 @@ import xarray as xr
 
 import sgd_vce as vce
 from sgd_vce.cli import main
+from sgd_vce.core.stack import Stack
+from sgd_vce.engine.plan import measure_footprint
 from sgd_vce.engine.records import SaveAt
 from sgd_vce.engine.state import Dynamics
-from sgd_vce.engine.tiling import Footprint
 from sgd_vce.sweeps import predictions
 from sgd_vce.sweeps.batches import Limits
+from sgd_vce.sweeps.checkpoints import BatchRunner
 from sgd_vce.sweeps.grid import build_grid
-from sgd_vce.sweeps.pieces import BatchRunner
 from sgd_vce.sweeps.spec import Spec
 
 from .support import KEY, RESULTS, approx, assert_close, unit_problem
@@ -139,7 +140,7 @@ def test_a_jitted_gradients_scratch_is_counted():
     objective = vce.Objective(jnp.sum, jax.jit(lambda theta: jnp.tanh(X @ theta) @ X))
     problem = unit_problem(objective=objective, theta1=[0, 0])
     dynamics = Dynamics.blank(problem, np.zeros(2, np.uint32), np.dtype("f4"), ())
-    assert Footprint.of(dynamics, SaveAt(np.ones(1), 0, 0), 0).scratch >= 4 * len(X)
+    assert measure_footprint(Stack(dynamics), SaveAt(np.ones(1), 0, 0), 1).scratch >= 4 * len(X)
 
 
 def test_the_cells_hold_one_copy_of_a_data_set():
@@ -148,9 +149,9 @@ def test_the_cells_hold_one_copy_of_a_data_set():
     def problem_at(values):
         return unit_problem(objective=vce.RidgeLogistic(X, y, **values))
 
-    first, *_, last = build_grid({"ridge": [1, 2, 3]}, problem_at, 10, 0).cells
-    assert first.problem.objective.X is last.problem.objective.X
-    assert last.problem.objective.ridge == 3
+    first, last = map(build_grid({"ridge": [1, 2, 3]}, problem_at, 10, 0).problem, (0, 2))
+    assert first.objective.X is last.objective.X
+    assert last.objective.ridge == 3
 
 
 @pytest.mark.slow
@@ -211,32 +212,35 @@ def test_cells_that_are_predicted_together_get_what_each_gets_alone(monkeypatch)
 
     grid = build_grid({"D": [0.1, 1, 2, 5, 22], "alpha": [0.4, 0.6, 0.7, 0.9]}, problem_at, 1000, 0)
     spec = Spec.of(grid, KEY, 8, None, None, False, True)
-    alone = [next(predictions.predict([cell], spec))[1] for cell in grid.cells]
-    monkeypatch.delattr(predictions, "_alone")
-    for (_, ours), expected in zip(predictions.predict(grid.cells, spec), alone, strict=True):
+    stacker = predictions.stack_linearised(grid)
+    (question,) = predictions.plan_questions(stacker, np.arange(grid.count), {})
+    alone = [values for _, values in predictions.predict(spec, stacker, question._replace(size=1))]
+    monkeypatch.delattr(predictions, "_answer_alone")
+    ((cells, ours),) = predictions.predict(spec, stacker, question)
+    for k, expected in zip(cells, alone, strict=True):
         assert ours.keys() == expected.keys()
-        for name, value in expected.items():
+        for name, (value,) in expected.items():
             if name.endswith("note"):
-                assert ours[name] == value
+                assert ours[name][k] == value
             else:
-                np.testing.assert_allclose(ours[name], value, 1e-5, err_msg=name)
-    assert "it needs 1/2 < alpha < 1" in alone[0]["limit_note"]
-    assert "overshoot" in alone[-3]["exact_note"]
+                np.testing.assert_allclose(ours[name][k], value, 1e-5, err_msg=name)
+    assert "it needs 1/2 < alpha < 1" in alone[0]["limit_note"][0]
+    assert "overshoot" in alone[-3]["exact_note"][0]
 
 
 def test_the_theory_is_computed_while_the_paths_are_simulated(monkeypatch):
     began, run = threading.Event(), BatchRunner.run
 
-    def predict(cells, spec):
+    def predict(spec, stacker, question):
         began.set()
-        yield 0, {"exact_note": "seen"}
+        yield [0], {"exact_note": ["seen"]}
         raise ValueError("from the thread")
 
-    def waiting(self):
+    def waiting(*arguments):
         assert began.wait(60)
-        return run(self)
+        return run(*arguments)
 
-    monkeypatch.setattr("sgd_vce.sweeps.theory.predict", predict)
+    monkeypatch.setattr("sgd_vce.sweeps.work.predict", predict)
     monkeypatch.setattr(BatchRunner, "run", waiting)
     with pytest.raises(ValueError, match="from the thread"):
         vce.sweep(unit_problem(), KEY, {"noise.S": [1, 2]}, steps=50, paths=16)

@@ -9,7 +9,7 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.engine.placement import Placement
-from sgd_vce.engine.tiling import Footprint, standard_tile
+from sgd_vce.engine.plan import Footprint, choose_layout
 
 from .support import KEY, assert_close, unit_problem
 
@@ -182,9 +182,9 @@ def test_a_plain_call_compiles_once_for_all_values_horizons_and_near_counts(comp
 
 @pytest.mark.parametrize("state", [45, 153, 1033])
 def test_all_path_counts_share_a_few_tile_sizes(state):
-    path, placement = Footprint(state, 4, 0), Placement.of(threads=2)
+    path, placement = Footprint(None, None, state, 4, 0), Placement.of(threads=2)
     counts = np.unique(np.geomspace(1, 1e8, 500).astype(int))
-    sizes = np.array([standard_tile(path, count, placement) for count in counts])
+    sizes = np.array([choose_layout(path, 1, count, placement).paths for count in counts])
     assert len(set(sizes)) <= 7
     stepped = np.ceil(counts / (2 * sizes)) * 2 * sizes
     assert (stepped / counts)[counts > 10_000].max() < 1.25

@@ -73,7 +73,8 @@ def test_a_file_follows_the_same_rules(tmp_path):
         'sweep.error = [{ kind = "running_mean" }, { kind = "harmonic", c = 2, LOADING = 1 }]\n'
     )
     path.write_text(FILE + errors)
-    found = [jax.tree.leaves(cell.problem.error) for cell in read_experiment(path).grid.cells]
+    grid = read_experiment(path).grid
+    found = [jax.tree.leaves(grid.problem(cell).error) for cell in range(grid.count)]
     assert found == [[3], [1, 2, 5]]
     path.write_text(FILE + errors + 'sweep.noise = [{ kind = "rademacher" }]')
     with pytest.raises(ValueError, match=r"would reset noise\.S"):

@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     previous = signal.signal(signal.SIGINT, _interrupt)
     # These import JAX, which --help need not wait for.
-    from ..sweeps.team import SweepError
+    from ..store.folder import SweepError
     from . import cache, commands
 
     cache.keep_compiled_programs()

@@ -19,11 +19,11 @@ from ..report import table as paper
 from ..report.signature import may_replace, signed
 from ..store.files import open_results
 from ..store.folder import is_writable, write_whole
-from ..sweeps.grid import Cell, label_on
-from ..sweeps.results.views import axes_of
-from ..sweeps.runner import run_sweep
+from ..sweeps.labels import label_on
+from ..sweeps.run import run_sweep
 from ..sweeps.spec import Spec
 from ..sweeps.team import Team, connect
+from ..sweeps.views import axes_of
 from ..theory.checks.assumptions import check_assumptions
 from ..tuning import tune as tuning
 from ..tuning.targets import TARGETS
@@ -42,18 +42,18 @@ def run(
     team = _team({name: value for name, value in cluster.items() if value is not None})
     with _tidy_output():
         spec = team.agree(partial(read_experiment, file))
-        swept = run_sweep(
-            spec, out, Placement.of(), team, None, checkpoint_seconds, state_megabytes
+        swept, spent = run_sweep(
+            spec, out, Placement.of(team.devices), team, None, checkpoint_seconds, state_megabytes
         )
     if not team.leads:
         return
-    alone = spec.theory and len(spec.grid.cells) == 1
+    alone = spec.theory and spec.grid.count == 1
     with _tidy_output():
-        horizon = Horizon.of(spec.grid.cells[0].problem) if alone else None
+        horizon = Horizon.of(spec.grid.problem(0)) if alone else None
     if json:
         print(documents.of_results(swept, spec.grid, horizon))
     else:
-        results.show(swept, horizon)
+        results.show(swept, horizon, spent)
     for line in results.failures(swept):
         print(line, file=sys.stderr if json else sys.stdout)
     if out and not json:
@@ -123,7 +123,7 @@ def replicate(out: Path, scale: str, only: list[str] | None, seed: int) -> int:
 def check(file: Path, json: bool, radius: float | None) -> None:
     with _tidy_output():
         with metering("Checking"):
-            problem = _only_cell(read_experiment(file, FLOAT64)).problem
+            problem = _read_one_cell(file).grid.problem(0)
             verdicts = check_assumptions(problem, **{} if radius is None else {"radius": radius})
         horizon = Horizon.of(problem)
     if json:
@@ -137,20 +137,21 @@ def tune(file: Path, json: bool, over: list[str] | None, target: str) -> None:
     target = spelling.choice("--target", target, TARGETS)
     names = over and _words(over)
     with _tidy_output():
-        cell = _only_cell(spec := read_experiment(file, FLOAT64))
+        spec = _read_one_cell(file)
+        problem, steps = spec.grid.problem(0), int(spec.grid.steps[0])
         result = tuning.tune(
-            cell.problem,
-            cell.steps,
+            problem,
+            steps,
             names,
             target,
-            burn_in=cell.burn_in,
+            burn_in=int(spec.grid.burn_in[0]),
             key=spec.key,
             paths=spec.paths or tuning.PATHS,  # A file has none if its horizon is too long to run.
         )
     if json:
         print(documents.of_tuning(result, target))
     else:
-        tables.show_tuning(result, cell, target)
+        tables.show_tuning(result, problem, steps, target)
 
 
 def _team(given: dict[str, Any]) -> Team:
@@ -162,10 +163,11 @@ def _team(given: dict[str, Any]) -> Team:
     return connect(**given)
 
 
-def _only_cell(spec: Spec) -> Cell:
-    if len(spec.grid.cells) > 1:
+def _read_one_cell(file: Path) -> Spec:
+    spec = read_experiment(file, FLOAT64)
+    if spec.grid.count > 1:
         raise ValueError("this command takes one problem; remove the [sweep] table")
-    return spec.grid.cells[0]
+    return spec
 
 
 @contextmanager

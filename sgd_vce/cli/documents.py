@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 
 from ..core.formatting import strict_json
+from ..sweeps.dataset import EXACT, NOTES, THEOREM1_CONSTANTS, THEOREM1_TERMS
 from ..sweeps.grid import Grid
-from ..sweeps.results.dataset import EXACT, NOTES, THEOREM1_CONSTANTS, THEOREM1_TERMS
-from ..sweeps.results.views import cells_of, estimates_of, z_score
+from ..sweeps.views import cells_of, estimates_of, z_score
 from ..theory.checks.findings import Assumptions
 from ..tuning.tune import Tuning
 from .horizon import Horizon

@@ -9,11 +9,12 @@ import numpy as np
 import xarray as xr
 
 from ..core.formatting import number, with_error
-from ..engine.guards.withheld import HEAVY_TAILS
+from ..engine.guards import HEAVY_TAILS
 from ..engine.options import save_times
-from ..sweeps.grid import as_text, where
-from ..sweeps.results.dataset import ERRORS_NOTE
-from ..sweeps.results.views import INTERVAL_HEADERS, axes_of, cells_of, interval_rows, z_score
+from ..store.provenance import Effort
+from ..sweeps.dataset import ERRORS_NOTE
+from ..sweeps.labels import as_text, where
+from ..sweeps.views import INTERVAL_HEADERS, axes_of, cells_of, interval_rows, z_score
 from .horizon import Horizon
 from .tables import new_console, table
 
@@ -21,7 +22,8 @@ _MOST_COORDINATES, _MOST_CELLS, _MOST_NOTES = 5, 200, 5
 _LACKS = {"exact": "exact values", "limit": "limit"}
 
 
-def show(results: xr.Dataset, horizon: Horizon | None) -> None:
+def show(results: xr.Dataset, horizon: Horizon | None, spent: Effort) -> None:
+    """Print the results, and the wall time that this command took to simulate."""
     console, cells, run = new_console(), list(cells_of(results)), results.attrs
     reduced = ", with a control variate" if run["control_variate"] else ""
     steps = "" if "steps" in results.dims else f" of {int(results.steps):,} steps"
@@ -41,11 +43,13 @@ def show(results: xr.Dataset, horizon: Horizon | None) -> None:
         console.print(
             f"The nominal level is {float(results.level):g}; the least is over θ's coordinates."
         )
-    console.print(
-        f"{run['device']}, {run['dtype']}: {run['path_steps_per_second'] / 1e6:,.1f} million "
-        f"path-steps a second ({run['run_seconds']:.2f} s, after {run['compile_seconds']:.1f} s "
-        "of compiling)"
-    )
+    speed = "every path was stored already"
+    if spent.run_seconds:
+        speed = (
+            f"{spent.path_steps / spent.run_seconds / 1e6:,.1f} million path-steps a second "
+            f"({spent.run_seconds:.2f} s, after {spent.compile_seconds:.1f} s of compiling)"
+        )
+    console.print(f"{run['device']}, {run['dtype']}: {speed}")
 
 
 def failures(results: xr.Dataset) -> Iterator[str]:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from ..core.formatting import number
-from ..sweeps.grid import Cell
+from ..model.data.problem import AnyProblem
 from ..theory.checks.findings import Assumptions
 from ..tuning.region import value_of
 from ..tuning.tune import Tuning
@@ -32,13 +32,13 @@ def show_assumptions(report: Assumptions) -> None:
         console.print(f"{finding.name}: {finding.remark}")
 
 
-def show_tuning(result: Tuning, cell: Cell, target: str) -> None:
+def show_tuning(result: Tuning, problem: AnyProblem, steps: int, target: str) -> None:
     console = new_console()
     rows = [
-        (name, number(value_of(cell.problem, name), 6), number(value, 6))
+        (name, number(value_of(problem, name), 6), number(value, 6))
         for name, value in result.values.items()
     ]
-    for label, factor in (target, 1), (f"{target} × {cell.steps:,}", cell.steps):
+    for label, factor in (target, 1), (f"{target} × {steps:,}", steps):
         rows.append((label, number(factor * result.before), number(factor * result.after)))
     console.print(table(("", "before", "after"), rows))
     verdicts = {

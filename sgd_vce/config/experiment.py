@@ -18,7 +18,8 @@ from ..model.data.problem import AnyProblem, DataProblem
 from ..model.problem import Problem
 from ..study import INTERVALS, Study
 from ..sweeps import whole_parts
-from ..sweeps.grid import HORIZON_AXES, as_text, build_grid
+from ..sweeps.grid import build_grid
+from ..sweeps.labels import HORIZON_AXES, as_text
 from ..sweeps.spec import Spec
 from . import components, spelling
 from .components import OPTIONS, PARTS, PROBLEMS, TOP_KEYS

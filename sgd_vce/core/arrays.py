@@ -1,5 +1,7 @@
 """Array helpers shared by the model, the engine and the theory."""
 
+from collections.abc import Callable
+from functools import wraps
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -20,6 +22,8 @@ _LARGEST_UNROLLED_PRODUCT = 8
 
 
 def is_traced(tree: PyTree) -> bool:
+    if type(tree) is np.ndarray:  # the usual case, on the path of every call
+        return False
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -30,6 +34,18 @@ def namespace(tree: PyTree) -> ModuleType:
 
 def to_numpy(tree: Tree) -> Tree:
     return jax.tree.map(np.asarray, tree)
+
+
+def where_it_lies(function: Callable, static: tuple[int, ...] = ()) -> Callable:
+    """Run in NumPy if the first argument is on the host, as a new shape then compiles nothing."""
+    jitted = jax.jit(function, static_argnums=static)
+
+    @wraps(function)
+    def call(first: PyTree, *others: PyTree) -> PyTree:
+        on_device = isinstance(jax.tree.leaves(first)[0], jax.Array)
+        return (jitted if on_device else function)(first, *others)
+
+    return call
 
 
 def size_in_bytes(tree: PyTree) -> int:

@@ -10,24 +10,21 @@ import numpy as np
 
 from .arrays import PyTree
 from .dtypes import default_dtype
-from .identity import codes_of, origins_of
+from .identity import codes_of
 from .unstable import trace_context, under_transformation
 
 
 def structure_of(tree: PyTree) -> Hashable:
-    """Trees can be stepped together if this is equal.
-
-    Two function objects that compute the same share a compiled program, but are kept apart here:
-    the blocks of a stored sweep were cut that way.
-    """
-    return _program_of(tree), origins_of(tree)
-
-
-def _program_of(tree: PyTree) -> Hashable:
-    """What decides whether a compiled program fits."""
+    """A key that is equal for two trees if one compiled program serves both."""
     leaves, structure = jax.tree.flatten(tree)
-    shapes = ((np.shape(leaf), np.result_type(leaf)) for leaf in leaves)
-    return structure, *codes_of(tree), *shapes  # The structure's hash leaves out the code.
+    shapes = tuple(map(_shape_and_dtype, leaves))
+    return structure, shapes, tuple(codes_of(tree))  # The structure's hash leaves out the code.
+
+
+def _shape_and_dtype(leaf: Any) -> tuple:
+    if hasattr(leaf, "dtype"):
+        return leaf.shape, leaf.dtype
+    return (), np.result_type(leaf)
 
 
 def cached(function: Callable) -> Callable:
@@ -42,7 +39,7 @@ def cached(function: Callable) -> Callable:
         if under_transformation():
             return function(*arguments)
         contents = (sha256(np.ascontiguousarray(x)).digest() for x in jax.tree.leaves(arguments))
-        if not (kept := slot((_program_of(arguments), default_dtype(), *contents))):
+        if not (kept := slot((structure_of(arguments), default_dtype(), *contents))):
             kept.append(function(*arguments))
         return kept[0]
 
@@ -50,12 +47,17 @@ def cached(function: Callable) -> Callable:
 
 
 def cached_by_structure(function: Callable) -> Callable:
-    """For a function of its pytrees' structure, of hashable keywords and of JAX's settings."""
+    """For a function of its pytrees' structure, of hashable keywords and of JAX's settings.
+
+    An argument with a `signature`, such as a `Stack`, is known by that.
+    """
     slot: Callable[[Hashable], list] = lru_cache(maxsize=128)(lambda key: [])
 
     @wraps(function)
     def wrapped(*trees: PyTree, **settings: Hashable) -> Any:
-        if not (kept := slot((_program_of(trees), trace_context(), *settings.items()))):
+        structures = [getattr(tree, "signature", None) or structure_of(tree) for tree in trees]
+        kept = slot((*structures, trace_context(), *settings.items()))
+        if not kept:
             kept.append(function(*trees, **settings))
         return kept[0]
 
@@ -66,8 +68,16 @@ class Sharing:
     """Makes equal arrays one object, so that a data set is held once and not in every cell."""
 
     def __init__(self) -> None:
-        self.firsts: dict[Hashable, PyTree] = {}
+        self._by_content: dict[Hashable, np.ndarray] = {}
+        self._ids: set[int] = set()
 
     def __call__(self, tree: PyTree) -> PyTree:
-        first = self.firsts.setdefault(structure_of(tree), tree)
-        return jax.tree.map(lambda a, b: a if a is b or np.array_equal(a, b) else b, first, tree)
+        return jax.tree.map(self._share, tree)
+
+    def _share(self, leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray) or id(leaf) in self._ids:
+            return leaf
+        content = leaf.tobytes() if leaf.size < 64 else sha256(np.ascontiguousarray(leaf)).digest()
+        shared = self._by_content.setdefault((leaf.shape, leaf.dtype, content), leaf)
+        self._ids.add(id(shared))
+        return shared

@@ -22,9 +22,16 @@ MOST_FORWARD_NUMBERS = 8
 
 
 def differentiable(
-    forward: Callable[..., Tree], reversible: Callable[..., Tree], *arguments: PyTree
+    forward: Callable[..., Tree],
+    reversible: Callable[..., Tree],
+    *arguments: PyTree,
+    on_reverse: Callable[[], object] = lambda: None,
 ) -> Tree:
-    """`forward(*arguments)`. `reversible` is the same function, in a form for reverse mode."""
+    """`forward(*arguments)`.
+
+    `reversible` is the same function, in a form for reverse mode. `on_reverse` is called when a
+    derivative turns to that form, which under an inner `jit` is after this call has returned.
+    """
     leaves, structure = jax.tree.flatten(arguments)
 
     def of_leaves(function: Callable) -> Callable:
@@ -38,7 +45,7 @@ def differentiable(
         slow = _opened(jax.make_jaxpr(slow)(*leaves), shapes, outer)
     names = {equation.primitive.name for equation in equations_of(trace.jaxpr)}
     most = 0 if any("custom_vjp" in name for name in names) else MOST_FORWARD_NUMBERS
-    return _with_derivatives(fast, slow, most)(*outer, *leaves)
+    return _with_derivatives(fast, slow, most, on_reverse)(*outer, *leaves)
 
 
 def _opened(trace: ClosedJaxpr, shapes: PyTree, outer: list) -> Callable:
@@ -54,7 +61,9 @@ def _opened(trace: ClosedJaxpr, shapes: PyTree, outer: list) -> Callable:
     return call
 
 
-def _with_derivatives(forward: Callable, reversible: Callable, most: int) -> Callable:
+def _with_derivatives(
+    forward: Callable, reversible: Callable, most: int, on_reverse: Callable
+) -> Callable:
     function = jax.custom_jvp(lambda *values: forward(*values))
 
     @partial(function.defjvp, symbolic_zeros=True)
@@ -62,10 +71,11 @@ def _with_derivatives(forward: Callable, reversible: Callable, most: int) -> Cal
         moving = [k for k, x in enumerate(tangents) if _moves(x)]
         change = [tangents[k] for k in moving]
         if not 0 < sum(x.size for x in change) <= most:
+            on_reverse()
             point = [values[k] for k in moving]
             return jax.jvp(varying(reversible, values, moving), point, change)
         fast, slow = (partial(_with_jacobian, each, moving) for each in (forward, reversible))
-        results, jacobian = _with_derivatives(fast, slow, most)(*values)
+        results, jacobian = _with_derivatives(fast, slow, most, on_reverse)(*values)
         changes = _products(jacobian, eqx.filter(results, eqx.is_inexact_array), change)
         constant = jax.tree.map(lambda x: np.zeros(x.shape, jax.dtypes.float0), results)
         return results, eqx.combine(changes, constant)

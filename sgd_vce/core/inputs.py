@@ -17,6 +17,7 @@ from .unstable import under_transformation
 # Relative slack for a matrix that was computed in float32, or typed to seven digits.
 ROUNDING = 1e-6
 MAX_STEPS = 2**31
+_ALWAYS_FITS = 2**24  # bytes
 _RANK_NAMES = ("a number", "a vector", "a matrix")
 
 
@@ -128,6 +129,8 @@ def symmetric(name: str, value: Any) -> Array:
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
     """An integer in a range. A float such as 1e6 counts if it is whole."""
+    if type(value) is int and least <= value <= most:
+        return value
     if is_traced(value):
         raise ValueError(f"{name} is traced, but it sets a size; pass it as a static argument")
     number = np.asarray(value).item() if eqx.is_array(value) and value.ndim == 0 else value
@@ -188,6 +191,8 @@ def failure(call: Callable) -> Exception | None:
 
 def check_memory(needed: int, cause: str, remedy: str) -> None:
     """Refuse work that would not fit on the host, or on the device if it is traced."""
+    if needed < _ALWAYS_FITS:  # Reading the limits takes longer than a small run.
+        return
     available = available_memory()
     if under_transformation() and (device := jax.local_devices()[0].memory_stats()):
         available = device.get("bytes_limit", available)

@@ -24,12 +24,6 @@ def checked_dtype(dtype: Any, traced: bool = False) -> np.dtype:
     return chosen
 
 
-def first_dtype(dtype: Any, traced: bool) -> tuple[np.dtype, bool]:
-    """The precision to begin in, and whether float64 may take its place."""
-    chosen = checked_dtype(dtype, traced)
-    return chosen, dtype is None and chosen == np.float32 and not traced
-
-
 def _names(dtype: Any, known: np.dtype) -> bool:
     try:
         return np.dtype(dtype) == known

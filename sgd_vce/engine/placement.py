@@ -1,5 +1,6 @@
 """Where and how a run executes. None of it changes the paths."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,8 @@ from ..core import inputs
 from ..core.host import cores
 
 _MAX_THREADS = 2**16
+# XLA sizes its own pool of threads once too, and the limits are slow to read.
+_count_cores = cache(cores)
 
 
 class Placement(NamedTuple):
@@ -27,7 +30,7 @@ class Placement(NamedTuple):
         if backend not in (None, "kernel", "scan"):
             raise ValueError(f"backend is {inputs.brief(backend)}; give kernel or scan")
         if threads is None:
-            threads = cores() if on_cpu and len(devices) == 1 else 1
+            threads = _count_cores() if on_cpu and len(devices) == 1 else 1
         threads = inputs.whole_number("threads", threads, 1, _MAX_THREADS)
         accelerated = tuned_for == "accelerator" if tuned_for else not on_cpu
         return cls(devices, threads, accelerated, backend)

@@ -1,4 +1,4 @@
-"""What a simulation returns."""
+"""What a simulation returns, and its estimates from the records of the paths."""
 
 from typing import Any, NamedTuple
 
@@ -11,9 +11,8 @@ from ..core.arrays import Array, PyTree, by_row, is_traced, namespace
 from ..core.shapes import NDArray
 from ..core.undefined import made_finite, undefined_where
 from ..statistics.statistic import Ensemble
-from .records import Log, Record, SaveAt
-from .state import Dynamics, Paths, State
-from .tiling import where_it_lies
+from .records import Record, SaveAt
+from .state import Cells, State
 
 
 class History(eqx.Module):
@@ -99,47 +98,38 @@ class Run(eqx.Module):
         return [*super().__dir__(), *self.history.estimates]
 
 
-def summarise(state: State, save_at: SaveAt, log: Log, backend: str, reason: str) -> Run:
-    """Each path's iterates are still measured from θ*. `guards.located` adds it."""
-    dynamics, paths = state.dynamics, state.paths
-    averaged = float(state.t - state.burn_in) if state.t > state.burn_in else np.nan
-    history = history_of(log.record, dynamics, save_at, len(paths.index))
-    last, average, accumulated = _each_path(paths, averaged)
-    kept = trajectories_of(log.trajectories)
-    return Run(last, average, paths.diverged, accumulated, kept, history, state, backend, reason)
+def estimate(cells: Cells, record: Record, save_at: SaveAt, paths: int) -> History:
+    """The estimates, with a row for each save time of the first cell, then of the second, and on.
 
+    The record's arrays have the cells on their first axis, and the save times on their second.
+    """
+    dynamics, saves = cells.example, len(save_at.times)
+    record = jax.tree.map(merge_leading_axes, record)
+    t = np.tile(save_at.times.astype(np.int64), cells.count)  # 32 bits would overflow in t².
+    variance = dynamics.oracle.truth_variance
+    if variance is not None:
+        variance = cells.column(lambda cell: cell.oracle.truth_variance).repeat(saves, axis=0)
+    sample = Ensemble(paths, t, t - int(save_at.burn_in), dynamics.dtype, variance)
 
-@where_it_lies
-def _each_path(paths: Paths, averaged: float) -> tuple:
-    last, average = paths.iterate.deviation.value.T, paths.deviation_sum.value.T / averaged
-    custom = paths.iterate.online_stats[-1]
-    accumulated = jax.tree.map(lambda x: namespace(x).moveaxis(x, -1, 0), custom)
-    return last, average, accumulated
+    def estimate_all(moments: tuple) -> dict[str, PyTree]:
+        estimates = {}
+        for statistic, its_moments in zip(dynamics.statistics, moments, strict=True):
+            for name, (value, se) in statistic.estimate(its_moments, sample).items():
+                estimates[name], estimates[f"{name}_se"] = value, se
+        return estimates
 
+    diverged = record.diverged > 0
 
-def trajectories_of(logged: Array) -> Trajectories:
-    return Trajectories(*logged.transpose(1, 3, 0, 2))
-
-
-def history_of(record: Record, dynamics: Dynamics, save_at: SaveAt, paths: int) -> History:
-    t = save_at.times.astype(np.int64)  # 32 bits would overflow in a user's t².
-    averaged, variance = t - int(save_at.burn_in), dynamics.oracle.truth_variance
-    sample = Ensemble(paths, t, averaged, dynamics.dtype, variance)
-
-    def estimated(moments: tuple) -> dict[str, PyTree]:
-        pairs = zip(dynamics.statistics, moments, strict=True)
-        named = (
-            item for statistic, own in pairs for item in statistic.estimate(own, sample).items()
-        )
-        return {
-            name + end: x for name, both in named for end, x in zip(("", "_se"), both, strict=True)
-        }
-
-    def finished(plain: Array, smooth: Array) -> Array:
-        undefined = by_row(record.diverged > 0, plain) | ~namespace(plain).isfinite(plain)
+    def mask(plain: Array, smooth: Array) -> Array:
+        undefined = by_row(diverged, plain) | ~namespace(plain).isfinite(plain)
         return undefined_where(undefined, smooth).astype(dynamics.dtype)
 
-    plain = smooth = estimated(record.moments)
+    plain = smooth = estimate_all(record.moments)
     if is_traced(record):  # The NaN of one row must not reach the gradient of another.
-        smooth = estimated(jax.tree.map(made_finite, record.moments))
-    return History(t, record.diverged, jax.tree.map(finished, plain, smooth))
+        smooth = estimate_all(jax.tree.map(made_finite, record.moments))
+    return History(t, record.diverged, jax.tree.map(mask, plain, smooth))
+
+
+def merge_leading_axes(x: Array) -> Array:
+    """From the shape (cells, times, …) to a row for each cell and time."""
+    return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])

@@ -7,11 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree, is_traced
 from ..core.dtypes import FLOAT64, cast
 from ..core.identity import pinned
+from ..core.stack import Stack
 from ..core.sums import Sum
 from ..model.data.problem import AnyProblem, DataProblem
 from ..model.methods import Method, Projection
@@ -35,6 +37,7 @@ class Dynamics(eqx.Module):
     minimizer: Array
     start_rounding: Array  # what θ_1 − θ* loses when each is rounded to that precision
     key: Array
+    blur: Array = None  # how coarsely the gradient sees each coordinate of θ near θ*
 
     @classmethod
     def blank(cls, problem: Any, key: Array, dtype: np.dtype, statistics: tuple) -> "Dynamics":
@@ -47,9 +50,8 @@ class Dynamics(eqx.Module):
             else ObjectiveOracle.of(problem)
         )
         parts = oracle, problem.method, problem.project, (), problem.step_size, problem.theta1
-        return cast(cls(*parts, np.zeros(oracle.p), np.zeros(oracle.p), key), dtype).measuring(
-            statistics
-        )
+        zeros = np.zeros(oracle.p)
+        return cast(cls(*parts, zeros, zeros, key, zeros), dtype).measuring(statistics)
 
     def measuring(self, statistics: tuple[Statistic, ...]) -> "Dynamics":
         """With these statistics, whose user's code is pinned."""
@@ -71,11 +73,13 @@ class Dynamics(eqx.Module):
         oracle = self.oracle.centred(problem)
         oracle = oracle if oracle is self.oracle else cast(oracle, dtype)
         if traced:
-            return replace(self, oracle=oracle, minimizer=centre)
-        lost = (start - cast(start, dtype)) - (centre - cast(centre, dtype))
-        return replace(
-            self, oracle=oracle, **cast({"minimizer": centre, "start_rounding": lost}, dtype)
-        )
+            rounded, lost = centre, self.start_rounding
+        else:
+            rounded = centre.astype(dtype)
+            lost = ((start - start.astype(dtype)) - (centre - rounded)).astype(dtype)
+        blur = self.blur if dtype == FLOAT64 else oracle.resolution(rounded)
+        blur = lax.stop_gradient(blur) if is_traced(blur) else blur
+        return replace(self, oracle=oracle, minimizer=rounded, start_rounding=lost, blur=blur)
 
     @property
     def p(self) -> int:
@@ -88,6 +92,9 @@ class Dynamics(eqx.Module):
     def room_for(self, steps: int) -> int:
         """How many steps a path's state must make room for, up to this horizon."""
         return steps - 1 if self.oracle.error.grows else 0
+
+
+Cells = Stack[Dynamics]  # what every stage of a run takes
 
 
 class Iterate(NamedTuple):
@@ -125,16 +132,15 @@ class State(eqx.Module):
     paths: Paths
     t: int = eqx.field(static=True)
     burn_in: int = eqx.field(static=True)
-    problem: AnyProblem | None = (
-        None  # with all its digits, while the run may still change to float64
-    )
+    # With all its digits, while the run may still change to float64.
+    problem: AnyProblem | None = None
 
     @property
     def may_widen(self) -> bool:
         """A problem that has been through `jit` has lost its digits."""
         return any(isinstance(x, np.ndarray) for x in jax.tree.leaves(self.problem))
 
-    def widened(self) -> "State":
+    def widen(self) -> "State":
         """The same paths in float64."""
         assert self.problem is not None
         key, statistics = self.dynamics.key, self.dynamics.statistics

@@ -20,7 +20,6 @@ from ..store.blocks import Block, Blocks
 from ..store.description import digest
 from ..store.folder import Folder
 from ..store.provenance import environment
-from ..sweeps.team import Team
 from .checks import FALSE_ALARM_RATE, critical_value, judged
 from .claims import CLAIMS, EXPLORATIONS
 from .lab import SCALES, Claim, Lab
@@ -58,7 +57,7 @@ def replicate(
             raise ValueError(f"{path} is not a replication's; move it, or choose another folder")
     lab, everything = Lab(SCALES[scale], seed, work.path), CLAIMS | EXPLORATIONS
     with folder.locked("figures", f"work/{work.path.name}/blocks"):
-        blocks = Blocks(Team(), work, work.path.name, work.write)
+        blocks = Blocks(work, work.path.name, work.write)
 
         def stored(name: str) -> dict[str, bytes]:
             """A claim's outcome and figures, by their formats."""

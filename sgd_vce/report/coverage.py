@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ..sweeps.grid import where
-from ..sweeps.results.views import INTERVAL_HEADERS, axes_of, interval_rows
+from ..sweeps.labels import where
+from ..sweeps.views import INTERVAL_HEADERS, axes_of, interval_rows
 from .page import Picture, Section, Table, saved
 from .plots.estimates import plot_history
 from .plots.style import evenly

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 
 from ..core.formatting import number, with_error
 from ..core.inputs import brief
-from ..sweeps.grid import as_text, where
-from ..sweeps.results.dataset import NOTES
-from ..sweeps.results.views import axes_of, cells_of, entries_of, estimates_of, final_entry
+from ..sweeps.dataset import NOTES
+from ..sweeps.labels import as_text, where
+from ..sweeps.views import axes_of, cells_of, entries_of, estimates_of, final_entry
 from .coverage import coverage_sections
 from .page import STYLE, Picture, Section, Table, render, saved
 from .plots.estimates import plot_heat_map, plot_history

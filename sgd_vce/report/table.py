@@ -10,8 +10,8 @@ import xarray as xr
 
 from ..core import inputs
 from ..core.formatting import number, with_error
-from ..sweeps.grid import as_text
-from ..sweeps.results.views import at_horizon, estimates_of
+from ..sweeps.labels import as_text
+from ..sweeps.views import at_horizon, estimates_of
 from .markup import Number, TableLayout, as_latex, as_markdown
 from .symbols import BOUNDS, symbols_of
 

@@ -56,9 +56,9 @@ class Errors(Statistic):
 def _about_an_estimate(squares: Estimate, means: Estimate, variance: Array) -> tuple:
     """Count an error δ of θ* in the standard errors. A mean square gains ‖δ‖² − 2 δ·bias."""
     xp, spread = namespace((squares, variance)), variance**0.5
-    gained = 3**0.5 * variance.sum() + 2 * abs(means.value[:, 0]) @ spread
+    gained = (3**0.5 * variance + 2 * abs(means.value[:, 0]) * spread).sum(axis=1)
     of_squares = xp.hypot(squares.se, xp.outer(gained, np.array([1, 1, 0, 0], gained.dtype)))
-    of_means = xp.hypot(means.se, xp.stack([spread, 0 * spread])[None])
+    of_means = xp.hypot(means.se, xp.stack([spread, 0 * spread], axis=1))
     return squares._replace(se=of_squares), means._replace(se=of_means)
 
 

@@ -104,7 +104,7 @@ class Observation(NamedTuple):
 
 
 class Ensemble(NamedTuple):
-    """What the moments were taken over. `t` and `averaged` have an entry for each save time."""
+    """What the moments were taken over. The arrays have a row for each cell and save time."""
 
     paths: int
     t: np.ndarray

@@ -7,14 +7,9 @@ from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
-import numpy as np
-
-from ..sweeps.team import Team
 from .description import digest
 from .folder import Folder, warn_of_damage
-from .names import pack, unpack
-
-Arrays = dict[str, np.ndarray]
+from .names import Arrays, pack, unpack
 
 _CHECKSUM_BYTES = 32
 
@@ -55,19 +50,19 @@ class Block:
 
 
 class Blocks:
-    """The blocks of a folder, by key. Every process knows them, and process 0 has the files.
+    """The blocks of a folder, by key.
 
     A file's name is a digest of its first line and the folder's identity, and its last 32 bytes
     are the SHA-256 of the rest. So no other folder's block can pass for one of these.
     """
 
-    def __init__(self, team: Team, folder: Folder, identity: str, write: Callable) -> None:
-        self.team, self.folder, self.identity, self.write = team, folder, identity, write
+    def __init__(self, folder: Folder, identity: str, write: Callable) -> None:
+        self.folder, self.identity, self.write = folder, identity, write
         self.of: defaultdict[str, list[Block]] = defaultdict(list)
         self.state_bytes = 0
         self._readers: dict[Block, Callable[[], Arrays]] = {}
         self._last: dict[Block, Arrays] = {}
-        for line in team.leader(self._first_lines).splitlines():
+        for line in self._read_first_lines():
             self._add(Block(**json.loads(line)))
 
     def adopt(self, block: Block, reader: Callable[[], Arrays]) -> None:
@@ -80,7 +75,7 @@ class Blocks:
         if block not in self._last and block in self.of[block.keys[0]]:
             if block in self._readers:
                 self._last = {block: self._readers[block]()}
-            elif packed := self.team.leader(lambda: self._read(block)):
+            elif packed := self._read(block):
                 self._last = {block: unpack(packed)}
             else:
                 self._drop(block)
@@ -88,12 +83,9 @@ class Blocks:
 
     def save(self, block: Block, arrays: Arrays) -> None:
         """Only once it is on the disk do the blocks that it makes needless go."""
-
-        def write() -> None:
-            content = (line := _line(block)) + pack(arrays)
-            self.write(self._name(line), content + sha256(content).digest())
-
-        self.team.leader(write)
+        line = _line(block)
+        content = line + pack(arrays)
+        self.write(self._name(line), content + sha256(content).digest())
         self._add(block)
         for old in self._needless(block):
             self._drop(old)
@@ -119,12 +111,12 @@ class Blocks:
         for key in block.rows:
             self.of[key].remove(block)
         if block not in self._readers:
-            self.team.leader(lambda: self.folder.remove(self._name(_line(block))))
+            self.folder.remove(self._name(_line(block)))
 
     def _name(self, line: bytes) -> str:
         return f"blocks/{digest(self.identity.encode() + line)}.block"
 
-    def _first_lines(self) -> bytes:
+    def _read_first_lines(self) -> list[bytes]:
         lines = []
         for name in self.folder.names("blocks/*.block"):
             if self._name(line := self.folder.first_line(name)) == name:
@@ -132,7 +124,7 @@ class Blocks:
             else:
                 warn_of_damage(self.folder.path / name)
                 self.folder.remove(name)
-        return b"".join(lines)
+        return lines
 
     def _read(self, block: Block) -> bytes:
         content = self.folder.read(name := self._name(line := _line(block))) or b""

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.inputs import brief
 from ..study import Study
-from ..sweeps.grid import where
+from ..sweeps.labels import where
 from . import fingerprint as code
 from .description import Description, Entries
 

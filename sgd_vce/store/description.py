@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from hashlib import sha256
 from itertools import product
 from math import prod
@@ -19,7 +19,8 @@ from ..engine.state import Dynamics
 from ..statistics.errors import Errors
 from ..statistics.intervals.coverage import Coverage
 from ..sweeps.custom import Named
-from ..sweeps.grid import MAX_CELLS, Cell
+from ..sweeps.grid import Grid
+from ..sweeps.labels import MAX_CELLS
 from ..sweeps.spec import Spec
 from . import fingerprint as code
 
@@ -65,7 +66,11 @@ class Description(NamedTuple):
         first = next(iter(self.cells.values()))
 
         def changes(own: Entries | None) -> dict[str, Any] | None:
-            return own and {k: own.get(k) for k in first | own if own.get(k) != first.get(k)}
+            if own is None:
+                return None
+            # Most entries are the very objects that the first cell has.
+            changed = {k: x for k, x in own.items() if x is not first.get(k) and x != first.get(k)}
+            return changed | dict.fromkeys(sorted(first.keys() - own.keys()))
 
         cells = [changes(self.cells.get(point)) for point in product(*self.axes.values())]
         return self.options | {"axes": list(self.axes.items()), "problem": first, "cells": cells}
@@ -127,44 +132,49 @@ def _labels(old: Description, new: Description, axis: str) -> list:
 
 
 def describe(
-    spec: Spec, probed_to: int | None = None, stored: Description | None = None
+    spec: Spec,
+    probed_to: int | None = None,
+    stored: Description | None = None,
+    probes: bool = True,
 ) -> Description:
-    """A user's functions are probed at times up to `probed_to`, by default the horizon.
+    """The spec's description.
 
-    Of the cells that are `stored`, only the grid's examples are described again. If those have not
+    With `probes`, a user's functions are probed at times up to `probed_to`, by default the horizon.
+    Of the cells that are `stored`, only a few examples are described again. If those have not
     changed, nor have the others.
     """
     grid, probed_to = spec.grid, probed_to or int(spec.times[-1])
-    points, known = [tuple(cell.point.values()) for cell in grid.cells], {}
-    if stored and stored.axes.keys() == grid.axes.keys():
-        found = dict(zip(stored.points(list(grid.axes)), stored.cells.values(), strict=True))
-        known = {k: found[point] for k, point in enumerate(points) if point in found}
-        for k in grid.examples(list(known)):
-            del known[k]
-    problems = {cell.build: cell.problem for k, cell in enumerate(grid.cells) if k not in known}
-    listed = dict[int, Any]()
+    points, templates = grid.points(), grid.templates.tolist()
+    known = _find_known(grid, points, stored) if stored else {}
+    listed, by_template = dict[int, Any](), dict[int, Entries]()
     with on_host(), precision(FLOAT64):
-        statistics = _of_statistics(spec, listed, probed_to)
-        own = {build: _of_fields(problem, listed) for build, problem in problems.items()}
-        for build, problem in problems.items():
-            own[build].update(code.fingerprint(problem, probed_to) | statistics)
+        statistics = _of_statistics(spec, listed, probed_to if probes else None)
+        for template in {x for cell, x in enumerate(templates) if cell not in known}:
+            problem = grid.problem(template)
+            entries = by_template[template] = _of_fields(problem, listed)
+            entries.update(code.fingerprint(problem, probed_to if probes else None) | statistics)
+            entries.defaults |= statistics.defaults
 
-    def entries(k: int, cell: Cell) -> Entries:
-        horizon = {"steps": cell.steps, "burn_in": cell.burn_in}
-        if k in known:
-            borrowed = _Borrowed(known[k], **horizon)
-            borrowed.find_defaults = lambda: (
-                _of_fields(cell.problem, listed).defaults | statistics.defaults
-            )
-            return borrowed
-        made = Entries(own[cell.build], **horizon)
-        made.defaults = own[cell.build].defaults | statistics.defaults
-        return made
+    def find_defaults(template: int) -> frozenset[str]:
+        return _of_fields(grid.problem(template), listed).defaults | statistics.defaults
 
-    cells = {points[k]: entries(k, cell) for k, cell in enumerate(grid.cells)}
+    columns = {name: np.array(grid.axes[name].values, float) for name in grid.plain}
+    columns = {name: values[grid.positions[name]] for name, values in columns.items()}
+    columns |= {"steps": grid.steps, "burn_in": grid.burn_in}
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    cells = {}
+    for cell, (point, template, row) in enumerate(zip(points, templates, rows, strict=True)):
+        if cell in known:
+            entries = _Borrowed(known[cell])
+            entries.find_defaults = partial(find_defaults, template)
+        else:
+            entries = Entries(by_template[template])
+            entries.defaults = by_template[template].defaults
+        entries.update(zip(columns, row, strict=True))
+        cells[point] = entries
     options = {
-        "steps": sorted({cell.steps for cell in grid.cells}),
-        "burn_in": sorted({cell.burn_in for cell in grid.cells}),
+        "steps": np.unique(grid.steps).tolist(),
+        "burn_in": np.unique(grid.burn_in).tolist(),
         "seed": int(spec.key[0]) << 32 | int(spec.key[1]),
         "paths": spec.paths,
         "save_at": spec.times.tolist(),
@@ -177,7 +187,17 @@ def describe(
     return Description(options, {name: axis.labels for name, axis in grid.axes.items()}, cells)
 
 
-def _of_statistics(spec: Spec, listed: dict[int, Any], probed_to: int) -> Entries:
+def _find_known(grid: Grid, points: list[tuple], stored: Description) -> dict[int, Entries]:
+    """The stored entries of the cells that need not be described again."""
+    if stored.axes.keys() != grid.axes.keys():
+        return {}
+    by_point = dict(zip(stored.points(list(grid.axes)), stored.cells.values(), strict=True))
+    known = {cell: by_point[point] for cell, point in enumerate(points) if point in by_point}
+    examples = set(grid.find_examples(np.unique(grid.templates[list(known)]).tolist()))
+    return {cell: x for cell, x in known.items() if grid.templates[cell] not in examples}
+
+
+def _of_statistics(spec: Spec, listed: dict[int, Any], probed_to: int | None) -> Entries:
     """Those that every sweep has, and those with no results, are left out."""
     entries = Entries()
     if spec.study.intervals:  # The rest of that statistic follows from each cell's problem.
@@ -185,7 +205,7 @@ def _of_statistics(spec: Spec, listed: dict[int, Any], probed_to: int) -> Entrie
     if asked := tuple(
         x for x in spec.statistics if x.results and type(x) not in (Errors, Coverage)
     ):
-        problem = spec.grid.cells[0].problem
+        problem = spec.grid.problem(0)
         for each in Dynamics.blank(problem, spec.key, FLOAT64, asked).statistics:
             name = "statistic" if isinstance(each, Named) else type(each).__name__.lower()
             own = _of_fields(each, listed, f"{name}.")

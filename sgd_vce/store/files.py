@@ -7,13 +7,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from ..statistics.errors import Errors
-from ..sweeps.results.dataset import ERRORS_NOTE, NOTES, THEORY, variables_of
-from ..sweeps.results.views import axes_of, cells_of, entries_of, final_entry
-from .checksums import is_sound
-from .folder import MANIFEST, RESULTS, check_version
+from ..sweeps.dataset import ERRORS_NOTE, NOTES, THEORY, variables_of
+from ..sweeps.views import axes_of, entries_of
+from .folder import MANIFEST, RESULTS, check_version, matches_checksum
 
 _THEORY = ("linearised", "theorem1_bound", "theorem1_n", "recursive_bound", *NOTES)
 _ATTRIBUTES = (
@@ -48,7 +48,7 @@ def open_results(folder: str | PathLike) -> xr.Dataset:
         unfinished = (path / MANIFEST).exists()
         remedy = "run the sweep again to finish it" if unfinished else "give a sweep's folder"
         raise ValueError(f"{file} cannot be read: {error.strerror}; {remedy}") from None
-    if is_sound(file, content) is False:
+    if matches_checksum(file, content) is False:
         raise ValueError(f"{file} is damaged or has been changed; {_REBUILD}")
     return from_netcdf(content, file)
 
@@ -58,9 +58,14 @@ def as_netcdf(results: xr.Dataset) -> bytes:
     return bytes(results.to_netcdf(engine="h5netcdf"))
 
 
+def load_netcdf(content: bytes) -> xr.Dataset:
+    return xr.load_dataset(BytesIO(content), engine="h5netcdf")
+
+
 def from_netcdf(content: bytes, source: Path) -> xr.Dataset:
+    """The results in a file's content, which is refused if it is not a whole sweep's."""
     try:
-        results = xr.load_dataset(BytesIO(content), engine="h5netcdf")
+        results = load_netcdf(content)
     except (OSError, ValueError, KeyError, RuntimeError):
         stored = source.name == RESULTS and source.with_name(MANIFEST).exists()
         remedy = _REBUILD if stored else "give a sweep's folder"
@@ -75,35 +80,50 @@ def from_netcdf(content: bytes, source: Path) -> xr.Dataset:
 
 def as_csv(results: xr.Dataset) -> bytes:
     """A row for each cell, at its own horizon. The entries of small arrays come last."""
-    entries = entries_of(results)
-    scalars = [name for name, index in entries.values() if not index]
-    estimates = [
-        x for name in scalars for x in (name, f"{name}_se", f"exact_{name}") if x in results
-    ]
-    names = list(
-        dict.fromkeys((*axes_of(results), "steps", "burn_in", "diverged", *estimates, *_THEORY))
-    )
-    arrays = {
-        label.replace("[", f"{se}[", 1): (name + se, index)
-        for label, (name, index) in entries.items()
-        for se in ("", "_se")[: 2 * bool(index)]
-    }
-    writer, constants = (
-        csv.writer(text := StringIO()),
-        [results.attrs.get(name, "") for name in _ATTRIBUTES],
-    )
-    first, *last = (f"{x}_" if x in names else x for x in ("cell", "limit_trace", *_ATTRIBUTES))
-    writer.writerow([first, *names, *last, *arrays])
-    for number, cell in enumerate(cells_of(results)):
-        row = [
-            number,
-            *(cell[name][-1] if getattr(cell[name], "ndim", 0) else cell[name] for name in names),
-            cell["limit_covariance"].trace(),
-        ]
-        paths = cell["path_count"][-1] if "path_count" in cell else constants[0]
-        row += [paths, *constants[1:]] + [final_entry(cell, *entry) for entry in arrays.values()]
-        writer.writerow(map(_inert, row))
+    entries, final = entries_of(results), _FinalValues(results)
+    names = [*axes_of(results), "steps", "burn_in", "diverged"]
+    for name in (name for name, index in entries.values() if not index):
+        names += [x for x in (name, f"{name}_se", f"exact_{name}") if x in results]
+    columns = {name: final.read(name) for name in (*names, *_THEORY)}
+
+    def free(name: str) -> str:
+        return f"{name}_" if name in columns else name  # An axis may have the name.
+
+    count, limits = len(final.p), final.read("limit_covariance")
+    in_cell = np.arange(limits.shape[-1]) < final.p[:, None]
+    added = {"limit_trace": np.where(in_cell, limits.diagonal(axis1=1, axis2=2), 0).sum(axis=1)}
+    added |= {name: np.full(count, results.attrs.get(name, ""), object) for name in _ATTRIBUTES}
+    if "path_count" in results:
+        added["paths"] = final.read("path_count")
+    columns = {free("cell"): np.arange(count), **columns, **{free(k): x for k, x in added.items()}}
+    for label, (name, index) in entries.items():
+        for se in ("", "_se") if index else ():
+            columns[label.replace("[", f"{se}[", 1)] = final.read(name + se).T[index[::-1]]
+
+    text = StringIO()
+    writer = csv.writer(text)
+    writer.writerow(columns)
+    writer.writerows(zip(*(map(_inert, x.tolist()) for x in columns.values()), strict=True))
     return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel garbles Greek letters.
+
+
+class _FinalValues:
+    """Reads a variable at each cell's horizon. A folder's grid may have gaps, which it skips."""
+
+    def __init__(self, results: xr.Dataset) -> None:
+        self.results = results
+        cells = np.argwhere(results.p.values > 0)
+        self.count, self.index = len(cells), dict(zip(axes_of(results), cells.T, strict=True))
+        self.index["t"] = np.searchsorted(results.t.values, self.read("steps"), "right") - 1
+        self.p = self.read("p")
+
+    def read(self, name: str) -> np.ndarray:
+        """Its values, with a row for each cell."""
+        variable = self.results.variables[name]
+        index = tuple(self.index[dim] for dim in variable.dims if dim in self.index)
+        if not index:
+            return np.broadcast_to(variable.values, (self.count, *variable.shape))
+        return variable.values[index]
 
 
 def summarises(content: bytes, results: xr.Dataset) -> bool:

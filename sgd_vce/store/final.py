@@ -5,16 +5,15 @@ import json
 import xarray as xr
 
 from . import files
-from .checksums import BEFORE, CHECKSUMS, checksum, is_sound
-from .folder import RESULTS, SUMMARY, Folder
+from .folder import BEFORE, CHECKSUMS, RESULTS, SUMMARY, Folder, checksum, matches_checksum
 
 
-def sound_results(folder: Folder) -> bytes | None:
+def read_intact_results(folder: Folder) -> bytes | None:
     """The content of results.nc. A damaged one is set aside."""
     if (content := folder.read(RESULTS)) is None:
         return None
-    sound = is_sound(folder.path / RESULTS, content)
-    if sound or (sound is None and _can_be_read(content, folder)):
+    intact = matches_checksum(folder.path / RESULTS, content)
+    if intact or (intact is None and _can_be_read(content, folder)):
         return content
     folder.set_aside(RESULTS)
     return None
@@ -27,20 +26,20 @@ def write(folder: Folder, old: xr.Dataset | None, new: xr.Dataset | None) -> Non
     assert latest is not None
     is_current = False
     if (summary := kept[SUMMARY]) is not None:
-        sound = is_sound(folder.path / SUMMARY, summary)
-        if sound is None:
-            sound = files.summarises(summary, latest if old is None else old)
-        if not sound:
+        intact = matches_checksum(folder.path / SUMMARY, summary)
+        if intact is None:
+            intact = files.summarises(summary, latest if old is None else old)
+        if not intact:
             folder.set_aside(SUMMARY)
             kept[SUMMARY] = None
         is_current = (
-            sound and new is None and BEFORE.encode() not in (folder.read(CHECKSUMS) or b"")
+            intact and new is None and BEFORE.encode() not in (folder.read(CHECKSUMS) or b"")
         )
     contents = {
         RESULTS: files.as_netcdf(new) if new is not None else kept[RESULTS] or b"",
         SUMMARY: summary if summary and is_current else files.as_csv(latest),
     }
-    # The record goes first and knows both versions, so a kill leaves no file that it disowns.
+    # The record goes first and knows both versions, so a kill leaves no file that fails it.
     record = {name: checksum(content) for name, content in contents.items()}
     changed = [name for name in contents if contents[name] != kept[name]]
     _record(folder, record | {x + BEFORE: checksum(was) for x in changed if (was := kept[x])})

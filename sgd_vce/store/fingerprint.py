@@ -52,18 +52,24 @@ def tracer() -> str:
     return f"sgd_vce {VERSION} (digest scheme {DIGEST_SCHEME}), {libraries}"
 
 
-def fingerprint(problem: AnyProblem, steps: int) -> dict[str, Any]:
-    """JSON entries for each part that is more than its own numbers. x64 must be on."""
-    entries = _probed(problem, steps) if _with_code(problem) else {}
+def fingerprint(problem: AnyProblem, steps: int | None) -> dict[str, Any]:
+    """JSON entries for each part that is more than its own numbers. x64 must be on.
+
+    The parts are probed at times up to `steps`, or with None, not at all.
+    """
+    entries = _probed(problem, steps) if steps and _with_code(problem) else {}
     for name, part in _parts(problem).items() if entries or any(codes_of(problem)) else ():
         entries |= of_traces(name, part)
     return entries and entries | {TRACER: tracer()}
 
 
-def of_statistic(name: str, statistic: Statistic, p: int, q: int, steps: int) -> dict[str, Any]:
+def of_statistic(
+    name: str, statistic: Statistic, p: int, q: int, steps: int | None
+) -> dict[str, Any]:
     """The entries for a user's code in it. x64 must be on."""
-    if not (entries := of_traces(name, statistic)):
-        return {}
+    entries = of_traces(name, statistic)
+    if not entries or steps is None:
+        return entries
     times = _times(steps)
     values = _probe_statistic(statistic, times, _waves(*times.shape, 5 * p + q), p)
     return entries | _as_lists({name + MANY_POINTS: values})

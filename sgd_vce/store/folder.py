@@ -1,20 +1,28 @@
 """A sweep's folder: locked while it runs, and changed only by whole files."""
 
+import errno
 import json
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from ..sweeps.team import SweepError
-
 FORMAT_VERSION = 2
 RESULTS, SUMMARY, MANIFEST = "results.nc", "summary.csv", "spec.json"
+CHECKSUMS = "checksums.json"  # of the first two
+BEFORE = " before"  # ends the name under which a file that is being replaced keeps its checksum
+# What `flock` gives where it is not supported: on NFS, on some FUSE mounts, and on Cray's DVS.
+_NO_FLOCK = errno.ENOLCK, errno.EOPNOTSUPP, 524
+
+
+class SweepError(RuntimeError):
+    """A sweep had to stop, although its input was valid. The work that it stored is intact."""
 
 
 class DamagedBlockWarning(UserWarning):
@@ -37,26 +45,31 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self.read_only = path, False
         # The system releases it when a process dies, so a killed run leaves no stale lock.
-        self.lock = filelock.FileLock(path / ".lock", blocking=False)
+        self.lock: filelock.BaseFileLock = filelock.FileLock(path / ".lock", blocking=False)
 
     def acquire(self, *subfolders: str) -> None:
         try:
             for name in subfolders:
                 (self.path / name).mkdir(parents=True, exist_ok=True)
-            self.lock.acquire()
+            self._take_lock()
         except filelock.Timeout:
             # Without flock, the lock is a marker file, which outlives a killed job.
             raise SweepError(
                 f"another run is writing to {self.path}; wait for it, or choose another folder. "
                 f"If none is, as after a kill on Lustre, delete {self.lock.lock_file}"
             ) from None
-        except NotImplementedError:
-            raise SweepError(
-                f"the file system of {self.path} has no flock; upgrade filelock, which then does "
-                "without, or choose a folder elsewhere"
-            ) from None
         except OSError as error:
             raise SweepError(f"{self.path} cannot be used as a folder: {error.strerror}") from None
+
+    def _take_lock(self) -> None:
+        try:
+            self.lock.acquire()
+        except (NotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in _NO_FLOCK:
+                raise
+            # A marker file serves. It has a name of its own, as the attempt has left .lock behind.
+            self.lock = filelock.SoftFileLock(self.path / ".lock-marker", blocking=False)
+            self.lock.acquire()
 
     @contextmanager
     def locked(self, *subfolders: str) -> Iterator[None]:
@@ -126,6 +139,18 @@ class Folder:
             outcome = f"it is rebuilt, and kept as {aside.name}"
         message = f"{path} is damaged or has been changed; {outcome}"
         warnings.warn(message, DamagedBlockWarning, stacklevel=1)
+
+
+def checksum(content: bytes) -> str:
+    return sha256(content).hexdigest()
+
+
+def matches_checksum(path: Path, content: bytes) -> bool | None:
+    """Whether the file's recorded checksum is the content's, or None if there is no record."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        record = dict(json.loads(path.with_name(CHECKSUMS).read_bytes()))
+        return checksum(content) in (record[path.name], record.get(path.name + BEFORE))
+    return None
 
 
 def is_writable(path: Path) -> bool:

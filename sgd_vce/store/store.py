@@ -1,24 +1,26 @@
-"""A sweep's folder as every process sees it, through process 0."""
+"""A sweep's folder, as process 0 uses it."""
 
 import json
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
+from ..core.dtypes import FLOAT64
+from ..sweeps.dataset import THEORY, Sheet
 from ..sweeps.spec import Spec
-from ..sweeps.team import SweepError, Team
-from . import files, final, format1
+from . import files, final, migrate
 from .blocks import Blocks
 from .changes import conflict, warn_if_probed
-from .checksums import is_sound
-from .description import Description
-from .earlier import Earlier
-from .folder import FORMAT_VERSION, MANIFEST, RESULTS, Folder
+from .description import Description, describe, digest
+from .folder import FORMAT_VERSION, MANIFEST, RESULTS, Folder, SweepError, matches_checksum
+from .layouts import read_layouts
+from .results import Earlier, Held
 
 
 class Store:
@@ -26,112 +28,156 @@ class Store:
 
     Attributes:
         stored: that list as it was found, or None for a new folder.
+        asked: the sweep that has claimed the folder.
+        layouts: the shapes of tiles that the folder's sweeps have compiled.
     """
 
-    def __init__(self, team: Team, folder: Folder) -> None:
-        self.team, self.folder, self._unwritten = team, folder, False
-        self._manifest: dict[str, Any] = json.loads(team.leader(self._opened))
-        spec = self._manifest.get("spec")
-        self.stored = Description.of(spec) if spec else None
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        manifest, self._migration = migrate.upgrade_manifest(folder.open() or {}, folder)
+        self._manifest: dict[str, Any] = {"identity": secrets.token_hex(16)} | manifest
+        self.stored = Description.of(manifest["spec"]) if "spec" in manifest else None
+        self.layouts = read_layouts(manifest.get("layouts", {}))
+        self._whole = self.stored  # what spec.json lists once it is written
+        self._is_begun, self._is_written = self.stored is not None, True
 
-    def claim(self, spec: Spec, asked: Description) -> None:
+    @property
+    def dtype(self) -> np.dtype:
+        """The precision of the folder's work.
+
+        The description keeps the first, in which its functions were traced.
+        """
+        assert self._whole is not None
+        return FLOAT64 if self._manifest.get("widened") else np.dtype(self._whole.options["dtype"])
+
+    def check_dtype(self, dtype: np.dtype) -> None:
+        if dtype != self.dtype:
+            raise self._refuse(f"dtype was {self.dtype.name!r} and is now {dtype.name!r}")
+
+    def find_truths(self, spec: Spec) -> list[tuple[int, list]]:
+        """The templates that must take a solution that the folder has, with that solution."""
+        return self._migration.find_truths(spec)
+
+    def claim(self, spec: Spec) -> None:
         """Refuse another experiment. spec.json changes only when there is new work to store."""
-        self._spec, self._asked, self._unwritten = spec, asked, True
-        self._whole = asked
-        if self.stored is not None:
-            if change := conflict(self.stored, asked, spec.grid.reads):
-                raise ValueError(
-                    f"{self.folder.path} holds another experiment: {change}; "
-                    "undo that, or choose a new folder"
-                )
-            warn_if_probed(self.stored, asked)
-            self._whole = self.stored.joined(asked)
-            self.team.leader(self._check_writable)
+        self._spec, self._is_written = spec, False
+        if self.stored is None:
+            self.asked = self._whole = describe(spec)
+            return
+        self.asked = self._migration.describe(spec, self.stored)
+        self.asked.options["dtype"] = self.stored.options["dtype"]
+        change = conflict(self.stored, self.asked, spec.grid.reads)
+        if change:
+            raise self._refuse(change)
+        warn_if_probed(self.stored, self.asked)
+        self._whole = self.stored.joined(self.asked)
+        if self.folder.read_only and _measure(self._whole) != _measure(self.stored):
+            raise SweepError(f"{self.folder.path} is read-only; copy it, and extend the copy")
 
-    def keys(self, cells: Iterable[int]) -> dict[int, str]:
-        return self._asked.keys(self._spec.grid.reads, cells)
+    def begin(self, spec: Spec) -> None:
+        """Prepare for an attempt in the spec's precision, which may be wider than the folder's."""
+        if not self._is_begun:
+            self.claim(spec)
+        elif spec.dtype != self.dtype:
+            self._manifest["widened"], self._is_written = True, False
 
-    @property
-    def was_format1(self) -> bool:
-        return "format_1" in self._manifest
+    def list_path_keys(self, cells: list[int], is_twin: bool) -> list[str]:
+        """What these cells' paths are stored under. Paths of two precisions never mix."""
+        ending = "-twin" if is_twin else ""
+        ending += "-float64" if self._manifest.get("widened") else ""
+        return [key + ending for key in self._list_keys(cells)]
 
-    @property
-    def is_migrating(self) -> bool:
-        """Whether an earlier run has added work to a folder of format 1."""
-        return self.was_format1 and "format_version" in self._manifest
+    def list_theory_keys(self, sheet: Sheet, cells: list[int]) -> dict[int, str]:
+        """What each cell's theory is stored under."""
+        # The notes depend on the paths, and the arrays' shapes on the largest cell and the names.
+        spec = sheet.spec
+        setting = repr((spec.paths, spec.times.tolist(), sheet.sizes["i"], sorted(THEORY)))
+        keys = {
+            cell: digest(f"{key} {sheet.steps[cell]} {setting}".encode())
+            for cell, key in zip(cells, self._list_keys(cells), strict=True)
+        }
+        self._migration.add_theory(self.blocks, spec, self.asked, keys)
+        return keys
+
+    def _list_keys(self, cells: list[int]) -> list[str]:
+        return list(self.asked.keys(self._spec.grid.reads, cells).values())
 
     @cached_property
     def blocks(self) -> Blocks:
-        blocks = Blocks(self.team, self.folder, self._manifest["identity"], self._write)
-        for block, reader in self.format1.blocks(self._spec, self.keys) if self.format1 else ():
-            blocks.adopt(block, reader)
+        blocks = Blocks(self.folder, self._manifest["identity"], self._write)
+        self._migration.add_paths(blocks, self._spec, self.asked)
         return blocks
 
-    @cached_property
-    def format1(self) -> format1.Stored | None:
-        if (manifest := self._manifest.get("format_1")) is None:
+    def read_results(self) -> Earlier | None:
+        """The folder's results. Damaged ones are set aside."""
+        path, content = self.folder.path / RESULTS, final.read_intact_results(self.folder)
+        if not content:
             return None
-        return format1.Stored(manifest, self.folder, self.team.leader, self._asked)
-
-    def earlier(self) -> tuple[Earlier | None, bool]:
-        """The folder's results, and whether only its blocks can vouch for them."""
-        path = self.folder.path / RESULTS
-        if not (content := self.team.leader(lambda: final.sound_results(self.folder))):
-            return None, False
-        earlier = Earlier(files.from_netcdf(content, path))
-        if self.team.leader(lambda: b"sound" * bool(is_sound(path, content))):
-            return earlier, False
-        if change := conflict(earlier.description, self._asked, self._spec.grid.reads):
+        self._results = files.from_netcdf(content, path)
+        has_checksum = matches_checksum(path, content)
+        is_unchecked = not has_checksum and bool(self.folder.names("blocks/*"))
+        earlier = Earlier(migrate.upgrade_results(self._results), is_unchecked)
+        change = not has_checksum and conflict(
+            earlier.description, self.asked, self._spec.grid.reads
+        )
+        if change:
             raise ValueError(f"{path} is another sweep's: {change}; move it away")
-        return earlier, bool(self.team.leader(lambda: b"x" * len(self.folder.names("blocks/*"))))
+        return earlier
+
+    def select(self, earlier: Earlier, spec: Spec) -> tuple[Sheet, Held]:
+        """What the results have of the spec's cells, and how much of that answers it."""
+        stored, held = earlier.select(self.asked, spec)
+        self._migration.mask(stored, np.flatnonzero(held.estimates & (spec.paths > 0)))
+        return stored, held
+
+    @property
+    def may_have_rerun(self) -> bool:
+        """Whether the blocks may hold another run of the paths than the results do."""
+        return self._migration.is_under_way
 
     def set_results_aside(self) -> None:
-        self.team.leader(lambda: self.folder.set_aside(RESULTS))
+        self.folder.set_aside(RESULTS)
 
     def finish(self, earlier: Earlier | None, results: xr.Dataset | None) -> None:
         """With None for `results`, the earlier ones stay."""
+        if results is not None:
+            self._write_manifest()
+        final.write(self.folder, self._results if earlier else None, results)
 
-        def write() -> None:
-            if results is not None:
-                self._write_manifest()
-            final.write(self.folder, earlier.results if earlier else None, results)
-
-        self.team.leader(write)
-
-    def _opened(self) -> bytes:
-        manifest = self.folder.open() or {}
-        if manifest.get("format_version") == 1:
-            manifest = {"spec": format1.upgraded(manifest["spec"]), "format_1": manifest}
-        return json.dumps({"identity": secrets.token_hex(16)} | manifest).encode()
-
-    def _check_writable(self) -> None:
-        def size(description: Any) -> tuple:
-            steps = sum(own["steps"] for own in description.cells.values())
-            return steps, description.options["paths"]
-
-        if self.folder.read_only and size(self._whole) != size(self.stored):
-            raise SweepError(f"{self.folder.path} is read-only; copy it, and extend the copy")
+    def _refuse(self, change: str) -> ValueError:
+        return ValueError(
+            f"{self.folder.path} holds another experiment: {change}; "
+            "undo that, or choose a new folder"
+        )
 
     def _write(self, name: str, content: bytes) -> None:
         self._write_manifest()
         self.folder.write(name, content)
 
     def _write_manifest(self) -> None:
-        if self._unwritten:
-            manifest = {"format_version": FORMAT_VERSION, "spec": self._whole.document()}
-            self.folder.write(MANIFEST, json.dumps(self._manifest | manifest).encode())
-            self._unwritten = False
+        if self._is_written:
+            return
+        assert self._whole is not None
+        spec = self._whole.document()
+        manifest = {"format_version": FORMAT_VERSION, "spec": spec, "layouts": self.layouts}
+        self.folder.write(MANIFEST, json.dumps(self._manifest | manifest).encode())
+        self._is_begun = self._is_written = True
+
+
+def _measure(description: Description) -> tuple[int, int]:
+    """The steps of all its cells, and its paths."""
+    steps = sum(entries["steps"] for entries in description.cells.values())
+    return steps, description.options["paths"]
 
 
 @contextmanager
-def open_store(out: Path | None, team: Team) -> Iterator[Store | None]:
-    if len(set(team.each(lambda: b"out" * (out is not None)))) > 1:
-        raise ValueError("only some of the processes have a folder; give all the same out")
+def open_store(out: Path | None) -> Iterator[Store | None]:
+    """The locked folder's store, or None with no folder."""
     if out is None:
         yield None
         return
     folder = Folder(out)
     try:
-        yield Store(team, folder)
+        yield Store(folder)
     finally:
         folder.release()

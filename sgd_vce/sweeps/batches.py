@@ -1,32 +1,47 @@
-"""Cut a sweep into batches of like simulations, and each batch into ranges of paths."""
+"""Plan a sweep: batches of like simulations, their tiles, and their ranges of paths.
+
+A simulation serves all the cells that differ only in their horizon. Its *lead* is the one of them
+with the longest.
+"""
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from math import ceil
 from typing import NamedTuple
 
-import equinox as eqx
-import jax
+import numpy as np
 
-from ..control_variate import check_linearisable, linearised_twin
-from ..core import inputs
-from ..core.arrays import PyTree, size_in_bytes, to_numpy
-from ..core.cache import Sharing, structure_of
+from ..control_variate import check_linearisable
+from ..core.cache import structure_of
+from ..core.stack import Stack, group_equal
 from ..engine.placement import Placement
-from ..engine.running.cells import Cells
-from ..engine.state import Dynamics
-from ..engine.tiling import Footprint
+from ..engine.plan import (
+    Footprint,
+    Layout,
+    Plan,
+    check_memory,
+    choose_layout,
+    estimate_cost,
+    measure_footprint,
+)
+from ..engine.precision import Precision
+from ..engine.state import Cells, Dynamics
 from ..store.blocks import Block
-from .grid import naming_cell
+from ..store.layouts import Layouts, name_structure
+from .grid import Grid
+from .labels import naming_cell
 from .spec import Spec
+from .stacks import Stacker
 
 _FEWEST_PATHS = 64  # in a range, unless the sweep has fewer
+_MOST_CELLS = 1024  # in a batch
+# Compiling takes about as long as stepping this many bytes does, on a core and on a card.
+_CPU_COMPILE_BYTES, _ACCELERATOR_COMPILE_BYTES = 3e11, 5e13
 
 
 class Limits(NamedTuple):
-    cells: int  # in a batch
+    cells: int  # in a tile
     block_bytes: int
 
     @classmethod
@@ -35,24 +50,14 @@ class Limits(NamedTuple):
         return cls(1024, 2**28) if placement.accelerated else cls(32, 2**25)
 
 
-@dataclass
-class Simulation:
-    """One problem's paths. It serves every cell that differs only in its horizon."""
+class Group(NamedTuple):
+    """Simulations of one structure, burn-in and horizon."""
 
-    dynamics: Dynamics
-    burn_in: int
+    leads: np.ndarray
+    cells: Cells
     is_twin: bool
-    steps: int = 0
-    cells: list[int] = field(default_factory=list)
-    key: str = ""  # under which its work is stored
-    age: Hashable = None  # Simulations of one age are likely to have the same work stored.
-
-
-def give_keys(simulations: list[Simulation], keys: Mapping[int, str]) -> list[Simulation]:
-    """From those of the cells."""
-    for each in simulations:
-        each.key = keys[each.cells[0]] + "-twin" * each.is_twin
-    return simulations
+    steps: int
+    plan: Plan
 
 
 class Piece(NamedTuple):
@@ -63,121 +68,173 @@ class Piece(NamedTuple):
 
 
 class Batch(NamedTuple):
-    simulations: list[Simulation]
-    size: int  # with the repeats that make it as large as the others of its structure
-    varying: PyTree
-    path: Footprint  # for all its cells
+    """Simulations of one group that the host handles together, and that a block stores."""
+
+    leads: np.ndarray
+    cells: Cells
+    is_twin: bool
+    steps: int
+    plan: Plan
+    keys: list[str]  # under which each one's work is stored
     pieces: list[Piece]
-
-    def cells(self) -> Cells:
-        return Cells.of(self.padded([each.dynamics for each in self.simulations]), self.varying)
-
-    def padded(self, items: list) -> list:
-        return items + items[-1:] * (self.size - len(items))
-
-    @property
-    def steps(self) -> int:
-        return self.simulations[0].steps
+    serves: tuple[np.ndarray, np.ndarray]  # cells of the grid, and the index of each one's lead
 
     @property
     def work(self) -> int:
         """The path-steps that are not stored."""
-        return len(self.simulations) * sum(
+        return len(self.leads) * sum(
             len(paths) * max(self.steps - (blocks[0].t if blocks else 1), 0)
             for paths, blocks in self.pieces
         )
 
 
-def check_cells(spec: Spec, cells: Iterable[int]) -> None:
-    """Refuse what is wrong or too large in the cells with these indices, before any compiling."""
-    seen = set()
-    for cell in map(spec.grid.cells.__getitem__, cells):
-        cell.build()
-        if spec.control_variate:
-            with naming_cell(cell.point):
-                check_linearisable(cell.problem)
-        if (key := (structure_of(cell.problem), cell.steps)) not in seen:
-            seen.add(key)
-            with naming_cell(cell.point):
-                path = footprint_of(spec.blank(cell.problem), cell.steps, spec)
-                needed = 4 * min(spec.paths, _FEWEST_PATHS) * path.state
-                inputs.check_memory(needed, f"steps is {cell.steps}", "use fewer steps")
+def check_cells(spec: Spec, templates: list[int], placement: Placement) -> None:
+    """Refuse what is wrong or too large in these templates' cells, before any compiling."""
+    grid, seen = spec.grid, set()
+    longest = np.zeros(grid.count, int)
+    np.maximum.at(longest, grid.templates, grid.steps)
+    for template in templates:
+        problem, steps = grid.problem(template), int(longest[template])
+        key = structure_of(problem), steps
+        with naming_cell(grid.point(template)):
+            if spec.control_variate:
+                check_linearisable(problem)
+            if key not in seen:
+                seen.add(key)
+                blank, save_at = spec.blank(problem), spec.save_at(0)
+                footprint = measure_footprint(Stack(blank), save_at, steps)
+                paths = min(spec.paths, _FEWEST_PATHS)
+                check_memory(blank, footprint, save_at, steps, paths, placement)
+                if not spec.open_dtype:
+                    Precision(spec.dtype, False).check_horizon(blank, steps)
 
 
-def simulations_of(spec: Spec, cells: Sequence[int] | None = None) -> list[Simulation]:
-    """For the cells with these indices, or for all. It checks them first."""
-    simulations: dict[tuple, Simulation] = {}
-    shared = Sharing()
-    check_cells(spec, cells := range(len(spec.grid.cells)) if cells is None else cells)
-    for index in cells:
-        cell = spec.grid.cells[index]
-        for is_twin in (False, True)[: 1 + spec.control_variate]:
-            if (which := (id(cell.problem), cell.burn_in, is_twin)) not in simulations:
-                with naming_cell(cell.point):
-                    problem = linearised_twin(cell.problem) if is_twin else cell.problem
-                    own = shared(to_numpy(spec.blank(problem).centred(problem)))
-                simulations[which] = Simulation(own, cell.burn_in, is_twin)
-            simulations[which].cells.append(index)
-            simulations[which].steps = max(simulations[which].steps, cell.steps)
-    return list(simulations.values())
+def find_leads(grid: Grid, wanted: np.ndarray) -> np.ndarray:
+    """For each cell, the lead of its simulation among those `wanted`, or −1 if it is not wanted."""
+    leads = np.where(wanted, np.arange(grid.count), -1)
+    if "steps" not in grid.axes or "steps" in grid.reads:
+        return leads
+    cells = np.flatnonzero(wanted)
+    cells = cells[np.argsort(grid.steps[cells])]
+    simulations = grid.move(cells, "steps", 0)
+    longest = dict(zip(simulations.tolist(), cells.tolist(), strict=True))
+    leads[cells] = [longest[simulation] for simulation in simulations.tolist()]
+    return leads
 
 
-def batches_of(
-    simulations: list[Simulation],
+def plan_groups(
     spec: Spec,
-    limits: Limits,
-    stored: Mapping[str, list[Block]] | None = None,
+    stackers: list[Stacker[Dynamics]],
+    leads: np.ndarray,
+    placement: Placement,
+    processes: int,
+    layouts: Layouts,
+) -> list[Group]:
+    """The groups of these leads. The second stacker, if there is one, is that of the twins."""
+    grid, groups = spec.grid, defaultdict[str, list[Group]](list)
+    for is_twin, stacker in zip((False, True), stackers, strict=False):
+        for alike in stacker.group(leads):
+            for members in group_equal(grid.burn_in[alike], grid.steps[alike]):
+                first, cells = alike[members[0]], stacker.stack(alike[members])
+                steps, save_at = int(grid.steps[first]), spec.save_at(grid.burn_in[first])
+                footprint = measure_footprint(cells, save_at, steps)
+                plan = Plan(save_at, cells.example.room_for(steps), Layout(1), placement, footprint)
+                name = name_structure(cells.example, footprint.state, placement.name)
+                groups[name].append(Group(alike[members], cells, is_twin, steps, plan))
+
+    planned = []
+    for name, alike_groups in groups.items():
+        # One layout for them all compiles once, and is chosen again if the sweep is resumed.
+        layout = _choose_layout(alike_groups, ceil(spec.paths / processes), layouts.get(name))
+        layouts[name] = layout
+        planned += [x._replace(plan=x.plan._replace(layout=layout)) for x in alike_groups]
+    return planned
+
+
+def _choose_layout(groups: list[Group], paths: int, compiled: Layout | None) -> Layout:
+    """The quickest, with the time to compile it unless it is the one that is `compiled`."""
+    largest = max(groups, key=lambda group: group.cells.count * group.steps)
+    count, plan, limits = largest.cells.count, largest.plan, Limits.of(largest.plan.placement)
+    varied = {k for group in groups for k in group.cells.columns}
+    varied |= set(compiled.varied if compiled else ())
+
+    path_bytes = plan.footprint.state + plan.footprint.scratch
+    own_bytes = sum(table[0].nbytes for table, _ in largest.cells.columns.values())
+    cell_bytes = _FEWEST_PATHS * path_bytes + _measure_log(plan) + own_bytes
+    most_cells = min(max(limits.block_bytes // cell_bytes, 1), limits.cells)
+    most_lanes = max(limits.block_bytes // path_bytes, _FEWEST_PATHS)
+    best = choose_layout(plan.footprint, count, paths, plan.placement, most_cells, most_lanes)
+    if best.cells > 1:
+        best = best._replace(varied=tuple(sorted(varied)))
+    if compiled is None or (compiled.cells > 1 and set(compiled.varied) != varied):
+        return best
+
+    def cost(layout: Layout) -> float:
+        each_step = estimate_cost(layout, plan.footprint, count, paths, plan.placement)
+        return each_step * largest.steps
+
+    compiling = _ACCELERATOR_COMPILE_BYTES if plan.placement.accelerated else _CPU_COMPILE_BYTES
+    return compiled if cost(compiled) <= cost(best) + compiling else best
+
+
+def _measure_log(plan: Plan) -> int:
+    """The bytes that a cell's log takes, with its copies while logs merge."""
+    return 8 * len(plan.save_at.times) * plan.footprint.record
+
+
+def cut_into_batches(
+    group: Group, spec: Spec, leads: np.ndarray, keys: list[str], stored: list[list[Block]]
 ) -> Iterator[Batch]:
-    """The batches do not depend on how far a run has come, so resuming changes no rounding."""
-    structures = defaultdict(list)
-    for simulation in simulations:
-        structures[structure_of(simulation.dynamics)].append(simulation)
-    for alike in structures.values():
-        members = (simulation.dynamics for simulation in alike)
-        varying = jax.tree.map(lambda first, *rest: any(x is not first for x in rest), *members)
-        groups = defaultdict(list)
-        for simulation in alike:
-            groups[simulation.burn_in, simulation.steps, simulation.age].append(simulation)
-        for group in groups.values():
-            yield from _cut(group, varying, spec, limits, stored or {})
+    """The group's batches. `leads` is from `find_leads`, and the lists go with the group's leads.
+
+    The ranges of paths do not depend on how far a run has come, so resuming changes no rounding.
+    """
+    width, size = _size_batches(group.plan, spec.paths)
+    times = spec.times[spec.times <= group.steps].tolist()
+    # Simulations go together only if their stored work is alike.
+    covers: dict[tuple, list[tuple[range, Block | None]]] = {}
+    parts = defaultdict[tuple, list[int]](list)
+    for k, blocks in enumerate(map(tuple, stored)):
+        if blocks not in covers:
+            usable = [block for block in blocks if block.paired or not spec.pairs]
+            covers[blocks] = list(_cover_paths(usable, spec.paths, width, times))
+        parts[tuple((paths, x and (x.t, x.times, x.room)) for paths, x in covers[blocks])].append(k)
+
+    for shape, part in parts.items():
+        for first in range(0, len(part), size):
+            members = part[first : first + size]
+            pieces = []
+            for k, (paths, _) in enumerate(shape):
+                sources = (covers[tuple(stored[member])][k][1] for member in members)
+                pieces.append(Piece(paths, [block for block in sources if block]))
+            its_leads, cells = group.leads[members], group.cells.take(np.array(members))
+            serves = _list_served(spec.grid, its_leads, leads)
+            its_keys = [keys[member] for member in members]
+            yield Batch(its_leads, cells, *group[2:], its_keys, pieces, serves)
 
 
-def footprint_of(dynamics: Dynamics, steps: int, spec: Spec) -> Footprint:
-    return Footprint.of(dynamics, spec.save_at(0), dynamics.room_for(steps))
+def _size_batches(plan: Plan, paths: int) -> tuple[int, int]:
+    """The most paths in a range, and the most simulations in a batch, which is whole tiles."""
+    footprint: Footprint = plan.footprint
+    tile_bytes = Limits.of(plan.placement).block_bytes // plan.layout.cells
+    path_bytes = footprint.state + footprint.scratch
+    fitting = max(tile_bytes // path_bytes, _FEWEST_PATHS)
+    width = 2 ** (fitting.bit_length() - 1)
+    tiles = tile_bytes // (min(width, paths) * path_bytes + _measure_log(plan))
+    return width, plan.layout.cells * max(min(tiles, _MOST_CELLS // plan.layout.cells), 1)
 
 
-def _cut(
-    group: list[Simulation],
-    varying: PyTree,
-    spec: Spec,
-    limits: Limits,
-    stored: Mapping[str, list[Block]],
-) -> Iterator[Batch]:
-    path = footprint_of(group[0].dynamics, group[0].steps, spec)
-    own_bytes = size_in_bytes(eqx.filter(group[0].dynamics, varying))
-    cell_bytes = _FEWEST_PATHS * (path.state + path.scratch) + 8 * path.log + own_bytes
-    most = min(max(limits.block_bytes // cell_bytes, 1), limits.cells)
-    size = ceil(len(group) / ceil(len(group) / most))
-    fitting = max(limits.block_bytes // (size * (path.state + path.scratch)), _FEWEST_PATHS)
-    width, times = (
-        2 ** (fitting.bit_length() - 1),
-        spec.times[spec.times <= group[0].steps].tolist(),
-    )
-    for first in range(0, len(group), size):
-        # Cells go together only if their stored work is alike.
-        parts = defaultdict(list)
-        for each in group[first : first + size]:
-            blocks = [x for x in stored.get(each.key, []) if x.paired or not spec.pairs]
-            pieces = list(_pieces(blocks, spec.paths, width, times))
-            shape = tuple((paths, x and (x.t, x.times, x.room)) for paths, x in pieces)
-            parts[shape].append((each, [block for _, block in pieces]))
-        for shape, part in parts.items():
-            own = size if len(parts) == 1 else len(part)
-            found = [Piece(x[0], [b for _, y in part if (b := y[k])]) for k, x in enumerate(shape)]
-            yield Batch([each for each, _ in part], own, varying, path.times(own), found)
+def _list_served(grid: Grid, leads: np.ndarray, lead_of: np.ndarray) -> tuple:
+    """The cells that these leads' simulations serve, and for each, the index of its lead."""
+    if "steps" not in grid.axes:
+        return leads, np.arange(len(leads))
+    horizons = np.arange(len(grid.axes["steps"].values))
+    siblings = grid.move(leads[:, None], "steps", horizons[None])
+    is_served = lead_of[siblings] == leads[:, None]
+    return siblings[is_served], np.nonzero(is_served)[0]
 
 
-def _pieces(
+def _cover_paths(
     stored: list[Block], paths: int, width: int, times: list[int]
 ) -> Iterator[tuple[range, Block | None]]:
     """Cover the paths with the blocks that save most work, and new ranges of `width` at most."""
@@ -187,6 +244,6 @@ def _pieces(
     start, starts = 0, [*sorted(best), paths]
     while start < paths:
         end = min((start // width + 1) * width, starts[bisect_right(starts, start)])
-        own = best[start].paths if start in best else range(start, end)
-        yield own, best.get(start)
-        start = own.stop
+        covered = best[start].paths if start in best else range(start, end)
+        yield covered, best.get(start)
+        start = covered.stop

@@ -4,9 +4,9 @@ import jax
 
 from ..core import inputs
 from ..core.arrays import PyTree
+from ..engine.plan import one_path
 from ..engine.records import SaveAt, observe
 from ..engine.state import Dynamics
-from ..engine.tiling import one_path
 from ..statistics.custom import Custom
 from ..statistics.moments import Estimate, map_moments
 from ..statistics.statistic import Ensemble, Result

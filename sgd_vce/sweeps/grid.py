@@ -1,14 +1,16 @@
-"""A grid: the product of some axes, with a problem and a horizon in each cell."""
+"""A grid: the product of some axes, with a problem and a horizon in each cell.
 
-import dataclasses
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager, suppress
-from functools import cache, partial
-from itertools import islice, product
+Building a problem takes far longer than a card takes to simulate it. So cells that differ only on
+*plain* axes share one built problem, their *template*, and those axes' numbers are stacked into it.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import product
 from math import prod
-from operator import length_hint
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,49 +18,140 @@ import numpy as np
 from ..core import inputs
 from ..core.cache import Sharing
 from ..core.dtypes import FLOAT64, default_dtype
-from ..core.identity import as_given
-from ..model.data.problem import AnyProblem
+from ..model.data.closed_forms import Solution
+from ..model.data.problem import AnyProblem, DataProblem
+from ..model.gains import HarmonicGain, PowerGain
+from ..model.methods import Momentum
+from ..model.objectives import LogCosh, Quadratic
+from ..model.schedules import StepSize
 from ..theory.chains.evolution import MAX_HORIZON
+from .labels import HORIZON_AXES, MAX_CELLS, Axis, list_values, make_axis, naming_cell
 
-MAX_CELLS = 100_000
-HORIZON_AXES = ("steps", "burn_in")
+# Numbers from which nothing else is derived, and whose valid values form an interval. A subclass
+# may do anything with them, so only these very classes count.
+_PLAIN_NUMBERS: dict[str, tuple[type, ...]] = {
+    "step_size.D": (StepSize,),
+    "step_size.alpha": (StepSize,),
+    "error.c": (HarmonicGain,),
+    "error.a": (PowerGain,),
+    "error.rho": (PowerGain,),
+    "method.beta": (Momentum,),
+    "objective.H": (Quadratic, LogCosh),
+    "objective.weight": (LogCosh,),
+}
 
 
-class Axis(NamedTuple):
-    values: list
-    labels: list  # numbers where the values are, and otherwise text
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """A cell is an index, and the last axis varies fastest.
 
+    Attributes:
+        problem_at: it gets the swept values, but of the horizon's axes only those in `reads`.
+        steps: each cell's horizon.
+        burn_in: each cell's.
+        x64: whether the problems are built with JAX's x64 setting on.
+        reads: the axes that a user's function turns into problems.
+        plain: the axes whose numbers are stacked.
+        truths: the solutions that some templates take, in place of finding their own.
+    """
 
-class Cell(NamedTuple):
-    build: Callable[[], AnyProblem]  # one object for all the cells that share a problem
-    steps: int
-    burn_in: int
-    point: dict[str, Any]  # its label on each axis
+    axes: dict[str, Axis]
+    problem_at: Callable[[dict[str, Any]], AnyProblem]
+    steps: np.ndarray
+    burn_in: np.ndarray
+    x64: bool
+    reads: tuple[str, ...] = ()
+    plain: tuple[str, ...] = ()
+    truths: dict[int, Solution] = field(default_factory=dict)
+    _problems: dict[int, AnyProblem] = field(default_factory=dict)
+    _share: Sharing = field(default_factory=Sharing)
 
     @property
-    def problem(self) -> AnyProblem:
-        """Built on first use, which takes longer than reading a stored cell."""
-        return self.build()
+    def count(self) -> int:
+        return len(self.steps)
 
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis.labels) for axis in self.axes.values())
 
-class Grid(NamedTuple):
-    axes: dict[str, Axis]
-    cells: list[Cell]  # the last axis varies fastest
-    reads: tuple[str, ...] = ()  # the axes that a user's function turns into problems
-    with_values: Callable[[dict[str, list]], "Grid"] | None = None  # on some of its axes
+    @cached_property
+    def positions(self) -> dict[str, np.ndarray]:
+        """For each axis, each cell's position on it."""
+        return _find_positions(self.axes)
 
-    def examples(self, among: Iterable[int] | None = None) -> list[int]:
-        """A few cells that show each label, and each problem that a user's function makes.
+    def move(self, cells: Any, name: str, position: Any) -> Any:
+        """The cells that differ from these only by having that position on one axis."""
+        stride = prod(self.shape[list(self.axes).index(name) + 1 :])
+        return cells + (position - self.positions[name][cells]) * stride
 
-        Every other cell is put together from the same pieces.
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """For each cell, the first that has the same problem. They differ only in their horizon."""
+        unread = [name for name in self.axes if name in HORIZON_AXES and name not in self.reads]
+        return self._move_to_start(np.arange(self.count), unread)
+
+    @cached_property
+    def templates(self) -> np.ndarray:
+        """For each cell, the first whose problem differs from its own only on the plain axes."""
+        return self._move_to_start(self.owners, self.plain)
+
+    def _move_to_start(self, cells: np.ndarray, names: Iterable[str]) -> np.ndarray:
+        for name in names:
+            cells = self.move(cells, name, 0)
+        return cells
+
+    def point(self, cell: int) -> dict[str, Any]:
+        """The cell's label on each axis."""
+        return {name: axis.labels[self.positions[name][cell]] for name, axis in self.axes.items()}
+
+    def points(self) -> list[tuple]:
+        """Every cell's labels."""
+        return list(product(*(axis.labels for axis in self.axes.values())))
+
+    def problem(self, cell: int) -> AnyProblem:
+        """The cell's problem, which is built on first use."""
+        owner = int(self.owners[cell])
+        if owner not in self._problems:
+            self._problems[owner] = self._build(owner)
+        return self._problems[owner]
+
+    def _build(self, cell: int) -> AnyProblem:
+        values = {
+            name: axis.values[self.positions[name][cell]]
+            for name, axis in self.axes.items()
+            if name not in HORIZON_AXES or name in self.reads
+        }
+        with jax.enable_x64(self.x64), naming_cell(self.point(cell)):
+            problem: Any = self._share(self.problem_at(values))
+            truth = self.truths.get(int(self.templates[cell]))
+            return problem if truth is None else replace(problem, truth=truth)
+
+    def find_examples(self, templates: Iterable[int] | None = None) -> list[int]:
+        """A few templates that show each label, and each problem that a user's function makes.
+
+        Every other template is put together from the same parts.
         """
-        seen, found = set[tuple](), []
-        for k in range(len(self.cells)) if among is None else among:
-            point = self.cells[k].point
-            if not seen >= (own := {*point.items(), (None, *map(point.get, self.reads))}):
-                seen |= own
-                found.append(k)
-        return found
+        seen, examples = set[tuple](), []
+        for cell in np.unique(self.templates).tolist() if templates is None else templates:
+            point = self.point(cell)
+            shown = {*point.items(), (None, *map(point.get, self.reads))}
+            if not shown <= seen:
+                seen |= shown
+                examples.append(cell)
+        return examples
+
+    def without_plain(self, *parts: str) -> "Grid":
+        """The grid in which a problem is built for each value of these parts' numbers."""
+        plain = tuple(name for name in self.plain if name.partition(".")[0] not in parts)
+        return replace(self, plain=plain)
+
+    def with_numbers(self, numbers: dict[str, list]) -> "Grid":
+        """The grid with these numbers in place of some axes' own."""
+        axes = self.axes | {name: Axis(values, values) for name, values in numbers.items()}
+        return replace(self, axes=axes, _problems={})
+
+    def with_truths(self, truths: dict[int, Solution]) -> "Grid":
+        return replace(self, truths=truths, _problems={})
 
 
 def build_grid(
@@ -68,139 +161,68 @@ def build_grid(
     burn_in: Any,
     reads: Collection[str] = (),
 ) -> Grid:
-    """`problem_at` gets the swept values, but of the horizon's axes only those that it `reads`."""
-    listed = {name: counted(name, values) for name, values in listed.items()}
-    if (count := prod(map(len, listed.values()))) > MAX_CELLS:
+    """The grid of these axes. It builds enough problems to check each value."""
+    listed = {name: list_values(name, values) for name, values in listed.items()}
+    count = prod(map(len, listed.values()))
+    if count > MAX_CELLS:
         raise ValueError(
             f"the sweep has {count:,} cells; shorten its axes to {MAX_CELLS:,} at most"
         )
-    axes = {name: _axis(name, values) for name, values in listed.items()}
-    shaping = [name for name in axes if name not in HORIZON_AXES or name in reads]
-    # Cells that differ only in their horizon get one problem, and so one simulation.
-    problems: dict[tuple, Callable[[], AnyProblem]] = {}
-    cells, shared, x64 = [], Sharing(), default_dtype() == FLOAT64
-
-    def built(values: dict[str, Any], point: dict[str, Any]) -> AnyProblem:
-        with jax.enable_x64(x64), naming_cell(point):
-            return shared(problem_at({name: values[name] for name in shaping}))
-
-    for picks in product(*(zip(*axis, strict=True) for axis in axes.values())):
-        values, point = ({name: x[k] for name, x in zip(axes, picks, strict=True)} for k in (0, 1))
-        with naming_cell(point):
-            T = inputs.whole_number("steps", values.get("steps", steps), 1, MAX_HORIZON)
-            left_out = inputs.whole_number("burn_in", values.get("burn_in", burn_in), 0, T - 1)
-        if (key := tuple(point[name] for name in shaping)) not in problems:
-            problems[key] = cache(partial(built, values, point))
-        cells.append(Cell(problems[key], T, left_out, point))
-
-    def with_values(changed: dict[str, list]) -> Grid:
-        with jax.enable_x64(x64):
-            return build_grid({**listed, **changed}, problem_at, steps, burn_in, reads)
-
-    grid = Grid(axes, cells, tuple(reads), with_values)
-    for k in grid.examples():
-        cells[k].build()
+    axes = {name: make_axis(name, values) for name, values in listed.items()}
+    horizons = _list_horizons(axes, steps, burn_in)
+    candidates = tuple(
+        name
+        for name, axis in axes.items()
+        if name in _PLAIN_NUMBERS and len(axis.values) > 1 and axis.holds_numbers()
+    )
+    grid = Grid(axes, problem_at, *horizons, default_dtype() == FLOAT64, tuple(reads), candidates)
+    examples = grid.find_examples()
+    plain = tuple(name for name in candidates if _is_plain(grid, name, examples))
+    grid = replace(grid, plain=plain)
+    for cell in grid.find_examples():
+        grid.problem(cell)
     return grid
 
 
-def matched(labels: list, stored: Iterable) -> list:
-    """Each float gives way to a stored one that prints alike, unless that would join two."""
-    known = dict.fromkeys(x for x in stored if isinstance(x, float))
-    alike, counts = {as_text(x): x for x in known}, Counter(map(as_text, labels))
-    return [
-        alike.get(as_text(x), x)
-        if isinstance(x, float) and x not in known and counts[as_text(x)] == 1
-        else x
-        for x in labels
-    ]
+def _find_positions(axes: dict[str, Axis]) -> dict[str, np.ndarray]:
+    indices = np.indices([len(axis.labels) for axis in axes.values()])
+    return {name: index.ravel() for name, index in zip(axes, indices, strict=True)}
 
 
-def label_on(axis: str, labels: list, value: Any) -> Any:
-    """The label of an axis that a value, or its text, names."""
-    text = as_text(value)
-    with suppress(ValueError):
-        text = text if isinstance(labels[0], str) else as_text(float(text))
-    for label in labels:
-        if as_text(label if isinstance(label, str) else float(label)) == text:
-            return label
-    raise ValueError(f"the axis {axis} has no {text}; give one of {inputs.brief(labels)}")
+def _list_horizons(axes: dict[str, Axis], steps: Any, burn_in: Any) -> tuple[Any, Any]:
+    """Each cell's `steps` and `burn_in`. Each pair of them is checked once."""
+    positions = _find_positions(axes)
+    first = {name: axis.labels[0] for name, axis in axes.items()}
+    lengths = axes["steps"].values if "steps" in axes else [steps]
+    burn_ins = axes["burn_in"].values if "burn_in" in axes else [burn_in]
+    pairs = []
+    for length, left_out in product(lengths, burn_ins):
+        horizon = {"steps": length, "burn_in": left_out}
+        with naming_cell({name: horizon.get(name, label) for name, label in first.items()}):
+            T = inputs.whole_number("steps", length, 1, MAX_HORIZON)
+            pairs.append((T, inputs.whole_number("burn_in", left_out, 0, T - 1)))
+    start = np.zeros(prod(len(axis.labels) for axis in axes.values()), int)
+    pair = positions.get("steps", start) * len(burn_ins) + positions.get("burn_in", start)
+    return tuple(np.array(pairs)[pair].T)
 
 
-def where(point: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} = {as_text(label)}" for name, label in point.items())
-
-
-@contextmanager
-def naming_cell(point: Mapping[str, Any]) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if point:
-            raise ValueError(f"in the cell {where(point)}: {error}") from error
-        raise
-
-
-def counted(name: str, listed: Any) -> Any:
-    """The values with a length, so that too many are refused before any is looked at."""
-    if np.iterable(listed) and not isinstance(listed, Sized):
-        listed = list(islice(listed, MAX_CELLS + 1))
-        if len(listed) > MAX_CELLS:
-            raise ValueError(f"the axis {name} has over {MAX_CELLS:,} values; shorten it")
-    if isinstance(listed, str) or not np.iterable(listed) or not length_hint(listed):
-        raise ValueError(f"the axis {name} is {inputs.brief(listed)}; give a list of values")
-    return listed
-
-
-def _axis(name: str, listed: Any) -> Axis:
-    values = list(_unwrapped(listed))
-    labels: list
-    if name in HORIZON_AXES:
-        if isinstance(listed, Mapping):
-            raise ValueError(f"the axis {name} is labelled by its numbers; give a list of them")
-        labels = values = [inputs.whole_number(name, x, 0, MAX_HORIZON) for x in values]
-    elif isinstance(listed, Mapping):
-        labels, values = [str(label) for label in listed], list(listed.values())
-    elif all(type(_unwrapped(x)) in (int, float) for x in values):
-        labels = [float(x) for x in values]
-    else:
-        labels = [as_text(x) for x in values]
-        # Two functions or two large matrices may look alike.
-        counts = Counter(labels)
-        labels = [f"{x} #{k}" if counts[x] > 1 else x for k, x in enumerate(labels, 1)]
-    for label, count in Counter(labels).items():
-        if count > 1:
-            raise ValueError(f"the axis {name} has {as_text(label)} twice; remove one")
-        if "\0" in str(label):
-            raise ValueError(f"the axis {name} has the label {label!r}; remove its null character")
-    return Axis(values, labels)
-
-
-def _unwrapped(value: Any) -> Any:
-    return np.asarray(value).tolist() if hasattr(value, "shape") else value
-
-
-def as_text(value: Any) -> str:
-    """A value as it labels an axis: 0.6, [1, 2], HarmonicGain(c=2), or a file's harmonic(c=2)."""
-    value = _unwrapped(as_given(value))
-    if isinstance(value, float):
-        return f"{value:.12g}"
-    if isinstance(value, tuple) and hasattr(value, "update"):  # an optax transformation
-        return getattr(value.update, "__qualname__", "optax").partition(".")[0]
-    if isinstance(value, list | tuple):
-        entries = [*map(as_text, value[:4]), *["..."] * (len(value) > 4)]
-        return f"[{', '.join(entries)}]"
-    if dataclasses.is_dataclass(value) and not hasattr(value, "function"):
-        names = (field.name for field in dataclasses.fields(value) if field.repr or field.init)
-        fields = {name: getattr(value, name) for name in names}
-        if np.array_equal(fields.get("loading", 0), 1):
-            del fields["loading"]
-        if np.array_equal(fields.get("offset", 1), 0):
-            del fields["offset"]
-        return as_text({"kind": type(value).__name__} | fields)
-    if isinstance(value, dict):
-        given = [f"{k}={as_text(x)}" for k, x in value.items() if k != "kind" and x is not None]
-        kind, arguments = value.get("kind", ""), ", ".join(given)
-        return f"{kind}({arguments})" if kind and arguments else str(kind or arguments)
-    if inner := getattr(value, "func", None) or getattr(value, "function", None):
-        return as_text(inner)
-    return getattr(value, "__name__", type(value).__name__) if callable(value) else str(value)
+def _is_plain(grid: Grid, name: str, examples: list[int]) -> bool:
+    """Whether the axis is plain in every example. If so, all its values have been checked."""
+    part_name = name.partition(".")[0]
+    one_of_each_class = {}
+    for cell in examples:
+        problem = grid.problem(cell)
+        part = getattr(problem, part_name)
+        is_ignored = part_name == "error" and isinstance(problem, DataProblem)
+        is_ignored = is_ignored and not problem.has_nuisance  # type: ignore[union-attr]
+        # A stored sweep probes a part with a user's function in it, and at each of its numbers.
+        has_function = any(map(callable, vars(part).values()))
+        if type(part) not in _PLAIN_NUMBERS[name] or is_ignored or has_function:
+            return False
+        one_of_each_class[type(part)] = cell
+    values = np.array(grid.axes[name].values, float)
+    ends = product(one_of_each_class.values(), (values.argmin(), values.argmax()))
+    return all(
+        attrgetter(name)(grid.problem(grid.move(cell, name, end))) == values[end]
+        for cell, end in ends
+    )

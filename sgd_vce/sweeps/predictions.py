@@ -1,7 +1,6 @@
 """What the theory says about some cells. Where it says nothing, a note gives the reason."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,8 +8,12 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ..core.arrays import Array, by_row
 from ..core.dtypes import FLOAT64, on_host, precision
+from ..core.stack import Batching, group_equal
+from ..engine.plan import Layout
 from ..model.problem import Problem
+from ..store.layouts import Layouts, name_structure
 from ..theory.bounds.constants import unproved
 from ..theory.bounds.error_size import known_power_law
 from ..theory.bounds.recursive import recursive_claim
@@ -20,20 +23,30 @@ from ..theory.linear import linear_error
 from ..theory.linearised import linearised
 from ..theory.moments.exact import exact_moments, is_smooth
 from ..theory.moments.limits import limit_claim
-from .grid import Cell
-from .results.dataset import EXACT, THEOREM1_CONSTANTS, THEOREM1_TERMS
+from .dataset import EXACT, THEOREM1_CONSTANTS, THEOREM1_TERMS, THEORY, THEORY_NOTES
+from .grid import Grid
 from .spec import Spec
+from .stacks import Stacker
 
 # With few paths over very many steps, the recursions would take far longer than the simulation.
 _ALWAYS_AFFORDABLE, _PATHS_PER_COORDINATE = 10**9, 16
 _STEPS_LIKE_LEAPS = 50_000  # Leaps to any horizon cost about as much.
 # Fewer like cells are taken in turn, by programs that are often compiled already.
 _FEWEST_TOGETHER, _MOST_TOGETHER, _MOST_ENTRIES = 16, 256, 2**12
+_CALLS_LIKE_COMPILING = 256
 
-Values = dict[str, Any]
+Values = dict[str, Any]  # by their names in the results, with a row for each cell
 
 
-class _Question(NamedTuple):
+class Question(NamedTuple):
+    """Cells of one structure, horizon and burn-in, and how a program takes them. It is JSON."""
+
+    cells: list[int]
+    size: int
+    varied: list[int]
+
+
+class _Asked(NamedTuple):
     times: tuple[int, ...]
     burn_in: int
     paths: float  # of the simulation that the theory should not outlast
@@ -43,73 +56,92 @@ class _Refusal(eqx.Module):
     note: str = eqx.field(static=True)
 
 
-def predict(cells: Sequence[Cell], spec: Spec) -> Iterator[tuple[int, Values]]:
-    """Each cell's index, with its values and notes under their names in the results.
+def stack_linearised(grid: Grid) -> Stacker[Problem]:
+    return Stacker(grid, linearised)
 
-    Cells that differ only in their numbers are computed together, on the host, and come together.
-    """
-    groups = defaultdict[tuple, dict](dict)
-    problems: dict[int, Problem] = {}
-    for index, cell in enumerate(cells):
+
+def find_refusals(grid: Grid, cells: np.ndarray) -> Iterator[tuple[np.ndarray, Values]]:
+    """Those of the cells that have no linearisation, with the notes that say why."""
+    for group in group_equal(grid.templates[cells]):
+        problem = grid.problem(grid.templates[cells[group[0]]])
         try:
-            problems[index] = linearised(cell.problem)
+            linearised(problem)
         except ValueError as error:
-            yield index, {f"{name}_note": str(error) for name in _READERS}
-            continue
-        numbers, structure = jax.tree.flatten(problems[index])
-        groups[structure, cell.steps, cell.burn_in, *map(np.shape, numbers)][index] = numbers
+            yield cells[group], {name: [str(error)] * len(group) for name in THEORY_NOTES}
+
+
+def plan_questions(
+    stacker: Stacker[Problem], cells: np.ndarray, layouts: Layouts
+) -> list[Question]:
+    """The questions that cover these cells. `layouts` gains the sizes that they compile."""
+    grid, questions = stacker.grid, []
+    for alike in stacker.group(cells):
+        for members in group_equal(grid.burn_in[alike], grid.steps[alike]):
+            stack, first = stacker.stack(alike[members]), alike[members[0]]
+            horizon = int(grid.burn_in[first]), int(grid.steps[first])
+            name = name_structure(stack.example, *horizon)
+            layout = layouts.get(name)
+            if layout is None or not _serves(layout, stack.count, set(stack.columns)):
+                varied = sorted({*stack.columns, *(layout.varied if layout else ())})
+                layout = Layout(0, _choose_size(stack.count, stack.example.p), tuple(varied))
+                layouts[name] = layout
+            questions.append(Question(alike[members].tolist(), layout.cells, list(layout.varied)))
+    return questions
+
+
+def _serves(compiled: Layout, count: int, varied: set[int]) -> bool:
+    """Whether a compiled program takes these cells sooner than a new one would."""
+    fits = compiled.cells == 1 or varied <= set(compiled.varied)
+    return fits and count <= _CALLS_LIKE_COMPILING * compiled.cells
+
+
+def _choose_size(count: int, p: int) -> int:
+    if count < _FEWEST_TOGETHER:
+        return 1
+    return min(max(_MOST_ENTRIES // p**2, 1), _MOST_TOGETHER, 2 ** (count - 1).bit_length())
+
+
+def predict(
+    spec: Spec, stacker: Stacker[Problem], question: Question
+) -> Iterator[tuple[np.ndarray, Values]]:
+    """A few of the question's cells at a time, with their values and notes."""
+    grid, cells = spec.grid, np.array(question.cells)
+    times = spec.times[spec.times <= grid.steps[cells[0]]]
     paths = spec.paths if spec.paths and not spec.control_variate else np.inf
-    for group in groups.values():
-        first = cells[leader := next(iter(group))]
-        question = _Question(tuple(spec.times_of(first).tolist()), first.burn_in, paths)
-        together = _together(problems[leader], list(group.values()), question)
-        for index in group:
-            values = next(together) if len(group) >= _FEWEST_TOGETHER else None
+    asked = _Asked(tuple(times.tolist()), int(grid.burn_in[cells[0]]), paths)
+    stack = stacker.stack(cells)
+    batching = stack.batch(question.size, tuple(question.varied))
+    for first in range(0, len(cells), question.size):
+        some = cells[first : first + question.size]
+        unanswered = np.ones(len(some), bool)
+        if question.size > 1:
+            with on_host(), precision(FLOAT64):
+                answers = _answer_together(batching, stack.gather(first, batching), asked)
+            values = _read_answers(jax.device_get(answers), asked, len(some))
             # A traced call has only NaN to say that θ* or H was not found.
-            if values is None or np.isnan(values.get("exact_mse_last", [0])[0]):
-                values = _alone(problems[index], question)
-            yield index, values
+            unanswered = np.isnan(values.get("exact_mse_last", np.zeros((len(some), 1)))[:, 0])
+            yield some[~unanswered], {name: x[~unanswered] for name, x in values.items()}
+        for k in np.flatnonzero(unanswered).tolist():
+            yield some[k : k + 1], _answer_alone(stack.cell(first + k), asked)
 
 
-def _alone(problem: Problem, question: _Question) -> Values:
+def _answer_alone(problem: Problem, asked: _Asked) -> Values:
     with on_host(), precision(FLOAT64):
-        answers = jax.device_get(_answers(problem, question))
-    return _by_cell(jax.tree.map(lambda x: np.asarray(x)[None], answers), question, 1)[0]
+        answers = jax.device_get(_answer(problem, asked))
+    return _read_answers(jax.tree.map(lambda x: np.asarray(x)[None], answers), asked, 1)
 
 
-def _together(first: Problem, cells: list[list], question: _Question) -> Iterator[Values]:
-    """What the cells share is not mapped, so a shared gain's recursion runs once."""
-    structure, columns = jax.tree.structure(first), list(zip(*cells, strict=True))
-    axes = tuple(0 if any(x is not column[0] for x in column) else None for column in columns)
-    most = min(max(_MOST_ENTRIES // first.p**2, 1), _MOST_TOGETHER)
-    size = min(most, 2 ** (len(cells) - 1).bit_length())
-    for begin in range(0, len(cells), size):
-        picks = np.arange(begin, begin + size).clip(max=len(cells) - 1)
-        numbers = [
-            column[0] if axis is None else np.array([column[k] for k in picks])
-            for column, axis in zip(columns, axes, strict=True)
-        ]
-        with on_host(), precision(FLOAT64):
-            answers = _mapped(jax.tree.unflatten(structure, numbers), axes, size, question)
-        yield from _by_cell(jax.device_get(answers), question, min(size, len(cells) - begin))
+@partial(jax.jit, static_argnums=(0, 2))
+def _answer_together(batching: Batching, leaves: list[Array], asked: _Asked) -> dict:
+    return batching.map(partial(_answer, asked=asked))(leaves)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def _mapped(problems: Problem, axes: tuple, size: int, question: _Question) -> dict:
-    numbers, structure = jax.tree.flatten(problems)
-
-    def answers(*numbers: Any) -> dict:
-        return _answers(jax.tree.unflatten(structure, numbers), question)
-
-    return jax.vmap(answers, axes, axis_size=size)(*numbers)
-
-
-def _answers(problem: Problem, question: _Question) -> dict[str, Conclusion | _Refusal]:
-    times, burn_in = np.array(question.times), question.burn_in
+def _answer(problem: Problem, asked: _Asked) -> dict[str, Conclusion | _Refusal]:
+    times, burn_in = np.array(asked.times), asked.burn_in
 
     def check_cost(leaps: object) -> None:
         steps, p = min(times[-1], _STEPS_LIKE_LEAPS if leaps else np.inf), problem.p
-        if steps * (64 + p**3) > _ALWAYS_AFFORDABLE and question.paths < _PATHS_PER_COORDINATE * p:
+        if steps * (64 + p**3) > _ALWAYS_AFFORDABLE and asked.paths < _PATHS_PER_COORDINATE * p:
             raise ValueError("it would take longer than the simulation; compute it from Python")
 
     def limit() -> Conclusion:
@@ -128,8 +160,8 @@ def _answers(problem: Problem, question: _Question) -> dict[str, Conclusion | _R
     def theorem1() -> Conclusion:
         return theorem1_claim(problem, times)
 
-    asked = {"limit": limit, "exact": exact, "theorem1": theorem1, "recursive_bound": recursive}
-    return {name: _attempt(compute) for name, compute in asked.items()}
+    theory = {"limit": limit, "exact": exact, "theorem1": theorem1, "recursive_bound": recursive}
+    return {name: _attempt(compute) for name, compute in theory.items()}
 
 
 def _attempt(compute: Callable[[], Conclusion]) -> Conclusion | _Refusal:
@@ -139,18 +171,20 @@ def _attempt(compute: Callable[[], Conclusion]) -> Conclusion | _Refusal:
         return _Refusal(str(error))
 
 
-def _by_cell(answers: dict, question: _Question, count: int) -> list[Values]:
-    cells: list[Values] = [{} for _ in range(count)]
+def _read_answers(answers: dict, asked: _Asked, count: int) -> Values:
+    """The values of the first `count` cells."""
+    values: Values = {}
     for name, answer in answers.items():
         if isinstance(answer, _Refusal):
-            for cell in cells:
-                cell[f"{name}_note"] = answer.note
+            values[f"{name}_note"] = np.full(count, answer.note, object)
             continue
-        rows, notes = _READERS[name](answer.conclusion, question.times[-1])
-        for k, (cell, refusal) in enumerate(zip(cells, answer.refusals(), strict=False)):
-            cell |= {} if refusal else {key: x[k] for key, x in rows.items()}
-            cell[f"{name}_note"] = refusal or notes[k]
-    return cells
+        rows, notes = _READERS[name](answer.conclusion, asked.times[-1])
+        refusals = np.array(answer.refusals()[:count], object)
+        refused = refusals != ""
+        for key, x in rows.items():
+            values[key] = np.where(by_row(refused, x), THEORY[key][1], x[:count])
+        values[f"{name}_note"] = np.where(refused, refusals, np.array(notes[:count], object))
+    return values
 
 
 def _limit(limits: np.ndarray, steps: int) -> tuple[Values, list[str]]:
@@ -161,7 +195,9 @@ def _exact(moments: Any, steps: int) -> tuple[Values, list[str]]:
     rows = {f"exact_{name}": getattr(moments, name) for name in EXACT}
     lost = np.isnan(moments.mse_average[:, -1]).tolist()
     note = "the first steps overshoot too far for float64; lower step_size.D or the gain"
-    return rows | {"linearised": [moments.linearised] * len(lost)}, [note * x for x in lost]
+    return rows | {"linearised": np.full(len(lost), moments.linearised)}, [
+        note if x else "" for x in lost
+    ]
 
 
 def _theorem1(bound: Any, steps: int) -> tuple[Values, list[str]]:

@@ -18,7 +18,8 @@ from ..statistics.intervals.coverage import Coverage
 from ..statistics.statistic import Statistic
 from ..study import Study
 from .custom import Named
-from .grid import Cell, Grid, label_on, naming_cell
+from .grid import Grid
+from .labels import label_on, naming_cell
 
 
 class Spec(NamedTuple):
@@ -47,7 +48,7 @@ class Spec(NamedTuple):
         theory: Any,
     ) -> "Spec":
         paths = inputs.whole_number("paths", paths, 0, options.MAX_PATHS)
-        horizons = np.array([cell.steps for cell in grid.cells])
+        horizons = grid.steps
         if paths and horizons.max() > inputs.MAX_STEPS:
             raise ValueError(
                 f"steps is {horizons.max()}; give a whole number from 1 to {inputs.MAX_STEPS}, "
@@ -60,24 +61,29 @@ class Spec(NamedTuple):
             raise ValueError("control_variate needs the exact moments; leave theory true")
         if not paths and (control_variate or not theory):
             raise ValueError("paths is 0, for the theory alone; give some paths to simulate")
+        if control_variate:  # The twin's objective is derived from the problem's.
+            grid = grid.without_plain("objective")
         spec = cls(grid, key_words(key), paths, times, options.checked_dtype(dtype), *flags)
         return spec if dtype is not None else spec._replace(open_dtype=True)
 
     def measuring(self, study: Study, accumulator: Any = None, statistic: Any = None) -> "Spec":
         """With intervals, and with a user's own statistic."""
-        with naming_cell((first := self.grid.cells[0]).point):
-            statistics = *self.statistics, *study.statistics(first.problem)
+        grid, first = self.grid, self.grid.problem(0)
+        if {"effective", "oracle"} & set(study.intervals):  # They hold limits of these parts.
+            grid = grid.without_plain("error", "objective")
+        with naming_cell(grid.point(0)):
+            statistics = *self.statistics, *study.statistics(first)
         own, function = own_statistics(statistic, statistics)
         statistics += own
         if accumulator is not None or function is not None:
             statistics += (self._named(Custom(accumulator, function)),)
-        return self._replace(statistics=statistics, study=study)
+        return self._replace(grid=grid, statistics=statistics, study=study)
 
     def _named(self, custom: Custom) -> Named:
-        found, examples = [], (self.grid.cells[k] for k in self.grid.examples())
-        for cell in {cell.problem.dimensions: cell for cell in examples}.values():
-            with precision(self.dtype), naming_cell(cell.point):
-                dynamics = Dynamics.blank(cell.problem, self.key, self.dtype, (custom,))
+        found, grid = [], self.grid
+        for cell in {grid.problem(k).dimensions: k for k in grid.find_examples()}.values():
+            with precision(self.dtype), naming_cell(grid.point(cell)):
+                dynamics = Dynamics.blank(grid.problem(cell), self.key, self.dtype, (custom,))
                 found.append(Named.of(dynamics, self.save_at(0)))
         if len({each.shapes for each in found}) > 1:
             raise ValueError(
@@ -104,26 +110,21 @@ class Spec(NamedTuple):
 
     def baselines(self) -> np.ndarray:
         """The index of the cell that each is compared with."""
-        axes, chosen = self.grid.axes, dict(self.baseline)
-        index = np.arange(len(self.grid.cells)).reshape([len(x.labels) for x in axes.values()])
-        picks = (
-            [axis.labels.index(chosen[name])] * len(axis.labels)
-            if name in chosen
-            else range(len(axis.labels))
-            for name, axis in axes.items()
-        )
-        return index[np.ix_(*picks)].ravel()
+        cells = np.arange(self.grid.count)
+        for name, label in self.baseline:
+            cells = self.grid.move(cells, name, self.grid.axes[name].labels.index(label))
+        return cells
 
-    def relabelled(self, labels: dict[str, list]) -> "Spec":
+    def with_numbers(self, numbers: dict[str, list]) -> "Spec":
         """With these numbers in place of some axes' own."""
-        assert self.grid.with_values
         baseline = tuple(
-            (name, labels[name][self.grid.axes[name].labels.index(x)] if name in labels else x)
+            (name, numbers[name][self.grid.axes[name].labels.index(x)] if name in numbers else x)
             for name, x in self.baseline
         )
-        return self._replace(grid=self.grid.with_values(labels), baseline=baseline)
+        return self._replace(grid=self.grid.with_numbers(numbers), baseline=baseline)
 
-    def settled(self, dtype: np.dtype) -> "Spec":
+    def with_dtype(self, dtype: np.dtype) -> "Spec":
+        """In that precision. A file is read again, as its constants take the precision too."""
         if self.reread and dtype != self.dtype:
             return self.reread(dtype)
         return self._replace(dtype=dtype, open_dtype=False)
@@ -145,6 +146,3 @@ class Spec(NamedTuple):
 
     def save_at(self, burn_in: int) -> SaveAt:
         return SaveAt(self.times, np.uint32(burn_in), self.trajectories, self.pairs)
-
-    def times_of(self, cell: Cell) -> np.ndarray:
-        return self.times[self.times <= cell.steps]

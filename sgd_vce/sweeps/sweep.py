@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import xarray as xr
 from jax.typing import DTypeLike
 
@@ -17,8 +18,8 @@ from ..core import inputs
 from ..core.identity import as_given
 from ..core.shapes import Key, Times
 from ..core.unstable import under_transformation
-from ..engine.guards.divergence import DivergenceWarning
-from ..engine.guards.withheld import HEAVY_TAILS, HeavyTailWarning
+from ..engine.divergence import DivergenceWarning
+from ..engine.guards import HEAVY_TAILS, HeavyTailWarning
 from ..engine.placement import Placement
 from ..model.data.plug_in import PlugInModel
 from ..model.data.problem import AnyProblem
@@ -26,9 +27,10 @@ from ..statistics.custom import Accumulator
 from ..statistics.statistic import Statistic
 from ..study import Study
 from . import whole_parts
-from .grid import build_grid, counted
-from .results.dataset import ERRORS_NOTE
-from .runner import CHECKPOINT_SECONDS, STATE_MEGABYTES, run_sweep
+from .dataset import ERRORS_NOTE
+from .grid import build_grid
+from .labels import list_values
+from .run import CHECKPOINT_SECONDS, STATE_MEGABYTES, run_sweep
 from .spec import Spec
 from .team import Team
 
@@ -122,7 +124,7 @@ def sweep(
         raise ValueError("sweep runs on the host; under jit, vmap and grad, use simulate")
     if not isinstance(axes, Mapping) or not all(isinstance(name, str) for name in axes):
         raise ValueError(f"axes is {inputs.brief(axes)}; give a dict such as {{'error.c': [1, 2]}}")
-    axes = {name: counted(name, values) for name, values in axes.items()}
+    axes = {name: list_values(name, values) for name, values in axes.items()}
     reads = _arguments_of(problem, axes)
     unset = whole_parts.unset_by({name: x for name, x in axes.items() if name not in reads})
 
@@ -137,19 +139,24 @@ def sweep(
             changes["error"] = whole_parts.in_place_of(base.error, changes["error"])
         return _changed(base, changes)
 
+    team = team or Team()
+
     def check() -> tuple[Spec, Placement]:
         study = Study.of(intervals, level, batch_size)
         grid = build_grid(axes, problem_at, steps, burn_in, reads)
         spec = Spec.of(grid, key, paths, save_at, dtype, control_variate, theory)
         spec = spec.measuring(study, accumulator, statistic).compared_with(baseline)
-        return spec, Placement.of(devices, None, tuned_for, backend)
+        return spec, Placement.of(
+            team.devices if devices is None else devices, None, tuned_for, backend
+        )
 
-    team, folder = team or Team(), None if out is None else Path(out).expanduser()
+    folder = None if out is None else Path(out).expanduser()
     spec, placement = team.agree(check)
-    results = run_sweep(
+    results, _ = run_sweep(
         spec, folder, placement, team, progress, checkpoint_seconds, state_megabytes
     )
-    if failed := int((results.divergence_note != "").sum()):
+    failed = np.count_nonzero(results.divergence_note.values != "")
+    if failed:
         message = f"{failed} of {results.p.size} cells lack estimates; divergence_note says why"
         warnings.warn(message, DivergenceWarning, stacklevel=2)
     if ERRORS_NOTE in results:

@@ -4,86 +4,161 @@ They exchange little, and seldom, so they need no collectives and no shared file
 """
 
 import atexit
+import json
 import os
 import re
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
-from typing import NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import jax
 
 from ..core import inputs
 from ..core.unstable import distributed_client
+from ..store.folder import SweepError
+from ..store.names import Arrays, pack, unpack
 
 Value = TypeVar("Value")
 
 _FOREVER_MS = 2**31 - 1  # The watch on the other processes ends a wait, not a timeout.
 _RESUME = "start all the processes again, and they resume from the stored blocks"
 _ENDED = b"sgd_vce: this process has ended"
-_exchanges = count()
+_ERRORS = {"ValueError": ValueError, "SweepError": SweepError}
+_DONE = "done"
+_exchanges, _orders = count(), count()
 
 
-class SweepError(RuntimeError):
-    """A sweep had to stop, although its input was valid. The work that it stored is intact."""
+class Message(NamedTuple):
+    header: dict[str, Any]  # plain JSON
+    arrays: Arrays
 
 
-_ERRORS = (ValueError, SweepError)
+Perform = Callable[[str, Message], Message]
+
+
+def _encode(kind: str, message: Message) -> bytes:
+    return json.dumps([kind, message.header]).encode() + b"\n" + pack(message.arrays)
+
+
+def _decode(content: bytes) -> tuple[str, Message]:
+    line, _, packed = content.partition(b"\n")
+    kind, header = json.loads(line)
+    return kind, Message(header, unpack(packed))
+
+
+def _encode_error(error: Exception) -> bytes:
+    kind = "SweepError" if isinstance(error, SweepError) else "ValueError"
+    return _encode(kind, Message({"text": str(error)}, {}))
+
+
+def _attempt(action: Callable[[], Message | None]) -> bytes:
+    """The action's reply or its error, for other processes to read."""
+    try:
+        return _encode(_DONE, action() or Message({}, {}))
+    except (ValueError, SweepError) as error:
+        return _encode_error(error)
 
 
 @dataclass(frozen=True)
 class Team:
     """The processes that share a sweep. `connect` makes one, and `Team()` is this process alone.
 
-    Only process 0 reads and writes the sweep's folder.
+    Process 0 plans the sweep, and it alone reads and writes the folder.
 
     Attributes:
         size: how many processes there are.
         rank: this process's number, from 0.
         timeout: the seconds of silence after which a process counts as lost.
+        devices: this process's share of its machine's cards, or None if it has them all.
         leads: whether this is process 0.
     """
 
     size: int = 1
     rank: int = 0
     timeout: float = 30
+    devices: tuple[jax.Device, ...] | None = None
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, items: range, rank: int | None = None) -> range:
-        rank = self.rank if rank is None else rank
+    def share(self, items: range, rank: int) -> range:
+        """One process's equal share of the items."""
         return items[len(items) * rank // self.size : len(items) * (rank + 1) // self.size]
-
-    def each(self, action: Callable[[], bytes | None]) -> list[bytes]:
-        """Run the action on every process, and give all every result, or the first error."""
-        if self.size == 1:
-            return [action() or b""]
-        try:
-            outcome = bytes([len(_ERRORS)]) + (action() or b"")
-        except _ERRORS as error:
-            outcome = bytes([isinstance(error, SweepError)]) + str(error).encode()
-        outcomes = self.gather(outcome, to_all=True)
-        for rank, outcome in enumerate(outcomes):
-            if outcome[0] < len(_ERRORS):
-                origin = "" if rank == self.rank else f"on process {rank}, "
-                raise _ERRORS[outcome[0]](origin + outcome[1:].decode())
-        return [outcome[1:] for outcome in outcomes]
 
     def agree(self, action: Callable[[], Value]) -> Value:
         """This process's own result, unless the action fails on any."""
-        own: list[Value] = []
-        self.each(lambda: own.append(action()))
-        return own[0]
+        if self.size == 1:
+            return action()
+        values = []
+        outcome = _attempt(lambda: values.append(action()))
+        self._read(self.gather(outcome, to_all=True))
+        return values[0]
 
-    def leader(self, action: Callable[[], bytes | None]) -> bytes:
-        """Run the action on process 0, and give every process its result or its error."""
-        return self.each(action if self.leads else bytes)[0]
+    def order(self, task: str, orders: list[Message], perform: Perform) -> list[Message]:
+        """On process 0: each process's reply, once it has performed the task with its order."""
+        if self.size == 1:
+            return [perform(task, orders[0])]
+        self._scatter([_encode(task, order) for order in orders[1:]])
+        return self._read(self.gather(_attempt(partial(perform, task, orders[0]))))
+
+    def dismiss(self, last: Message) -> None:
+        """On process 0: end the others' `follow`, which returns this."""
+        self._scatter([_encode(_DONE, last)] * (self.size - 1))
+
+    def follow(self, perform: Perform) -> Message:
+        """On the others: perform process 0's orders, until it dismisses them or fails."""
+        while True:
+            task, order = _decode(self._scatter([]))
+            if task == _DONE:
+                return order
+            if task in _ERRORS:
+                text = order.header["text"]
+                origin = "" if text.startswith("on process") else "on process 0, "
+                raise _ERRORS[task](origin + text)
+            self.gather(_attempt(partial(perform, task, order)))
+
+    @contextmanager
+    def passing_on_errors(self) -> Iterator[None]:
+        """On process 0: the others' `follow` raises what the body raises."""
+        try:
+            yield
+        except (ValueError, SweepError) as error:
+            if self.size > 1:
+                self._scatter([_encode_error(error)] * (self.size - 1))
+            raise
+
+    def _read(self, outcomes: list[bytes]) -> list[Message]:
+        """Each process's reply. It raises the first error among them."""
+        replies = []
+        for rank, (kind, reply) in enumerate(map(_decode, outcomes)):
+            if kind in _ERRORS:
+                origin = "" if rank == self.rank else f"on process {rank}, "
+                raise _ERRORS[kind](origin + reply.header["text"])
+            replies.append(reply)
+        return replies
+
+    def _scatter(self, values: list[bytes]) -> bytes:
+        """Process 0 gives a value for each of the others, and each of those gets its own."""
+        client, tag = distributed_client(), f"sgd_vce/order/{next(_orders)}"
+        try:
+            for rank, value in enumerate(values, 1):
+                client.key_value_set_bytes(f"{tag}/{rank}", value)
+            self.gather(b"", to_all=True)  # It notices a process that has ended.
+            if self.leads:
+                return b""
+            value = client.blocking_key_value_get_bytes(f"{tag}/{self.rank}", _FOREVER_MS)
+            client.key_value_delete(f"{tag}/{self.rank}")
+        except jax.errors.JaxRuntimeError:
+            _leave("process 0 has stopped, or cannot be reached")
+        return value
 
     def gather(self, value: bytes, to_all: bool = False) -> list[bytes]:
         """Every process's value, on process 0 or on all."""
@@ -217,7 +292,28 @@ def connect(
     jax.local_devices()  # The processes start their back ends together.
     team = Team(processes, process_id, timeout)
     atexit.register(team._end_together)
-    return team
+    visible = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    views = team.gather(repr(visible).encode(), to_all=True)
+    devices = share_cards(jax.local_devices(), views, process_id)
+    if devices:  # JAX claims most of a card's memory with the first array that it puts there.
+        jax.config.update("jax_default_device", devices[0])
+    return replace(team, devices=devices)
+
+
+def share_cards(devices: list, views: list[bytes], rank: int) -> tuple | None:
+    """One process's share of the cards that others see too, or None if it has them to itself.
+
+    Two processes see the same cards if their `views` are equal.
+    """
+    sharing = [k for k, view in enumerate(views) if view == views[rank]]
+    if devices[0].platform != "gpu" or len(sharing) == 1:
+        return None
+    if len(sharing) > len(devices):
+        raise SweepError(
+            f"{len(sharing)} processes share a machine with {len(devices)} of its cards; "
+            "start one process for each card at most"
+        )
+    return tuple(devices[sharing.index(rank) :: len(sharing)])
 
 
 def _in_background(action: Callable[[], None]) -> Future:

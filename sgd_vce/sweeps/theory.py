@@ -2,104 +2,86 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from queue import SimpleQueue
-from threading import Event
 
 import numpy as np
 
-from ..core.arrays import Array
-from ..store.blocks import Block, Blocks
-from ..store.description import digest
-from ..store.names import pack, unpack
-from .pieces import Session
-from .predictions import predict
-from .results.dataset import THEORY, Sheet
-
-_WAIT_SECONDS = 0.2
-
-
-@contextmanager
-def adding_theory(
-    sheet: Sheet, cells: list[int], keys: dict[int, str], session: Session
-) -> Iterator[None]:
-    """Compute it for the cells with these indices while the body runs, and then fill it in."""
-    spec, team, blocks = sheet.spec, session.team, session.blocks
-    # The notes depend on the paths, and the arrays' shapes on the largest cell and the names.
-    setting = repr((spec.paths, spec.times.tolist(), sheet.sizes["i"], sorted(THEORY)))
-    own = {k: digest(f"{keys[k]} {sheet.steps[k]} {setting}".encode()) for k in cells if keys}
-    if blocks is not None:
-        cells = _not_stored(sheet, own, blocks)
-    mine = [cells[k] for k in team.share(range(len(cells)))]
-    ready, stopped = SimpleQueue[tuple[int, dict]](), Event()
-
-    def work() -> None:
-        for k, values in predict([spec.grid.cells[k] for k in mine], spec):
-            ready.put((mine[k], values))
-            if stopped.is_set():
-                return
-
-    def taken() -> list[int]:
-        """Fill in what is ready, after a short wait."""
-        if wait([worker], _WAIT_SECONDS).done:
-            worker.result()  # It raises what the thread raised.
-        done = dict(ready.get() for _ in range(ready.qsize()))
-        for k, values in done.items():
-            sheet.fill(k, values)
-        return list(done)
-
-    with ThreadPoolExecutor(1) as executor:
-        worker = executor.submit(work)
-        try:
-            yield
-            _collect(sheet, taken, len(cells), own, session)
-        finally:
-            stopped.set()
+from ..store.blocks import Block
+from ..store.layouts import Layouts
+from ..store.store import Store
+from .checkpoints import Session
+from .dataset import THEORY, Sheet, write_rows
+from .predictions import find_refusals, plan_questions
+from .team import Message
+from .work import as_plain_arrays
 
 
-def _collect(
-    sheet: Sheet, taken: Callable[[], list[int]], count: int, keys: dict[int, str], session: Session
-) -> None:
-    """In rounds, until every process has every cell."""
-    team, blocks, unsaved, saved_at = session.team, session.blocks, list[int](), time.monotonic()
-    session.meter.begin("Computing the theory", count)
+class Theory:
+    """The theory of some cells, on process 0. The workers compute what is not stored."""
 
-    def is_due() -> bytes:
-        return b"due" * (time.monotonic() - saved_at > session.checkpoint_seconds)
+    def __init__(self, session: Session, sheet: Sheet, store: Store | None) -> None:
+        self.session, self.sheet, self.store = session, sheet, store
+        self._keys: dict[int, str] = {}
+        self._unsaved: list[int] = []
+        self._awaited = 0
 
-    def packed() -> bytes:
-        cells = np.array(taken(), int)
-        return pack({"cells": cells} | _rows(sheet, cells))
+    def start(self, cells: np.ndarray, layouts: Layouts) -> None:
+        crew, sheet = self.session.crew, self.sheet
+        if self.store is not None and len(cells):
+            self._keys = self.store.list_theory_keys(sheet, cells.tolist())
+            cells = self._read_stored(self.store)
+        for refused, notes in find_refusals(sheet.spec.grid, cells):
+            write_rows(sheet.arrays, refused, notes)
+            self._unsaved += refused.tolist()
+        cells = np.setdiff1d(cells, self._unsaved).astype(int)
+        self._awaited = len(cells)
+        if not self._awaited:
+            return
 
-    while count:
-        for rows in map(unpack, team.each(packed)):
-            cells = rows.pop("cells").tolist()
-            for name, values in rows.items():
-                sheet.arrays[name][cells] = values
-            unsaved, count = unsaved + cells, count - len(cells)
-            session.meter.advance(len(cells))
-        if blocks is not None and unsaved and (not count or team.leader(is_due)):
-            blocks.save(Block(keys=[keys[k] for k in unsaved]), _rows(sheet, unsaved))
-            unsaved, saved_at = [], time.monotonic()
+        questions, orders = plan_questions(crew.worker.linearised, cells, layouts), []
+        for rank in range(crew.team.size):
+            # A process takes consecutive cells, so that it compiles for few structures.
+            share, first, its_questions = crew.team.share(range(len(cells)), rank), 0, []
+            for question in questions:
+                its_cells = question.cells[max(share.start - first, 0) : max(share.stop - first, 0)]
+                first += len(question.cells)
+                if its_cells:
+                    its_questions.append(question._replace(cells=its_cells))
+            orders.append(Message({"questions": its_questions}, {}))
+        crew.order("start_theory", orders)
 
+    def collect(self) -> None:
+        """Wait for every cell, and write it into the sheet."""
+        session, saved_at = self.session, time.monotonic()
+        session.meter.begin("Computing the theory", self._awaited)
+        while self._awaited:
+            for reply in session.crew.order_all("take_theory", {}):
+                cells = reply.header["cells"]
+                write_rows(self.sheet.arrays, np.array(cells, int), reply.arrays)
+                self._unsaved += cells
+                self._awaited -= len(cells)
+                session.meter.advance(len(cells))
+            if time.monotonic() - saved_at > session.checkpoint_seconds:
+                self._save()
+                saved_at = time.monotonic()
+        self._save()
 
-def _rows(sheet: Sheet, cells: Array) -> dict[str, np.ndarray]:
-    rows = {name: sheet.arrays[name][cells] for name in THEORY}
-    return {name: x.astype(str) if x.dtype == object else x for name, x in rows.items()}
+    def _save(self) -> None:
+        cells, self._unsaved = self._unsaved, []
+        if self.store is not None and cells:
+            rows = as_plain_arrays({name: self.sheet.arrays[name][cells] for name in THEORY})
+            self.store.blocks.save(Block(keys=[self._keys[cell] for cell in cells]), rows)
 
-
-def _not_stored(sheet: Sheet, keys: dict[int, str], blocks: Blocks) -> list[int]:
-    """Fill in the cells that are stored, and return the others."""
-    found, lacking = defaultdict[Block, list[int]](list), list[int]()
-    for cell, key in keys.items():
-        (found[blocks.of[key][0]] if blocks.of[key] else lacking).append(cell)
-    for block, cells in found.items():
-        if (arrays := blocks.load(block)) is None:
-            lacking += cells
-            continue
-        rows = np.array([block.rows[keys[cell]] for cell in cells])
-        for name, values in arrays.items():
-            sheet.arrays[name][cells] = values[rows]
-    return sorted(lacking)
+    def _read_stored(self, store: Store) -> np.ndarray:
+        """Fill in the cells that are stored, and return the others."""
+        held, lacking = defaultdict[Block, list[int]](list), list[int]()
+        for cell, key in self._keys.items():
+            blocks = store.blocks.of[key]
+            (held[blocks[0]] if blocks else lacking).append(cell)
+        for block, cells in held.items():
+            arrays = store.blocks.load(block)
+            if arrays is None:
+                lacking += cells
+                continue
+            rows = [block.rows[self._keys[cell]] for cell in cells]
+            write_rows(self.sheet.arrays, cells, {name: x[rows] for name, x in arrays.items()})
+        return np.array(sorted(lacking), int)

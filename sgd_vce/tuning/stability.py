@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.arrays import Array, PyTree
 from ..core.dtypes import FLOAT64
-from ..engine.guards.divergence import DivergenceWarning
+from ..engine.divergence import DivergenceWarning
 from ..model.data.plug_in import PlugInModel
 from ..model.data.population import some_rows
 from ..model.data.problem import AnyProblem, DataProblem

@@ -9,8 +9,8 @@ from ...core import inputs
 from ...core.cache import cached_by_structure
 from ...core.dtypes import precision
 from ..placement import Placement
+from ..plan import one_path
 from ..state import Dynamics
-from ..tiling import one_path
 from .backend import Backend
 from .kernel.loop import Kernel
 from .kernel.threads import Unsupported

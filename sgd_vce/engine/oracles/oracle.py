@@ -95,7 +95,7 @@ class Oracle(eqx.Module):
         """Make room for more steps, in an error whose state grows."""
         return state._replace(error=self.error.reserve(state.error, steps))
 
-    # What `tiling`, `resolution` and `guards` ask.
+    # What `plan`, `precision` and `guards` ask.
 
     @abstractmethod
     def widest_work(self, minimizer: Array) -> PyTree:
@@ -109,6 +109,11 @@ class Oracle(eqx.Module):
     def reads_time(self) -> bool:
         """Whether a user's code gets t."""
         return any(codes_of(self.error))
+
+    @property
+    def has_own_gradient(self) -> bool:
+        """Whether a user gave the gradient beside its objective, so that it may be wrong."""
+        return False
 
     def check_gradient(self, minimizer: Array, reach: Array) -> Array:
         """Whether a given gradient is right within `reach` of θ*. Unless traced, False raises."""
@@ -169,6 +174,10 @@ class ObjectiveOracle(Oracle):
     @property
     def reads_time(self) -> bool:
         return any(codes_of((self.noise, self.error)))
+
+    @property
+    def has_own_gradient(self) -> bool:
+        return self.objective.has_own_gradient
 
     def check_gradient(self, minimizer: Array, reach: Array) -> Array:
         return gradients.check_gradient(self.objective, minimizer, reach)

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from ...core.arrays import Array, PyTree
-from ...engine.running.programs import CPU_COMPILER_OPTIONS
+from ...engine.programs import CPU_COMPILER_OPTIONS
 from ...model.data.plug_in import PlugInModel
 from ..data import rows
 

@@ -12,8 +12,8 @@ from ...core.inputs import brief
 from ...engine.results import Run
 from ...statistics.intervals.coverage import Coverage
 from ...statistics.statistic import results_of, stacked
-from ...sweeps.results.dataset import PAIRED
-from ...sweeps.results.views import at_horizon, axes_of, estimates_of
+from ...sweeps.dataset import PAIRED
+from ...sweeps.views import at_horizon, axes_of, estimates_of
 from ..symbols import BOUNDS, symbols_of
 from .style import REFERENCE, band, curve, evenly, legend, plain_text, prepared
 

@@ -73,7 +73,7 @@ class Coverage(Statistic):
     def _loss(self, variance: Array, length: Array) -> Array:
         """About the coverage that an error of θ* with this variance can take from an interval."""
         xp, z = namespace((self, variance, length)), self.quantile
-        share = variance[None, None] / xp.maximum((length / (2 * z)) ** 2, 1e-30)
+        share = variance[:, None] / xp.maximum((length / (2 * z)) ** 2, 1e-30)
         return xp.minimum(2 * z * xp.exp(-(z**2) / 2) * NormalDist().pdf(0) * share, 1)
 
     def rehearse(self, t: Array, theta: Array, eps: Array) -> None:

@@ -1,18 +1,18 @@
-"""The likely reason why paths diverged, or why an average was lost."""
+"""The likely reason why results are NaN: paths diverged, or float32 could not resolve them."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ...core.arrays import Array, to_numpy
-from ...core.dtypes import precision
-from ...model.gains import GainProcess
-from ...model.objectives import CentredObjective
-from ..oracles.oracle import ObjectiveOracle
-from ..results import History, Run
-from ..segments import LIMIT
-from ..state import Dynamics
-from . import resolution
+from ..core.arrays import Array, to_numpy
+from ..core.dtypes import precision
+from ..core.stack import Stack
+from ..model.gains import GainProcess
+from ..model.objectives import CentredObjective
+from .oracles.oracle import ObjectiveOracle
+from .precision import SHARE, explain_long_horizon, find_blur, rounds_time
+from .results import History, Run
+from .segments import LIMIT
+from .state import Dynamics
 
 
 class DivergenceWarning(RuntimeWarning):
@@ -30,7 +30,7 @@ def explain_divergence(run: Run) -> str | None:
     Returns:
         The likely cause and a remedy, or None if nothing is missing.
     """
-    lacking = lacks_results(run)
+    lacking = _lacks_iterates(run) | lacks_estimates(run.history, run.state.burn_in).any(axis=-1)
     if not lacking.any():
         return None
     if lacking.ndim:
@@ -44,22 +44,28 @@ def explain_divergence(run: Run) -> str | None:
             dynamics.oracle.check_gradient(dynamics.minimizer, 2 * farthest)
         except ValueError as error:
             return str(error)
+    if lacks_estimates(history, run.state.burn_in).any():
+        return explain_estimates(dynamics, history, len(run.diverged))
     return (
-        (None if history.diverged.any() else explain_rounding(dynamics, history))
-        or explanation(dynamics, history, len(run.diverged), run.state.burn_in)
-        or "float32 rounds away the spread of θ near the minimizer, so each path's own iterates "
+        "float32 rounds away the spread of θ near the minimizer, so each path's own iterates "
         "are NaN; the estimates are sound, or use float64"
     )
 
 
-def explain_rounding(dynamics: Dynamics, history: History) -> str | None:
-    """Why `guards.vouched` has withheld some save times, if it has."""
-    withheld = np.isnan(history.mse_last) & (history.diverged == 0)
-    return resolution.cause(dynamics, int(history.t[withheld][0])) if withheld.any() else None
+def lacks_estimates(history: History, burn_in: int, horizon: Array = None) -> np.ndarray:
+    """For each row, whether it has a NaN that the burn-in does not account for.
+
+    An average counts only at the horizon, by default the last time. Early ones may be lost to an
+    overshoot that the later ones outgrow.
+    """
+    t = np.asarray(history.t)
+    is_final = t == (t[..., -1:] if horizon is None else horizon)
+    lacks_average = np.isnan(history.mse_average) & is_final & (t > burn_in)
+    return np.isnan(history.mse_last) | (np.asarray(history.diverged) > 0) | lacks_average
 
 
-def lacks_results(run: Run) -> np.ndarray:
-    """For each member of a batch, whether it has a NaN that the burn-in does not account for."""
+def _lacks_iterates(run: Run) -> np.ndarray:
+    """The same for each member of a batch, of its paths' own iterates."""
 
     def has_nan(x: Array, *axes: int) -> np.ndarray:
         return np.asarray((x != x).any(axes))  # Paths on an accelerator stay there.
@@ -67,45 +73,44 @@ def lacks_results(run: Run) -> np.ndarray:
     kept, averaged = run.trajectories, np.asarray(run.history.t) > run.state.burn_in
     rows = has_nan(kept.last, -3, -1) | (has_nan(kept.average, -3, -1) & averaged)
     final = has_nan(run.last, -2, -1) | (has_nan(run.average, -2, -1) & averaged[..., -1])
-    rows |= np.isnan(run.history.mse_last)
-    return rows.any(axis=-1) | final | _lacks_estimates(run.history, run.state.burn_in)
+    return rows.any(axis=-1) | final
 
 
-def explanation(dynamics: Dynamics, history: History, paths: int, burn_in: int) -> str | None:
-    if not _lacks_estimates(history, burn_in):
-        return None
-    if not (counts := np.asarray(history.diverged)).any():
+def explain_estimates(dynamics: Dynamics, history: History, paths: int) -> str:
+    """Why one cell lacks estimates, with a remedy."""
+    counts, unresolved = history.diverged, np.isnan(history.mse_last)
+    if counts.any():
+        t = int(history.t[counts > 0][0])
+        with precision(dynamics.dtype):
+            cause = _likely_cause(dynamics, t)
+        return f"{counts[-1]} of {paths} paths diverged, the first by t = {t}: {cause}"
+    if not unresolved.any():
         return (
             f"the first steps overshoot so far that {dynamics.dtype} loses the average; "
             "lower step_size.D, or leave them out with a burn_in"
         )
-    t = int(np.asarray(history.t)[counts > 0][0])
-    with precision(dynamics.dtype):
-        cause = _likely_cause(dynamics, t)
-    return f"{counts[-1]} of {paths} paths diverged, the first by t = {t}: {cause}"
-
-
-def _lacks_estimates(history: History, burn_in: int) -> np.ndarray:
-    diverged, t, mse = (
-        np.asarray(x)[..., -1] for x in (history.diverged, history.t, history.mse_average)
+    t = int(history.t[unresolved][0])
+    if rounds_time(dynamics, t):
+        return f"{explain_long_horizon(dynamics, t)}; use float64"
+    blur = find_blur(Stack(dynamics), keeps_theta=True).max()
+    return (
+        f"float32 rounds θ by about {blur:.2g} near the minimizer, which at t = {t} is over "
+        f"{SHARE:.0%} of its error; use float64"
     )
-    return (diverged > 0) | (np.isnan(mse) & (t > burn_in))
 
 
 def _likely_cause(dynamics: Dynamics, t: int) -> str:
     oracle = dynamics.oracle
-    times = jnp.asarray(np.unique(np.geomspace(1, t, 256).round()), dynamics.dtype)
-    if isinstance(oracle.error, GainProcess):
-        gains = np.asarray(jax.vmap(oracle.error.gain_at)(times))
-        if _amplification(times, 1 - gains) > 1e4:
-            return f"the gain reaches {abs(gains).max():.3g}; keep it between 0 and 2"
+    times = np.geomspace(1, t, 256).round().astype(dynamics.dtype)
+    gains, step_sizes, H = to_numpy(_sample_rates(dynamics, times))
+    if gains is not None and _amplification(times, 1 - gains) > 1e4:
+        return f"the gain reaches {abs(gains).max():.3g}; keep it between 0 and 2"
 
-    H = oracle.hessian(dynamics.minimizer)
     H = H if H is not None and np.isfinite(H).all() else np.zeros((1, 1))
     curvatures = np.sort(np.linalg.eigvals(H).real)
     if curvatures[0] < 0:
         return f"the Hessian has the eigenvalue {curvatures[0]:.3g}; make the objective convex"
-    products = np.asarray(jax.vmap(dynamics.step_size.__call__)(times)) * curvatures[-1]
+    products = step_sizes * curvatures[-1]
     beta = dynamics.method.momentum()
     stable = np.inf if beta is None else 2 * (1 + float(beta)) / (1 - float(beta))
     if _amplification(times, 1 - 2 * products / stable) > 1e4:
@@ -125,6 +130,15 @@ def _likely_cause(dynamics: Dynamics, t: int) -> str:
         "the gradient is NaN or too steep away from the minimizer, or the noise or the error is "
         "not finite; lower step_size.D, and check your own functions"
     )
+
+
+@jax.jit
+def _sample_rates(dynamics: Dynamics, times: Array) -> tuple:
+    """The gains and the step sizes at these times, and H. Each is None if there is none."""
+    error = dynamics.oracle.error
+    gains = jax.vmap(error.gain_at)(times) if isinstance(error, GainProcess) else None
+    step_sizes = jax.vmap(dynamics.step_size.__call__)(times)
+    return gains, step_sizes, dynamics.oracle.hessian(dynamics.minimizer)
 
 
 def _amplification(times: Array, factors: np.ndarray) -> float:

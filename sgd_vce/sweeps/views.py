@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ...core.formatting import with_error
-from ...statistics.errors import Errors
-from ..grid import as_text
+from ..core.formatting import with_error
+from ..statistics.errors import Errors
+from .labels import as_text
 
 _MOST_ENTRIES, _MOST_COORDINATES = 25, 5
 INTERVAL_HEADERS = "interval", "coverage[0]", "length[0]", "least coverage"

@@ -1,0 +1,138 @@
+"""Trees of one structure, held as one: the cells of a sweep, or the one problem of `simulate`."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Generic, NamedTuple
+
+import jax
+import numpy as np
+
+from .arrays import Array, PyTree, Tree, namespace
+from .cache import structure_of
+
+
+class Batching(NamedTuple):
+    """How one compiled program takes several cells. It is static."""
+
+    structure: Any
+    size: int  # With one cell, nothing has an axis of cells.
+    varied: tuple[int, ...]  # the positions of the leaves that have that axis
+
+    def map(self, function: Callable, in_axes: tuple = (), out_axes: PyTree = 0) -> Callable:
+        """`function(cell, *arguments)`, as a function of `Stack.gather`'s leaves and arguments."""
+
+        def of_leaves(leaves: list[Array], *arguments: PyTree) -> PyTree:
+            return function(self.structure.unflatten(leaves), *arguments)
+
+        if self.size == 1:
+            return of_leaves
+        # What the cells share is not mapped, so the work that rests on it is done once.
+        axes = [0 if k in self.varied else None for k in range(self.structure.num_leaves)]
+        return jax.vmap(of_leaves, (axes, *in_axes), out_axes, axis_size=self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Stack(Generic[Tree]):
+    """Cells that differ only in their numbers.
+
+    Attributes:
+        example: a tree with their structure, and with the leaves that they share.
+        count: how many cells there are.
+        columns: for each leaf that differs, by its position: a table of its distinct values, and
+            each cell's row in that table. So a data set is held once, however many cells read it.
+    """
+
+    example: Tree
+    count: int = 1
+    columns: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Equal for two stacks if one compiled program serves both."""
+        return structure_of(self.example)
+
+    @cached_property
+    def _flat(self) -> tuple[list[Array], Any]:
+        return jax.tree.flatten(self.example)
+
+    def batch(self, size: int, varied: tuple[int, ...]) -> Batching:
+        return Batching(self._flat[1], size, varied if size > 1 else ())
+
+    def take(self, cells: np.ndarray) -> "Stack[Tree]":
+        """The cells with these indices."""
+        columns = {k: (table, rows[cells]) for k, (table, rows) in self.columns.items()}
+        return replace(self, count=len(cells), columns=columns)
+
+    def cell(self, index: int) -> Tree:
+        if not self.columns:
+            return self.example
+        return self._flat[1].unflatten(self.gather(index, self.batch(1, ())))
+
+    def gather(self, first: int, batching: Batching) -> list[Array]:
+        """The leaves of a program's cells, from `first` on. Past the last cell, they repeat it."""
+        leaves = list(self._flat[0])
+        if batching.size == 1:
+            for k, (table, rows) in self.columns.items():
+                leaves[k] = table[rows[first], ...]
+            return leaves
+        cells = np.minimum(first + np.arange(batching.size), self.count - 1)
+        for k in batching.varied:
+            if k in self.columns:
+                table, rows = self.columns[k]
+                leaves[k] = table[rows[cells]]
+            else:
+                leaves[k] = np.repeat(leaves[k][None], batching.size, axis=0)
+        return leaves
+
+    def column(self, select: Callable[[Tree], Array]) -> Array:
+        """One leaf's value in each cell, along a leading axis."""
+        for k in self._find_varied(select):
+            table, rows = self.columns[k]
+            return table[rows]
+        leaf = select(self.example)
+        return namespace(leaf).asarray(leaf)[None].repeat(self.count, axis=0)
+
+    def with_column(
+        self, select: Callable[[Tree], Array], table: np.ndarray, rows: np.ndarray
+    ) -> "Stack[Tree]":
+        """With the values `table[rows]` in one leaf, in that leaf's precision."""
+        (k,) = self._find(select)
+        column = table.astype(self._flat[0][k].dtype), rows
+        return replace(self, columns=self.columns | {k: column})
+
+    def group(self, select: Callable[[Tree], PyTree]) -> list[np.ndarray]:
+        """The cells' indices, in groups that agree on the selected part."""
+        rows = [self.columns[k][1] for k in self._find_varied(select)]
+        return group_equal(*rows) if rows else [np.arange(self.count)]
+
+    def _find(self, select: Callable[[Tree], PyTree]) -> list[int]:
+        """The positions of the selected leaves."""
+        structure = self._flat[1]
+        return jax.tree.leaves(select(structure.unflatten(range(structure.num_leaves))))
+
+    def _find_varied(self, select: Callable[[Tree], PyTree]) -> list[int]:
+        return [k for k in self._find(select) if k in self.columns] if self.columns else []
+
+
+def stack_leaves(example: Tree, trees: Sequence[list], choices: np.ndarray) -> Stack[Tree]:
+    """The stack whose cell k has the leaves `trees[choices[k]]`. `example` is one of the trees.
+
+    Equal leaves must be one object.
+    """
+    columns = {}
+    for k, leaves in enumerate(zip(*trees, strict=True)):
+        distinct = {id(leaf): leaf for leaf in leaves}
+        if len(distinct) > 1:
+            row_of = {key: row for row, key in enumerate(distinct)}
+            rows = np.array([row_of[id(leaf)] for leaf in leaves])
+            columns[k] = np.stack(list(distinct.values())), rows[choices]
+    return Stack(example, len(choices), columns)
+
+
+def group_equal(*keys: np.ndarray) -> list[np.ndarray]:
+    """The indices at which all the keys are equal, in the order of each group's first index."""
+    order = np.lexsort(keys)
+    changes = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
+    groups = np.split(order, np.flatnonzero(changes) + 1) if len(order) else []
+    return sorted(groups, key=lambda group: group[0])

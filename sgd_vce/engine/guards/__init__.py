@@ -1,1 +1,0 @@
-"""What a run's numbers cannot be trusted for, and why."""

@@ -1,0 +1,184 @@
+"""The plan of a run: what it takes in memory, and how its cells and paths are cut into tiles."""
+
+from collections.abc import Iterator
+from math import ceil
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..core import inputs
+from ..core.arrays import Array, size_in_bytes
+from ..core.cache import cached_by_structure
+from ..core.dtypes import precision
+from ..core.unstable import equations_of
+from . import options
+from .backends.kernel.program import FULL_CARD
+from .loop import blank_log, start_paths
+from .placement import Placement
+from .records import Log, SaveAt
+from .state import Cells, Dynamics, Paths
+
+# A CPU tile's state, with the noise of a block, should stay in the L2 cache.
+_CPU_TILE_BYTES, _CPU_LEAST_LARGEST_TILE = 96 * 2**10, 256
+_CPU_WIDE_STATE_BYTES = 2**14  # A path that carries matrices is slowed by memory, not by overhead.
+_ACCELERATOR_TILE_BYTES = 2**30
+_STATES_WITH_NOISE = 16  # what an accelerator's scan holds for a path, as a multiple of its state
+# A tile's fixed costs equal the work on this many more bytes of paths.
+_CPU_OVERHEAD_BYTES, _ACCELERATOR_OVERHEAD_BYTES = 2**13, 2**21
+_SIMD_PATHS = 16
+_NOISE_IN_CELLS = 3  # Drawing the noise that a tile's cells share costs about as much as 3 cells.
+
+
+class Footprint(NamedTuple):
+    """What one path of one cell takes."""
+
+    path: Paths  # the shapes of its state
+    row: Log  # the shapes of the log at one save time
+    state: int  # in bytes, like the next two
+    scratch: int  # the gradient's largest intermediate, such as one number for each row of data
+    record: int  # of one save time
+
+
+class Layout(NamedTuple):
+    """The shape of a tile. With the cells' structure, it decides which programs are compiled."""
+
+    paths: int
+    cells: int = 1
+    varied: tuple[int, ...] = ()  # the leaves of `Dynamics` that may differ between those cells
+
+
+class Plan(NamedTuple):
+    save_at: SaveAt
+    room: int  # the steps for which a path reserves memory
+    layout: Layout
+    placement: Placement
+    footprint: Footprint
+
+
+def plan_one_cell(
+    cells: Cells, save_at: SaveAt, paths: int, tile: Any, placement: Placement, traced: bool
+) -> Plan:
+    """The plan of a run that holds all its paths at once. `tile` is the user's size, or None."""
+    steps = int(save_at.times[-1])
+    footprint = measure_footprint(cells, save_at, steps)
+    check_memory(cells.example, footprint, save_at, steps, paths, placement)
+    if tile is not None:
+        layout = Layout(min(inputs.whole_number("tile", tile, 1, options.MAX_PATHS), paths))
+    elif traced:
+        layout = _cut_evenly(footprint, paths, placement)
+    else:
+        layout = choose_layout(footprint, 1, paths, placement)
+    return Plan(save_at, cells.example.room_for(steps), layout, placement, footprint)
+
+
+def measure_footprint(cells: Cells, save_at: SaveAt, steps: int) -> Footprint:
+    """It traces the user's functions, and so refuses bad ones before any compiling."""
+    dynamics = cells.example
+    with precision(dynamics.dtype):
+        return _measure_footprint(cells, room=dynamics.room_for(steps), centred=save_at.centred)
+
+
+@cached_by_structure
+def _measure_footprint(cells: Cells, *, room: int, centred: bool) -> Footprint:
+    dynamics = cells.example
+    path = one_path(dynamics, room)
+    once = SaveAt(np.ones(1, np.uint32), np.uint32(0), 1, centred)
+    row = blank_log.eval_shape(dynamics, once, path)
+    equations = equations_of(_gradient.trace(dynamics).jaxpr.jaxpr)
+    sizes = [getattr(out.aval, "size", 0) for equation in equations for out in equation.outvars]
+    scratch = max(sizes, default=0) * dynamics.dtype.itemsize
+    return Footprint(path, row, size_in_bytes(path), scratch, size_in_bytes(row))
+
+
+def one_path(dynamics: Dynamics, room: int) -> Paths:
+    """The shapes of a tile of one path."""
+    return start_paths.eval_shape(dynamics, np.zeros(1, np.uint32), np.uint32(0), room)
+
+
+@jax.jit
+def _gradient(dynamics: Dynamics) -> Array:
+    return dynamics.oracle.widest_work(dynamics.minimizer)
+
+
+def check_memory(
+    dynamics: Dynamics,
+    footprint: Footprint,
+    save_at: SaveAt,
+    steps: int,
+    paths: int,
+    placement: Placement,
+) -> None:
+    """Refuse a cell whose paths, log or trajectories would not fit."""
+    saves, p = len(save_at.times), dynamics.p
+    cause, remedy = f"paths is {paths}", "use fewer paths"
+    if dynamics.room_for(steps):
+        cause = f"steps is {steps} and each of {paths} paths stores its noise"
+        remedy = "use fewer steps or paths"
+    inputs.check_memory(4 * paths * footprint.state, cause, remedy)
+    inputs.check_memory(
+        8 * placement.workers * saves * footprint.record,
+        f"save_at has {saves} times, each with {p}×{p} covariances",
+        "use fewer times (an empty save_at keeps only the last), or a shorter theta1",
+    )
+    inputs.check_memory(
+        8 * p * saves * save_at.trajectories * dynamics.dtype.itemsize,
+        f"{save_at.trajectories} trajectories are kept at {saves} times",
+        "keep fewer, or use fewer times in save_at",
+    )
+
+
+def choose_layout(
+    footprint: Footprint,
+    cells: int,
+    paths: int,
+    placement: Placement,
+    most_cells: int = 1,
+    most_lanes: float = np.inf,
+) -> Layout:
+    """The quickest of a few shapes, so that most new counts meet a compiled program.
+
+    A tile has `most_cells` cells at most, and `most_lanes` paths in all its cells together.
+    """
+
+    def list_layouts() -> Iterator[Layout]:
+        for power in range(most_cells.bit_length()):
+            width = 2**power
+            largest = min(_largest_tile(footprint, width, placement), most_lanes // width)
+            sizes = [2**k for k in range(int(largest).bit_length() - 1, 0, -2)]
+            yield from (Layout(size, width) for size in [1, *reversed(sizes)])
+
+    def cost(layout: Layout) -> float:
+        return estimate_cost(layout, footprint, cells, paths, placement)
+
+    return min(list_layouts(), key=cost)
+
+
+def estimate_cost(
+    layout: Layout, footprint: Footprint, cells: int, paths: int, placement: Placement
+) -> float:
+    """About the time of one step of all the tiles, as the bytes that one worker steps."""
+    tiles = ceil(cells / layout.cells) * ceil(paths / layout.paths)
+    path_bytes = footprint.state + footprint.scratch
+    fixed = _ACCELERATOR_OVERHEAD_BYTES if placement.accelerated else _CPU_OVERHEAD_BYTES
+    overhead = max(fixed / (layout.cells * path_bytes), _SIMD_PATHS)
+    # A tile that leaves part of a card idle takes as long as one that fills it.
+    least = FULL_CARD / layout.cells if placement.accelerated else 0
+    lanes = (max(layout.paths, least) + overhead) * (layout.cells + _NOISE_IN_CELLS)
+    return ceil(tiles / placement.workers) * lanes * path_bytes
+
+
+def _largest_tile(footprint: Footprint, cells: int, placement: Placement) -> int:
+    """The most paths in a tile of so many cells."""
+    state = cells * footprint.state
+    if not placement.accelerated:
+        least = _CPU_LEAST_LARGEST_TILE // (2 if state > _CPU_WIDE_STATE_BYTES else 1)
+        return max(_CPU_TILE_BYTES // state, least)
+    budget = min(placement.device_bytes // 16, _ACCELERATOR_TILE_BYTES)
+    return max(budget // (_STATES_WITH_NOISE * state + cells * footprint.scratch), 1)
+
+
+def _cut_evenly(footprint: Footprint, paths: int, placement: Placement) -> Layout:
+    """The fewest tiles, of near-equal size. A traced call is compiled for its own count anyway."""
+    tiles = ceil(paths / _largest_tile(footprint, 1, placement))
+    return Layout(min(_SIMD_PATHS * ceil(paths / (tiles * _SIMD_PATHS)), paths))

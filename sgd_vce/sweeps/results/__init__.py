@@ -1,1 +1,0 @@
-"""A sweep's Dataset: filling it, and reading it by cell."""
