@@ -96,7 +96,7 @@ def test_the_documented_experiment_reads(tmp_path):
         examples(ROOT / f"docs/{x}.md", "toml") for x in ("experiment-file", "sweeps")
     )
     (tmp_path / "experiment.toml").write_text(text + sweep)
-    cells = read_experiment(tmp_path / "experiment.toml").grid.cells
+    grid = read_experiment(tmp_path / "experiment.toml").grid
     assert (len(cells), cells[-1].problem.error.rho) == (12, 0.6)
 
 

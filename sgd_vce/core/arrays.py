@@ -54,7 +54,7 @@ def size_in_bytes(tree: PyTree) -> int:
 
 def by_row(values: Array, array: Array) -> Array:
     """One value for each row of the array, or one for all, in a shape that broadcasts with it."""
-    return namespace(values).reshape(values, (-1,) + (1,) * (array.ndim - 1))
+    return namespace(values).asarray(values).reshape((-1,) + (1,) * (array.ndim - 1))
 
 
 def as_matrix(matrix: Array, rows: int, columns: int) -> Array:
@@ -73,7 +73,17 @@ def matvec(matrix: Array, vector: Array) -> Array:
     return sum(rest, first)
 
 
-class Printed(eqx.Module):
+class Module(eqx.Module):
+    """An equinox module whose methods are Python's own.
+
+    Equinox builds a pytree for each method that is looked up, which takes longer than most of the
+    methods do.
+    """
+
+    __getattribute__ = object.__getattribute__
+
+
+class Printed(Module):
     """A module that prints its numbers, and not only their shapes."""
 
     def __repr__(self) -> str:

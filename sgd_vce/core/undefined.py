@@ -16,7 +16,7 @@ from .unstable import Primitive, ad, batching, mlir
 
 def undefined_where(condition: Array, x: Array, fill: float = np.nan) -> Array:
     """`fill` where the condition holds, or else x."""
-    if is_traced((condition, x)):
+    if is_traced(condition) or is_traced(x):
         return _traced_where(condition, x, fill)
     return np.where(condition, fill, x)
 

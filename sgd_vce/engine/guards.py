@@ -57,12 +57,13 @@ def mask_unreliable(
 
 def find_heavy_tails(cells: Cells) -> Array:
     """For each cell, whether its noise has no fourth moment."""
-    groups = cells.group(lambda cell: getattr(cell.oracle, "noise", None))
-    light = [cells.cell(group[0]).oracle.has_fourth_moments() for group in groups]
-    group_of = np.zeros(cells.count, int)
-    for k, group in enumerate(groups):
-        group_of[group] = k
-    return ~namespace(light).array(light)[group_of]
+    if cells.count == 1:  # It may be traced.
+        light = cells.cell(0).oracle.has_fourth_moments()
+        return ~namespace(light).array([light])
+    heavy = np.zeros(cells.count, bool)
+    for group in cells.group(lambda cell: getattr(cell.oracle, "noise", None)):
+        heavy[group] = not cells.cell(group[0]).oracle.has_fourth_moments()
+    return heavy
 
 
 def _find_unresolved(cells: Cells, history: History, burn_in: int, keeps_theta: bool) -> Array:

@@ -27,6 +27,7 @@ _STATES_WITH_NOISE = 16  # what an accelerator's scan holds for a path, as a mul
 # A tile's fixed costs equal the work on this many more bytes of paths.
 _CPU_OVERHEAD_BYTES, _ACCELERATOR_OVERHEAD_BYTES = 2**13, 2**21
 _SIMD_PATHS = 16
+_THREADED = 1.25  # A single tile needs no thread and no merging, which is worth about this factor.
 _NOISE_IN_CELLS = 3  # Drawing the noise that a tile's cells share costs about as much as 3 cells.
 
 
@@ -165,7 +166,8 @@ def estimate_cost(
     # A tile that leaves part of a card idle takes as long as one that fills it.
     least = FULL_CARD / layout.cells if placement.accelerated else 0
     lanes = (max(layout.paths, least) + overhead) * (layout.cells + _NOISE_IN_CELLS)
-    return ceil(tiles / placement.workers) * lanes * path_bytes
+    turns = ceil(tiles / placement.workers) * (1 if tiles == 1 else _THREADED)
+    return turns * lanes * path_bytes
 
 
 def _largest_tile(footprint: Footprint, cells: int, placement: Placement) -> int:

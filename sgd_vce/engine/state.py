@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree, is_traced
+from ..core.arrays import Array, Module, PyTree, is_traced
 from ..core.dtypes import FLOAT64, cast
 from ..core.identity import pinned
 from ..core.stack import Stack
@@ -25,7 +25,7 @@ from .oracles.data_oracle import DataOracle
 from .oracles.oracle import ObjectiveOracle, Oracle, OracleState
 
 
-class Dynamics(eqx.Module):
+class Dynamics(Module):
     """What all paths share, in the precision of the run."""
 
     oracle: Oracle

@@ -33,7 +33,7 @@ class Spec(NamedTuple):
     statistics: tuple[Statistic, ...] = (Errors(),)  # those of the first cell
     study: Study = Study()
     baseline: tuple[tuple[str, Any], ...] = ()  # axes, with the label that cells are compared with
-    open_dtype: bool = False  # whether the precision is still to be chosen
+    open_dtype: bool = False  # whether the user left the precision open
     reread: Callable[[np.dtype], "Spec"] | None = None  # from its file, in another precision
 
     @classmethod
@@ -126,8 +126,8 @@ class Spec(NamedTuple):
     def with_dtype(self, dtype: np.dtype) -> "Spec":
         """In that precision. A file is read again, as its constants take the precision too."""
         if self.reread and dtype != self.dtype:
-            return self.reread(dtype)
-        return self._replace(dtype=dtype, open_dtype=False)
+            return self.reread(dtype)._replace(open_dtype=self.open_dtype)
+        return self._replace(dtype=dtype)
 
     @property
     def trajectories(self) -> int:

@@ -10,6 +10,7 @@ import equinox as eqx
 import jax
 from jax.tree_util import Partial
 
+from ..arrays import Module
 from .code import Code, as_jax
 from .snapshots import Frozen, new_to_jax
 from .traces import Skeleton
@@ -68,6 +69,9 @@ class Function:
     def of(cls, given: Callable) -> "Function":
         if isinstance(given, Function):
             return given
+        if isinstance(getattr(given, "__self__", None), Module) and inspect.ismethod(given):
+            # As a pytree, a part's method keeps the part's numbers as leaves.
+            given = eqx.Module.__getattribute__(given.__self__, given.__name__)  # type: ignore[arg-type]
         plain = isinstance(given, Partial) or all(map(eqx.is_array_like, jax.tree.leaves(given)))
         skeleton, numbers = Skeleton.split(given, eqx.is_array_like if plain else eqx.is_array)
         return cls(Code(Original(skeleton)), numbers)

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from ...core.arrays import Array, PyTree, matvec, namespace
+from ...core.arrays import Array, Module, PyTree, matvec, namespace
 from ...core.identity import codes_of
 from ...model import gradients
 from ...model.errors import ErrorProcess
@@ -38,7 +38,7 @@ class OracleState(NamedTuple):
     chain: PyTree = None
 
 
-class Oracle(eqx.Module):
+class Oracle(Module):
     """All but `draws` and `centred` are functions of one path."""
 
     error: ErrorProcess
