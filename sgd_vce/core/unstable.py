@@ -64,6 +64,14 @@ def equations_of(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations_of(inner)
 
 
+def cpu_lowering_rules() -> dict[Primitive, Callable]:
+    """The rule of each primitive that is lowered in a way of its own for a CPU."""
+    from jax._src.interpreters.mlir import _platform_specific_lowerings
+
+    entries = _platform_specific_lowerings["cpu"]
+    return {primitive: entry.rule for primitive, entry in entries.items()}
+
+
 def source_file(program: Any) -> str:
     """Where the function that gave this jaxpr is defined."""
     return getattr(program, "jaxpr", program).debug_info.func_filename or ""

@@ -16,6 +16,7 @@ import jax
 from ..core.arrays import Array, Tree, is_traced
 from ..core.derivatives import varying
 from ..core.dtypes import FLOAT64, default_dtype, on_host, precision
+from ..core.lapack import prevent_lapack_deadlock
 from ..core.meshes import naming_mesh_remedies
 from ..core.unstable import (
     Jaxpr,
@@ -40,6 +41,7 @@ def in_float64(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]
     @wraps(function)
     @naming_mesh_remedies()
     def wrapped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Tree:
+        prevent_lapack_deadlock()  # `vmap` makes batches of the theory's solves.
         dtype = default_dtype()
 
         @precision(FLOAT64)

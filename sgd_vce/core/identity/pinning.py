@@ -9,6 +9,7 @@ import numpy as np
 
 from ..arrays import PyTree, Tree
 from ..dtypes import FLOAT64, precision
+from ..lapack import prevent_lapack_deadlock
 from .code import Code
 from .functions import Function, Original
 from .methods import Overridable, changed
@@ -41,6 +42,8 @@ def pinned(
 
     if all(map(is_ready, codes_of(tree))):
         return tree
+    # A user's code may call LAPACK, and whatever runs it maps it over paths, rows or points.
+    prevent_lapack_deadlock()
     tree = _recoded(tree, Code.reopened)
     for dtype in dtypes:
         with precision(dtype), np.errstate(all="ignore"), suppress(Exception):

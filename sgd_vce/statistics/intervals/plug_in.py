@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ...core.arrays import Array
+from ...core.lapack import prevent_lapack_deadlock
 from ...core.sums import Sum
 from ...model.data.plug_in import kernel_bandwidth
 from ..moments import root
@@ -141,6 +142,7 @@ def _loaded_noise(means: dict[str, Array]) -> tuple[Array, Array]:
 
 def _inverse(H: Array, count: Array) -> Array:
     """Zero where H is singular, with a finite derivative even there."""
+    prevent_lapack_deadlock()  # The paths of a tile make a batch of these inverses.
     identity = jnp.eye(len(H), dtype=H.dtype)
     # Rounding hides that too few rows leave H singular.
     regular = (count > len(H)) & jnp.isfinite(jnp.linalg.inv(jax.lax.stop_gradient(H))).all()
