@@ -11,6 +11,7 @@ import numpy as np
 
 from ...core.arrays import PyTree, size_in_bytes
 from ...core.cache import cached_by_structure
+from ...core.lapack import prevent_lapack_deadlock
 from ..backends.backend import Backend
 from ..loop import Tile
 from ..records import Log, SaveAt
@@ -65,6 +66,7 @@ def loop_program(
 
 def _compiling(function: Callable, arguments: PyTree, device: Any, **options: Any) -> Future:
     """Traced in this thread, a program has the caller's JAX settings, which others do not see."""
+    prevent_lapack_deadlock()
     canonical = jax.dtypes.canonicalize_dtype
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(np.shape(x), canonical(np.result_type(x))), arguments
