@@ -96,13 +96,13 @@ def nested_identity(x):
 @pytest.mark.parametrize("name", ROUTINES)
 def test_a_large_batch_is_split_and_keeps_its_results(name):
     lapack.prevent_lapack_deadlock()
-    matrices = positive_matrices(3, 101, side=4).astype(np.float32)
+    matrices = positive_matrices(3, 41, side=SIDE).astype(np.float32)
     lowered = jax.jit(jax.vmap(jax.vmap(ROUTINES[name]))).lower(matrices)
     assert "stablehlo.while" in lowered.as_text()
-    assert not re.search(r"custom_call @lapack_.*tensor<3x101x", lowered.as_text())
+    assert not re.search(r"custom_call @lapack_.*tensor<3x41x", lowered.as_text())
 
     results = lowered.compile()(matrices)
-    for index in (0, 0), (1, 50), (2, 100):  # The last is in the remainder.
+    for index in (0, 0), (1, 20), (2, 40):
         expected = jax.jit(ROUTINES[name])(matrices[index])
         assert_close(jax.tree.map(lambda x, index=index: np.asarray(x)[index], results), expected)
 
@@ -122,7 +122,7 @@ def test_float64_survives_being_lowered_with_x64_off():
 
 def test_only_large_batches_on_jax_0_10_get_a_loop():
     lapack.prevent_lapack_deadlock()
-    small, large = (np.zeros((count, 3, 3), np.float32) for count in (100, 10_000))
+    small, large = (np.zeros((count, 3, 3), np.float32) for count in (100, 100_000))
     factorise = jax.jit(lax.linalg.cholesky)
     assert "stablehlo.while" not in factorise.lower(small).as_text()
     assert ("stablehlo.while" in factorise.lower(large).as_text()) == CAN_HANG
@@ -132,15 +132,16 @@ def test_independent_calls_on_every_thread_end():
     """Without the mend, this hangs on JAX 0.10."""
     lapack.prevent_lapack_deadlock()
     matrices = positive_matrices(512, side=SIDE).astype(np.float32)
-    invert_both = jax.jit(lambda a: (jnp.linalg.inv(a), jnp.linalg.inv(2 * a)))
+    scales = np.arange(1.0, 9.0)
+    invert_each = jax.jit(lambda a: [scale * jnp.linalg.inv(scale * a) for scale in scales])
 
     def invert(_):
-        return jax.device_get(invert_both(matrices))
+        return jax.device_get(invert_each(matrices))
 
-    with ThreadPoolExecutor(2 * cores()) as threads:
-        for first, second in threads.map(invert, range(20 * cores())):
-            assert_close(first, 2 * second)
-    assert_close(first, np.linalg.inv(matrices))
+    expected = [np.linalg.inv(matrices)] * len(scales)
+    with ThreadPoolExecutor(cores()) as threads:
+        for inverses in threads.map(invert, range(10 * cores())):
+            assert_close(inverses, expected)
 
 
 @only_where_it_hangs

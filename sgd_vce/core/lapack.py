@@ -21,27 +21,26 @@ from jax import lax
 from .arrays import Array
 from .unstable import Primitive, cpu_lowering_rules, mlir
 
-_LAPACK_PRIMITIVES = {
-    "cholesky",
-    "eig",
-    "eigh",
-    "geqp3",
-    "geqrf",
-    "hessenberg",
-    "householder_product",
-    "lu",
-    "ormqr",
-    "schur",
-    "svd",
-    "triangular_solve",
-    "tridiagonal",
-    "tridiagonal_solve",
-}
-
-# jaxlib queues a batch if it estimates this many operations or more. Its estimate for one matrix
-# depends on the routine, and is below the factor times the cube of the longer side.
+# jaxlib queues a batch if it estimates this many operations or more.
 _QUEUED_OPERATIONS = 200_000
-_OPERATIONS_FACTOR = 32
+# Its estimate for one real matrix is at most this factor times the cube of the longer side.
+_COST_FACTORS = {
+    "cholesky": 1,
+    "eig": 10,
+    "eigh": 5,
+    "geqp3": 4,
+    "geqrf": 4,
+    "hessenberg": 4,
+    "householder_product": 4,
+    "lu": 1,
+    "ormqr": 4,
+    "schur": 5,
+    "svd": 32,
+    "triangular_solve": 1,
+    "tridiagonal": 4,
+    "tridiagonal_solve": 5,
+}
+_COMPLEX_FACTOR = 3
 
 _lock = threading.Lock()
 _is_pending = jaxlib.version.__version_info__ < (0, 11)
@@ -59,7 +58,7 @@ def prevent_lapack_deadlock() -> None:
         if not _is_pending:
             return
         for primitive, rule in cpu_lowering_rules().items():
-            if primitive.name in _LAPACK_PRIMITIVES:
+            if primitive.name in _COST_FACTORS:
                 mlir.register_lowering(primitive, partial(_lower, primitive, rule), platform="cpu")
         _is_pending = False
 
@@ -75,7 +74,9 @@ def _lower(
     shapes = [aval.shape for aval in context.avals_in]
     batch_shape = max(shapes, key=len)[:-2]
     side = max(length for shape in shapes for length in shape[len(batch_shape) :])
-    operations = max(_OPERATIONS_FACTOR * side**3, 1)
+    operations = _COST_FACTORS[primitive.name] * max(side, 1) ** 3
+    if context.avals_in[0].dtype.kind == "c":
+        operations *= _COMPLEX_FACTOR
     safe_size = max((_QUEUED_OPERATIONS - 1) // operations, 1)
     if math.prod(batch_shape) <= safe_size:
         return jax_rule(context, *operands, **params)
@@ -91,9 +92,20 @@ def _can_be_sliced(aval: Any) -> bool:
 
 
 def _map_in_batches(
-    routine: Callable, batch_shape: tuple[int, ...], size: int, *operands: Array
+    routine: Callable, batch_shape: tuple[int, ...], most: int, *operands: Array
 ) -> Any:
-    """The results of `routine` on the whole batch, which it takes `size` matrices at a time."""
-    rows = [lax.collapse(operand, 0, len(batch_shape)) for operand in operands]
-    results = lax.map(lambda row: routine(*row), rows, batch_size=size)
-    return jax.tree.map(lambda result: result.reshape(batch_shape + result.shape[1:]), results)
+    """The results of `routine` on the whole batch, from equal parts of at most `most` matrices."""
+    count = math.prod(batch_shape)
+    parts = math.ceil(count / most)
+    size = math.ceil(count / parts)
+
+    def split(operand: Array) -> Array:
+        flat = lax.collapse(operand, 0, len(batch_shape))
+        spare = flat[: parts * size - count]  # They fill up the last part.
+        return lax.concatenate([flat, spare], 0).reshape(parts, size, *flat.shape[1:])
+
+    def join(result: Array) -> Array:
+        return lax.collapse(result, 0, 2)[:count].reshape(batch_shape + result.shape[2:])
+
+    results = lax.map(lambda part: routine(*part), [split(operand) for operand in operands])
+    return jax.tree.map(join, results)
