@@ -4,6 +4,8 @@ from pathlib import Path
 import jax
 import pytest
 
+pytest_plugins = ["tests.time_limit"]
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # Compiling is most of the tests' time. The workers, and the commands that they start, share it.
@@ -13,6 +15,34 @@ CACHE = os.environ.setdefault(
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 jax.config.update("jax_compilation_cache_dir", CACHE)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+# Most tests are of logic, on a few paths and steps, so they skip LLVM's optimisation. Those that
+# are marked `optimized` keep it, and so do these files: they test rounding, or run for long.
+OPTIMIZED_FILES = {
+    "test_claims.py",
+    "test_distributions.py",
+    "test_docs.py",
+    "test_examples.py",
+    "test_h100.py",
+    "test_invariance.py",
+    "test_long_horizons.py",
+    "test_precision.py",
+    "test_resolution.py",
+    "test_update.py",
+    "test_variates.py",
+}
+# JAX leaves that setting out of the keys of its caches in memory. This puts it in, so that an
+# optimized test never gets a program that another test compiled.
+optimization_key = jax.make_user_context(default_value=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    optimized = item.path.name in OPTIMIZED_FILES or bool(item.get_closest_marker("optimized"))
+    jax.config.update("jax_disable_most_optimizations", not optimized)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not optimized)  # for a test's commands
+    with optimization_key(optimized):
+        return (yield)
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from sgd_vce.replication.claims import CLAIMS
 
 
 @pytest.mark.slow
+@pytest.mark.time_limit(1200)
 def test_every_claim_passes_and_its_wrong_predictions_fail(tmp_path):
     """The claims that `make run` has left in $REPLICATION, for this source, do not run again."""
     folder = Path(os.environ.get("REPLICATION", tmp_path))
