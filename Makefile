@@ -3,25 +3,36 @@ PYTHON ?= python3
 VENV ?= .venv
 OUT ?= replication
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+# There is a worker on each core already, and BLAS's spare threads would spin beside them.
+PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+# UV=uv installs with that program, which is quicker than pip.
+INSTALL = $(if $(UV),$(UV) pip install --python $(BIN)/python,$(BIN)/python -m pip install) --quiet
 
-.PHONY: run test test-slow test-all test-minimum lint docs notebooks bench gpu-check
+# Without stored bytecode, every command that a test starts would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-slow test-all test-h100 test-minimum lint docs notebooks bench gpu-check
 
 run: $(VENV)/.has-core
 	$(BIN)/sgd-vce replicate --out $(OUT)
 
 test: $(VENV)/.has-test
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not h100'
 
 # The test of the claims reuses what `make run` has left in $(OUT).
 test-slow: $(VENV)/.has-test
-	REPLICATION=$(OUT) $(PYTEST) -m slow
+	REPLICATION=$(OUT) $(PYTEST) -m 'slow and not h100'
 
 test-all: test test-slow
 
+# The CUDA plug-in gets an environment of its own, as JAX would load it in every process.
+test-h100:
+	$(MAKE) VENV=$(VENV)-h100 $(VENV)-h100/.has-h100
+	$(VENV)-h100/bin/python -m pytest -m h100 tests/test_h100.py
+
 # The oldest dependencies that pyproject.toml allows. Some have wheels only for Python 3.11.
 test-minimum: $(VENV)-minimum/.has-minimum
-	$(VENV)-minimum/bin/python -m pytest -m compat
+	OPENBLAS_NUM_THREADS=1 $(VENV)-minimum/bin/python -m pytest -m compat
 
 $(VENV)-minimum/.has-minimum: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
@@ -64,5 +75,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.$(if $(filter core,$*),,[$*])'
+	$(INSTALL) --editable '.$(if $(filter core,$*),,[$*])'
 	touch $@
