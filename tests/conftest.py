@@ -19,14 +19,17 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # Most tests are of logic, on a few paths and steps, so they skip LLVM's optimisation. Those that
 # are marked `optimized` keep it, and so do these files: they test rounding, or run for long.
 OPTIMIZED_FILES = {
+    "test_backends.py",
     "test_claims.py",
     "test_distributions.py",
     "test_docs.py",
     "test_examples.py",
+    "test_float64.py",
     "test_h100.py",
     "test_invariance.py",
     "test_long_horizons.py",
     "test_precision.py",
+    "test_processes.py",
     "test_resolution.py",
     "test_update.py",
     "test_variates.py",

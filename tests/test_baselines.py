@@ -54,6 +54,7 @@ def test_float32_tallies_match_their_definitions(centre):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["linear", "logistic"])
+@pytest.mark.optimized
 def test_outside_results_are_reproduced(kind):
     n, paths, theirs, beta = 40_000, 1000, 1000, np.arange(1, 6) / 5
     link = jax.nn.sigmoid if kind == "logistic" else jnp.positive

@@ -18,6 +18,7 @@ SKEWED = unit_problem(
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_estimates_are_unbiased_and_their_errors_honest():
     def estimates(key):
         run = vce.simulate(SKEWED, key, 40, 200, burn_in=3, save_at=[], control_variate=True)

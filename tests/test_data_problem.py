@@ -195,6 +195,7 @@ def test_the_verdicts_are_on_the_real_loss():
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_errors_are_measured_about_a_truth_whose_own_error_is_counted():
     def sampler(rng):
         x = rng.normal(3)
@@ -273,6 +274,7 @@ def test_separated_labels_have_no_truth():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("D", [0.1, 5.0])
+@pytest.mark.optimized
 def test_a_tuned_step_is_stable_on_the_model_itself(D):
     """The linearisation alone prefers a step at which a row's own curvature makes θ explode."""
     rows = vce.LinearRows(np.linspace(0, 1, 5), 0.5 ** abs(np.subtract.outer(*[range(5)] * 2)))
@@ -288,6 +290,7 @@ def test_a_tuned_step_is_stable_on_the_model_itself(D):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_tuned_offset_is_no_worse_on_the_model_itself():
     """With an offset near T the linearisation gains 4%, and the model's error doubles."""
     start = vce.DataProblem(vce.LeastSquares(), vce.LinearRows(np.ones(5)), vce.StepSize(0.1, 0.6))

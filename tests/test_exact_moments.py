@@ -131,6 +131,7 @@ def test_another_objective_is_linearised_and_labelled():
 
 
 @pytest.mark.parametrize("error", [vce.RunningMean(), vce.Weights(lambda t, s: 1 / t)])
+@pytest.mark.optimized
 def test_an_average_that_is_all_rounding_is_nan(error):
     def mse(D):
         problem = unit_problem(error=error, step_size=vce.StepSize(D, 0.6), theta1=1)
@@ -140,6 +141,7 @@ def test_an_average_that_is_all_rounding_is_nan(error):
     assert mse(10) == approx(0.003016087, rel=1e-6)
 
 
+@pytest.mark.optimized
 def test_what_a_large_gain_leaves_is_right_or_nan():
     # A flat F never forgets the swing, whose variance is 1e19 times what is left at c = 35.
     def by_responses(c, steps=200):

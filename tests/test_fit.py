@@ -193,6 +193,7 @@ def test_x64_and_strict_promotion_change_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_bias_of_a_bending_gradient_is_corrected():
     population, rng = centring(5), np.random.default_rng(0)
     fits = [
@@ -207,6 +208,7 @@ def test_the_bias_of_a_bending_gradient_is_corrected():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["randhie, logistic", "fair, linear", "centring, slope 10"])
+@pytest.mark.optimized
 def test_default_intervals_cover(name):
     replications = 1000
     share, width, refused, _ = coverage.measure(POPULATIONS[name](), replications)["corrected"]

@@ -115,6 +115,7 @@ def test_only_the_intervals_asked_for_carry_anything():
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_problem_with_a_running_mean_has_the_coverage_that_the_theory_gives():
     """The limit is 3, and the sandwich sees 1. Random scaling's 0.86 is a Gaussian process's."""
     run = vce.simulate(unit_problem(), KEY, 10_000, 2000, intervals=ALL)
@@ -145,6 +146,7 @@ def test_a_problem_with_a_running_mean_has_the_coverage_that_the_theory_gives():
     ],
     ids=lambda x: type(x).__name__,
 )
+@pytest.mark.optimized
 def test_the_corrected_interval_holds_where_the_gradient_bends_or_jumps(model, rows, gain):
     problem = vce.DataProblem(model, rows, vce.StepSize(0.5, 0.55), error=gain)
     run = vce.simulate(problem, KEY, 20_000, 2000, 2000, intervals="corrected")

@@ -66,6 +66,7 @@ def test_pytrees_compose_with_other_transformations():
     assert_close(vce.tracked_nuisance(state), jax.tree.map(lambda x: x.mean(axis=0), rows))
 
 
+@pytest.mark.optimized
 def test_float32_stays_accurate_past_its_last_integer():
     """Each late step is far below θ's last digit, and the statistic changes at t = 2²⁴."""
     T, edge = 2**24 + 2**22, 2**24
@@ -86,6 +87,7 @@ def test_float32_stays_accurate_past_its_last_integer():
     assert_close(found, (path[-1], (1000 + path.sum()) / T, 101.0), 2e-7)
 
 
+@pytest.mark.optimized
 def test_bfloat16_parameters_keep_their_type_and_their_small_steps():
     gradients = jnp.ones(2000, jnp.bfloat16)
     optimiser = vce.averaged_sgd(vce.StepSize(0.01, 0))
