@@ -219,6 +219,7 @@ def test_default_intervals_cover(name):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_our_intervals_cover_where_the_sandwich_does_not():
     shares = {
         "corrected": 0.95,

@@ -38,6 +38,7 @@ def test_the_best_c_for_the_last_iterate():
 
 @pytest.mark.parametrize("target", ["mse_average", "mse_last", "mse_bound", "recursive_bound"])
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_it_is_within_a_hundredth_of_a_dense_grid(target):
     def value(D, alpha):
         problem = harmonic(D=D, alpha=alpha)
@@ -116,6 +117,7 @@ def test_standing_still_is_not_recommended(theta1, over):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_offset_and_momentum_are_tuned_at_a_long_horizon(capsys):
     def problem(offset, beta):
         step_size, method = vce.StepSize(30.0, 0.6, offset), vce.Momentum(beta)
