@@ -32,9 +32,8 @@ def pytest_configure(config):
 
     folder = tempfile.TemporaryDirectory()
     config.add_cleanup(folder.cleanup)
-    config.stash[CHILDRENS_STACKS] = Path(folder.name, "stacks")
-    config.stash[CHILDRENS_STACKS].touch()
-    os.environ["SGD_VCE_STACKS"] = str(config.stash[CHILDRENS_STACKS])
+    config.stash[CHILDRENS_STACKS] = Path(folder.name)
+    os.environ["SGD_VCE_STACKS"] = folder.name
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
@@ -53,10 +52,13 @@ def pytest_runtest_protocol(item):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    path = config.stash.get(CHILDRENS_STACKS, None)
-    if path is not None and path.read_text():
-        terminalreporter.section("processes that reached a test's time limit")
-        terminalreporter.write(path.read_text())
+    if CHILDRENS_STACKS not in config.stash:
+        return
+    for path in sorted(config.stash[CHILDRENS_STACKS].iterdir()):
+        stacks = path.read_text()
+        if stacks:
+            terminalreporter.section(f"process {path.name} reached a test's time limit")
+            terminalreporter.write(stacks)
 
 
 def exit_at(deadline, config):
