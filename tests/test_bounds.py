@@ -66,6 +66,7 @@ def fading(size, rate, t):
 
 
 @pytest.mark.parametrize("kind", ["harmonic", "power", "remainder"])
+@pytest.mark.optimized
 def test_no_bound_falls_below_the_exact_moments(kind):
     times, applied = np.unique(np.geomspace(1, 300_000, 40).astype(int)), 0
     for seed in range(25):
