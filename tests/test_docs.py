@@ -97,7 +97,7 @@ def test_the_documented_experiment_reads(tmp_path):
     )
     (tmp_path / "experiment.toml").write_text(text + sweep)
     grid = read_experiment(tmp_path / "experiment.toml").grid
-    assert (len(cells), cells[-1].problem.error.rho) == (12, 0.6)
+    assert (grid.count, grid.problem(11).error.rho) == (12, 0.6)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -38,7 +38,7 @@ def write(folder, old="", new="", encoding="utf-8"):
 
 
 def problem_in(path):
-    return read_experiment(path).grid.cells[0].problem
+    return read_experiment(path).grid.problem(0)
 
 
 @pytest.mark.parametrize(
@@ -57,10 +57,9 @@ def problem_in(path):
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, old, new):
     spec = read_experiment(write(tmp_path, old, new))
-    (cell,) = spec.grid.cells
-    assert (cell.steps, spec.paths, list(spec.key)) == (1000, 64, [0, 3])
+    assert (*spec.grid.steps, spec.paths, list(spec.key)) == (1000, 64, [0, 3])
     parts = vce.Quadratic([[2, 0.5], [0.5, 1]]), vce.GaussianNoise(), vce.RunningMean()
-    assert_close(cell.problem, vce.Problem(*parts, vce.StepSize(1, 0.6), [1, 1]), 0)
+    assert_close(spec.grid.problem(0), vce.Problem(*parts, vce.StepSize(1, 0.6), [1, 1]), 0)
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,8 @@ def test_the_experiment_file_has_them(tmp_path):
         'method = [{}, {kind = "momentum", beta = 0.75}, {kind = "adam", eps = 2},\n'
         '  {kind = "python", target = "own.py:signs"}]\n'
     )
-    problems = [cell.problem for cell in read_experiment(path).grid.cells]
+    grid = read_experiment(path).grid
+    problems = [grid.problem(cell) for cell in range(grid.count)]
     assert_close([x.step_size(1.0) for x in problems[::4]], [0.25, 1.0])
     g = jnp.array([2.0])
     directions = [x.method.direction(g, x.method.init(g), g)[0][0] for x in problems[:4]]

@@ -13,6 +13,7 @@ from ..core import inputs
 from ..core.arrays import Array, Module, PyTree, is_traced
 from ..core.dtypes import FLOAT64, cast
 from ..core.identity import pinned
+from ..core.lapack import prevent_lapack_deadlock
 from ..core.stack import Stack
 from ..core.sums import Sum
 from ..model.data.problem import AnyProblem, DataProblem
@@ -55,6 +56,8 @@ class Dynamics(Module):
 
     def measuring(self, statistics: tuple[Statistic, ...]) -> "Dynamics":
         """With these statistics, whose user's code is pinned."""
+        # Every run passes here, and maps its LAPACK calls over the paths.
+        prevent_lapack_deadlock()
         sizes = self.p, self.oracle.q
 
         def rehearse(statistics: tuple[Statistic, ...], dtype: np.dtype) -> None:
