@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from sgd_vce.engine.running.cells import Cells
+from sgd_vce.engine.running.programs import tile_shapes
+from sgd_vce.engine.tiling import standard_tile
 
 import sgd_vce as vce
 from sgd_vce.core.unstable import equations_of
@@ -17,9 +20,6 @@ from sgd_vce.engine.backends.kernel.loop import Kernel
 from sgd_vce.engine.loop import Tile
 from sgd_vce.engine.placement import Placement
 from sgd_vce.engine.random.stream import BLOCK
-from sgd_vce.engine.running.cells import Cells
-from sgd_vce.engine.running.programs import tile_shapes
-from sgd_vce.engine.tiling import standard_tile
 from sgd_vce.sweeps.batches import Limits, batches_of, simulations_of
 from sgd_vce.sweeps.grid import build_grid
 from sgd_vce.sweeps.spec import Spec

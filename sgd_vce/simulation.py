@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from .control_variate import Observed, known_moments, linearised_twin, subtract_twin
 from .core import inputs
-from .core.arrays import Array, PyTree, namespace, where_it_lies
+from .core.arrays import Array, PyTree, copy_with, namespace, where_it_lies
 from .core.dtypes import default_dtype, precision
 from .core.shapes import Key, Times
 from .core.stack import Stack
@@ -377,11 +377,11 @@ def _deliver(outcome: _Outcome, placement: Placement, traced: bool) -> Run:
         warnings.warn(guards.HEAVY_TAILS, guards.HeavyTailWarning, stacklevel=3)
     if dynamics.dtype.itemsize > default_dtype().itemsize:
         return jax.device_get(run)
-    of_paths = run.last, run.average, run.diverged, run.accumulated, run.trajectories
+    # The state stays where it is, and the times keep their 64 bits.
+    results = copy_with(run, state=None, history=copy_with(run.history, t=None))
     with _on_first_device(placement, traced):
-        of_paths, rows = jax.device_put((of_paths, (run.history.diverged, run.history.estimates)))
-    history = History(run.history.t, *rows)
-    return Run(*of_paths, history, run.state, run.backend, run.backend_reason)
+        results = jax.device_put(results)
+    return copy_with(results, state=run.state, history=copy_with(results.history, t=run.history.t))
 
 
 def _on_first_device(placement: Placement, traced: bool) -> AbstractContextManager:

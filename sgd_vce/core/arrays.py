@@ -73,6 +73,13 @@ def matvec(matrix: Array, vector: Array) -> Array:
     return sum(rest, first)
 
 
+def copy_with(module: Tree, /, **changes: Any) -> Tree:
+    """A shallow copy with some fields changed. Unlike `dataclasses.replace`, it runs no checks."""
+    duplicate = object.__new__(type(module))
+    vars(duplicate).update(vars(module), **changes)
+    return duplicate
+
+
 class Module(eqx.Module):
     """An equinox module whose methods are Python's own.
 

@@ -34,11 +34,14 @@ def _names(dtype: Any, known: np.dtype) -> bool:
 def save_times(save_at: Any, start: int, steps: int) -> np.ndarray:
     """Sorted times that end with `steps`. The default is 1, 2, 5, 10, 20, 50, …"""
     if save_at is None:
-        times = [m * 10**k for k in range(15) for m in (1, 2, 5) if start <= m * 10**k < steps]
+        times = [
+            m * 10**k
+            for k in range(len(str(steps)))
+            for m in (1, 2, 5)
+            if start <= m * 10**k < steps
+        ]
     else:
         listed = np.ravel(save_at).tolist() if hasattr(save_at, "shape") else save_at
         listed = listed if np.iterable(listed) and not isinstance(listed, str) else [listed]
         times = [inputs.whole_number("a time in save_at", t, start, steps) for t in listed]
-    return np.unique(
-        np.array([*times, steps], np.uint32 if steps <= inputs.MAX_STEPS else np.int64)
-    )
+    return np.array(sorted({*times, steps}), np.uint32 if steps <= inputs.MAX_STEPS else np.int64)

@@ -75,18 +75,17 @@ def plan_one_cell(
 
 def measure_footprint(cells: Cells, save_at: SaveAt, steps: int) -> Footprint:
     """It traces the user's functions, and so refuses bad ones before any compiling."""
-    dynamics = cells.example
-    with precision(dynamics.dtype):
-        return _measure_footprint(cells, room=dynamics.room_for(steps), centred=save_at.centred)
+    return _measure_footprint(cells, room=cells.example.room_for(steps), centred=save_at.centred)
 
 
 @cached_by_structure
 def _measure_footprint(cells: Cells, *, room: int, centred: bool) -> Footprint:
     dynamics = cells.example
-    path = one_path(dynamics, room)
     once = SaveAt(np.ones(1, np.uint32), np.uint32(0), 1, centred)
-    row = blank_log.eval_shape(dynamics, once, path)
-    equations = equations_of(_gradient.trace(dynamics).jaxpr.jaxpr)
+    with precision(dynamics.dtype):
+        path = one_path(dynamics, room)
+        row = blank_log.eval_shape(dynamics, once, path)
+        equations = equations_of(_gradient.trace(dynamics).jaxpr.jaxpr)
     sizes = [getattr(out.aval, "size", 0) for equation in equations for out in equation.outvars]
     scratch = max(sizes, default=0) * dynamics.dtype.itemsize
     return Footprint(path, row, size_in_bytes(path), scratch, size_in_bytes(row))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from ..core.arrays import Array, PyTree, by_row, is_traced, namespace
+from ..core.arrays import Array, Module, PyTree, by_row, namespace
 from ..core.shapes import NDArray
 from ..core.undefined import made_finite, undefined_where
 from ..statistics.statistic import Ensemble
@@ -15,7 +15,7 @@ from .records import Record, SaveAt
 from .state import Cells, State
 
 
-class History(eqx.Module):
+class History(Module):
     """Estimates over the paths, one row for each save time.
 
     Each estimate is an attribute, and its standard error has the same name with `_se`. A row is NaN
@@ -62,7 +62,7 @@ class Trajectories(NamedTuple):
     average: Float[NDArray, "paths times p"]
 
 
-class Run(eqx.Module):
+class Run(Module):
     """The paths at the final time T. Each estimate of `History` is an attribute too, at T.
 
     Attributes:
@@ -118,14 +118,14 @@ def estimate(cells: Cells, record: Record, save_at: SaveAt, paths: int) -> Histo
                 estimates[name], estimates[f"{name}_se"] = value, se
         return estimates
 
-    diverged = record.diverged > 0
+    diverged, dtype, xp = record.diverged > 0, dynamics.dtype, namespace((record, variance))
 
     def mask(plain: Array, smooth: Array) -> Array:
-        undefined = by_row(diverged, plain) | ~namespace(plain).isfinite(plain)
-        return undefined_where(undefined, smooth).astype(dynamics.dtype)
+        undefined = by_row(diverged, plain) | ~xp.isfinite(plain)
+        return undefined_where(undefined, smooth).astype(dtype)
 
     plain = smooth = estimate_all(record.moments)
-    if is_traced(record):  # The NaN of one row must not reach the gradient of another.
+    if xp is not np:  # The NaN of one row must not reach the gradient of another.
         smooth = estimate_all(jax.tree.map(made_finite, record.moments))
     return History(t, record.diverged, jax.tree.map(mask, plain, smooth))
 

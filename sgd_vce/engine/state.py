@@ -1,6 +1,5 @@
 """What the engine carries from one step to the next."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from ..core import inputs
-from ..core.arrays import Array, Module, PyTree, is_traced
+from ..core.arrays import Array, Module, PyTree, copy_with, is_traced
 from ..core.dtypes import FLOAT64, cast
 from ..core.identity import pinned
 from ..core.lapack import prevent_lapack_deadlock
@@ -65,7 +64,7 @@ class Dynamics(Module):
                 statistic.rehearse(*(jnp.ones(shape, dtype) for shape in ((), *sizes)))
 
         own = pinned(cast(statistics, self.dtype), rehearse, (*sizes, self.dtype), [self.dtype])
-        return replace(self, statistics=own)
+        return copy_with(self, statistics=own)
 
     def centred(self, problem: AnyProblem, traced: bool = False) -> "Dynamics":
         """With the problem's θ*."""
@@ -82,7 +81,7 @@ class Dynamics(Module):
             lost = ((start - start.astype(dtype)) - (centre - rounded)).astype(dtype)
         blur = self.blur if dtype == FLOAT64 else oracle.resolution(rounded)
         blur = lax.stop_gradient(blur) if is_traced(blur) else blur
-        return replace(self, oracle=oracle, minimizer=rounded, start_rounding=lost, blur=blur)
+        return copy_with(self, oracle=oracle, minimizer=rounded, start_rounding=lost, blur=blur)
 
     @property
     def p(self) -> int:
@@ -123,7 +122,7 @@ class Paths(NamedTuple):
     peak: Array  # the largest ‖e_t‖² in `deviation_sum`, among those at which a segment ended
 
 
-class State(eqx.Module):
+class State(Module):
     """All the paths at one time, from `init` or `run.state`. `advance` continues from it.
 
     Attributes:

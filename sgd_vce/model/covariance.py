@@ -42,7 +42,8 @@ def covariance(name: str, value: Any) -> Array:
 def joint_covariance(S: Array, Q: Array, C0: Array, p: int, q: int) -> Array:
     """The covariance of (ξ, ε)."""
     cross = as_matrix(C0, p, q)
-    return namespace((S, Q, C0)).block([[as_matrix(S, p, p), cross], [cross.T, as_matrix(Q, q, q)]])
+    join = namespace((S, Q, C0)).concatenate
+    return join([join([as_matrix(S, p, p), cross], 1), join([cross.T, as_matrix(Q, q, q)], 1)])
 
 
 def cholesky(matrix: Array) -> Array:

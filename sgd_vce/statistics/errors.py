@@ -34,12 +34,15 @@ class Errors(Statistic):
         covariances = moments[1].estimate_covariance(sample.paths)
         known = (sample.averaged > 0) & ~_swamped(squares.value, sample)
 
-        def part(stacked: Estimate, k: int, factor: Array = 1, defined: Array = True) -> Estimate:
-            def finished(rows: Array) -> Array:
-                scaled = rows * by_row(np.asarray(factor, rows.dtype), rows)
-                return undefined_where(~by_row(defined, rows), scaled)
+        def part(
+            stacked: Estimate, k: int, factor: Array = None, defined: Array = None
+        ) -> Estimate:
+            def finish(rows: Array) -> Array:
+                if factor is not None:
+                    rows = rows * by_row(factor.astype(rows.dtype), rows)
+                return rows if defined is None else undefined_where(~by_row(defined, rows), rows)
 
-            return Estimate(*(finished(rows[:, k]) for rows in stacked))
+            return Estimate(finish(stacked.value[:, k]), finish(stacked.se[:, k]))
 
         if sample.truth_variance is not None:
             squares, means = _about_an_estimate(squares, means, sample.truth_variance)

@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 
-from ..arrays import Printed, Tree
-from .snapshots import bare_copy
+from ..arrays import Printed, copy_with
 
 
 class Overridable(Printed):
@@ -41,15 +40,10 @@ def _replaying(method: Any) -> Callable:
     def replaying(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if (code := vars(self).get("_code")) is None:
             return unpinned(self, *arguments, **keywords)
-        return code.call(unpinned, changed(self, _code=None), arguments, keywords)
+        return code.call(unpinned, copy_with(self, _code=None), arguments, keywords)
 
     # Pickle finds a function by its name.
     unpinned.__module__ = replaying.__module__
     unpinned.__qualname__ = f"{replaying.__qualname__}._unpinned"
     vars(replaying)["_unpinned"] = unpinned
     return replaying
-
-
-def changed(module: Tree, **changes: Any) -> Tree:
-    vars(duplicate := bare_copy(module)).update(changes)
-    return duplicate

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays import PyTree, Tree
+from ..arrays import PyTree, Tree, copy_with
 from ..dtypes import FLOAT64, precision
 from ..lapack import prevent_lapack_deadlock
 from .code import Code
 from .functions import Function, Original
-from .methods import Overridable, changed
+from .methods import Overridable
 from .traces import Trace
 
 ANY_SIZE = ()  # the `sizes` of a function of time
@@ -99,7 +99,7 @@ def _recoded(tree: Tree, change: Callable[[Code], Code]) -> Tree:
         if not _has_code(node):
             return node
         fields = _recoded(fields_of(node), change)
-        return changed(node, **fields, _code=change(node._code or Code(None)))
+        return copy_with(node, **fields, _code=change(node._code or Code(None)))
 
     return jax.tree.map(recode, tree, is_leaf=_has_code)
 

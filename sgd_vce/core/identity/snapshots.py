@@ -16,6 +16,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ..arrays import copy_with
 from ..unstable import jitted_like
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -53,9 +54,9 @@ class Frozen:
                 return value
             if isinstance(value, _JITTED):
                 return jitted_like(value, self._copy(vars(value)["__wrapped__"]))
-            return self._object(value, bare_copy)
+            return self._object(value, copy_with)
         if isinstance(value, eqx.Module):
-            return self._object(value, bare_copy)
+            return self._object(value, copy_with)
         return value
 
     def _changes(self, variables: dict) -> dict:
@@ -127,13 +128,6 @@ def new_to_jax(value: Any) -> Any:
     with the numbers and the precision that it had when it was first converted.
     """
     return _Unmet(value).value
-
-
-def bare_copy(module: Any) -> Any:
-    """A shallow copy, such as of an equinox module, for which none of its own code runs."""
-    duplicate = object.__new__(type(module))
-    vars(duplicate).update(vars(module))
-    return duplicate
 
 
 class _Globals(dict):
