@@ -8,14 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..core.arrays import Array
+from ..core.arrays import Array, by_row
 from ..core.loops import bounded_loop
+from ..core.unstable import equations_of
 from . import segments, step
 from .backends.backend import Backend
 from .backends.scan import Scan
 from .random.stream import CHANNEL_START, BlockStream
 from .records import Log, SaveAt, observe
 from .state import Dynamics, Paths
+
+_MOST_OBSERVED = 2**10  # numbers for each path in one array, over all the times observed together
 
 
 class Tile(NamedTuple):
@@ -63,13 +66,62 @@ def run_until(
         due = (tile.t < until) | (tile.t == save_at.times[tile.saved])
         return due & (tile.saved < len(save_at.times))
 
-    def to_next_save(tile: Tile) -> Tile:
-        stop = jnp.minimum(until, save_at.times[tile.saved])
-        paths = backend.advance(dynamics, tile.paths, tile.t, stop, save_at.burn_in)
-        row = observe(dynamics, save_at, paths, tile.count, stop)
-        return _logged(save_at, tile._replace(paths=paths, t=stop), row)
+    # On a CPU, an axis of one save time would make observing much slower.
+    advance = _to_next_save if backend.most_stops == 1 else _through_next_saves
+    return lax.while_loop(unfinished, partial(advance, dynamics, backend, save_at, until), tile)
 
-    return lax.while_loop(unfinished, to_next_save, tile)
+
+def _to_next_save(
+    dynamics: Dynamics, backend: Backend, save_at: SaveAt, until: Array, tile: Tile
+) -> Tile:
+    """The tile after one call of the back end, which goes no further than the next save time."""
+    stop = jnp.minimum(until, save_at.times[tile.saved])
+    stacked = backend.advance(dynamics, tile.paths, tile.t, stop[None], save_at.burn_in)
+    paths, t = jax.tree.map(lambda x: x[0], stacked)
+    row = observe(dynamics, save_at, paths, tile.count, t)
+    return _logged(save_at, tile._replace(paths=paths, t=t), row)
+
+
+def _through_next_saves(
+    dynamics: Dynamics, backend: Backend, save_at: SaveAt, until: Array, tile: Tile
+) -> Tile:
+    """The tile after one call of the back end, which may pass several save times."""
+    width = _count_stops(dynamics, backend, save_at, tile)
+    # Near the log's end, this window of rows begins with some that are complete already.
+    first = jnp.minimum(tile.saved, len(save_at.times) - width)
+    due = lax.dynamic_slice_in_dim(save_at.times, first, width, allow_negative_indices=False)
+    stops = jnp.clip(due, tile.t, until)
+    stacked, reached = backend.advance(dynamics, tile.paths, tile.t, stops, save_at.burn_in)
+    is_new = (reached == due) & (first + jnp.arange(width, dtype=jnp.int32) >= tile.saved)
+
+    def record(log: Log) -> Log:
+        observe_each = jax.vmap(partial(observe, dynamics, save_at), (0, None, 0))
+        rows = observe_each(stacked, tile.count, reached)
+        return jax.tree.map(partial(_write_rows, first, is_new), log, rows)
+
+    # Most launches of a long run reach no save time.
+    saved = tile.saved + is_new.sum(dtype=jnp.int32)
+    log = lax.cond(saved > tile.saved, record, lambda log: log, tile.log)
+    # The indices are left as they were, which spares a copy.
+    paths = jax.tree.map(lambda x: x[-1], stacked)._replace(index=tile.paths.index)
+    return Tile(paths, tile.count, reached[-1], saved, log)
+
+
+def _count_stops(dynamics: Dynamics, backend: Backend, save_at: SaveAt, tile: Tile) -> int:
+    """How many save times to run through at once, and then to observe together."""
+    # A user's statistic may be wide, such as a loss on each row of a test set.
+    trace = jax.make_jaxpr(observe)(dynamics, save_at, tile.paths, tile.count, tile.t)
+    arrays = [x.aval for equation in equations_of(trace.jaxpr) for x in equation.outvars]
+    widest = max(getattr(array, "size", 0) for array in arrays)
+    affordable = max(_MOST_OBSERVED * len(tile.paths.index) // widest, 1)
+    return min(affordable, backend.most_stops, len(save_at.times))
+
+
+def _write_rows(first: Array, is_new: Array, rows: Array, new: Array) -> Array:
+    """`rows`, with those of `new` from row `first` on, wherever `is_new`."""
+    old = lax.dynamic_slice_in_dim(rows, first, len(new), allow_negative_indices=False)
+    window = jnp.where(by_row(is_new, new), new, old)
+    return lax.dynamic_update_slice_in_dim(rows, window, first, 0, allow_negative_indices=False)
 
 
 def run_reversibly(dynamics: Dynamics, scan: Scan, save_at: SaveAt, tile: Tile, count: int) -> Tile:

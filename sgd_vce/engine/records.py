@@ -63,8 +63,7 @@ def observe(dynamics: Dynamics, save_at: SaveAt, paths: Paths, count: Array, t: 
     included = jnp.arange(len(paths.index)) < count
     diverged = (paths.diverged & included).sum(dtype=jnp.int32)
     record = Record(moments_of(values, included, dynamics.dtype), diverged)
-    # A stored sweep has one trajectory where none was asked for.
-    return Log(record, iterates[..., : max(save_at.trajectories, 1)])
+    return Log(record, iterates[..., : save_at.trajectories])
 
 
 def merge_logs(parts: Iterable[tuple[Log, int]], trajectories: int) -> Log:

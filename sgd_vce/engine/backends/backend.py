@@ -13,9 +13,14 @@ class Backend(eqx.Module):
     """It decides how the steps are executed, and never what they are."""
 
     name: ClassVar[str]
+    most_stops: ClassVar[int]  # in one call of `advance`
 
     @abstractmethod
     def advance(
-        self, dynamics: Dynamics, paths: Paths, start: Array, stop: Array, burn_in: Array
-    ) -> Paths:
-        """The paths at time `stop`, from those at `start`."""
+        self, dynamics: Dynamics, paths: Paths, start: Array, stops: Array, burn_in: Array
+    ) -> tuple[Paths, Array]:
+        """The paths at each of `stops`, stacked on a leading axis, and the times that they reached.
+
+        The paths are at time `start`, and the stops never decrease. A back end may halt early, at
+        the end of a segment. It then gives that time, and those paths, for all the later stops.
+        """

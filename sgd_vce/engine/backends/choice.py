@@ -48,8 +48,9 @@ def without_kernel(placement: Placement, reason: str) -> Choice:
 def _obstacle(dynamics: Dynamics, *, room: int) -> str | None:
     try:
         with precision(dynamics.dtype):
-            times = [np.uint32(1)] * 3
-            jax.eval_shape(Kernel().advance, dynamics, one_path(dynamics, room), *times)
+            path, t = one_path(dynamics, room), np.uint32(1)
+            stops = np.full(Kernel.most_stops, t)
+            jax.eval_shape(Kernel().advance, dynamics, path, t, stops, t)
     except Unsupported as error:
         return str(error)
     except Exception as error:  # If the fault is the user's, the scan will meet it too.

@@ -24,13 +24,16 @@ _ACCELERATOR_BLOCKS = 4
 
 class Scan(Backend):
     name = "scan"
+    most_stops = 1
     accelerated: bool = eqx.field(static=True)
 
     def advance(
-        self, dynamics: Dynamics, paths: Paths, start: Array, stop: Array, burn_in: Array
-    ) -> Paths:
+        self, dynamics: Dynamics, paths: Paths, start: Array, stops: Array, burn_in: Array
+    ) -> tuple[Paths, Array]:
+        (stop,) = stops
         steps = partial(self.steps, dynamics, paths.index)
-        return all_segments(dynamics.statistics, steps, paths, start, stop, burn_in)
+        paths = all_segments(dynamics.statistics, steps, paths, start, stop, burn_in)
+        return jax.tree.map(lambda x: x[None], paths), stops
 
     def steps(
         self,

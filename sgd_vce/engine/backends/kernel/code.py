@@ -148,6 +148,12 @@ class Body:
         for entry, offset in zip(self.entries(value).flat, memory.offsets(), strict=True):
             self.line(f"{memory.pointer}[{offset}] = {entry};")
 
+    def store_row(self, memory: Memory, index: Scalar, value: Value) -> None:
+        """Store `value` at `index` along the first axis."""
+        start = f"(i64){index} * {memory.strides[0]}"
+        row = replace(memory, shape=memory.shape[1:], strides=memory.strides[1:])
+        self.store(replace(row, pointer=f"({memory.pointer} + {start})"), value)
+
 
 def require_few_entries(size: int) -> None:
     require_at_most(MOST_ENTRIES, size, "it works on an array of {} numbers")

@@ -27,6 +27,7 @@ _ENTRIES_A_PATH = 16
 
 class Kernel(Backend):
     name = "kernel"
+    most_stops = 16  # It covers the default save times in the first table.
     table_entries: int = eqx.field(default=_TABLE_ENTRIES, static=True)
 
     @classmethod
@@ -35,8 +36,10 @@ class Kernel(Backend):
         return cls(min(_ENTRIES_A_PATH * paths, _TABLE_ENTRIES))
 
     def advance(
-        self, dynamics: Dynamics, paths: Paths, start: Array, stop: Array, burn_in: Array
-    ) -> Paths:
+        self, dynamics: Dynamics, paths: Paths, start: Array, stops: Array, burn_in: Array
+    ) -> tuple[Paths, Array]:
+        """One launch, which halts where its table of the functions of time ends."""
+
         def draws(block: Array, index: Array) -> list[Draw]:
             stream = BlockStream(dynamics.key, block, index[None], approximate=True)
             return jax.tree.map(itemgetter((..., 0)), dynamics.oracle.draws(stream))
@@ -48,29 +51,33 @@ class Kernel(Backend):
         segments = self.table_entries // (SEGMENT * width)
         span = SEGMENT * int(np.clip(segments, 1, _MOST_SEGMENTS))
 
-        def launch(now: tuple[Paths, Array]) -> tuple[Paths, Array]:
-            paths, start = now
-            origin = start // SEGMENT * SEGMENT
-            end = jnp.minimum(origin + span, stop)
-            times = jnp.clip(origin + jnp.arange(span, dtype=jnp.uint32), start, end - 1)
-            table = jax.vmap(jax.vmap(row_at))(times.astype(t.dtype).reshape(-1, BLOCK))
+        origin = start // SEGMENT * SEGMENT
+        stops = jnp.minimum(stops, origin + span)
+        # The rows that no step reads still get a time within the run.
+        last = jnp.maximum(start, stops[-1] - 1)
+        times = jnp.clip(origin + jnp.arange(span, dtype=jnp.uint32), start, last)
+        table = jax.vmap(jax.vmap(row_at))(times.astype(t.dtype).reshape(-1, BLOCK))
 
-            def thread(_: PyTree, path: Paths) -> Paths:
-                def block_at(block: Array) -> list[tuple]:
-                    rows = jax.tree.map(partial(_row, block - origin // BLOCK), table)
-                    each = [jax.tree.map(itemgetter(k), rows) for k in range(BLOCK)]
-                    return list(zip(each, draws(block, path.index), strict=True))
+        def take(carry: Carry, row: list[Array], draw: Draw) -> Carry:
+            return carry.then(following(row, carry.iterate, draw))
 
-                def take(carry: Carry, row: list[Array], draw: Draw) -> Carry:
-                    return carry.then(following(row, carry.iterate, draw))
+        def thread(_: PyTree, path: Paths) -> Paths:
+            def block_at(block: Array) -> list[tuple]:
+                rows = jax.tree.map(partial(_row, block - origin // BLOCK), table)
+                each = [jax.tree.map(itemgetter(k), rows) for k in range(BLOCK)]
+                return list(zip(each, draws(block, path.index), strict=True))
 
+            def run_to(now: tuple[Paths, Array], stop: Array) -> tuple[tuple[Paths, Array], Paths]:
+                path, t = now
                 steps = partial(_steps, block_at, take)
-                return all_segments(dynamics.statistics, steps, path, start, end, burn_in)
+                path = all_segments(dynamics.statistics, steps, path, t, stop, burn_in)
+                return (path, stop), path
 
-            shared: PyTree = None  # The closure brings the table and the problem.
-            return per_thread(thread, shared, paths), end
+            # The writer stores each stop's path in memory as soon as the thread gets there.
+            return lax.scan(run_to, (path, start), stops)[1]
 
-        return lax.while_loop(lambda now: now[1] < stop, launch, (paths, start))[0]
+        shared: PyTree = None  # The closure brings the table and the problem.
+        return per_thread(thread, shared, paths), stops
 
 
 def _row(k: Array, column: Array) -> Array:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ....core.arrays import Array
-from ....core.unstable import ClosedJaxpr, ShapedArray, jaxpr_as_fun
+from ....core.unstable import ClosedJaxpr, Jaxpr, Literal, ShapedArray, jaxpr_as_fun
 from .code import Body
 from .limits import MOST_BUFFERS, Unsupported, require_at_most
 from .live import live
@@ -100,18 +100,23 @@ class Program:
             self._buffer(f"in{k}", x, varies) if needed else None
             for k, (x, varies, needed) in enumerate(operands)
         ]
-        writer = Writer(code)
+        outputs = {
+            k: self._buffer(f"out{k}", aval, (True,) * len(self.grid))._replace(qualifier="")
+            for k, aval in enumerate(self.jaxpr.out_avals)
+            if writes[k]
+        }
+        writer = Writer(code, _find_destinations(part.jaxpr, outputs))
         with np.errstate(all="ignore"):  # Folded integers wrap.
             results = writer.trace(part, [x and x.view for x in inputs])
 
         reads = [x is not None and x.view.size > 0 for x in inputs]
         constants = [(value, view) for value, view in writer.constants.values() if view.size]
         buffers = [x for x in compress(inputs, reads) if x] + [_Buffer(x) for _, x in constants]
-        for k, (aval, result) in enumerate(zip(self.jaxpr.out_avals, results, strict=True)):
-            if writes[k]:
-                output = self._buffer(f"out{k}", aval, (True,) * len(self.grid))
-                buffers.append(output._replace(qualifier=""))
-                code.store(output.view, result)
+        for k, output in outputs.items():
+            buffers.append(output)
+            already_stored = isinstance(results[k], Memory) and results[k] == output.view
+            if not already_stored:
+                code.store(output.view, results[k])
         require_at_most(MOST_BUFFERS, len(buffers), "it reads and writes {} arrays")
         text = self._text(buffers, code.text)
         return KernelText(text, reads, [value for value, _ in constants], writes, code.registers)
@@ -146,3 +151,21 @@ class Program:
             "}}\n",
         ]
         return "\n".join(lines)
+
+
+def _find_destinations(jaxpr: Jaxpr, outputs: dict[int, _Buffer]) -> dict[Any, Memory]:
+    """For each variable that is a result, or is transposed into one, its view of that result."""
+    destinations: dict[Any, Memory] = {
+        jaxpr.outvars[k]: output.view
+        for k, output in outputs.items()
+        if not isinstance(jaxpr.outvars[k], Literal)
+    }
+    # `vmap` of a scan transposes its stacked outputs, to put the batch first.
+    for equation in reversed(jaxpr.eqns):
+        if equation.primitive.name != "transpose":
+            continue
+        (operand,), (result,) = equation.invars, equation.outvars
+        if result in destinations and not isinstance(operand, Literal):
+            inverse = np.argsort(equation.params["permutation"]).tolist()
+            destinations[operand] = destinations[result].transpose(inverse)
+    return destinations

@@ -33,10 +33,17 @@ _MOST_UNROLLED = 4  # The limit on operations does not count these copies.
 
 
 class Writer:
-    """`constants` gains the arrays that inner calls close over. They too are passed in memory."""
+    """Writes traces into `code`.
 
-    def __init__(self, code: Body) -> None:
+    Attributes:
+        destinations: Where in the kernel's results some variables of the outermost trace belong.
+            A scan stores its stacked outputs there as it goes, so they take no registers.
+        constants: The arrays that inner calls close over. They too are passed in memory.
+    """
+
+    def __init__(self, code: Body, destinations: dict[Any, Memory]) -> None:
         self.code = code
+        self.destinations = destinations
         self.constants: dict[int, tuple[Any, Memory]] = {}
 
     def trace(self, part: Live, operands: Values) -> Values:
@@ -179,15 +186,21 @@ class Writer:
             return self.trace(body, [*fixed, *state, *rows])
 
         stacked = list(zip(equation.outvars[carried:], body.wanted[carried:], strict=True))
-        in_registers = any(body.wanted[carried:]) or any(isinstance(x, np.ndarray) for x in scanned)
-        if length > 1 and not in_registers:
+        stored = [self.destinations.get(x) for x, _ in stacked]
+        writes_registers = any(keep and x not in self.destinations for x, keep in stacked)
+        reads_registers = any(isinstance(x, np.ndarray) for x in scanned)
+        if length > 1 and not (writes_registers or reads_registers):
             state = self._carry(state)
             count = code.variable(I32)
             pragma = f"#pragma unroll {min(params['unroll'] or length, _MOST_UNROLLED)}"
             with code.block(f"{pragma}\nfor ({count} = 0; {count} < {length}; {count}++)"):
                 index = count if order == 1 else apply(code, "sub", known(length - 1, I32), count)
-                self._assign(state, turn(index, state)[:carried])
-            return [*state, *[None] * len(stacked)]
+                results = turn(index, state)
+                for memory, row in zip(stored, results[carried:], strict=True):
+                    if memory is not None:
+                        code.store_row(memory, index, row)
+                self._assign(state, results[:carried])
+            return [*state, *stored]
 
         # Registers cannot be indexed, so each turn is written out.
         require_few_entries(max((x.aval.size for x, keep in stacked if keep), default=0))
