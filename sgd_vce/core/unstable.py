@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 from jax._src.config import trace_context
+from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax._src.distributed import global_state
 from jax._src.interpreters.ad import jvp_jaxpr
 from jax._src.interpreters.partial_eval import convert_constvars_jaxpr
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.experimental import checkify
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend.core import (
     ClosedJaxpr,
     Jaxpr,
@@ -25,21 +27,25 @@ from jax.extend.random import threefry_prng_impl
 from jax.interpreters import ad, batching, mlir, xla
 
 __all__ = [
+    "ArrayMapping",
     "ClosedJaxpr",
     "Jaxpr",
     "JaxprEqn",
     "Literal",
     "Primitive",
+    "SdyShardingRule",
     "ShapedArray",
     "Tracer",
     "ad",
     "batching",
     "checkify",
+    "custom_partitioning",
     "eval_context",
     "eval_jaxpr",
     "jaxpr_as_fun",
     "jvp_jaxpr",
     "mlir",
+    "prim_requires_devices_during_lowering",
     "threefry_prng_impl",
     "trace_context",
     "xla",
@@ -97,6 +103,12 @@ def distributed_client() -> Any:
     """The key-value store of `jax.distributed`."""
     assert global_state.client is not None
     return global_state.client
+
+
+def is_partitioned(context: Any) -> bool:
+    """Whether XLA will divide what is being lowered among a mesh's devices, by Shardy's rules."""
+    mesh = getattr(context.module_context.axis_context, "abstract_mesh", None)
+    return mesh is not None and mesh.size > 1 and jax.config.jax_use_shardy_partitioner
 
 
 def is_batched(value: Any) -> bool:

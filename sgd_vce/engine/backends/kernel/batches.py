@@ -32,6 +32,9 @@ class Grouping:
         if size > width or not any(jnp.issubdtype(x.dtype, jnp.floating) for x in common):
             groups_to_fill = -(-FULL_CARD // max(single.threads, 1))
             width = min(width, max(size // groups_to_fill, 1))
+        # A batch that is a multiple of LARGEST_GROUP for each card then divides among the cards.
+        while size % LARGEST_GROUP == 0 and size % width:
+            width -= 1
         while True:
             self.groups = -(-size // width)
             self.width = -(-size // self.groups) if size else 1  # the least padding

@@ -16,8 +16,10 @@ from ....core.unstable import (
     ad,
     batching,
     equations_of,
+    is_partitioned,
     jvp_jaxpr,
     mlir,
+    prim_requires_devices_during_lowering,
     without_constants,
     xla,
 )
@@ -25,6 +27,7 @@ from . import cuda, host
 from .batches import Grouping
 from .cuda import compile_cuda
 from .limits import KernelWarning, Unsupported
+from .partition import mesh_launcher
 from .program import Program
 from .values import is_key
 
@@ -128,12 +131,22 @@ def _launch(launcher: Callable[..., Any], *operands: Array, program: Program) ->
     ]
 
 
-def _lowered(launcher: Callable[..., Any], *operands: Array, program: Program) -> list[Array]:
+def _launch_or_fall_back(
+    launcher: Callable[..., Any], *operands: Array, program: Program
+) -> list[Array]:
     try:
         return _launch(launcher, *operands, program=program)
     except Unsupported as reason:
         warnings.warn(f"running without a kernel, because {reason}", KernelWarning, stacklevel=2)
         return program.by_xla(*operands)
+
+
+def _lower(launcher: Callable[..., Any], context: Any, *operands: Any, program: Program) -> Any:
+    """The primitive's rule for lowering to one platform."""
+    if is_partitioned(context):
+        launcher = partial(mesh_launcher, launcher)
+    rule = mlir.lower_fun(partial(_launch_or_fall_back, launcher))
+    return rule(context, *operands, program=program)
 
 
 def _no_launcher(*_: Any) -> Any:
@@ -144,5 +157,6 @@ _per_thread.def_impl(partial(xla.apply_primitive, _per_thread))
 _per_thread.def_abstract_eval(lambda *operands, program: program.results)
 ad.primitive_jvps[_per_thread] = _jvp
 batching.primitive_batchers[_per_thread] = _vmap
+prim_requires_devices_during_lowering.add(_per_thread)  # as `custom_partitioning` does
 for _platform, _launcher in ((None, _no_launcher), ("cpu", host.launcher), ("cuda", cuda.launcher)):
-    mlir.register_lowering(_per_thread, mlir.lower_fun(partial(_lowered, _launcher)), _platform)
+    mlir.register_lowering(_per_thread, partial(_lower, _launcher), _platform)
