@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from unittest import mock
 
 import chex
 import jax
@@ -14,7 +15,7 @@ import pytest
 from jax import lax
 
 from sgd_vce.core.unstable import equations_of
-from sgd_vce.engine.backends.kernel import cuda
+from sgd_vce.engine.backends.kernel import batches, cuda
 from sgd_vce.engine.backends.kernel.program import FULL_CARD
 from sgd_vce.engine.backends.kernel.threads import (
     KernelWarning,
@@ -142,6 +143,45 @@ def test_a_group_shrinks_until_its_state_fits_the_registers():
     assert program.grid == (4, FULL_CARD)
 
 
+def record_turns(rate, x, reverse=False):
+    """A scan whose stacked outputs are too many for the registers."""
+
+    def turn(x, _):
+        return rate * x + 1, (x, x.sum() > 3, rate)
+
+    return lax.scan(turn, x, length=600, reverse=reverse)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_stores_its_stacked_outputs_as_it_goes(reverse):
+    def record(mapper, x):
+        return mapper(partial(record_turns, reverse=reverse), jnp.float32(0.9), x)
+
+    agree(record, jnp.arange(6.0).reshape(2, 3))
+
+
+def test_a_scan_stores_them_for_a_group_and_its_tangents_too():
+    def record(mapper, rates, x):
+        def stack(rate):
+            return mapper(lambda *given: record_turns(*given)[1][0], rate, x)
+
+        return jax.vmap(jax.jacfwd(lambda pair: stack(pair[0] * pair[1])))(rates)
+
+    rates = jnp.linspace(0.5, 0.9, 6).reshape(3, 2)
+    x = jnp.arange(6.0).reshape(2, 3)
+    with mock.patch.object(batches, "FULL_CARD", 1):  # Three paths then fill a card.
+        (program,) = agree(record, rates, x)
+    assert program.jaxpr.out_avals[-1].shape == (3, 2, 600, 2)
+
+
+def test_a_stored_stack_can_be_read_again():
+    def path(rate, x):
+        stack = record_turns(rate, x)[1][0]
+        return stack.T, stack[7] + stack[599]
+
+    agree(lambda mapper, x: mapper(path, jnp.float32(0.9), x), jnp.arange(6.0).reshape(2, 3))
+
+
 def test_no_paths_and_no_cells():
     agree(lambda mapper, rate: run(mapper, rate, paths=0), 0.1)
     agree(lambda mapper, rates: jax.vmap(partial(run, mapper))(rates), jnp.zeros(0))
@@ -176,9 +216,68 @@ found = sharded(a, (x, jax.random.split(jax.random.key(0), 6)))
 np.testing.assert_allclose(found, 2 * np.outer(a**2, x))
 assert len(found.devices()) == 2
 """
+    run_script(script)
+
+
+def run_script(script):
     root = os.path.dirname(os.path.dirname(__file__))
     command = [sys.executable, "-W", "error::RuntimeWarning", "-c", script]
-    subprocess.run(command, check=True, cwd=root, env={**os.environ, "JAX_PLATFORMS": "cpu"})
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    subprocess.run(command, check=True, cwd=root, env=environment, timeout=300)
+
+
+@pytest.mark.slow
+@pytest.mark.compat
+def test_each_device_of_a_mesh_runs_only_its_own_part():
+    script = """
+import jax, jax.numpy as jnp, numpy as np
+from sgd_vce.engine.backends.kernel.threads import per_thread
+jax.config.update("jax_num_cpu_devices", 4)
+mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
+shift = jax.jit(lambda x: x + np.arange(3, dtype=np.float32))
+def path(rate, own):
+    return shift(rate * own[0]) + jax.random.uniform(own[1]), own[1]
+def by_vmap(function, shared, own):
+    return jax.vmap(function, (None, -1), -1)(shared, own)
+def compare(cells, paths, of_rates, of_paths):
+    def all_cells(mapper, rates, x, words):
+        own = x, jax.random.wrap_key_data(words)
+        values, keys = jax.vmap(lambda rate: mapper(path, rate, own))(rates)
+        return values, jax.random.key_data(keys)
+    words = np.arange(2 * paths, dtype=np.uint32).reshape(paths, 2)
+    given = jnp.arange(1.0 * cells), jnp.linspace(0, 1, 3 * paths).reshape(3, paths), words
+    specs = jax.P(of_rates), jax.P(None, of_paths), jax.P(of_paths)
+    placed = [jax.device_put(x, jax.NamedSharding(mesh, s)) for x, s in zip(given, specs)]
+    compiled = jax.jit(all_cells, static_argnums=0).lower(per_thread, *placed).compile()
+    for ours, theirs in zip(compiled(*placed), all_cells(by_vmap, *given)):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-6)
+    (launch,) = [line for line in compiled.as_text().splitlines() if "sgd_vce_kernel" in line]
+    return launch.partition("f32[")[2].partition("]")[0]  # the shape of one device's values
+assert compare(8, 6, ("a", "b"), None) == "2,3,6"
+assert compare(8, 6, "a", "b") == "4,3,3"
+assert compare(256, 1000, ("a", "b"), None) == "16,4,3,1000"  # 37 groups of 7 would not divide.
+assert compare(20, 2**15, ("a", "b"), None) == "3,7,3,32768"  # These do not, and stay whole.
+"""
+    run_script(script)
+
+
+@pytest.mark.slow
+def test_the_disk_cache_can_tell_the_kernels_on_a_mesh_apart():
+    script = """
+import tempfile, jax, numpy as np
+from sgd_vce.engine.backends.kernel.threads import per_thread
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "a"), jax.P("a"))
+with tempfile.TemporaryDirectory() as folder:
+    jax.config.update("jax_compilation_cache_dir", folder)
+    x = jax.device_put(np.ones(4, np.float32), split)
+    for k in 2, 3:
+        scaled = jax.jit(lambda x: per_thread(lambda _, x: k * x, (), x))
+        np.testing.assert_array_equal(scaled(x), k)
+"""
+    run_script(script)
 
 
 def history(_, x):
@@ -270,7 +369,24 @@ def test_a_card_gets_one_launch():
     assert module.count(cuda.TARGET) == 1
     assert "stablehlo.while" not in module
     assert "grid_x = 4 : i32" in module and "block_x = 32 : i32" in module
-    assert ".version 9.0" in module or ".version 8.0" in module
+
+
+@pytest.mark.parametrize(("architecture", "version"), [(75, "8.0"), (90, "8.0"), (100, "8.7")])
+def test_ptx_declares_the_version_of_its_architecture_whatever_nvrtc_is(architecture, version):
+    pytest.importorskip("cuda.bindings")
+    ptx = cuda.portable_ptx('extern "C" __global__ void run() {}', architecture)
+    assert f"\n.version {version}\n.target sm_{architecture}\n" in ptx
+
+
+def test_ptx_that_the_driver_refuses_falls_back(monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    # A CPU stands in for the card, as it too fails when it is given PTX.
+    monkeypatch.setattr(cuda, "_local_cards", lambda: jax.local_devices(backend="cpu"))
+    monkeypatch.setattr(cuda, "_architecture", lambda: 90)
+    with pytest.warns(KernelWarning, match="driver refused"):
+        module = exported("cuda").mlir_module()
+    assert cuda.TARGET not in module
+    assert "stablehlo.while" in module
 
 
 def test_a_batched_table_is_read_four_numbers_at_a_time():

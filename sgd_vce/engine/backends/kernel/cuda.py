@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, Literal
 
@@ -18,33 +19,64 @@ TARGET = "__gpu$xla.gpu.ptx"
 _ARCHITECTURES = {60: 8.0, 70: 8.0, 75: 8.0, 80: 8.0, 90: 8.0, 100: 8.7, 120: 8.7}
 _WITHOUT_A_CARD = 75  # the oldest that CUDA 13 takes
 
+# A second entry in each kernel's PTX. Launching it makes the driver load the whole text.
+_PROBE = "\n.visible .entry probe(.param .u64 unused) { ret; }\n"
+
 
 def launcher(program: Program, results: Sequence[jax.ShapeDtypeStruct]) -> Callable[..., Any]:
-    ptx = portable_ptx(program.source.text, _architecture())
-    sizes = {"grid_x": -(-program.threads // program.block), "block_x": program.block}
+    """The function that launches the program. Raises `Unsupported` if a card cannot take it."""
+    ptx = portable_ptx(program.source.text, _architecture()) + _PROBE
+    # XLA gives the PTX to the driver only at the first launch, when it is too late to fall back.
+    cards = _local_cards()
+    if cards:
+        _check_driver_loads(ptx, cards[0])
+    blocks = -(-program.threads // program.block)
+    return _bind_entry(ptx, "run", results, blocks, program.block)
+
+
+def _bind_entry(
+    ptx: str, name: str, results: Sequence[jax.ShapeDtypeStruct], blocks: int, threads: int
+) -> Callable[..., Any]:
+    """The function that launches one entry of the PTX, with `threads` in each of its `blocks`."""
+    sizes = {"grid_x": blocks, "block_x": threads}
     sizes |= {"grid_y": 1, "grid_z": 1, "block_y": 1, "block_z": 1, "shared_mem_bytes": 0}
     return partial(
         jax.ffi.ffi_call(TARGET, results),
-        name="run",
+        name=name,
         kernel_type="ptx",
         kernel_data=ptx,
-        **{name: np.int32(size) for name, size in sizes.items()},
+        **{key: np.int32(size) for key, size in sizes.items()},
     )
 
 
+@lru_cache(maxsize=64)
+def _check_driver_loads(ptx: str, card: Any) -> None:
+    """Raises `Unsupported` if the card's driver refuses the PTX."""
+
+    def launch_probe() -> None:
+        probe = _bind_entry(ptx, "probe", [jax.ShapeDtypeStruct((1,), np.int32)], 1, 1)
+        with jax.default_device(card):
+            jax.block_until_ready(jax.jit(probe)())
+
+    try:
+        # A new thread is outside the caller's trace and mesh.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(launch_probe).result()
+    except jax.errors.JaxRuntimeError as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise Unsupported(f"the card's driver refused it ({first_line})") from error
+
+
 def portable_ptx(text: str, architecture: int) -> str:
-    """PTX that every driver of NVRTC's major version takes.
+    """PTX that every driver for this architecture takes, from CUDA 12 on.
 
     A driver refuses PTX that declares a later version than its own, and pip installs the latest
-    NVRTC whatever the driver. A kernel uses nothing recent, so it declares the first version of
-    its CUDA: 8.0 for CUDA 12, and 9.0 for CUDA 13. The driver checks that this is true.
+    NVRTC whatever the driver. A kernel uses nothing recent, so it declares only the version that
+    its architecture needs. The driver checks that this is true.
     """
     ptx = compile_cuda(text, f"sm_{architecture}", "ptx").decode()
-
-    def earliest(declared: re.Match[str]) -> str:
-        return f".version {max(float(declared[1]), _ARCHITECTURES[architecture])}"
-
-    return re.sub(r"^\.version (\d+)\.\d+", earliest, ptx, count=1, flags=re.MULTILINE)
+    version = f".version {_ARCHITECTURES[architecture]}"
+    return re.sub(r"^\.version \d+\.\d+", version, ptx, count=1, flags=re.MULTILINE)
 
 
 @lru_cache(maxsize=64)
@@ -85,11 +117,15 @@ def compile_cuda(text: str, architecture: str, kind: Literal["ptx", "cubin"]) ->
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def _local_cards() -> list[Any]:
+    """This machine's NVIDIA cards. There are none where a program is only compiled for one."""
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return []
+
+
 def _architecture() -> int:
     """The latest that all this machine's cards run."""
-    try:
-        cards = jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return _WITHOUT_A_CARD
-    oldest = min(round(10 * float(card.compute_capability)) for card in cards)
+    oldest = min((round(10 * float(card.compute_capability)) for card in _local_cards()), default=0)
     return max((x for x in _ARCHITECTURES if x <= oldest), default=_WITHOUT_A_CARD)
