@@ -1,7 +1,9 @@
 """The precision of a computation."""
 
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import equinox as eqx
@@ -29,14 +31,27 @@ def precision(dtype: np.dtype) -> Iterator[None]:
 @contextmanager
 def on_host() -> Iterator[None]:
     """Compute on the CPU. An accelerator is slow at long, small recursions, and at float64."""
-    platforms = jax.config.jax_platforms
-    stays = under_transformation() or jax.default_backend() == "cpu"
-    with (
-        nullcontext()
-        if stays or (platforms and "cpu" not in platforms)
-        else jax.default_device("cpu")
-    ):
+    if under_transformation() or jax.default_backend() == "cpu":
         yield
+        return
+    platforms = jax.config.jax_platforms
+    if platforms and "cpu" not in platforms:
+        _warn_of_hidden_cpu(platforms)
+        yield
+        return
+    with jax.default_device("cpu"):
+        yield
+
+
+@cache
+def _warn_of_hidden_cpu(platforms: str) -> None:
+    """Warn once. JAX has started its platforms by now, so the CPU cannot be added."""
+    warnings.warn(
+        f"JAX_PLATFORMS is {platforms!r}, which hides the CPU, so fits, the theory and the search "
+        f"for θ* run on the accelerator, far more slowly; set JAX_PLATFORMS={platforms},cpu",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def cast(tree: Tree, dtype: np.dtype) -> Tree:
