@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from sgd_vce import Problem, Run, StepSize, exact_moments, simulate, sweep
+from sgd_vce.engine.backends.kernel.threads import Unsupported, compile_cuda
 
 from . import curand
 from .contenders import textbook_program
@@ -48,6 +49,7 @@ class Trial:
     def __init__(self, name: str, workload: Workload, device: Any, tuned_for: str | None) -> None:
         self.name, self.workload, self.problem = name, workload, workload.problem()
         self.device, self.tuned_for, self.first_seconds = device, tuned_for, 0.0
+        self.missed_kernel: list[str] = []  # a fault that does not stop the timings
         with jax.default_device(_cpu()):
             run = _simulate(self.problem, workload, devices="cpu")
             self.on_cpu = jax.device_get((run.last, run.average, run.history))
@@ -64,7 +66,7 @@ class Trial:
             self.name, gap, self._z_score(run), show=f"{run.backend}: {run.backend_reason}"
         )
         if self.name in _PEER_TARGETS and run.backend != "kernel" and self.device.platform != "tpu":
-            faults.append(f"{self.name} ran on the scan, as {run.backend_reason}")
+            self.missed_kernel = [f"{self.name} ran on the scan, as {run.backend_reason}"]
         return faults
 
     def time(self, paths: int) -> list[str]:
@@ -149,6 +151,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     sizes = sorted(options.paths or (_SMALL_PATHS if options.small else _PATHS))
     note = ", with the accelerator's settings: these times say nothing of a GPU" * options.small
     print(f"JAX {jax.__version__} on {device.device_kind}{note}\n")
+    if device.platform == "gpu":
+        _say_what_is_missing()
 
     print_header(
         "", "largest gap to the CPU", "largest z-score against the exact moments", "back end"
@@ -180,6 +184,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 faults += trial.time_sweep_and_gradient(paths)
     print(_TIMED)
     _stop_on(faults)
+    missed = [fault for trial in trials for fault in trial.missed_kernel]
+    _stop_on(missed, "NO KERNEL: the results agree, but these times are the scan's")
     print(f"\nAll results agree. That took {time.perf_counter() - began:.0f} s.")
 
 
@@ -210,9 +216,20 @@ def _ratio(ratio: float, target: float | None) -> str:
     return f"{ratio:.2f} ({target:g} at least: {'met' if ratio >= target else 'MISSED'})"
 
 
-def _stop_on(faults: list[str]) -> None:
+def _stop_on(faults: list[str], heading: str = "MISMATCH") -> None:
     if faults:
-        raise SystemExit("\n".join(["MISMATCH", *faults]))
+        raise SystemExit("\n".join([heading, *faults]))
+
+
+def _say_what_is_missing() -> None:
+    """Print what to install, if no kernel can be compiled for a card."""
+    try:
+        compile_cuda('extern "C" __global__ void run() {}', "sm_75", "ptx")
+    except Unsupported as error:
+        print(
+            f"{error}.\nThe scan is checked and timed in the kernel's place. For the kernel, "
+            "install cuda-bindings and nvidia-cuda-nvrtc.\n"
+        )
 
 
 def _simulate(problem: Problem, workload: Workload, **options: Any) -> Run:
