@@ -2,9 +2,11 @@
 
 import pickle
 import re
+import sys
 import warnings
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +15,14 @@ import pytest
 import xarray as xr
 
 import sgd_vce as vce
-from benchmarks import gpu_check, instructions
+from benchmarks import gpu_check, instructions, rehearsal
 from benchmarks.workloads import WORKLOADS
+from sgd_vce.core import dtypes
+from sgd_vce.core.unstable import equations_of, jaxpr_as_fun
+from sgd_vce.engine.backends.kernel import cuda, host
+from sgd_vce.engine.backends.kernel.limits import Unsupported
 from sgd_vce.engine.backends.kernel.threads import compile_cuda, sources_of
 from sgd_vce.engine.random import variates
-from sgd_vce.engine.running import programs
 
 from .support import KEY, assert_close, blocks, random_covariance, unit_problem
 
@@ -54,6 +59,8 @@ def test_any_boundaries_give_the_results_of_a_cpu(backend):
         (777, 130, [131, 513]),
         (1024, 512, [511, 1023]),
         (40_003, 16_385, [16_383, 33_000]),  # several tables
+        (300, 20, range(1, 300, 9)),  # several launches, of which the last ends the log
+        (17_000, 0, range(16_370, 16_400)),  # a table that ends among one launch's save times
     ]:
         assert_same_as_on_a_cpu(DENSE, steps, burn_in, backend, backend, save_at=save_at)
 
@@ -68,6 +75,39 @@ def test_any_boundaries_give_the_results_of_a_cpu(backend):
     assert not run.last.committed
     again = vce.advance(before, 601, save_at=save_at, backend=backend, **ACCELERATED)
     np.testing.assert_array_equal(again.last, run.last, "advancing has spent the state")
+
+
+def count_launches(steps, save_at=None):
+    """For each call of W1's loop, how many launches reach a save time, and how many do not."""
+    call = partial(vce.simulate, WORKLOADS["W1"].problem(), KEY, steps, 4, save_at=save_at)
+    calls = rehearsal.record_calls(partial(call, **ACCELERATED))
+    visits = [call.count_visits() for call in calls if call.program.has_kernel()]
+    return np.array([(each["while", 1], each["while", 0]) for each in visits])
+
+
+@pytest.mark.slow
+def test_a_launch_passes_many_save_times_and_observes_only_if_it_reaches_one():
+    np.testing.assert_array_equal(np.unique(count_launches(10_000), axis=0), [[1, 0]])
+    np.testing.assert_array_equal(count_launches(200, range(1, 41)), [[3, 0]])  # 16, 16 and 9
+    saving, passing = count_launches(40_000, []).sum(axis=0)
+    assert saving == 1
+    assert passing >= 2
+
+
+def test_a_wide_statistic_is_observed_at_fewer_times_at_once():
+    def stops(width):
+        def statistic(path):
+            return jnp.sin(path.theta[0] * jnp.arange(width)).mean()
+
+        def last(key):
+            options = {"statistic": statistic, "backend": "kernel"}
+            return vce.simulate(unit_problem(), key, 10_000, PATHS, **options).last
+
+        equations = equations_of(jax.make_jaxpr(last)(KEY).jaxpr)
+        (launch,) = (x for x in equations if x.primitive.name == "per_thread")
+        return launch.outvars[0].aval.shape[0]
+
+    assert [stops(width) for width in (2, 256, 5000)] == [13, 4, 1]
 
 
 def test_a_new_number_or_horizon_compiles_no_kernel(compilations):
@@ -245,17 +285,11 @@ def covariance(problem, key):
 
 
 @pytest.mark.parametrize("name", ["W3", "W4"])
-def test_a_plain_call_lowers_in_float32_with_exact_products(name, monkeypatch):
-    def lower_and_stop(function, arguments, device, **options):
-        if options:  # the loop, and not the start
-            assert_precise(jax.jit(function), *arguments)
-            raise InterruptedError
-        return compiling(function, arguments, device)
-
-    compiling = programs._compiling
-    monkeypatch.setattr(programs, "_compiling", lower_and_stop)
-    with pytest.raises(InterruptedError):
-        covariance(WORKLOADS[name].problem(), KEY)
+def test_a_plain_call_lowers_in_float32_with_exact_products(name):
+    call = partial(covariance, WORKLOADS[name].problem(), KEY)
+    loop = rehearsal.catch_programs(call, rehearsal.Program.has_loop)[-1]
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in loop.jaxpr.in_avals]
+    assert_precise(jax.jit(jaxpr_as_fun(loop.jaxpr)), *shapes)
 
 
 def test_a_traced_call_lowers_in_float32_with_exact_products():
@@ -286,6 +320,43 @@ def test_gpu_check_fails_on_wrong_results(monkeypatch):
     expected = r"(?s)W1 differs from the CPU.*from the exact moments.*gradient of W1 differs"
     with pytest.raises(SystemExit, match=expected):
         gpu_check.main(["--small", "--workloads", "W1", "--paths", "200"])
+
+
+@pytest.mark.slow
+def test_gpu_check_times_the_scan_where_no_kernel_compiles(monkeypatch, capsys):
+    def refuse(text):
+        raise Unsupported("the compiler is missing")
+
+    monkeypatch.setattr(host, "_target", refuse)
+    with (
+        jax.make_user_context()(1),  # It keeps the failed kernels out of other tests' caches.
+        pytest.warns(vce.KernelWarning),
+        pytest.raises(SystemExit, match=r"(?s)NO KERNEL.*W1 ran on the scan.*compiler is missing"),
+    ):
+        gpu_check.main(["--small", "--workloads", "W1", "--paths", "200"])
+    assert re.search(r"\| W1 \| 200 \| \d.*\| 200 \| \d", capsys.readouterr().out, re.S)
+
+
+def test_gpu_check_names_the_missing_packages(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    cuda.compile_cuda.cache_clear()
+    gpu_check._say_what_is_missing()
+    assert "install cuda-bindings" in capsys.readouterr().out
+
+
+def test_hiding_the_cpu_warns_once_of_what_to_set(monkeypatch):
+    def device_on_host(platforms):
+        config = SimpleNamespace(jax_platforms=platforms)
+        beside_a_card = {"default_backend": lambda: "gpu", "default_device": jax.default_device}
+        monkeypatch.setattr(dtypes, "jax", SimpleNamespace(config=config, **beside_a_card))
+        with dtypes.on_host():
+            return jax.config.jax_default_device
+
+    dtypes._warn_of_hidden_cpu.cache_clear()
+    with pytest.warns(RuntimeWarning, match="set JAX_PLATFORMS=cuda,cpu"):
+        assert device_on_host("cuda") is None
+    with warnings.catch_warnings(action="error"):
+        assert [device_on_host(x) for x in ("cuda", "cuda,cpu", None)] == [None, "cpu", "cpu"]
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="there is an accelerator")
