@@ -144,5 +144,7 @@ def assemble(ptx: str) -> str:
 def _find_ptxas() -> Path:
     """The assembler's path. Its wheel has one name for CUDA 12, and another for CUDA 13."""
     packages = (package for package in distributions() if "nvcc" in package.name)
-    files = (file for package in packages for file in package.files)
-    return Path(next(file for file in files if file.name == "ptxas").locate())
+    files = [file for package in packages for file in package.files if file.name == "ptxas"]
+    if not files:
+        raise RuntimeError("ptxas is missing; install nvidia-cuda-nvcc")
+    return Path(files[0].locate())
