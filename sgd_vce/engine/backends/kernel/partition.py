@@ -110,7 +110,8 @@ def _divide_grid(
 
 def _write_rule(inputs: list[GridAxes], results: list[GridAxes]) -> SdyShardingRule:
     """The rule that tells XLA to divide all arrays alike along the grid, and along nothing else."""
-    mappings, whole = [], []
+    mappings = []
+    whole: list[str] = []  # a name for each axis that no device may divide
     for axes in [*inputs, *results]:
         factors = []
         for axis in axes:
