@@ -28,7 +28,7 @@ test-all: test test-slow
 # The CUDA plug-in gets an environment of its own, as JAX would load it in every process.
 test-h100:
 	$(MAKE) VENV=$(VENV)-h100 $(VENV)-h100/.has-h100
-	$(VENV)-h100/bin/python -m pytest -m h100 tests/test_h100.py
+	JAX_PLATFORMS=cpu $(VENV)-h100/bin/python -m pytest -m h100 tests/test_h100.py
 
 # The oldest dependencies that pyproject.toml allows. Some have wheels only for Python 3.11.
 test-minimum: $(VENV)-minimum/.has-minimum
@@ -54,6 +54,7 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks speed
 	$(BIN)/python -m benchmarks rows
+	$(BIN)/python -m benchmarks host
 	$(BIN)/python -m benchmarks scaling
 	$(BIN)/python -m benchmarks instructions
 	$(BIN)/python -m benchmarks theory

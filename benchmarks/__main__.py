@@ -32,7 +32,7 @@ parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WO
 parser.add_argument("--rounds", type=int, default=5, help="timed calls; the best one counts")
 parser.add_argument("--replications", type=int, default=2000, help="of a coverage study")
 parser.add_argument(
-    "--baseline", help="another checkout, for host and horizons to time beside this one"
+    "--baseline", help="another checkout, for host, launches and horizons to run beside this one"
 )
 arguments = parser.parse_args()
 
@@ -44,9 +44,11 @@ if arguments.benchmark in ("rows", "theory", "searches", "sweeps", "fit"):
     report(arguments.rounds)
 elif arguments.benchmark in ("host", "horizons"):
     report(arguments.rounds, arguments.baseline)
+elif arguments.benchmark == "launches":
+    report(arguments.baseline)
 elif arguments.benchmark in ("coverage", "methods"):
     report(arguments.replications)
-elif arguments.benchmark in ("instructions", "launches", "store"):
+elif arguments.benchmark in ("instructions", "store"):
     report()
 else:
     report(chosen, arguments.rounds)

@@ -10,22 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from sgd_vce.engine.running.cells import Cells
-from sgd_vce.engine.running.programs import tile_shapes
-from sgd_vce.engine.tiling import standard_tile
 
 import sgd_vce as vce
 from sgd_vce.core.unstable import equations_of
-from sgd_vce.engine.backends.kernel.loop import Kernel
-from sgd_vce.engine.loop import Tile
-from sgd_vce.engine.placement import Placement
 from sgd_vce.engine.random.stream import BLOCK
-from sgd_vce.sweeps.batches import Limits, batches_of, simulations_of
-from sgd_vce.sweeps.grid import build_grid
-from sgd_vce.sweeps.spec import Spec
 
 from . import curand, rows
 from .machine_code import disassembled, largest_inner_loop, machine_code
+from .rehearsal import Program, catch_programs
 from .timing import print_header, print_row
 from .workloads import AXES, WORKLOADS
 
@@ -71,20 +63,14 @@ def _simulation(name: str, differentiate: bool = False) -> Traced:
 
 
 def _sweep(name: str) -> Traced:
-    """The batch and the tile that `sweep` would make on a card."""
-    workload, placement = WORKLOADS[name], Placement.of(threads=1, tuned_for="accelerator")
-
-    def problem_at(values: dict) -> vce.Problem:
-        return replace(workload.problem(), step_size=vce.StepSize(*values.values()))
-
-    grid = build_grid(AXES, problem_at, workload.steps, 0)
-    spec = Spec.of(grid, _KEY, workload.paths, None, None, False, False)
-    (batch,) = batches_of(simulations_of(spec), spec, Limits.of(placement))
-    cells, size = batch.cells(), standard_tile(batch.path, workload.paths, placement)
-    paths, log = tile_shapes(cells, spec.save_at(0), size=size, room=0)
-    tile = Tile(paths, np.int32(size), np.uint32(1), np.int32(0), log)
-    trace = jax.make_jaxpr(Cells.run_until)(cells, Kernel(), spec.save_at(0), tile, tile.t)
-    return Traced.of(trace, cells.count * size)
+    """The loop that `sweep` would compile for a card."""
+    workload = WORKLOADS[name]
+    sizes = {"steps": workload.steps, "paths": workload.paths, "theory": False}
+    sweep = partial(vce.sweep, workload.problem(), _KEY, AXES, **sizes, tuned_for="accelerator")
+    loop = catch_programs(sweep, Program.has_kernel)[-1].jaxpr
+    # The flags of divergence are the one Boolean result, with an entry for each cell and path.
+    (diverged,) = (x for x in loop.out_avals if x.dtype == bool)
+    return Traced.of(loop, diverged.size)
 
 
 # How each kernel is made, and the most instructions that it should take for a path-step.

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import psutil
@@ -18,12 +19,18 @@ _MEMORY_FILES = (
 def cores() -> int:
     """How many threads can run at once: the least of the affinity and every CPU quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([allowed or 1, *_cpu_quotas()])
+    return min([allowed or 1, *_list_cpu_quotas(_text(_MEMBERSHIP))])
 
 
 def available_memory() -> int:
     """The bytes that can still be allocated: the least that the machine or any limit leaves."""
     return max(min([psutil.virtual_memory().available, *_cgroup_room(), *_rlimit_room()]), 0)
+
+
+@lru_cache(maxsize=1)
+def _list_cpu_quotas(membership: str) -> list[int]:
+    """They take longer to read than a small run does, so they are read once for each cgroup."""
+    return list(_cpu_quotas())
 
 
 def _cpu_quotas() -> Iterator[int]:

@@ -23,7 +23,9 @@ from .state import Cells, Dynamics, Paths
 _CPU_TILE_BYTES, _CPU_LEAST_LARGEST_TILE = 96 * 2**10, 256
 _CPU_WIDE_STATE_BYTES = 2**14  # A path that carries matrices is slowed by memory, not by overhead.
 _ACCELERATOR_TILE_BYTES = 2**30
-_STATES_WITH_NOISE = 16  # what an accelerator's scan holds for a path, as a multiple of its state
+# What an accelerator holds for a path, as a multiple of its state: the scan's noise, or the
+# kernel's states at 16 save times.
+_WORKING_STATES = 24
 # A tile's fixed costs equal the work on this many more bytes of paths.
 _CPU_OVERHEAD_BYTES, _ACCELERATOR_OVERHEAD_BYTES = 2**13, 2**21
 _SIMD_PATHS = 16
@@ -176,7 +178,7 @@ def _largest_tile(footprint: Footprint, cells: int, placement: Placement) -> int
         least = _CPU_LEAST_LARGEST_TILE // (2 if state > _CPU_WIDE_STATE_BYTES else 1)
         return max(_CPU_TILE_BYTES // state, least)
     budget = min(placement.device_bytes // 16, _ACCELERATOR_TILE_BYTES)
-    return max(budget // (_STATES_WITH_NOISE * state + cells * footprint.scratch), 1)
+    return max(budget // (_WORKING_STATES * state + cells * footprint.scratch), 1)
 
 
 def _cut_evenly(footprint: Footprint, paths: int, placement: Placement) -> Layout:
