@@ -78,6 +78,22 @@ def test_stacked_numbers_give_what_problems_built_one_by_one_give():
     assert (ours["problem"], ours["cells"]) == (theirs["problem"], theirs["cells"])
 
 
+@pytest.mark.parametrize("on_rows", [False, True])
+def test_the_built_in_gains_share_one_program(compilations, on_rows):
+    errors = [vce.RunningMean(), vce.HarmonicGain(0.7, initial=3.0), vce.PowerGain(0.4, 0.6)]
+    problem = unit_problem(error=vce.RunningMean(loading=2.0), noise=vce.RademacherNoise())
+    if on_rows:
+        rows = vce.LinearRows([2.0, 1.0], noise=0.5)
+        problem = vce.DataProblem(vce.CentredRegression(), rows, vce.StepSize(0.1, 0.6))
+    results = vce.sweep(problem, KEY, {"error": errors}, **SMALL)
+    assert sum("run_until" in each["fun_name"] for each in compilations) == 1
+    for k, error in enumerate(errors):
+        alone = replace(problem, error=replace(error, loading=problem.error.loading))
+        history = vce.simulate(alone, KEY, 30, 16).history
+        assert_close(results.mse_error[k].values, history.mse_error)
+        assert_close(results.mse_average[k].values, history.mse_average)
+
+
 def test_a_sweep_over_plain_numbers_builds_only_a_few_problems(monkeypatch):
     built, check = [], vce.Problem.__check_init__
     monkeypatch.setattr(vce.Problem, "__check_init__", lambda x: built.append(check(x)))

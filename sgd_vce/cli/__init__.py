@@ -1,6 +1,7 @@
 """The command line: arguments in, tables out."""
 
 import argparse
+import gc
 import io
 import os
 import signal
@@ -24,6 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     from . import cache, commands
 
     cache.keep_compiled_programs()
+    if argv is None:  # The process is this command's own.
+        # Tracing makes many objects, and each full collection would walk all that was imported.
+        gc.freeze()
+        # While one thread traces, the others wait this long for their turn after each call to XLA.
+        sys.setswitchinterval(0.0005)
     try:
         return getattr(commands, arguments.pop("command"))(**arguments) or 0
     except (ValueError, SweepError) as error:

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array
+from ..core.arrays import Array, copy_with
 from ..core.inputs import Size, sizes_of
 from ..core.shapes import Scalar, ScalarLike, VectorLike
 from ..core.sums import Sum
@@ -198,6 +199,38 @@ class PowerGain(GainProcess):
             Hypothesis("rho > 2 alpha - 1", above_line),
         )
         return WeightLimits(1.0, 1.0, hypotheses)
+
+
+class BuiltInGain(GainProcess):
+    """Any of the three gains above, so that a sweep over them has one structure and one program.
+
+    It is only simulated. The theory needs to know which it has.
+    """
+
+    is_harmonic: Array
+    c: Array
+    a: Array
+    rho: Array
+    initial: Array
+
+    @property
+    def z0(self) -> Array:
+        return self.initial
+
+    def gain_at(self, t: Array) -> Array:
+        return jnp.where(self.is_harmonic, self.c / t, jnp.where(t == 1, 1, self.a * t**-self.rho))
+
+
+def as_built_in_gain(error: ErrorProcess, q: int) -> ErrorProcess:
+    """The same error as a `BuiltInGain`. Any other, and any subclass, comes back as it is."""
+    if type(error) not in (RunningMean, HarmonicGain, PowerGain):
+        return error
+    assert isinstance(error, GainProcess)
+    dtype = error.loading.dtype
+    c, a, rho = (np.asarray(getattr(error, name, 1), dtype) for name in ("c", "a", "rho"))
+    initial = np.full(q, 0 if error.z0 is None else error.z0, dtype)
+    gain = BuiltInGain(np.array(type(error) is not PowerGain), c, a, rho, initial)
+    return copy_with(gain, loading=error.loading, remainder=error.remainder)
 
 
 class CustomGain(GainProcess):

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
-from scipy import integrate, optimize, stats
+from scipy import integrate, optimize, special
 
 from ..core import inputs
 from ..core.arrays import Array, namespace
@@ -201,7 +201,7 @@ def batch_means_error(squares: Array, batches: Array) -> Array:
 def student_interval(mean: Array, squares: Array, batches: Array, level: float) -> Array:
     if np.min(batches) < 2:
         raise ValueError("batch means needs two whole batches; add more steps, or shrink size")
-    quantile = stats.t.ppf((1 + checked_level(level)) / 2, batches - 1)
+    quantile = special.stdtrit(batches - 1, (1 + checked_level(level)) / 2)
     return interval(mean, quantile * batch_means_error(np.asarray(squares), batches))
 
 

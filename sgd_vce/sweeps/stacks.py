@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from ..control_variate import linearised_twin
-from ..core.arrays import Tree, to_numpy
+from ..core.arrays import Tree, copy_with, to_numpy
 from ..core.cache import Sharing, structure_of
 from ..core.stack import Stack, group_equal, stack_leaves
 from ..engine.state import Dynamics
 from ..model.data.problem import AnyProblem
+from ..model.gains import as_built_in_gain
 from .grid import Grid
 from .labels import naming_cell
 from .spec import Spec
@@ -70,10 +71,16 @@ class Stacker(Generic[Tree]):
 
 def stack_dynamics(spec: Spec, is_twin: bool = False) -> Stacker[Dynamics]:
     """The stacker of the cells' dynamics, or of their linearised twins'."""
+    may_mix_gains = "error" in spec.grid.axes or bool(spec.grid.reads)
 
     def build(problem: AnyProblem) -> Dynamics:
         problem = linearised_twin(problem) if is_twin else problem
-        return spec.blank(problem).centred(problem)
+        dynamics = spec.blank(problem).centred(problem)
+        if not may_mix_gains:
+            return dynamics
+        oracle = dynamics.oracle
+        oracle = copy_with(oracle, error=as_built_in_gain(oracle.error, oracle.q))
+        return copy_with(dynamics, oracle=oracle)
 
     def locate(name: str) -> str:
         return f"oracle.{name}" if name.startswith(("error.", "objective.")) else name

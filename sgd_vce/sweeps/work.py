@@ -6,7 +6,7 @@ return its arrays.
 
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache, cached_property
 from queue import SimpleQueue
@@ -18,6 +18,7 @@ import xarray as xr
 
 from ..core.arrays import to_numpy
 from ..core.dtypes import precision
+from ..core.host import cores
 from ..engine.first_use import make_runner
 from ..engine.loop import with_room
 from ..engine.placement import Placement
@@ -37,6 +38,7 @@ from .stacks import Stacker, stack_dynamics
 from .team import Message, Team
 
 _WAIT_SECONDS = 0.2
+_MOST_THEORY_THREADS = 4  # Tracing holds the GIL, so more would only queue for it.
 
 
 class Settings(NamedTuple):
@@ -175,8 +177,10 @@ class Worker:
             return map_cells(lambda *each: np.stack(each), *map(grow, range(cells.count)))
 
     def start_theory(self, order: Message) -> None:
-        """Answer the questions on a thread of their own, while the paths are simulated."""
+        """Answer the questions on threads of their own, while the paths are simulated."""
         questions = [Question(*fields) for fields in order.header["questions"]]
+        for question in questions:  # The threads then only read the stacker.
+            self.linearised.group(np.array(question.cells))
         self.stop_theory()
         self._theory = _Theory(self.spec, self.linearised, questions)
 
@@ -202,30 +206,29 @@ def as_plain_arrays(arrays: Arrays) -> Arrays:
 
 
 class _Theory:
-    """The thread that computes a process's share of the theory."""
+    """The threads that compute a process's share of the theory. They compile side by side."""
 
     def __init__(self, spec: Spec, stacker: Stacker[Problem], questions: list[Question]) -> None:
         self.sizes = measure_dimensions(spec)
         self._ready, self._stopped = SimpleQueue[tuple](), Event()
 
-        def work() -> None:
-            for question in questions:
-                for answer in predict(spec, stacker, question):
-                    self._ready.put(answer)
-                    if self._stopped.is_set():
-                        return
+        def answer(question: Question) -> None:
+            for cells_and_values in predict(spec, stacker, question):
+                self._ready.put(cells_and_values)
+                if self._stopped.is_set():
+                    return
 
-        self._thread = ThreadPoolExecutor(1)
-        self._work: Future = self._thread.submit(work)
+        self._threads = ThreadPoolExecutor(min(cores(), _MOST_THEORY_THREADS))
+        self._work = [self._threads.submit(answer, question) for question in questions]
 
     def take(self) -> list[tuple]:
-        if wait([self._work], _WAIT_SECONDS).done:
-            self._work.result()  # It raises what the thread raised.
+        for finished in wait(self._work, _WAIT_SECONDS).done:
+            finished.result()  # It raises what the thread raised.
         return [self._ready.get() for _ in range(self._ready.qsize())]
 
     def stop(self) -> None:
         self._stopped.set()
-        self._thread.shutdown()
+        self._threads.shutdown(cancel_futures=True)
 
 
 class Crew:

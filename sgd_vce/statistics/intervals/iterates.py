@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from ...core.arrays import Array, namespace
 from ...core.sums import Sum
@@ -64,7 +64,7 @@ class Batching(Estimator):
 
     @classmethod
     def of(cls, level: float, size: int | None) -> "Batching":
-        return cls(stats.t.ppf((1 + level) / 2, _FREEDOMS), size)
+        return cls(special.stdtrit(_FREEDOMS, (1 + level) / 2), size)
 
     def next_end(self, averaged: Array) -> Array:
         xp = namespace(averaged)
