@@ -151,15 +151,17 @@ class _Sweep:
             _tell_of_reuse(batches, spec, session, store)
 
         theory, estimates, effort = Theory(session, sheet, store), Estimates(sheet), Effort()
-        theory.start(np.flatnonzero(~held.theory & spec.theory), layouts)
-        session.meter.begin("Simulating", work)
         blocks = store.blocks if store and batches else None
         runners = [BatchRunner(session, spec, batch, blocks) for batch in batches]
-        uncompiled = _find_first_of_each_program(runners)
-        for k, runner in enumerate(runners):
-            for ahead in sorted(uncompiled)[: cores()] if k in uncompiled else ():
-                runners[ahead].compile_ahead()
-            uncompiled.discard(k)
+        waiting = _find_first_of_each_program(runners)
+        # These compile while the theory is traced, which takes one core alone.
+        _compile_ahead(waiting)
+        theory.start(np.flatnonzero(~held.theory & spec.theory), layouts)
+        session.meter.begin("Simulating", work)
+        for runner in runners:
+            if waiting and runner is waiting[0]:
+                _compile_ahead(waiting)
+                waiting.pop(0)
             estimates.add(runner.batch, *runner.run(effort))
         theory.collect()
         estimates.finish()
@@ -200,13 +202,19 @@ class _Sweep:
         return batches
 
 
-def _find_first_of_each_program(runners: list[BatchRunner]) -> set[int]:
-    """The index of the first batch that needs each compiled program."""
-    firsts: dict[tuple, int] = {}
-    for k, runner in enumerate(runners):
+def _find_first_of_each_program(runners: list[BatchRunner]) -> list[BatchRunner]:
+    """The first batch that needs each compiled program."""
+    firsts: dict[tuple, BatchRunner] = {}
+    for runner in runners:
         if runner.batch.work:
-            firsts.setdefault((runner.batch.cells.signature, runner.room), k)
-    return set(firsts.values())
+            firsts.setdefault((runner.batch.cells.signature, runner.room), runner)
+    return list(firsts.values())
+
+
+def _compile_ahead(waiting: list[BatchRunner]) -> None:
+    """Begin to compile the next few programs, one for each core."""
+    for runner in waiting[: cores()]:
+        runner.compile_ahead()
 
 
 def _find_stored_numbers(spec: Spec, stored: Description) -> dict[str, list]:

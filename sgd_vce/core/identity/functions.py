@@ -71,7 +71,7 @@ class Function:
             return given
         if isinstance(getattr(given, "__self__", None), Module) and inspect.ismethod(given):
             # As a pytree, a part's method keeps the part's numbers as leaves.
-            given = eqx.Module.__getattribute__(given.__self__, given.__name__)  # type: ignore[arg-type]
+            given = eqx.Module.__getattribute__(given.__self__, given.__name__)
         plain = isinstance(given, Partial) or all(map(eqx.is_array_like, jax.tree.leaves(given)))
         skeleton, numbers = Skeleton.split(given, eqx.is_array_like if plain else eqx.is_array)
         return cls(Code(Original(skeleton)), numbers)
