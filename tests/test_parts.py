@@ -4,6 +4,7 @@ import csv
 import json
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -76,3 +77,9 @@ def test_a_run_lists_its_results_and_names_one_that_it_lacks():
     assert {"mse_last", "scaled_cov_se"} <= set(dir(run)) & set(dir(run.history))
     with pytest.raises(AttributeError, match="mse_lost"):
         _ = run.mse_lost
+
+
+def test_a_parts_method_keeps_its_numbers_as_leaves():
+    error = vce.CustomGain(vce.HarmonicGain(2.5).gain_at)
+    assert 2.5 in jax.tree.leaves(error)
+    assert error.gain_at(jnp.float32(5)) == 0.5

@@ -69,9 +69,9 @@ class Function:
     def of(cls, given: Callable) -> "Function":
         if isinstance(given, Function):
             return given
-        if isinstance(getattr(given, "__self__", None), Module) and inspect.ismethod(given):
+        if inspect.ismethod(given) and isinstance(given.__self__, Module):
             # As a pytree, a part's method keeps the part's numbers as leaves.
-            given = eqx.Module.__getattribute__(given.__self__, given.__name__)
+            given = Partial(given.__func__, given.__self__)
         plain = isinstance(given, Partial) or all(map(eqx.is_array_like, jax.tree.leaves(given)))
         skeleton, numbers = Skeleton.split(given, eqx.is_array_like if plain else eqx.is_array)
         return cls(Code(Original(skeleton)), numbers)
