@@ -43,7 +43,7 @@ report()
 def _simulate(name: str, key: Any) -> Any:
     workload = WORKLOADS[name]
     sizes = workload.steps, workload.paths
-    return vce.simulate(workload.problem(), key, *sizes, tuned_for="accelerator")
+    return vce.simulate(workload.problem(), key, *sizes, threads=1, tuned_for="accelerator")
 
 
 def _sweep(name: str, key: Any) -> Any:

@@ -1,6 +1,5 @@
 """The programs that a public call would run on a card, caught in JAX while it runs on a CPU."""
 
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -122,8 +121,7 @@ def _imitate_card() -> Iterator[None]:
     clock = time.perf_counter
     with (
         jax.default_device(jax.local_devices(backend="cpu")[0]),
-        # One thread drives a card, and it sizes each call by the time that the last one took.
-        mock.patch.object(os, "sched_getaffinity", return_value={0}, create=True),
+        # The engine sizes each call by the time that the last one took.
         mock.patch.object(time, "perf_counter", lambda: clock() / _CARD_SPEED),
         mock.patch.object(jax, "default_backend", lambda: "gpu"),
     ):

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import jax
@@ -22,14 +22,14 @@ from .engine.backends.choice import Choice
 from .engine.divergence import DivergenceWarning, explain_divergence, lacks_estimates
 from .engine.first_use import make_runner
 from .engine.loop import start_paths, with_room
-from .engine.placement import Placement
+from .engine.placement import Placement, default_device
 from .engine.plan import Plan, measure_footprint, plan_one_cell
 from .engine.precision import Precision, choose_precision
 from .engine.random.stream import key_words
 from .engine.records import SaveAt
 from .engine.results import History, Run, Trajectories, estimate
 from .engine.runner import Progress
-from .engine.state import Cells, Dynamics, Paths, State
+from .engine.state import Cells, Dynamics, Paths, State, count_paths
 from .engine.traced import run_traced
 from .model.data.problem import AnyProblem
 from .model.problem import Problem
@@ -314,7 +314,7 @@ class _Call(NamedTuple):
         dynamics, plan = cells.example, self.plan
         if isinstance(paths, Paths):
             paths = with_room(dynamics, paths, plan.room - dynamics.room_for(start))
-        count = len(paths if isinstance(paths, range) else paths.index)
+        count = count_paths(paths)
         if self.traced:
             final, log, choice = run_traced(dynamics, plan, paths, start)
         else:
@@ -332,9 +332,11 @@ class _Call(NamedTuple):
             xp.isnan(history.mse_last) & intact, xp.isnan(history.mse_average) & intact
         )
         averaged = float(state.t - state.burn_in) if state.t > state.burn_in else np.nan
-        with _on_first_device(self.plan.placement, self.traced):
+        at_horizon = Trajectories(masked.last[-1:], masked.average[-1:])
+        # A traced call's results are part of the caller's program.
+        with nullcontext() if self.traced else jax.default_device(self.plan.placement.devices[0]):
             last, average, accumulated, rounded = _read_paths(
-                state.paths, minimizer, averaged, masked
+                state.paths, minimizer, averaged, at_horizon
             )
         kept = Trajectories(*errors[..., : self.trajectories].transpose(1, 3, 0, 2))
         if self.trajectories:
@@ -356,7 +358,6 @@ def _read_paths(
     """Each path's θ, θ̄ and accumulator, and whether rounding took the spread of the first two."""
     last = paths.iterate.deviation.value.T[:, None]
     average = paths.deviation_sum.value.T[:, None] / averaged
-    masked = Trajectories(masked.last[-1:], masked.average[-1:])
     final, rounded = guards.add_minimizer(Trajectories(last, average), minimizer, masked)
     custom = paths.iterate.online_stats[-1]
     accumulated = jax.tree.map(lambda x: namespace(x).moveaxis(x, -1, 0), custom)
@@ -379,14 +380,10 @@ def _deliver(outcome: _Outcome, placement: Placement, traced: bool) -> Run:
         return jax.device_get(run)
     # The state stays where it is, and the times keep their 64 bits.
     results = copy_with(run, state=None, history=copy_with(run.history, t=None))
-    with _on_first_device(placement, traced):
-        results = jax.device_put(results)
+    # Naming a device ties the results to it, which JAX's default device does not need.
+    first = placement.devices[0]
+    results = jax.device_put(results, None if first == default_device() else first)
     return copy_with(results, state=run.state, history=copy_with(results.history, t=run.history.t))
-
-
-def _on_first_device(placement: Placement, traced: bool) -> AbstractContextManager:
-    """Where a plain call's results go. A traced call's are part of the caller's program."""
-    return nullcontext() if traced else jax.default_device(placement.devices[0])
 
 
 def _halve(progress: Progress | None, which: int) -> Progress | None:

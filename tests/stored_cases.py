@@ -44,7 +44,11 @@ def _carry_scaling():
     return vce.Accumulator(vce.RandomScaling.empty(1), lambda x, step: x.add(step.theta))
 
 
+def _read_mean(path):
+    return path.accumulated.mean.value
+
+
 CASES = {
     "intervals": (with_momentum, {"intervals": INTERVALS, "statistic": Highest()}),
-    "chain": (on_a_chain, {"accumulator": _carry_scaling()}),
+    "chain": (on_a_chain, {"accumulator": _carry_scaling(), "statistic": _read_mean}),
 }

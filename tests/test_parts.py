@@ -83,3 +83,5 @@ def test_a_parts_method_keeps_its_numbers_as_leaves():
     error = vce.CustomGain(vce.HarmonicGain(2.5).gain_at)
     assert 2.5 in jax.tree.leaves(error)
     assert error.gain_at(jnp.float32(5)) == 0.5
+    results = vce.sweep(unit_problem(error=error), KEY, {}, steps=40, paths=50, theory=False)
+    assert json.loads(results.spec)["problem"]["error.gain"] == "BoundMethod", "as 0.2.0 stored it"

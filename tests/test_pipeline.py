@@ -11,6 +11,7 @@ import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -135,6 +136,11 @@ def test_an_interval_that_holds_the_gains_limit_follows_the_axis():
         (at(3.0), 20_000, "float32"),
         (at(300.0), 20_000, "float64"),
         (unit_problem(objective=vce.Quadratic(1.0, 1e6), theta1=1e6), 30, "float64"),
+        (
+            replace(HARMONIC, objective=vce.Quadratic(1, 2), noise=vce.GaussianNoise(0, 0)),
+            30,
+            "float32",
+        ),
         # Only the run shows this one, whose first steps overshoot to 1e11.
         (unit_problem(step_size=vce.StepSize(21.3, 0.8), theta1=1.0), 300, "float64"),
     ],
@@ -160,7 +166,12 @@ def test_a_folder_that_outgrows_float32_changes_to_float64(tmp_path, capsys):
     whole = vce.open_results(tmp_path)
     assert whole.mse_last.sel(t=1000)[1] == short.mse_last[1, -1], "the other cell is kept"
 
-    capsys.readouterr()
+    assert whole.in_float32.sel(t=1000).values.tolist() == [False, True]
+    assert pd.read_csv(tmp_path / "summary.csv").dtype.tolist() == ["float64", "float32"]
+    assert "This needs float64" in capsys.readouterr().err
+    assert run(tmp_path, 1000, [2]).statistic[0, -1] == approx(100, rel=1e-9)
+    assert "in_float32" not in vce.open_results(tmp_path)
+
     longer = run(tmp_path, 300_000, dtype="float64")
     assert longer.statistic[0, -1] == approx(3e4, rel=1e-9)
     assert "Reusing 399,998 of 599,998" in capsys.readouterr().err
@@ -168,6 +179,41 @@ def test_a_folder_that_outgrows_float32_changes_to_float64(tmp_path, capsys):
         run(tmp_path, 1000, dtype="float32")
     with pytest.raises(ValueError, match="float32 loses an accumulator's sum"):
         run(None, 200_000, dtype="float32")
+
+
+def test_results_in_float64_replace_those_of_more_paths_in_float32(tmp_path):
+    def run(out, steps, paths, **options):
+        return vce.sweep(
+            at(1e7), KEY, {}, steps=steps, paths=paths, theory=False, out=out, **options
+        )
+
+    with pytest.warns(vce.DivergenceWarning):
+        run(tmp_path, 20, 16, dtype="float32")
+    run(tmp_path, 30, 8)
+    assert vce.open_results(tmp_path).mse_last.notnull().all()
+    xr.testing.assert_allclose(run(tmp_path, 20, 16), run(None, 20, 16))
+
+
+def test_an_interruption_between_the_two_precisions_changes_nothing(tmp_path, monkeypatch):
+    def run(out, Ds):
+        problem = unit_problem(step_size=vce.StepSize(1.0, 0.8), theta1=1.0)
+        return vce.sweep(problem, KEY, {"step_size.D": Ds}, **SMALL | {"steps": 300}, out=out)
+
+    def stop_at_float64(store, spec):
+        if spec.dtype == np.float64:
+            raise KeyboardInterrupt
+
+    run(tmp_path, [1])
+    with monkeypatch.context() as stopping, pytest.raises(KeyboardInterrupt):
+        stopping.setattr("sgd_vce.store.store.Store.begin", stop_at_float64)
+        run(tmp_path, [1, 21.3])
+    xr.testing.assert_allclose(run(tmp_path, [1, 21.3]), run(None, [1, 21.3]))
+
+
+def test_a_block_serves_without_the_save_times_of_other_cells(tmp_path, capsys):
+    for c, steps in (1, 1000), (2, 150), (1, 2000):
+        vce.sweep(HARMONIC, KEY, {"error.c": [c]}, **SMALL | {"steps": steps}, out=tmp_path)
+    assert "Reusing 15,984 of 31,984" in capsys.readouterr().err
 
 
 def test_the_theory_alone_does_not_fix_a_folders_precision(tmp_path):

@@ -28,7 +28,7 @@ def test_the_states_that_release_0_2_stored_go_on(tmp_path, capsys, case):
     with pytest.warns(vce.ProbedFunctionWarning, match="traced with sgd_vce 0.1.0"):
         extended = run(folder)
     assert "Reusing 312 of 552 path-steps" in capsys.readouterr().err
-    assert extended.run_seconds > 0.06, "the stored block's time is missing, so it was not used"
+    assert extended.sgd_vce_version.startswith("0.1.0; "), "the stored block was not used"
     xr.testing.assert_allclose(extended, run(None), rtol=1e-3, atol=1e-5)
     (new,) = folder.glob("blocks/*")
     assert list(names.unpack(new.read_bytes().partition(b"\n")[2][:-32])) == old_names

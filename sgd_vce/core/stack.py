@@ -12,7 +12,7 @@ from .arrays import Array, PyTree, Tree, namespace
 from .cache import structure_of
 
 
-class Batching(NamedTuple):
+class CellBatch(NamedTuple):
     """How one compiled program takes several cells. It is static."""
 
     structure: Any
@@ -56,8 +56,8 @@ class Stack(Generic[Tree]):
     def _flat(self) -> tuple[list[Array], Any]:
         return jax.tree.flatten(self.example)
 
-    def batch(self, size: int, varied: tuple[int, ...]) -> Batching:
-        return Batching(self._flat[1], size, varied if size > 1 else ())
+    def batch(self, size: int, varied: tuple[int, ...]) -> CellBatch:
+        return CellBatch(self._flat[1], size, varied if size > 1 else ())
 
     def take(self, cells: np.ndarray) -> "Stack[Tree]":
         """The cells with these indices."""
@@ -69,20 +69,24 @@ class Stack(Generic[Tree]):
             return self.example
         return self._flat[1].unflatten(self.gather(index, self.batch(1, ())))
 
-    def gather(self, first: int, batching: Batching) -> list[Array]:
-        """The leaves of a program's cells, from `first` on. Past the last cell, they repeat it."""
+    def list_cells(self, first: int, size: int) -> np.ndarray:
+        """`size` indices from `first` on. Past the last cell, they repeat it."""
+        return np.minimum(first + np.arange(size), self.count - 1)
+
+    def gather(self, first: int, batch: CellBatch) -> list[Array]:
+        """The leaves of a program's cells, from `first` on."""
         leaves = list(self._flat[0])
-        if batching.size == 1:
+        if batch.size == 1:
             for k, (table, rows) in self.columns.items():
                 leaves[k] = table[rows[first], ...]
             return leaves
-        cells = np.minimum(first + np.arange(batching.size), self.count - 1)
-        for k in batching.varied:
+        cells = self.list_cells(first, batch.size)
+        for k in batch.varied:
             if k in self.columns:
                 table, rows = self.columns[k]
                 leaves[k] = table[rows[cells]]
             else:
-                leaves[k] = np.repeat(leaves[k][None], batching.size, axis=0)
+                leaves[k] = np.repeat(leaves[k][None], batch.size, axis=0)
         return leaves
 
     def column(self, select: Callable[[Tree], Array]) -> Array:

@@ -26,10 +26,10 @@ class Placement(NamedTuple):
             raise ValueError(f"tuned_for is {inputs.brief(tuned_for)}; give cpu or accelerator")
         if backend not in (None, "kernel", "scan"):
             raise ValueError(f"backend is {inputs.brief(backend)}; give kernel or scan")
-        if threads is None:
-            threads = cores() if on_cpu and len(devices) == 1 else 1
-        threads = inputs.whole_number("threads", threads, 1, _MAX_THREADS)
         accelerated = tuned_for == "accelerator" if tuned_for else not on_cpu
+        if threads is None:
+            threads = cores() if on_cpu and len(devices) == 1 and not accelerated else 1
+        threads = inputs.whole_number("threads", threads, 1, _MAX_THREADS)
         return cls(devices, threads, accelerated, backend)
 
     @property
@@ -51,6 +51,11 @@ class Placement(NamedTuple):
     def device_bytes(self) -> int:
         """The memory of one device. The host's is checked elsewhere."""
         return (self.devices[0].memory_stats() or {}).get("bytes_limit", 2**62)
+
+
+def default_device() -> Any:
+    """Where JAX puts an array that is given no device."""
+    return _checked_devices(None)[0]
 
 
 def _checked_devices(devices: Any) -> tuple[Any, ...]:

@@ -145,11 +145,13 @@ def choose_layout(
     """
 
     def list_layouts() -> Iterator[Layout]:
-        for power in range(most_cells.bit_length()):
+        for power in range(min(most_cells, 2 * cells - 1).bit_length()):
             width = 2**power
             largest = min(_largest_tile(footprint, width, placement), most_lanes // width)
-            sizes = [2**k for k in range(int(largest).bit_length() - 1, 0, -2)]
-            yield from (Layout(size, width) for size in [1, *reversed(sizes)])
+            top = int(largest).bit_length() - 1
+            # A card's sizes are powers of 4, like the usual counts of paths, and then the largest.
+            powers = [*range(2, top, 2), top] if placement.accelerated else range(top, 0, -2)
+            yield from (Layout(2**k, width) for k in sorted({0, *powers}) if k >= 0)
 
     def cost(layout: Layout) -> float:
         return estimate_cost(layout, footprint, cells, paths, placement)
@@ -164,10 +166,11 @@ def estimate_cost(
     tiles = ceil(cells / layout.cells) * ceil(paths / layout.paths)
     path_bytes = footprint.state + footprint.scratch
     fixed = _ACCELERATOR_OVERHEAD_BYTES if placement.accelerated else _CPU_OVERHEAD_BYTES
-    overhead = max(fixed / (layout.cells * path_bytes), _SIMD_PATHS)
     # A tile that leaves part of a card idle takes as long as one that fills it.
     least = FULL_CARD / layout.cells if placement.accelerated else 0
-    lanes = (max(layout.paths, least) + overhead) * (layout.cells + _NOISE_IN_CELLS)
+    each_path = layout.cells + _NOISE_IN_CELLS
+    overhead = max((1 + _NOISE_IN_CELLS) * fixed / path_bytes, _SIMD_PATHS * each_path)
+    lanes = max(layout.paths, least) * each_path + overhead
     turns = ceil(tiles / placement.workers) * (1 if tiles == 1 else _THREADED)
     return turns * lanes * path_bytes
 

@@ -17,7 +17,7 @@ from jax import lax
 from ..core.arrays import Array, namespace
 from ..core.dtypes import FLOAT64, precision
 from ..core.identity import codes_of
-from ..core.stack import Batching
+from ..core.stack import CellBatch
 from ..core.sums import piles_up_rounding
 from ..model.gradients import spacing
 from ..model.starts import RandomStart
@@ -146,24 +146,27 @@ def _may_round(cells: Cells, steps: int, layout: Layout) -> bool:
     shifts = find_blur(cells, keeps_theta=True) * (_PILOT_MARGIN / SHARE)
     if not shifts.any():
         return False
-    batching = cells.batch(layout.cells, layout.varied)
-    for first in range(0, cells.count, batching.size):
-        rows = np.minimum(first + np.arange(batching.size), cells.count - 1)
-        needed = shifts[rows] if batching.size > 1 else shifts[first]
+    # Where only the results hold θ itself, paths with no noise have no spread to lose.
+    is_read = find_blur(cells, keeps_theta=False) > 0
+    batch = cells.batch(layout.cells, layout.varied)
+    for first in range(0, cells.count, batch.size):
+        rows = cells.list_cells(first, batch.size) if batch.size > 1 else first
+        needed = shifts[rows]
         with precision(cells.example.dtype):
-            responses = _run_pilot(batching, cells.gather(first, batching), needed)
+            responses = _run_pilot(batch, cells.gather(first, batch), needed)
         noise, changes, first_step = map(np.asarray, responses)
         # The average settles where the gradient's mean is lost in its noise.
         hidden = (changes <= noise[..., None, :] / steps**0.5).all(axis=-1)
         moves = first_step[..., None] * noise >= needed
-        if ((needed > 0) & ~(hidden & moves)).any():
+        matters = (needed > 0) & (is_read[rows] | (noise > 0))
+        if (matters & ~(hidden & moves)).any():
             return True
     return False
 
 
 @partial(jax.jit, static_argnums=0)
-def _run_pilot(batching: Batching, leaves: list[Array], shifts: Array) -> tuple:
-    return batching.map(_respond, (0,))(leaves, shifts)
+def _run_pilot(batch: CellBatch, leaves: list[Array], shifts: Array) -> tuple:
+    return batch.map(_respond, (0,))(leaves, shifts)
 
 
 def _respond(dynamics: Dynamics, shifts: Array) -> tuple[Array, Array, Array]:

@@ -50,11 +50,11 @@ class Programs:
         layout, save_at = plan.layout, plan.save_at
         self.room, self.backend, self.device = plan.room, backend, device
         self.dtype, self.pace = cells.example.dtype, 0.0
-        self._batching = cells.batch(layout.cells, layout.varied)
+        self._batch = cells.batch(layout.cells, layout.varied)
         self._trajectories = min(save_at.trajectories, layout.paths)
         self._centred = save_at.centred
         with precision(self.dtype):
-            self._leaves = jax.tree.map(_shape_of, cells.gather(0, self._batching))
+            self._leaves = jax.tree.map(_shape_of, cells.gather(0, self._batch))
         self._times = jax.ShapeDtypeStruct((rows,), np.uint32)
         self.tile = _shape_tile(plan, rows, self._trajectories)
 
@@ -64,7 +64,7 @@ class Programs:
         each_cell = partial(loop.start_paths, room=self.room)
 
         def start_tile(leaves: list[Array], index: Array, count: Array, burn_in: Array) -> Tile:
-            paths = self._batching.map(each_cell, (None, None), PATH_AXES)(leaves, index, burn_in)
+            paths = self._batch.map(each_cell, (None, None), PATH_AXES)(leaves, index, burn_in)
             log = jax.tree.map(jnp.zeros_like, self.tile.log)
             return Tile(paths, count, jnp.uint32(1), jnp.int32(0), log)
 
@@ -79,9 +79,7 @@ class Programs:
             leaves: list[Array], times: Array, burn_in: Array, tile: Tile, until: Array
         ) -> Tile:
             save_at = SaveAt(times, burn_in, self._trajectories, self._centred)
-            each_cell = self._batching.map(
-                loop.run_until, (None, None, _TILE_AXES, None), _TILE_AXES
-            )
+            each_cell = self._batch.map(loop.run_until, (None, None, _TILE_AXES, None), _TILE_AXES)
             return each_cell(leaves, self.backend, save_at, tile, until)
 
         shapes = self._leaves, self._times, self.tile.t, self.tile, self.tile.t

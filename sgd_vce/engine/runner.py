@@ -21,7 +21,7 @@ from .plan import Plan
 from .programs import Programs, find_programs, pad_times
 from .records import Log, merge_logs
 from .segments import segment_end_near
-from .state import Cells, Paths
+from .state import Cells, Paths, count_paths
 
 Progress = Callable[[int, int], object]
 
@@ -42,7 +42,7 @@ class Runner:
         self.dtype, self.layout = cells.example.dtype, plan.layout
         devices = plan.placement.devices
         self._programs = [find_programs(cells, plan, choice.backend, x) for x in devices]
-        self._batching = cells.batch(self.layout.cells, self.layout.varied)
+        self._batch = cells.batch(self.layout.cells, self.layout.varied)
         self._times = pad_times(plan)
         self._placed: dict[tuple, Array] = {}
 
@@ -75,14 +75,16 @@ class Runner:
 
         Both are on the host, with the cells on the first axis, as the given paths must be.
         """
-        count = _count(paths)
+        count = count_paths(paths)
 
         def cut(cell: int, first: int) -> Paths:
             assert isinstance(paths, Paths)
-            rows = np.minimum(cell + np.arange(self.layout.cells), self.cells.count - 1)
-            chosen = rows if self.layout.cells > 1 else cell
-            tile = cut_tile(paths, first, self.layout.paths)
-            return map_cells(lambda x: x[chosen], tile)
+            chosen = (
+                self.cells.list_cells(cell, self.layout.cells) if self.layout.cells > 1 else cell
+            )
+            # The slice copies nothing, so a tile copies only its own paths.
+            near = jax.tree.map(lambda x: x[..., first : first + self.layout.paths], paths)
+            return cut_tile(map_cells(lambda x: x[chosen], near), 0, self.layout.paths)
 
         def keep(tile: Paths) -> Paths | None:
             return to_numpy(tile) if keeps_paths else None
@@ -96,7 +98,7 @@ class Runner:
         self, paths: Paths | range, start: int, stop: int, progress: Progress | None
     ) -> tuple[Paths, Log]:
         """As `run`, but the paths have no axis of cells, and they stay on an accelerator."""
-        count = _count(paths)
+        count = count_paths(paths)
 
         def cut(cell: int, first: int) -> Paths:
             return cut_tile(paths, first, self.layout.paths)
@@ -116,7 +118,7 @@ class Runner:
         progress: Progress | None,
     ) -> tuple[list[list], Log]:
         """What `keep` makes of each tile, by groups of cells, and the log of them all."""
-        count, layout = _count(paths), self.layout
+        count, layout = count_paths(paths), self.layout
         first_cells = range(0, self.cells.count, layout.cells)
         first_paths = range(0, count, layout.paths)
         corners = list(product(first_cells, first_paths))
@@ -162,7 +164,7 @@ class Runner:
 
     def _gather(self, cell: int, programs: Programs) -> list[Array]:
         """The numbers of a tile's cells. A large one that all tiles share is placed once."""
-        leaves = list(map(np.asarray, self.cells.gather(cell, self._batching)))
+        leaves = list(map(np.asarray, self.cells.gather(cell, self._batch)))
         for k, leaf in enumerate(leaves):
             if leaf.nbytes >= _LARGE_BYTES and k not in self.cells.columns:
                 key = k, programs.device
@@ -231,10 +233,6 @@ class Runner:
             return tiles[0]
         with precision(self.dtype), jax.default_device(self.plan.placement.devices[0]):
             return _join_paths(tiles, count)
-
-
-def _count(paths: Paths | range) -> int:
-    return len(paths if isinstance(paths, range) else paths.index)
 
 
 def _resume(programs: Programs, paths: Paths, count: int, t: int, saved: int) -> Tile:

@@ -78,7 +78,7 @@ class Dynamics(Module):
             rounded, lost = centre, self.start_rounding
         else:
             rounded = centre.astype(dtype)
-            lost = ((start - start.astype(dtype)) - (centre - rounded)).astype(dtype)
+            lost = ((start - cast(start, dtype)) - (centre - rounded)).astype(dtype)
         blur = self.blur if dtype == FLOAT64 else oracle.resolution(rounded)
         blur = lax.stop_gradient(blur) if is_traced(blur) else blur
         return copy_with(self, oracle=oracle, minimizer=rounded, start_rounding=lost, blur=blur)
@@ -120,6 +120,11 @@ class Paths(NamedTuple):
     error_sum: Sum
     diverged: Array
     peak: Array  # the largest ‖e_t‖² in `deviation_sum`, among those at which a segment ended
+
+
+def count_paths(paths: Paths | range) -> int:
+    """A range stands for the paths with those indices, at t = 1."""
+    return len(paths if isinstance(paths, range) else paths.index)
 
 
 class State(Module):

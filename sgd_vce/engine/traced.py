@@ -22,7 +22,7 @@ from .plan import Plan
 from .records import Log, Record, SaveAt
 from .runner import cut_tile
 from .segments import count_segments
-from .state import Dynamics, Paths
+from .state import Dynamics, Paths, count_paths
 
 _REVERSE_MODE = "this derivative needs reverse mode, which the kernel cannot run"
 
@@ -47,7 +47,7 @@ def run_traced(
             message = f"{_REVERSE_MODE}, so the slower scan runs in its place"
             warnings.warn(message, KernelWarning, stacklevel=2)
 
-    count = len(paths if isinstance(paths, range) else paths.index)
+    count = count_paths(paths)
     segments = count_segments(dynamics.statistics, start, save_at.times, int(save_at.burn_in))
     # Reverse mode may trace its form after this call has returned.
     run = precision(dynamics.dtype)(

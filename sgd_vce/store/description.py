@@ -155,6 +155,7 @@ def describe(
             entries.update(code.fingerprint(problem, probed_to if probes else None) | statistics)
             entries.defaults |= statistics.defaults
 
+    @cache
     def find_defaults(template: int) -> frozenset[str]:
         return _of_fields(grid.problem(template), listed).defaults | statistics.defaults
 

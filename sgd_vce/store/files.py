@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from ..statistics.errors import Errors
-from ..sweeps.dataset import ERRORS_NOTE, NOTES, THEORY, variables_of
+from ..sweeps.dataset import ERRORS_NOTE, IN_FLOAT32, NOTES, THEORY, variables_of
 from ..sweeps.views import axes_of, entries_of
 from .folder import MANIFEST, RESULTS, check_version, matches_checksum
 
@@ -95,6 +95,8 @@ def as_csv(results: xr.Dataset) -> bytes:
     added |= {name: np.full(count, results.attrs.get(name, ""), object) for name in _ATTRIBUTES}
     if "path_count" in results:
         added["paths"] = final.read("path_count")
+    if IN_FLOAT32 in results:
+        added["dtype"][final.read(IN_FLOAT32)] = "float32"
     columns = {free("cell"): np.arange(count), **columns, **{free(k): x for k, x in added.items()}}
     for label, (name, index) in entries.items():
         for se in ("", "_se") if index else ():

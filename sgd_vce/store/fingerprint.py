@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
+from scipy import ndimage
 
 from ..core.arrays import Array, PyTree
 from ..core.dtypes import FLOAT64, cast
@@ -132,11 +133,13 @@ def _as_lists(probed: dict[str, Array]) -> dict[str, Any]:
 
 
 def values_agree(old: Any, new: Any, tolerance: float = _TOLERANCE) -> bool:
-    """Relative to the largest number in each row."""
+    """Relative to the largest number in each row, and in the rows beside it."""
     if old is None or np.shape(old) != np.shape(new):
         return old is new
     was, now = np.array(old, float), np.array(new, float)
     scale = np.nan_to_num(abs(was)).max(axis=-1, keepdims=True, initial=0)
+    if was.ndim > 1:  # A row of few random numbers may be near zero by chance.
+        scale = ndimage.maximum_filter1d(scale, size=3, axis=0)
     return bool(np.isclose(was, now, rtol=0, atol=tolerance * scale, equal_nan=True).all())
 
 

@@ -12,6 +12,7 @@ import xarray as xr
 from ..sweeps.dataset import (
     CELL,
     DIFFERENCES,
+    IN_FLOAT32,
     NO_THEORY,
     THEORY,
     THEORY_NOTES,
@@ -25,6 +26,8 @@ from ..sweeps.labels import HORIZON_AXES
 from ..sweeps.spec import Spec
 from .description import Description
 from .provenance import Effort
+
+_PRECISION: Variables = {IN_FLOAT32: (("t",), False)}
 
 
 class Held(NamedTuple):
@@ -81,20 +84,25 @@ class Earlier:
             variables[name] = (CELL, *x.dims[axes:]), values, x.attrs
         coordinates = {CELL: places, **{name: results[name].values for name in "tij"}}
         self._cells = xr.Dataset(variables, coordinates)
+        if IN_FLOAT32 not in self._cells:
+            is_float32 = results.attrs["dtype"] == "float32"
+            self._cells[IN_FLOAT32] = (self._cells.path_count > 0) & is_float32
 
     def select(self, asked: Description, spec: Spec) -> tuple[Sheet, Held]:
         """What the results have of a new sweep's cells, and how much of that answers it."""
         sheet, places = Sheet(spec), _find_places(asked, self.description)
         wanted = {CELL: places, "t": sheet.times} | {x: np.arange(sheet.sizes[x]) for x in "ij"}
         names = sheet.arrays.keys() & self._cells.data_vars.keys()
-        blanks = _list_blanks(sheet.variables)
-        stored = self._cells[list(names)].reindex(wanted, fill_value=blanks)
+        blanks = _list_blanks(sheet.variables | _PRECISION)
+        stored = self._cells[[*names, IN_FLOAT32]].reindex(wanted, fill_value=blanks)
         sheet.arrays |= {name: stored[name].values.copy() for name in names}
         sheet.blank_times(names, np.arange(len(places)), sheet.due)
         carry_diverged(sheet.arrays["diverged"], sheet.arrays["path_count"])
-        return sheet, self._find_held(asked, sheet, places)
+        return sheet, self._find_held(asked, sheet, places, stored[IN_FLOAT32].values)
 
-    def _find_held(self, asked: Description, stored: Sheet, places: np.ndarray) -> Held:
+    def _find_held(
+        self, asked: Description, stored: Sheet, places: np.ndarray, in_float32: np.ndarray
+    ) -> Held:
         spec, arrays = stored.spec, stored.arrays
         horizons = np.array([entries["steps"] for entries in self.description.cells.values()])
         rows = np.searchsorted(self._cells[CELL].values, places)
@@ -112,10 +120,8 @@ class Earlier:
         theory &= (arrays["exact_note"] != NO_THEORY) & (same_paths | (arrays["exact_note"] == ""))
         theory &= spec.theory and THEORY.keys() <= self._cells.data_vars.keys()
 
-        # The folder may have changed to float64, since or because these were computed.
-        estimates &= self.results.attrs["dtype"] == spec.dtype.name
-        if spec.dtype == np.float64:
-            estimates &= ["float32" not in note for note in arrays["divergence_note"]]
+        if spec.dtype == np.float64:  # The folder may have changed to it since.
+            estimates &= (unneeded | ~in_float32).all(axis=1)
         if spec.baseline:
             estimates &= self.results.attrs.get("baseline") == json.dumps(dict(spec.baseline))
             estimates &= (unneeded | np.isfinite(arrays["mse_last_difference"])).all(axis=1)
@@ -132,7 +138,8 @@ class Earlier:
     ) -> xr.Dataset | None:
         """The whole grid with the sheet's cells, or None if they add nothing.
 
-        At each time, a cell has the estimates that rest on the most paths.
+        At each time, a cell has the estimates that rest on the most paths. Those in float64
+        come before any in float32.
         """
         paths, theory = sheet.spec.paths, sheet.spec.theory
         larger = (sheet.steps > held.steps) | (paths > held.paths)
@@ -143,6 +150,7 @@ class Earlier:
 
         whole, baseline = self.description.joined(asked), self.results.attrs.get("baseline")
         variables = sheet.variables | (DIFFERENCES if baseline else {})
+        is_float64 = sheet.spec.dtype == np.float64
         old = self._cells.assign_coords({CELL: _find_places(self.description, whole)})
         if attributes.get("baseline", baseline) != baseline:
             old = old.drop_vars(DIFFERENCES, errors="ignore")
@@ -150,9 +158,10 @@ class Earlier:
         new["is complete"] = (CELL, "t"), sheet.due & (sheet.arrays["path_count"] == paths)
         new["is longest"] = CELL, sheet.steps >= held.steps
         size = prod(map(len, whole.axes.values()))
-        old, new = _align(old, new.isel({CELL: larger | equal}), size, variables)
+        old, new = _align(old, new.isel({CELL: larger | equal}), size, variables | _PRECISION)
 
-        is_better = new["is complete"] & (old.path_count <= paths)
+        is_outdated = old[IN_FLOAT32] & is_float64 & (paths > 0)
+        is_better = new["is complete"] & ((old.path_count <= paths) | is_outdated)
         names = set(variables) if paths else {*THEORY, "p"}
         merged = new[list(variables)]
         for name, (dims, _) in variables.items():
@@ -162,9 +171,12 @@ class Earlier:
                 is_new = is_better if "t" in dims else new["is longest"]
                 merged[name] = new[name].where(is_new, old[name])
             else:  # A difference from an earlier baseline, which now rests on fewer paths.
-                merged[name] = old[name].where(~(is_better & (old.path_count < paths)))
+                merged[name] = old[name].where(
+                    ~(is_better & (is_outdated | (old.path_count < paths)))
+                )
         for name in () if theory else THEORY_NOTES:
             merged[name].values[(is_better & (old.path_count == 0)).any("t")] = NO_THEORY
+        merged[IN_FLOAT32] = old[IN_FLOAT32] & is_float64 & ~is_better
         carry_diverged(merged.diverged.values, merged.path_count.values)
 
         attributes = ({"baseline": baseline} if baseline else {}) | attributes

@@ -81,11 +81,14 @@ class Store:
         elif spec.dtype != self.dtype:
             self._manifest["widened"], self._is_written = True, False
 
-    def list_path_keys(self, cells: list[int], is_twin: bool) -> list[str]:
-        """What these cells' paths are stored under. Paths of two precisions never mix."""
+    def list_keys(self, cells: list[int]) -> dict[int, str]:
+        """What each cell's work is stored under."""
+        return self.asked.keys(self._spec.grid.reads, cells)
+
+    def end_path_keys(self, is_twin: bool) -> str:
+        """What follows a cell's key in that of its paths. Paths of two precisions never mix."""
         ending = "-twin" if is_twin else ""
-        ending += "-float64" if self._manifest.get("widened") else ""
-        return [key + ending for key in self._list_keys(cells)]
+        return f"{ending}-float64" if self._manifest.get("widened") else ending
 
     def list_theory_keys(self, sheet: Sheet, cells: list[int]) -> dict[int, str]:
         """What each cell's theory is stored under."""
@@ -94,13 +97,10 @@ class Store:
         setting = repr((spec.paths, spec.times.tolist(), sheet.sizes["i"], sorted(THEORY)))
         keys = {
             cell: digest(f"{key} {sheet.steps[cell]} {setting}".encode())
-            for cell, key in zip(cells, self._list_keys(cells), strict=True)
+            for cell, key in self.list_keys(cells).items()
         }
         self._migration.add_theory(self.blocks, spec, self.asked, keys)
         return keys
-
-    def _list_keys(self, cells: list[int]) -> list[str]:
-        return list(self.asked.keys(self._spec.grid.reads, cells).values())
 
     @cached_property
     def blocks(self) -> Blocks:

@@ -20,6 +20,7 @@ EXACT = {
 THEOREM1_TERMS = ("bound", "transient", "noise", "error")
 THEOREM1_CONSTANTS = ("n", "a_n", "mu", "L", "sigma2", "B", "B_W", "B_delta", "beta")
 ERRORS_NOTE = "standard_error_note"  # only in results that lack some standard errors
+IN_FLOAT32 = "in_float32"  # only in a folder that has results of both precisions
 THEORY_NOTES = ("exact_note", "limit_note", "theorem1_note", "recursive_bound_note")
 NOTES = ("divergence_note", *THEORY_NOTES)
 CELL = "the cell"  # a dimension, with a name that no axis or result can have
@@ -81,7 +82,12 @@ def measure_dimensions(spec: Spec) -> dict[str, int]:
 def check_results_fit(spec: Spec) -> None:
     """Refuse an axis with the name of a result, and results that would not fit in memory."""
     sizes, cells, saves = measure_dimensions(spec), spec.grid.count, len(spec.times)
-    taken = {*_list_variables(spec), *sizes, *(["level"] if spec.study.intervals else [])}
+    taken = {
+        *_list_variables(spec),
+        IN_FLOAT32,
+        *sizes,
+        *(["level"] if spec.study.intervals else []),
+    }
     for name in spec.grid.axes:
         if name in taken:
             raise ValueError(f"the axis {name} has the name of a result; rename it")
@@ -207,7 +213,7 @@ def spread_over_axes(
     variables = {
         name: ((*axes, *x.dims[1:]), x.values.reshape([*shape, *x.shape[1:]]), x.attrs)
         for name, x in by_cell.data_vars.variables.items()
-        if name != ERRORS_NOTE or x.values.any()
+        if name not in (ERRORS_NOTE, IN_FLOAT32) or x.values.any()
     }
     others = {name: x for name, x in by_cell.coords.variables.items() if name != CELL}
     return xr.Dataset(variables, horizon | axes | others, attributes)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.arrays import Array, by_row
 from ..core.dtypes import FLOAT64, on_host, precision
-from ..core.stack import Batching, group_equal
+from ..core.stack import CellBatch, group_equal
 from ..engine.plan import Layout
 from ..model.problem import Problem
 from ..store.layouts import Layouts, name_structure
@@ -116,13 +116,13 @@ def predict(
     paths = spec.paths if spec.paths and not spec.control_variate else np.inf
     asked = _Asked(tuple(times.tolist()), int(grid.burn_in[cells[0]]), paths)
     stack = stacker.stack(cells)
-    batching = stack.batch(question.size, tuple(question.varied))
+    batch = stack.batch(question.size, tuple(question.varied))
     for first in range(0, len(cells), question.size):
         some = cells[first : first + question.size]
         unanswered = np.ones(len(some), bool)
         if question.size > 1:
             with on_host(), precision(FLOAT64):
-                answers = _answer_together(batching, stack.gather(first, batching), asked)
+                answers = _answer_together(batch, stack.gather(first, batch), asked)
             values = _read_answers(jax.device_get(answers), asked, len(some))
             # A traced call has only NaN to say that θ* or H was not found.
             unanswered = np.isnan(values.get("exact_mse_last", np.zeros((len(some), 1)))[:, 0])
@@ -138,8 +138,8 @@ def _answer_alone(problem: Problem, asked: _Asked) -> Values:
 
 
 @partial(jax.jit, static_argnums=(0, 2), compiler_options=_QUICK_COMPILING)
-def _answer_together(batching: Batching, leaves: list[Array], asked: _Asked) -> dict:
-    return batching.map(partial(_answer, asked=asked))(leaves)
+def _answer_together(batch: CellBatch, leaves: list[Array], asked: _Asked) -> dict:
+    return batch.map(partial(_answer, asked=asked))(leaves)
 
 
 def _answer(problem: Problem, asked: _Asked) -> dict[str, Conclusion | _Refusal]:

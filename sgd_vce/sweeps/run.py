@@ -106,8 +106,13 @@ class _Sweep:
         store, earlier = self.store, self.earlier
         spec = self.session.crew.configure(self.settings._replace(dtype=policy.dtype.name))
         sheet = Sheet(spec)
+        # What the stored results hold, and what of that is taken without a check.
         held = taken = Held.nothing(spec.grid.count)
         if store is not None:
+            if store.stored is not None and spec.dtype != store.dtype:
+                self.session.meter.say(
+                    "This needs float64, and the stored paths are float32, so they run again."
+                )
             store.begin(spec)
         if store is not None and earlier is not None:
             stored, held = store.select(earlier, spec)
@@ -141,7 +146,8 @@ class _Sweep:
         layouts = store.layouts if store else {}
         batches = self._plan_batches(spec, ~held.estimates & (spec.paths > 0), layouts)
         work = sum(batch.work for batch in batches)
-        if self.earlier is not None and not work:  # A finished sweep keeps its precision.
+        grows = ((sheet.steps > held.steps) | (spec.paths > held.paths)).any()
+        if not work and not grows:  # A finished sweep keeps its precision.
             policy = policy._replace(may_widen=False)
         for batch in batches if work or policy.may_widen else ():
             with naming_cell(spec.grid.point(batch.leads[0])):
@@ -192,13 +198,16 @@ class _Sweep:
         groups = plan_groups(
             spec, worker.stackers, leads, worker.placement, self.processes, layouts
         )
-        batches: list[Batch] = []
+        # A block serves if it has the times that were asked for, though it lacks the folder's.
+        asked, batches = spec._replace(times=self.given.times), list[Batch]()
+        cell_keys = store.list_keys(leads.tolist()) if store else {}
         for group in groups:
             keys, stored = [""] * len(group.leads), [list[Block]()] * len(group.leads)
             if store is not None:
-                keys = store.list_path_keys(group.leads.tolist(), group.is_twin)
+                ending = store.end_path_keys(group.is_twin)
+                keys = [cell_keys[lead] + ending for lead in group.leads.tolist()]
                 stored = [store.blocks.of[key] for key in keys]
-            batches += cut_into_batches(group, spec, lead_of, keys, stored)
+            batches += cut_into_batches(group, asked, lead_of, keys, stored)
         return batches
 
 

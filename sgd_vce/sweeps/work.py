@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from queue import SimpleQueue
 from threading import Event
 from typing import Any, NamedTuple
@@ -91,8 +91,10 @@ class Worker:
         self.given, self.spec, self.placement = spec, spec, placement
         self.on_progress: Callable[[float], object] = lambda share: None
         self._with_dtype = cache(spec.with_dtype)
+        # A batch comes again at each checkpoint.
+        self._stack = lru_cache(maxsize=1)(lambda stacker, leads: stacker.stack(np.array(leads)))
         self._settings: Settings | None = None
-        self._theory: _Theory | None = None
+        self._theory: _TheoryThreads | None = None
 
     def perform(self, task: str, order: Message) -> Message:
         return getattr(self, task)(order) or Message({}, {})
@@ -102,7 +104,8 @@ class Worker:
 
     def configure(self, order: Message) -> None:
         settings = Settings(**order.header)
-        if self._settings is None or settings[:3] != self._settings[:3]:
+        # New save times alone leave the problems as they were built.
+        if self._settings is None or settings != self._settings._replace(times=settings.times):
             spec = self._with_dtype(np.dtype(settings.dtype))
             spec = spec.with_numbers(settings.numbers) if settings.numbers else spec
             truths = {cell: Solution(*map(np.array, parts)) for cell, parts in settings.truths}
@@ -156,7 +159,7 @@ class Worker:
         return Message(header, name_arrays(log, statistics) | state)
 
     def _make_runner(self, stretch: Stretch) -> Runner:
-        cells = self.stackers[stretch.is_twin].stack(np.array(stretch.leads))
+        cells = self._stack(self.stackers[stretch.is_twin], tuple(stretch.leads))
         save_at = self.spec.save_at(self.spec.grid.burn_in[stretch.leads[0]])
         footprint = measure_footprint(cells, save_at, stretch.room + 1)
         plan = Plan(save_at, stretch.room, stretch.layout, self.placement, footprint)
@@ -182,7 +185,7 @@ class Worker:
         for question in questions:  # The threads then only read the stacker.
             self.linearised.group(np.array(question.cells))
         self.stop_theory()
-        self._theory = _Theory(self.spec, self.linearised, questions)
+        self._theory = _TheoryThreads(self.spec, self.linearised, questions)
 
     def take_theory(self, order: Message) -> Message:
         """The cells that are ready after a short wait, with their rows."""
@@ -205,7 +208,7 @@ def as_plain_arrays(arrays: Arrays) -> Arrays:
     return {name: x.astype(str) if x.dtype == object else x for name, x in arrays.items()}
 
 
-class _Theory:
+class _TheoryThreads:
     """The threads that compute a process's share of the theory. They compile side by side."""
 
     def __init__(self, spec: Spec, stacker: Stacker[Problem], questions: list[Question]) -> None:

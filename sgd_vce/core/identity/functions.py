@@ -69,9 +69,10 @@ class Function:
     def of(cls, given: Callable) -> "Function":
         if isinstance(given, Function):
             return given
-        if inspect.ismethod(given) and isinstance(given.__self__, Module):
-            # As a pytree, a part's method keeps the part's numbers as leaves.
-            given = Partial(given.__func__, given.__self__)
+        part: Any = getattr(given, "__self__", None)
+        if isinstance(part, Module) and getattr(part, given.__name__, None) == given:
+            # Equinox's form of a method is a pytree, which keeps the part's numbers as leaves.
+            given = eqx.Module.__getattribute__(part, given.__name__)
         plain = isinstance(given, Partial) or all(map(eqx.is_array_like, jax.tree.leaves(given)))
         skeleton, numbers = Skeleton.split(given, eqx.is_array_like if plain else eqx.is_array)
         return cls(Code(Original(skeleton)), numbers)
