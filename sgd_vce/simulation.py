@@ -83,7 +83,8 @@ def simulate(
         accumulator: an `Accumulator`, which is updated along each path.
         trajectories: keep the iterates of this many paths at the save times.
         tile: how many paths are stepped together. It changes the speed, not the paths.
-        threads: by default, one for each core. A traced call ignores it.
+        threads: by default, one for each core of a CPU, and one for each accelerator. A traced
+            call ignores it.
         devices: by default, all the local ones. A traced call ignores it.
         tuned_for: "cpu" or "accelerator", to shape the loops. By default, as the devices are.
         backend: "kernel" or "scan". By default, the kernel on an NVIDIA card if it can take the
@@ -212,7 +213,8 @@ def advance(
         statistic: a function of one path's `Snapshot`, averaged over paths at each save time.
         trajectories: keep the iterates of this many paths at the save times.
         tile: how many paths are stepped together. It changes the speed, not the paths.
-        threads: by default, one for each core. A traced call ignores it.
+        threads: by default, one for each core of a CPU, and one for each accelerator. A traced
+            call ignores it.
         devices: by default, all the local ones.
         tuned_for: "cpu" or "accelerator", to shape the loops. By default, as the devices are.
         backend: "kernel" or "scan", as for `simulate`.

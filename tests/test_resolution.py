@@ -42,6 +42,23 @@ def test_the_default_becomes_float64_only_where_float32_cannot_resolve_the_probl
     assert_close((far.last - FAR, far.average - FAR), (near.last, near.average), 1e-4)
 
 
+@pytest.mark.parametrize(("reward", "dtype"), [(1.0, np.float32), (FAR, np.float64)])
+def test_a_chains_far_states_take_float64_only_if_they_need_it(reward, dtype):
+    """The forecast meets only the first states of this ring, and the reward is at the last."""
+    rewards, ring = np.array([0, 0, 0, 0, 0, reward]), np.roll(np.eye(6), 1, axis=1)
+    truth = np.linalg.solve(np.eye(6) - 0.5 * ring, rewards)
+
+    def step(rng, state):
+        here, there = (jax.nn.one_hot(x % 6, 6) for x in (state, state + 1))
+        return (state + 1) % 6, (here, here @ rewards + rng.normal(), there)
+
+    rows, step_size = vce.MarkovRows(0, step), vce.StepSize(0.5, 0.6)
+    problem = vce.DataProblem(vce.TD(0.5), rows, step_size, theta1=truth, truth=truth)
+    run = vce.simulate(problem, KEY, 100, 16)
+    assert run.last.dtype == dtype
+    assert np.isfinite(run.mse_average)
+
+
 def test_an_explicit_float32_gives_nan_and_the_cause():
     with pytest.warns(vce.DivergenceWarning, match=ROUNDS):
         run = vce.simulate(at(FAR), KEY, 1000, 64, dtype="float32")

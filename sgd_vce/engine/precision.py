@@ -158,7 +158,9 @@ def _may_round(cells: Cells, steps: int, layout: Layout) -> bool:
         # The average settles where the gradient's mean is lost in its noise.
         hidden = (changes <= noise[..., None, :] / steps**0.5).all(axis=-1)
         moves = first_step[..., None] * noise >= needed
-        matters = (needed > 0) & (is_read[rows] | (noise > 0))
+        # A coordinate that no pilot path has met, such as a chain's far state, is judged later.
+        is_met = np.diagonal(changes, axis1=-2, axis2=-1) > 0
+        matters = (needed > 0) & ((is_read[rows] & is_met) | (noise > 0))
         if (matters & ~(hidden & moves)).any():
             return True
     return False
