@@ -22,7 +22,6 @@ from .state import Cells, Dynamics, Paths
 # A CPU tile's state, with the noise of a block, should stay in the L2 cache.
 _CPU_TILE_BYTES, _CPU_LEAST_LARGEST_TILE = 96 * 2**10, 256
 _CPU_WIDE_STATE_BYTES = 2**14  # A path that carries matrices is slowed by memory, not by overhead.
-_CPU_NARROW_STATE_BYTES = 2**11  # Wider cells together spread the overhead over few paths.
 _ACCELERATOR_TILE_BYTES = 2**30
 # What an accelerator holds for a path, as a multiple of its state: the scan's noise, or the
 # kernel's states at 16 save times.
@@ -180,8 +179,6 @@ def _largest_tile(footprint: Footprint, cells: int, placement: Placement) -> int
     state = cells * footprint.state
     if not placement.accelerated:
         least = _CPU_LEAST_LARGEST_TILE // (2 if state > _CPU_WIDE_STATE_BYTES else 1)
-        if cells > 1 and state > _CPU_NARROW_STATE_BYTES:
-            least = _CPU_LEAST_LARGEST_TILE // 4
         return max(_CPU_TILE_BYTES // state, least)
     budget = min(placement.device_bytes // 16, _ACCELERATOR_TILE_BYTES)
     return max(budget // (_WORKING_STATES * state + cells * footprint.scratch), 1)
