@@ -146,6 +146,52 @@ def test_parts_built_in_a_loop_differ():
     assert [slope(unit_problem(objective=x)) for x in objectives] == [1, 1, 4, 4]
 
 
+def test_methods_that_exchange_their_numbers_differ():
+    class Gain(vce.GainProcess):
+        def gain_at(self, t):
+            return t**-rho
+
+        def scale_at(self, t):
+            return t**-kappa
+
+    gain_at_4 = jax.jit(lambda problem: problem.error.gain_at(jnp.float32(4)))
+    for rho, kappa in (0.5, 1.0), (1.0, 0.5):  # noqa: B007
+        assert gain_at_4(unit_problem(error=Gain())) == approx(4**-rho)
+
+
+def test_the_names_and_nesting_of_a_result_are_part_of_the_function():
+    def run(pack):
+        def statistic(at):
+            return pack(at.theta[0], at.average[0])
+
+        return vce.simulate(unit_problem(), KEY, 3, 1, statistic=statistic).statistic
+
+    last, average = run(lambda x, y: (x, y))
+    assert run(lambda x, y: {"a": x, "b": y}) == {"a": last, "b": average}
+    assert run(lambda x, y: {"b": x, "c": y}) == {"b": last, "c": average}
+    assert run(lambda x, y: [x, [y]]) == [last, [average]]
+
+
+def test_a_function_that_draws_with_numpy_is_refused():
+    draw = np.random.default_rng(0).normal
+
+    class Noisy(vce.GainProcess):
+        def gain_at(self, t):
+            return abs(draw()) / t
+
+    rows = vce.SampledRows(lambda rng: (rng.normal(1), draw()))
+    for build in (
+        lambda: vce.DataProblem(vce.LeastSquares(), rows, vce.StepSize(1.0, 0.6)),
+        lambda: unit_problem(noise=vce.SampledNoise(lambda key, t, x: (draw(size=1), x))),
+        lambda: with_objective(lambda x: draw() * x @ x),
+        lambda: unit_problem(error=Noisy()),
+        lambda: unit_problem(theta1=lambda key: draw(size=1)),
+        lambda: vce.simulate(unit_problem(), KEY, 3, 1, statistic=lambda at: draw() * at.theta),
+    ):
+        with pytest.raises(ValueError, match="draws with NumPy"):
+            build()
+
+
 def test_a_subclass_keeps_its_numbers_and_an_outer_array_serves_both_precisions():
     centre = np.array([0.1])
 

@@ -40,7 +40,9 @@ class Code:
         self._identify()
 
     def _identify(self) -> None:
-        self.key = tuple(sorted(trace.key for trace in self.traces)) or self.source
+        # Two methods may exchange what they compute, so each trace goes with its method's name.
+        named = ((getattr(x.signature.function, "__qualname__", ""), x.key) for x in self.traces)
+        self.key = tuple(sorted(named)) or self.source
 
     def reopened(self) -> "Code":
         code = Code(self.source, self.traces)
@@ -48,6 +50,12 @@ class Code:
         return code
 
     def seal(self, sizes: Hashable) -> None:
+        if not _are_current([trace for trace in self.traces if trace not in self.earlier]):
+            raise ValueError(
+                "your function computes something else each time that it is traced, as it does if "
+                "it draws with NumPy, so one draw would serve every step and path; draw from the "
+                "key or rng that it is given, or once, outside the function"
+            )
         self.sizes = sizes if self.traces else None
         self.traces, self.earlier, self.recording = self.traces or self.earlier, [], False
         self._identify()
@@ -70,10 +78,15 @@ class Code:
         return new_to_jax(function)(owner, *arguments, **keywords)
 
 
+def _are_current(traces: list[Trace]) -> bool:
+    """Whether each function, traced again, gives the first of these that is its own."""
+    firsts = {id(trace.signature.function): trace for trace in reversed(traces)}
+    return all(trace.is_current() for trace in firsts.values())
+
+
 def _check_current(traces: list[Trace]) -> None:
     """The Python may run only while it computes what the traces do, or it would poison a cache."""
-    firsts = {id(trace.signature.function): trace for trace in reversed(traces)}
-    if not all(trace.is_current() for trace in firsts.values()):
+    if not _are_current(traces):
         raise ValueError(
             "a variable that your function reads has changed since the model was built; "
             "restore it, or build that part of the model again"

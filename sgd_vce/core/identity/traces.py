@@ -1,5 +1,6 @@
 """What a function computes for arguments of given shapes: its jaxpr, and digests of that."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -70,7 +71,8 @@ class Trace:
     """A function at one signature, as it was at one moment.
 
     Attributes:
-        operations: a digest of all but the floating-point constants, with no names in it.
+        operations: a digest of all but the floating-point constants. Its only names are those
+            in the result.
         constants: those constants.
         digest: of both. It is the same in any process with the same libraries.
         key: equal for two traces only if one's compiled program serves the other.
@@ -97,7 +99,8 @@ class Trace:
             if reader.has_own_derivative:
                 with suppress(Exception):  # It may have no derivative, and need none.
                     reader.read(jax.make_jaxpr(self._pull_back)(*shapes))
-        self.operations = sha256("\n".join(reader.lines).encode()).hexdigest()
+        nesting = re.sub(r" at 0x\w+", "", repr(self.result))  # An address differs in each process.
+        self.operations = sha256("\n".join([*reader.lines, nesting]).encode()).hexdigest()
         self.constants, self.held = reader.constants, reader.held
         self.digest = sha256(self.operations.encode() + reader.values.digest()).hexdigest()
         self.is_frozen = not (reader.has_own_derivative or reader.shares_memory)
