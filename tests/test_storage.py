@@ -185,6 +185,15 @@ def test_another_sweeps_results_are_not_taken_for_these(tmp_path, capsys):
     assert "delete" not in capsys.readouterr().err
 
 
+def test_another_folders_results_are_refused_with_their_checksums_too(tmp_path):
+    mine, other = tmp_path / "mine", tmp_path / "other"
+    run(mine), run(other, replace(PROBLEM, theta1=2.0))
+    for name in "results.nc", "summary.csv", "checksums.json":
+        shutil.copy(other / name, mine)
+    with pytest.raises(ValueError, match="is another sweep's: theta1 was 2"):
+        run(mine)
+
+
 @pytest.mark.compat
 def test_a_folder_in_use_or_with_someone_elses_results(tmp_path):
     with (
@@ -293,6 +302,31 @@ def test_stored_constants_allow_for_rounding_alone():
     for agree in fingerprint.constants_agree, fingerprint.arrays_agree:
         assert agree(old, rounded)
         assert not agree(old, new)
+
+
+@pytest.mark.parametrize("rows", [8, 20_000])
+@pytest.mark.parametrize(("dtype", "clock"), [(np.float32, 1.7e9), (np.float64, 1.7e18)])
+def test_one_edited_entry_is_seen_beside_large_numbers(rows, dtype, clock):
+    table = np.c_[np.full(rows, clock), np.random.default_rng(0).normal(size=rows)].astype(dtype)
+    old = [fingerprint._summary(table)]
+    assert fingerprint.constants_agree(old, [fingerprint._summary(table.copy())])
+    table[5, 1] *= 1.001
+    assert not fingerprint.constants_agree(old, [fingerprint._summary(table)])
+
+
+def test_a_statistic_with_new_names_is_refused_under_any_version(tmp_path, monkeypatch):
+    def named(last, average):
+        def statistic(at):
+            return {last: at.theta[0], average: at.average[0]}
+
+        return run(tmp_path, steps=3, paths=2, statistic=statistic)
+
+    named("a", "b")
+    with pytest.raises(ValueError, match="holds another experiment: statistic"):
+        named("b", "c")
+    monkeypatch.setattr(fingerprint, "tracer", lambda: "jax 9")
+    with pytest.raises(ValueError, match="statistic gives its results other names"):
+        named("b", "c")
 
 
 @pytest.mark.compat

@@ -37,6 +37,7 @@ MANY_POINTS = " at many fixed points"
 ARRAYS = "'s arrays"  # the large constants, which are the user's own under any version of JAX
 CONSTANTS = "'s constants"
 OPERATIONS = "'s operations"
+RESULTS = "'s results"  # their names
 TRACER = "traced_with"  # a whole name
 
 _POINTS, _ROUNDS = 16, 64
@@ -69,6 +70,7 @@ def of_statistic(
 ) -> dict[str, Any]:
     """The entries for a user's code in it. x64 must be on."""
     entries = of_traces(name, statistic)
+    entries |= {name + RESULTS: sorted(statistic.results)} if entries else {}
     if not entries or steps is None:
         return entries
     times = _times(steps)
@@ -160,12 +162,19 @@ COMPARISONS: dict[str, tuple[Callable[[Any, Any], bool], str]] = {
     OPERATIONS: (operator.eq, "has a function that computes something else"),
     CONSTANTS: (constants_agree, "has a function that reads other numbers"),
     ARRAYS: (arrays_agree, "has a function that reads other numbers"),
+    # Release 0.2 stored no names.
+    RESULTS: (lambda old, new: old in (None, new), "gives its results other names"),
 }
 
 
 def _constant_agrees(old: dict[str, Any], new: dict[str, Any]) -> bool:
     tolerance = _TOLERANCE if old["float32"] and new["float32"] else _FLOAT64_TOLERANCE
-    return old["size"] == new["size"] and values_agree(old["values"], new["values"], tolerance)
+    # Release 0.2 stored no hash.
+    if old["size"] != new["size"] or old.get("sha256") not in (None, new.get("sha256")):
+        return False
+    if old["size"] <= _LARGEST_LISTED:
+        return bool(np.allclose(old["values"], new["values"], rtol=tolerance, atol=0))
+    return values_agree(old["values"], new["values"], tolerance)
 
 
 @lru_cache(maxsize=32)
@@ -174,16 +183,22 @@ def _summaries(trace: Trace) -> list[dict[str, Any]]:
 
 
 def _summary(constant: np.ndarray) -> dict[str, Any]:
-    """A large array stands as its norm and two projections, which unlike a hash allow rounding."""
+    """A large array stands as a hash of its leading digits, its norm and two projections.
+
+    The hash shows an edit to any one entry, however large the others are. The three numbers show
+    a change in the later digits, and allow for rounding.
+    """
     values = np.nan_to_num(constant.astype(float).ravel(), nan=0.375, posinf=0.625, neginf=-0.875)
     with np.errstate(over="ignore"):
-        float32 = bool((values == values.astype(np.float32)).all())
+        rounded = values.astype(np.float32)
+    summary: dict[str, Any] = {"size": constant.size, "float32": bool((values == rounded).all())}
     if len(values) > _LARGEST_LISTED:
+        summary["sha256"] = sha256(rounded.tobytes()).hexdigest()
         angles = np.arange(len(values), dtype=float) ** 2
         values = np.array(
             [np.hypot.reduce(values), values @ np.sin(angles), values @ np.cos(angles)]
         )
-    return {"size": constant.size, "float32": float32, "values": values.tolist()}
+    return summary | {"values": values.tolist()}
 
 
 def _with_code(problem: AnyProblem) -> set[str]:
