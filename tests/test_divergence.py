@@ -69,6 +69,11 @@ def test_a_path_that_comes_back_still_counts():
     assert run.diverged.all()
 
 
+def test_a_burn_in_does_not_trip_the_search_for_nans():
+    with jax.debug_nans(True):
+        assert np.isfinite(vce.simulate(unit_problem(), KEY, 20, 8, burn_in=5).mse_average)
+
+
 def test_a_violated_hypothesis_can_be_simulated():
     problem = unit_problem(step_size=vce.StepSize(1, 0.4), error=vce.HarmonicGain(0.3))
     run = vce.simulate(problem, KEY, 5000, 8)

@@ -188,6 +188,8 @@ def test_a_files_sweep_as_people_type_it(tmp_path, capsys):
         (HARMONIC, [1, 2], "give a dict"),
         (lambda alpha: HARMONIC, {"aplha": [1]}, "missing a required argument: 'alpha'"),
         (lambda t: HARMONIC, {"t": [1]}, "the axis t has the name of a result"),
+        (lambda result: HARMONIC, {"result": [1]}, "the axis result has the name"),
+        (lambda interval: HARMONIC, {"interval": [1]}, "the axis interval has the name"),
         (lambda x: None, {"x": [1]}, "problem gives None"),
     ],
 )

@@ -31,6 +31,18 @@ def test_each_cell_at_its_horizon_rounded_to_its_error():
     assert RESULTS.mse_last[0, 0, -1] == pytest.approx(0.0197, abs=5e-5)
 
 
+@pytest.mark.parametrize(("linearised", "kind"), [(False, "exact"), (True, "linearised")])
+def test_a_linearised_value_is_not_called_exact(linearised, kind):
+    results = RESULTS.assign(linearised=(RESULTS["step_size.D"] > 1) & linearised)
+    headings, *_ = entries(vce.table(results, "exact_mse_last", format="markdown"))
+    assert headings[-1] == f"MSE of the last iterate, {kind}"
+
+
+def test_an_axis_named_result_is_refused():
+    with pytest.raises(ValueError, match="has an axis named result"):
+        vce.table(RESULTS.rename(error="result"))
+
+
 def test_chosen_rows_and_columns_in_latex():
     chosen = RESULTS.sel({"step_size.D": 1, "t": [100, 300]})
     text = vce.table(chosen, "mse_average", rows="t", power=1)

@@ -37,7 +37,7 @@ def show(results: xr.Dataset, horizon: Horizon | None, spent: Effort) -> None:
         console.print(str(horizon))
     if not run["paths"]:
         return
-    if "coverage" in results:
+    if "coverage" in results.data_vars:
         rows = islice(interval_rows(results), _MOST_CELLS * results.sizes["interval"])
         console.print(table((*axes_of(results), *INTERVAL_HEADERS), map(tuple, rows)))
         console.print(

@@ -17,7 +17,7 @@ _MOST_FIGURES, _MOST_ROWS = 8, 2000
 
 
 def coverage_sections(results: xr.Dataset) -> list[Section]:
-    if "coverage" not in results:
+    if "coverage" not in results.data_vars:
         return []
     text = (
         f"The figures are for the first coordinate of θ, and the dotted line is the nominal level, "

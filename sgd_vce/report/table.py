@@ -10,13 +10,13 @@ import xarray as xr
 
 from ..core import inputs
 from ..core.formatting import number, with_error
+from ..sweeps.dataset import RESULT
 from ..sweeps.labels import as_text
 from ..sweeps.views import at_horizon, estimates_of
 from .markup import Number, TableLayout, as_latex, as_markdown
 from .symbols import BOUNDS, symbols_of
 
 FORMATS = {"latex": as_latex, "markdown": as_markdown}
-_RESULT = "result"  # the dimension that runs over the names
 _MOST_ENTRIES = 100_000
 
 
@@ -49,12 +49,14 @@ def table(
     """
     if not isinstance(results, xr.Dataset) or "p" not in results:
         raise ValueError(f"results is {inputs.brief(results)}; give a sweep's Dataset")
+    if RESULT in results.dims:
+        raise ValueError(f"results has an axis named {RESULT}; rename it with results.rename")
     if format not in list(FORMATS):
         raise ValueError(f"format is {inputs.brief(format)}; give latex or markdown")
     if not (names := _listed("names", names, list(map(str, results)))):
         raise ValueError("names is empty; give a result such as mse_average")
     chosen = _scaled(results, names, float(inputs.scalar("power", power)))
-    known = [*map(str, chosen.dims), _RESULT]
+    known = [*map(str, chosen.dims), RESULT]
     down, across = _listed("rows", rows, known), _listed("columns", columns, known)
     for name in set(down) & set(across):
         raise ValueError(f"{name} is in both rows and columns; take it out of one")
@@ -67,8 +69,8 @@ def table(
     order = dict.fromkeys(str(dim) for name in ("p", *names) for dim in chosen[name].dims)
     rest = [x for x in order if x not in down + across and (chosen.sizes[x] > 1 or x not in "ij")]
     (across if columns is None and rows is not None else down).extend(rest)
-    if _RESULT not in down + across:  # A single title spans the table.
-        across.insert(len(across) if len(names) > 1 else 0, _RESULT)
+    if RESULT not in down + across:  # A single title spans the table.
+        across.insert(len(across) if len(names) > 1 else 0, RESULT)
     titles = [_title(results, name, power) for name in names]
     return FORMATS[format](_laid_out(chosen, dict(zip(names, titles, strict=True)), down, across))
 
@@ -83,7 +85,8 @@ def _listed(argument: str, given: Any, known: list[str]) -> list[str]:
 
 def _title(results: xr.Dataset, name: str, power: float) -> str:
     titles = estimates_of(results)
-    titles |= {f"exact_{x}": f"{title}, exact" for x, title in titles.items()} | BOUNDS
+    kind = "linearised" if np.any(results.get("linearised", False)) else "exact"
+    titles |= {f"exact_{x}": f"{title}, {kind}" for x, title in titles.items()} | BOUNDS
     factor = {0: "", 0.5: "√n × ", 1: "n × "}.get(power, f"n^{power:g} × ")
     return "T" if name == "steps" else factor + titles.get(name, name)
 
@@ -102,8 +105,8 @@ def _laid_out(
     chosen: xr.Dataset, titles: dict[str, str], down: list[str], across: list[str]
 ) -> TableLayout:
     symbols = symbols_of(down + across)
-    labels = {x: list(map(_label, chosen[x].values)) for x in down + across if x != _RESULT}
-    labels[_RESULT] = list(titles.values())
+    labels = {x: list(map(_label, chosen[x].values)) for x in down + across if x != RESULT}
+    labels[RESULT] = list(titles.values())
     if (count := prod(map(len, labels.values()))) > _MOST_ENTRIES:
         raise ValueError(f"the table would have {count:,} entries; select fewer with .sel")
     arrays, names = {name: (x.dims, x.values) for name, x in chosen.items()}, list(titles)
@@ -117,7 +120,7 @@ def _laid_out(
 
         if not at("p"):  # a gap in a folder's grid
             return ""
-        value = at(name := names[place[_RESULT]])
+        value = at(name := names[place[RESULT]])
         if f"{name}_se" in arrays:
             return Number(with_error(value, at(f"{name}_se")))
         return Number(number(value) or "n/a") if isinstance(value, float) else str(value)
@@ -133,7 +136,7 @@ def _laid_out(
         if any(entries := [entry(*line, *field) for field in fields])
     ]
     headings = [list(map(heading, across, field)) or [""] for field in fields]
-    return TableLayout(["" if x == _RESULT else symbols[x] for x in down], headings, rows)
+    return TableLayout(["" if x == RESULT else symbols[x] for x in down], headings, rows)
 
 
 def _label(value: Any) -> str:

@@ -24,6 +24,7 @@ IN_FLOAT32 = "in_float32"  # only in a folder that has results of both precision
 THEORY_NOTES = ("exact_note", "limit_note", "theorem1_note", "recursive_bound_note")
 NOTES = ("divergence_note", *THEORY_NOTES)
 CELL = "the cell"  # a dimension, with a name that no axis or result can have
+RESULT = "result"  # a table's dimension that runs over the names
 NO_THEORY = "theory is switched off"
 
 # Each variable's dimensions after those of the grid, and its value where nothing is known.
@@ -86,6 +87,8 @@ def check_results_fit(spec: Spec) -> None:
         *_list_variables(spec),
         IN_FLOAT32,
         *sizes,
+        "interval",
+        RESULT,
         *(["level"] if spec.study.intervals else []),
     }
     for name in spec.grid.axes:
