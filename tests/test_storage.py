@@ -339,6 +339,8 @@ def test_closures_resume_on_the_blocks_of_release_0_1(tmp_path, stretches):
     with pytest.warns(vce.ProbedFunctionWarning, match="at only 16 points"):
         results = run(folder, build, axes, steps=300, paths=8)
     assert stretches == [256, 1, 256], "the stored blocks were not used"
+    with pytest.warns(vce.ProbedFunctionWarning):  # The results are now newer than spec.json.
+        xr.testing.assert_equal(run(folder, build, axes, steps=300, paths=8), results)
     alone = vce.simulate(replace(build(1.0), step_size=vce.StepSize(0.5, 0.6)), KEY, 300, 8)
     assert_close(results.mse_last[0, 0, -1].values, alone.mse_last)
 

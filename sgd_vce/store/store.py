@@ -117,9 +117,8 @@ class Store:
         has_checksum = matches_checksum(path, content)
         is_unchecked = not has_checksum and bool(self.folder.names("blocks/*"))
         earlier = Earlier(migrate.upgrade_results(self._results), is_unchecked)
-        assert self._whole is not None
         # A checksum shows only that the file is intact, as it may have been copied in with it.
-        if change := conflict(earlier.description, self._whole, self._spec.grid.reads):
+        if change := conflict(earlier.description, self.asked, self._spec.grid.reads):
             raise ValueError(f"{path} is another sweep's: {change}; move it away")
         return earlier
 
