@@ -19,6 +19,7 @@ _PAGES = {
     "engine": "Simulating",
     "statistics": "Simulating",
     "sweeps": "Sweeps",
+    "store": "Sweeps",
     "theory": "The theory",
     "tuning": "The theory",
     "inference": "Fitting",
