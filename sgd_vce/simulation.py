@@ -32,6 +32,7 @@ from .engine.runner import Progress
 from .engine.state import Cells, Dynamics, Paths, State, count_paths
 from .engine.traced import run_traced
 from .model.data.problem import AnyProblem
+from .model.data.tiers import Tier, choose_tier
 from .model.problem import Problem
 from .statistics.custom import Accumulator, Custom, own_statistics
 from .statistics.errors import Errors
@@ -122,14 +123,15 @@ def simulate(
     words, coverage = key_words(key), Study.of(intervals, level, batch_size).statistics(problem)
     own, function = own_statistics(statistic, (Errors(), *coverage))
     statistics = (Errors(), *coverage, *own, Custom(accumulator, function))
+    tier = choose_tier(problem, steps)
 
     def attempt(policy: Precision) -> _Outcome:
         blank = Dynamics.blank(problem, words, policy.dtype, statistics)
         policy.check_horizon(blank, steps)
         plan = plan_one_cell(Stack(blank), saves, paths, tile, placement, traced)
         twin = linearised_twin(problem) if control_variate else None
-        cells = Stack(blank.centred(problem, traced))
-        call = _Call(plan, policy, traced, trajectories, progress)
+        cells = Stack(blank.centred(problem, traced, tier))
+        call = _Call(plan, policy, traced, trajectories, progress, tier)
         return call.run(cells, range(paths), 1, problem, twin)
 
     return _deliver(choose_precision(dtype, traced).run(attempt), placement, traced)
@@ -176,13 +178,14 @@ def init(
     statistics = Errors(), *coverage, Custom(accumulator)
     blank = Dynamics.blank(problem, words, policy.dtype, statistics)
     plan = plan_one_cell(Stack(blank), saves, paths, None, placement, traced)
-    dynamics = blank.centred(problem, traced)
+    tier = choose_tier(problem, None)
+    dynamics = blank.centred(problem, traced, tier)
     if traced:
         with precision(policy.dtype):
             first = start_paths(dynamics, jnp.arange(paths, dtype="u4"), saves.burn_in, 0)
     else:
         first = make_runner(Stack(dynamics), plan, paths).start(range(paths))
-    return State(dynamics, first, 1, burn_in, problem if policy.may_widen else None)
+    return _make_state(dynamics, first, 1, burn_in, problem, policy, tier)
 
 
 def advance(
@@ -224,8 +227,8 @@ def advance(
         A `Run`, as from `simulate`.
 
     Raises:
-        ValueError: if an argument is malformed, or the state's precision is fixed and too coarse
-            for the horizon.
+        ValueError: if an argument is malformed, or the state's fixed precision or its estimate of
+            θ* is too coarse for the horizon.
 
     Examples:
         >>> parts = vce.Quadratic(1.0), vce.GaussianNoise(), vce.RunningMean()
@@ -246,18 +249,55 @@ def advance(
     statistics = *others, Custom(custom.accumulator, statistic)
     saves = SaveAt(times, np.uint32(state.burn_in), trajectories, centred=True)
 
+    tier = _choose_later_tier(state, steps)
+
     def attempt(policy: Precision) -> _Outcome:
-        now = state if policy.dtype == dtype else state.widen()
+        is_kept = policy.dtype == dtype and tier == state.tier
+        now = state if is_kept else state.centre_again(policy.dtype, tier, traced)
         cells = Stack(now.dynamics.measuring(statistics))
         policy.check_horizon(cells.example, steps)
         plan = plan_one_cell(cells, saves, paths, tile, placement, traced)
-        # At t = 1 a widened state starts again, as θ_1 itself may have been rounded.
-        begun = range(paths) if state.t == 1 and now is not state else now.paths
-        call = _Call(plan, policy, traced, trajectories, progress)
-        return call.run(cells, begun, state.t, state.problem)
+        call = _Call(plan, policy, traced, trajectories, progress, tier)
+        # The paths' ν is measured from the old tier's ν*, and a narrower θ_1 may have been rounded.
+        if tier != state.tier or (state.t == 1 and not is_kept):
+            return call.run(cells, range(paths), 1, state.problem)
+        return call.run(cells, now.paths, state.t, state.problem)
 
     policy = Precision(dtype, state.may_widen and not traced)
     return _deliver(policy.run(attempt), placement, traced)
+
+
+def _choose_later_tier(state: State, steps: int) -> Tier | None:
+    """The tier with which the state goes on to this horizon."""
+    if state.tier is None or steps <= state.tier.longest:
+        return state.tier
+    if not _has_given_truth(state.problem):
+        raise ValueError(
+            f"steps is {steps}, but the state's estimate of θ* is precise enough for at most "
+            f"{state.tier.longest:,} steps; give the problem its truth, or use simulate"
+        )
+    assert state.problem is not None
+    return choose_tier(state.problem, steps)
+
+
+def _has_given_truth(problem: AnyProblem | None) -> bool:
+    return getattr(problem, "truth", None) is not None
+
+
+def _make_state(
+    dynamics: Dynamics,
+    paths: Paths,
+    t: int,
+    burn_in: int,
+    problem: AnyProblem | None,
+    policy: Precision,
+    tier: Tier | None,
+) -> State:
+    """The state, which keeps the problem only if `advance` may need it."""
+    is_needed = policy.may_widen or (tier is not None and _has_given_truth(problem))
+    return State(
+        dynamics, paths, t, burn_in, problem if is_needed else None, policy.may_widen, tier
+    )
 
 
 class _Outcome(NamedTuple):
@@ -273,6 +313,7 @@ class _Call(NamedTuple):
     traced: bool
     trajectories: int  # that the user asked for
     progress: Progress | None
+    tier: Tier | None
 
     def run(
         self,
@@ -285,7 +326,7 @@ class _Call(NamedTuple):
         """From the paths at time `start`. A range stands for t = 1."""
         dynamics, save_at = cells.example, self.plan.save_at
         steps, burn_in = int(save_at.times[-1]), int(save_at.burn_in)
-        self.policy.check_forecast(cells, steps, self.plan.layout)
+        self.policy.check_forecast(cells, steps, self.plan)
         if twin is not None:
             exact = known_moments(twin, save_at.times, burn_in)
             blank = Dynamics.blank(twin, dynamics.key, dynamics.dtype, (Errors(), Custom()))
@@ -302,8 +343,7 @@ class _Call(NamedTuple):
                 _, of_twin, _ = second._observe(twins, paths, start, _halve(self.progress, 1))
                 history = subtract_twin(observed, of_twin, exact, burn_in)
             history = guards.mask_unreliable(cells, history, burn_in)
-            kept_problem = problem if self.policy.may_widen else None
-            state = State(dynamics, final, steps, burn_in, kept_problem)
+            state = _make_state(dynamics, final, steps, burn_in, problem, self.policy, self.tier)
             outcome = self._summarise(state, history, observed.errors, choice)
         if not self.traced:
             self.policy.check_results(outcome.lacking, history.diverged.any())

@@ -7,28 +7,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from .core import inputs
-from .core.arrays import Array, is_traced
+from .core.arrays import Array, is_traced, namespace
 from .core.dtypes import FLOAT64, cast, default_dtype, precision
 from .core.unstable import under_transformation
 from .model.data.problem import AnyProblem, DataProblem
 from .model.errors import NoError
-from .model.gains import check_tracking_gain
+from .model.gains import GainProcess, check_tracking_gain
 from .model.methods import SGD
 from .model.parts import named
 from .model.schedules import StepSize
 from .statistics.baselines import checked_level, normal_quantile, random_scaling_quantile
+from .statistics.intervals.corrected import Corrected
 from .statistics.intervals.coverage import Coverage
 from .statistics.intervals.estimator import Estimator, Known
 from .statistics.intervals.iterates import Batching, Scaling
-from .statistics.intervals.plug_in import Corrected, Sandwich
+from .statistics.intervals.plug_in import Sandwich, WeightFactors
 from .statistics.statistic import Statistic
 from .theory.hypotheses import Conclusion, HypothesisError
-from .theory.linearised import check_linearisable, linearised
+from .theory.linearised import linearised
 from .theory.moments.limits import limit_covariance
 
 INTERVALS = "sandwich", "random_scaling", "batch_means", "effective", "corrected", "oracle"
 # An interval may be tried with any step. Σ_eff does not depend on which admissible one it is.
 _ADMISSIBLE_ALPHA = 0.51
+_LATE, _LARGEST_RATE = 1e30, 1e9
 
 
 class Study(NamedTuple):
@@ -65,15 +67,30 @@ class Study(NamedTuple):
             estimators.append(Scaling(random_scaling_quantile(self.level)))
         if "batch_means" in asked:
             estimators.append(Batching.of(self.level, self.batch_size))
-        if "effective" in asked and _size_of_nuisance(problem):
-            estimators.append(Sandwich(z, problem.q, *_weight_limits(problem)))
-        elif asked & {"sandwich", "effective"}:
-            estimators.append(Sandwich(z, 0))
-        if "corrected" in asked:
-            estimators.append(Corrected(z, _size_of_tracked(problem), _reads_theta(problem)))
+        estimators += _choose_plug_ins(problem, asked, z)
         if "oracle" in asked:
-            estimators.append(Known(_limit_variances(problem), z))
+            estimators.append(Known(*_limit_variances(problem), _find_rate(problem), z))
         return (Coverage(tuple(estimators), self.level, z, self.intervals),)
+
+
+def _choose_plug_ins(problem: AnyProblem, asked: set[str], z: float) -> list[Estimator]:
+    """The estimators of "sandwich", "effective" and "corrected". A later one's result counts."""
+    independent = not isinstance(problem, DataProblem) or problem.rows.independent
+    q, factors = _size_of_nuisance(problem), None
+    if "effective" in asked:
+        factors = (
+            WeightFactors(*_weight_limits(problem), _find_rate(problem)) if q else WeightFactors()
+        )
+    chosen: list[Estimator] = []
+    if factors is not None and independent:
+        chosen.append(Sandwich(z, q, factors))
+        factors = None
+    elif "sandwich" in asked:
+        chosen.append(Sandwich(z, 0))
+    if "corrected" in asked or factors is not None:
+        sizes = problem.p, _size_of_tracked(problem)
+        chosen.append(Corrected(z, *sizes, _reads_theta(problem), independent, factors))
+    return chosen
 
 
 def _size_of_nuisance(problem: AnyProblem) -> int:
@@ -99,7 +116,7 @@ def _size_of_tracked(problem: AnyProblem) -> int:
 def _weight_limits(problem: AnyProblem) -> tuple[Array, Array]:
     subject = 'the interval "effective"'
     if _reads_theta(problem):
-        check_linearisable(problem)
+        raise HypothesisError(f"{subject} needs a statistic that does not read theta")
     with precision(default_dtype() if under_transformation() else FLOAT64):
         if (limits := problem.error.weight_limits(_ADMISSIBLE_ALPHA)) is None:
             raise HypothesisError(
@@ -110,9 +127,31 @@ def _weight_limits(problem: AnyProblem) -> tuple[Array, Array]:
     return both if is_traced(both) else cast(both, FLOAT64)
 
 
-def _limit_variances(problem: AnyProblem) -> Array:
+def _find_rate(problem: AnyProblem) -> Array:
+    """The limit of t · γ_t, up to `_LARGEST_RATE`. It is NaN if the error is not a plain gain."""
+    error, dtype = problem.error, default_dtype() if under_transformation() else FLOAT64
+    if not _size_of_nuisance(problem):
+        return 1.0
+    if not isinstance(error, GainProcess) or not error.is_linear():
+        return np.nan
+    with precision(dtype):
+        law = error.power_law()
+        if law is not None:
+            rate = namespace(law).where(law[1] < 1, _LARGEST_RATE, law[0])
+        else:
+            late = jnp.asarray(_LATE, dtype)
+            is_plain = error.scale_at(late) == error.scale_at(late / 2)
+            rate = jnp.where(
+                is_plain, jnp.minimum(late * error.gain_at(late), _LARGEST_RATE), np.nan
+            )
+    return rate if is_traced(rate) else cast(np.asarray(rate), FLOAT64)
+
+
+def _limit_variances(problem: AnyProblem) -> tuple[Array, Array]:
+    """The variances of √n · θ̄ in the limit with no error, and what the error adds to them."""
     step = StepSize(1.0, _ADMISSIBLE_ALPHA)
     plain = replace(linearised(problem), step_size=step, method=SGD(), project=None)
     with precision(default_dtype() if under_transformation() else FLOAT64):
-        limit = limit_covariance(plain)
-    return jnp.diag(limit) if is_traced(limit) else np.diag(np.asarray(limit))
+        limits = limit_covariance(plain), limit_covariance(plain, 0.0, np.zeros(plain.dimensions))
+    whole, without = (jnp.diag(x) if is_traced(x) else np.diag(np.asarray(x)) for x in limits)
+    return without, whole - without

@@ -1,9 +1,12 @@
-"""The sweeps in `data/format-2-states`, which release 0.2.0 ran to t = 40.
+"""The sweeps in `data/format-2-states` and `data/format-3-states`, which were run to t = 40.
 
-Between them, they hold every kind of array that a block can.
+Between them, they hold every kind of array that a block can. `data/format-2-outdated` has the
+finished sweeps `OUTDATED`, as release 0.2.0 wrote them.
 """
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 import sgd_vce as vce
 
@@ -50,5 +53,30 @@ def _read_mean(path):
 
 CASES = {
     "intervals": (with_momentum, {"intervals": INTERVALS, "statistic": Highest()}),
+    "long-run": (on_a_chain, {"intervals": INTERVALS[:-1]}),
     "chain": (on_a_chain, {"accumulator": _carry_scaling(), "statistic": _read_mean}),
 }
+
+
+class OwnGain(vce.GainProcess):
+    def gain_at(self, t):
+        return 0.6 / t
+
+
+def with_two_gains(own):
+    rows = vce.Resampled((np.linspace(-1, 1, 9), np.linspace(49, 51, 9)))
+    gain = OwnGain() if own else vce.HarmonicGain(0.6)
+    return vce.DataProblem(vce.ControlVariateMean(), rows, vce.StepSize(1.0, 0.6), error=gain)
+
+
+# The second cell of each is outdated.
+OUTDATED = {
+    "burn-in": (with_momentum(), {"burn_in": [0, 20]}, {"intervals": "oracle", "theory": False}),
+    "own-gain": (with_two_gains, {"own": [0, 1]}, {}),
+}
+
+
+def run_outdated(case, out):
+    problem, axes, options = OUTDATED[case]
+    key = jax.random.key(0)
+    return vce.sweep(problem, key, axes, steps=40, paths=4, save_at=[], out=out, **options)

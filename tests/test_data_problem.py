@@ -10,6 +10,7 @@ import pytest
 from scipy import special, stats
 
 import sgd_vce as vce
+from sgd_vce.model.data import tiers
 from sgd_vce.model.data.rng import Variates
 from sgd_vce.model.data.solution import solution_of
 
@@ -306,3 +307,72 @@ def test_float64_takes_over_where_float32_would_round_the_nuisance():
     run = vce.simulate(vce.DataProblem(model, vce.Resampled(data), STEP), KEY, STEPS, PATHS)
     assert run.state.dynamics.dtype == np.float64
     assert np.isfinite(run.mse_average)
+
+
+def draw_signs(rng):
+    x = rng.normal(1)
+    return x, jnp.sign(x[0] + rng.normal())
+
+
+def test_drawn_rows_are_checked_even_with_a_given_truth():
+    problem = replace(sampled(draw_signs, vce.Logistic()), truth=0.3)
+    with pytest.raises(ValueError, match="the label -1"):
+        vce.simulate(problem, KEY, STEPS, PATHS)
+
+
+class OwnGain(vce.GainProcess):
+    def gain_at(self, t):
+        return 0.6 / t
+
+
+class StartedGain(OwnGain):
+    @property
+    def z0(self):
+        return jnp.full(1, 7.0)
+
+
+@pytest.mark.parametrize(("gain", "initial"), [(OwnGain(), None), (StartedGain(), 7.0)])
+def test_a_gain_of_your_own_starts_the_nuisance_like_a_built_in_one(gain, initial):
+    rows = vce.Resampled((np.linspace(-1, 1, 9), np.linspace(49, 51, 9)))
+    own, built_in = (
+        vce.DataProblem(vce.ControlVariateMean(), rows, STEP, error=error)
+        for error in (gain, vce.HarmonicGain(0.6, initial))
+    )
+    assert_close(*(vce.simulate(x, KEY, STEPS, PATHS).last for x in (own, built_in)))
+    assert_close(*(vce.exact_moments(x, STEPS).mse_last for x in (own, built_in)))
+
+
+@pytest.fixture
+def small_tiers(monkeypatch):
+    """The usual tier has 2¹⁶ rows, and serves 1310 steps."""
+    monkeypatch.setattr(tiers, "_USUAL_STEPS", 2**6)
+    monkeypatch.setattr(tiers, "SHORT_TIER", -1)
+    model = vce.PlugInModel(lambda theta, nu, x: theta - x[0] + nu, lambda x: x[1])
+    return sampled(lambda rng: 0.25 + rng.normal(2), model)
+
+
+def test_a_longer_horizon_is_measured_about_a_better_estimate(small_tiers, tmp_path, capsys):
+    def sweep(steps):
+        options = {"steps": steps, "paths": PATHS, "theory": False, "out": tmp_path}
+        return vce.sweep(small_tiers, KEY, {"step_size.D": [0.3]}, **options).isel(t=-1)
+
+    runs = {steps: vce.simulate(small_tiers, KEY, steps, PATHS) for steps in (1310, 1311)}
+    for steps, run in runs.items():
+        # The estimate's variance is 2 / rows, and the average's is at least 2 / steps.
+        variance = run.state.dynamics.oracle.truth_variance
+        assert variance < 0.02 * 2 / steps * (1 + Z_LIMIT * (2 / 1024) ** 0.5)
+        assert_within_error(run.state.dynamics.minimizer, variance**0.5, 0)
+        assert_close(sweep(steps).bias_average.values[0], run.bias_average, 1e-3)
+    assert "1 stored cell is outdated" in capsys.readouterr().err
+    assert vce.minimizer(small_tiers) == runs[1310].state.dynamics.minimizer
+    with pytest.raises(ValueError, match="at most 1,310 steps; give the problem its truth"):
+        vce.advance(runs[1310].state, 1311)
+    with pytest.raises(ValueError, match="give truth"):
+        vce.simulate(small_tiers, KEY, 10**8, PATHS)
+
+
+def test_with_a_given_truth_a_run_goes_on_to_any_horizon(small_tiers):
+    problem = replace(small_tiers, truth=0.0)
+    short, straight = (vce.simulate(problem, KEY, steps, PATHS) for steps in (100, 1000))
+    assert_close(vce.advance(short.state, 1000).mse_error, straight.mse_error)
+    assert abs(straight.state.dynamics.oracle.nu - 0.25) < Z_LIMIT / 2**8

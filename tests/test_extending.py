@@ -265,7 +265,7 @@ def test_an_unfinished_folder_is_extended(tmp_path, work, name):
     first = 300 if name.startswith("format-1") else 512
     assert work() == 4 * 700 * 599 - 2 * (first * 599 + (600 - first) * 255)
     assert_holds(folder, straight)
-    assert json.loads((folder / "spec.json").read_text())["format_version"] == 2
+    assert json.loads((folder / "spec.json").read_text())["format_version"] == 3
 
 
 @pytest.mark.slow

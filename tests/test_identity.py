@@ -1,8 +1,11 @@
 """A user's function is what it computes."""
 
 import copy
+import gc
 import pickle
+import subprocess
 import sys
+import weakref
 from argparse import Namespace
 from dataclasses import replace
 from functools import partial
@@ -341,3 +344,60 @@ def test_function_files_get_the_neighbours_in_their_own_folder(tmp_path):
     assert_close([f(1) for f in functions], [4, 9, 4, 9])
     assert sys.path == path
     assert "params" not in sys.modules
+
+
+WEIGHTS = np.array([1.5])
+
+
+class Helpers:
+    @staticmethod
+    @jax.jit
+    def loss(theta):
+        return (WEIGHTS * theta * theta).sum() / 2
+
+    @partial(jax.jit, static_argnums=0)
+    def method(self, theta):
+        return (WEIGHTS * theta * theta).sum() / 2
+
+
+class HelpedObjective(Helpers, vce.AbstractObjective):
+    def __call__(self, theta):
+        return self.loss(theta)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: vce.Objective(lambda theta: Helpers.loss(theta)),
+        lambda: vce.Objective(lambda theta, helpers=Helpers(): helpers.method(theta)),  # noqa: B008
+        HelpedObjective,
+    ],
+)
+def test_a_jitted_helper_in_a_class_runs_in_both_precisions(build):
+    objective = unit_problem(objective=build()).objective
+    for dtype in "f4", "f8":
+        with jax.enable_x64(dtype == "f8"):
+            assert_close(objective.grad(jnp.full(1, 2, dtype)), np.array([3.0]))
+
+
+def test_caches_let_go_of_a_table_that_a_function_read():
+    def use(size, seed):
+        table = np.random.default_rng(seed).normal(size=size)
+        problem = unit_problem(step_size=lambda t: (2 + jnp.asarray(table)[t.astype(int)]) / 10)
+        if size < 10**6:
+            vce.simulate(problem, KEY, 5, 4), vce.exact_moments(problem, 5)
+        return weakref.ref(table)
+
+    table = use(1000, 0)
+    use(2**20, 1)
+    gc.collect()
+    assert table() is None
+
+
+def test_the_first_jitted_function_of_a_process_is_traced_once():
+    code = """if True:
+        import jax, sgd_vce as vce
+        first = jax.jit(lambda D: print("traced") or vce.StepSize(D, 0.6)(2.0))
+        first(1.0), first(1.0), [getattr(vce, name) for name in vce.__all__], first(1.0)
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "traced\n"

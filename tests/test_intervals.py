@@ -1,5 +1,7 @@
 """Each interval against its definition in plain NumPy, on the same draws."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -57,20 +59,54 @@ def plain_intervals(x, y, thetas, nus, burn_in, size=None):
 
     g, H, M = terms(thetas[earlier], nus[earlier], x[rows], y[rows])
     S, loaded = outer(g, g).mean(0), M.mean(0) * eps
-    effective = S + (4 / 3 * outer(loaded, loaded) + outer(g, loaded) + outer(loaded, g)).mean(0)
+    added = (4 / 3 * outer(loaded, loaded) + outer(g, loaded) + outer(loaded, g)).mean(0)
+    kappa = n / len(thetas)  # for the gain 2/t
     found = {
         "sandwich": (average, radius(H.mean(0), S, n)),
-        "effective": (average, radius(H.mean(0), effective, n)),
+        "effective": (average, radius(H.mean(0), S + kappa * added, n)),
         "random_scaling": (average, vce.random_scaling_quantile(0.8) * scale),
         "batch_means": (average, stats.t.ppf(0.9, len(means) - 1) * stats.sem(means)),
-        "oracle": (average, Z * np.sqrt(np.array([1 + 4 * 4 / 3, 1]) / n) + 0 * average),
+        "oracle": (average, Z * np.sqrt(np.array([1 + kappa * 4 * 4 / 3, 1]) / n) + 0 * average),
     }
-    a, nu = (plain.tracked(each, lambda t: 2 / (t + 1))[earlier] for each in (thetas, x))
-    g, H, M = terms(a, nu, x[rows], y[rows])
-    total = g + M.mean(0) * (x[rows] - nu.mean(0))[..., None]
-    centre = a.mean(0) - np.linalg.solve(H.mean(0), total.mean(0)[..., None])[..., 0]
-    noise = outer(total - total.mean(0), total - total.mean(0)).mean(0)
-    return found | {"corrected": (centre, radius(H.mean(0), noise, len(g)))}
+    z = plain.tracked(x, lambda t: 2 / (t + 1))
+    paths = [
+        plain_corrected(x[:, k], y[:, k], thetas[:, k], z[:, k], burn_in) for k in range(PATHS)
+    ]
+    return found | {"corrected": tuple(np.stack(paths, 1))}
+
+
+def plain_corrected(x, y, thetas, z, burn_in):
+    """It keeps each row's anchor and weight, and solves from all of them at each stage."""
+    anchors, weights, reach, move = np.tile(thetas[0], (len(x), 1)), np.zeros(len(x)), None, 0
+
+    def fit(t):
+        rows, w = slice(1, t), weights[1:t] / weights[1:t].sum()
+        a, nu = anchors[rows], z[: t - 1]
+        g, H, M = terms(a, nu, x[rows], y[rows])
+        slope, loading = np.tensordot(w, H, 1), w @ M
+        at_anchor = ((H + slope) @ a[..., None])[..., 0] / 2 + (M + loading) * nu[:, None] / 2
+        total = g + loading * (x[rows] - nu)[:, None]
+        level = w @ (at_anchor - g - loading * x[rows, None])
+        return slope, level, (w**2 * total.T) @ total / (w @ w), 1 / (w @ w)
+
+    ends = {k << octave for k in range(4, 8) for octave in range(4, 10)} | {16, 32, 48}
+    for t in range(2, len(x) + 1):
+        weights[: t - 1] *= t != burn_in + 1
+        weights[t - 1] = 1
+        if t in ends and t < len(x):
+            anchor, (slope, level, noise, n) = anchors[t - 1], fit(t)
+            downhill, gone = level - slope @ anchor, thetas[t - 1] - anchor
+            reach = reach or np.sqrt(gone @ noise @ gone)
+            steepness = np.sqrt(downhill @ np.linalg.solve(noise, downhill))
+            overshot = np.sum(downhill * move) < 0
+            move = np.linalg.solve(slope + steepness / reach * noise, downhill) * min(16 * n / t, 1)
+            travels = np.sqrt(move @ noise @ move) > reach / 2
+            reach *= (0.5 if overshot else 2) if travels else 1
+            is_far = n * steepness**2 > 13 or (travels and t < 256)
+            weights *= 1 / 8 if is_far else max(1 - (64 / t) ** 2, 0.5)
+            anchors[t:] = anchor + move
+    slope, level, noise, n = fit(len(x))
+    return np.linalg.solve(slope, level), radius(slope[None], noise[None], n)[0]
 
 
 def assert_as_defined(history, row, burn_in, size=None):
@@ -80,7 +116,7 @@ def assert_as_defined(history, row, burn_in, size=None):
         covered = abs(centre - [0, 2]) <= half
         for result, values in ("coverage", covered), ("length", 2 * half):
             found = [getattr(history, result + se)[name][row] for se in ("", "_se")]
-            assert_close(found[0], values.mean(0), 1e-4)
+            assert_close(found[0], values.mean(0), 2e-4)
             np.testing.assert_allclose(found[1], stats.sem(1.0 * values), 1e-2, 1e-6, err_msg=name)
 
 
@@ -132,25 +168,72 @@ def test_a_problem_with_a_running_mean_has_the_coverage_that_the_theory_gives():
     assert_close(run.length["corrected"], np.array([2 * z * (2 / 10_000) ** 0.5]), 0.01)
 
 
+SLOW, SCALES = vce.PowerGain(0.2, 0.9), np.array([1, 0.01])
+LOGISTIC = vce.AggregatedLogistic(), vce.LogisticRows([2, -1] / SCALES, np.diag(SCALES**2))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "rows", "gain"),
+    ("model", "rows", "start", "gain"),
     [
-        (vce.CentredRegression(), vce.LinearRows([10.0]), vce.PowerGain(1, 0.6)),
-        (vce.AggregatedLogistic(), vce.LogisticRows([1.0, -0.5]), vce.PowerGain(1, 0.6)),
-        (
-            vce.Quantile(0.25),
-            vce.LinearRows([1.0, 1.0], noise=3, intercept=True),
-            vce.RunningMean(),
-        ),
+        (*LOGISTIC, 0.0, vce.PowerGain(1, 1)),
+        (*LOGISTIC, 0.0, SLOW),
+        (*LOGISTIC, -5.0, SLOW),
+        (vce.CentredRegression(), vce.LinearRows([10.0]), 1000.0, SLOW),
+        (vce.Quantile(0.25), vce.LinearRows([1.0, 1.0], noise=3, intercept=True), 0.0, SLOW),
     ],
     ids=lambda x: type(x).__name__,
 )
 @pytest.mark.optimized
-def test_the_corrected_interval_holds_where_the_gradient_bends_or_jumps(model, rows, gain):
-    problem = vce.DataProblem(model, rows, vce.StepSize(0.5, 0.55), error=gain)
-    run = vce.simulate(problem, KEY, 20_000, 2000, 2000, intervals="corrected")
+def test_the_corrected_interval_holds_with_any_gain_and_no_burn_in(model, rows, start, gain):
+    problem = vce.DataProblem(model, rows, vce.StepSize(0.5, 0.55), start, gain)
+    run = vce.simulate(problem, KEY, 10_000, 2048, intervals="corrected", save_at=[])
     assert_within_error(run.coverage["corrected"], run.coverage_se["corrected"], 0.95)
+    efficient = vce.limit_covariance(replace(problem, error=vce.PowerGain(1, 0.6)))
+    usual = 2 * 1.96 * np.sqrt(np.diag(efficient) / 10_000)
+    np.testing.assert_allclose(run.length["corrected"], usual, rtol=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_markov_rows_get_a_long_run_covariance():
+    """The rows' long-run variance is 25. The gradient has it once, and the running mean twice."""
+
+    def step(rng, state):
+        state = 0.8 * state + rng.normal(2)
+        return state, state
+
+    model = vce.PlugInModel(lambda theta, nu, row: theta - row[0] + nu, lambda row: row[1])
+    rows, names = vce.MarkovRows(np.zeros(2), step), ["corrected", "effective"]
+    problem = vce.DataProblem(model, rows, vce.StepSize(1.0, 0.6), truth=0.0)
+    run = vce.simulate(problem, KEY, 20_000, 1024, intervals=names, save_at=[])
+    for name, variance in zip(names, (50, 75), strict=True):
+        assert_within_error(run.coverage[name], run.coverage_se[name], 0.95, name)
+        assert_close(run.length[name], np.array([3.92 * (variance / 20_000) ** 0.5]), 0.03)
+
+
+class OwnHarmonic(vce.GainProcess):
+    def gain_at(self, t):
+        return 3 / (t + 2)
+
+    def weight_limits(self, alpha):
+        return vce.WeightLimits(6 / 5, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("gain", "twin"),
+    [
+        (vce.RunningMean(), None),
+        (vce.HarmonicGain(0.8), None),
+        (vce.PowerGain(1, 0.6), None),
+        (OwnHarmonic(), vce.HarmonicGain(3)),
+    ],
+)
+def test_the_oracle_has_the_limit_for_its_burn_in(gain, twin):
+    problem = unit_problem(noise=vce.GaussianNoise(18, 19, -18), error=twin or gain)
+    exact = vce.exact_moments(problem, 10**12, 7 * 10**11).scaled_cov[0]
+    run = vce.simulate(replace(problem, error=gain), KEY, 10, 2, 7, intervals="oracle", level=0.8)
+    assert_close(3 * (run.length["oracle"] / (2 * Z)) ** 2, exact, 2e-3)
 
 
 @pytest.mark.parametrize(

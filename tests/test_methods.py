@@ -205,3 +205,14 @@ def test_the_experiment_file_has_them(tmp_path):
     directions = [x.method.direction(g, x.method.init(g), g)[0][0] for x in problems[:4]]
     assert_close(directions, [2.0, 0.5, 0.5, 1.0])
     assert problems[0].project(g) == 1
+
+
+def test_a_transformation_that_keeps_float32_state_runs_in_float64():
+    method = optax.MultiSteps(optax.identity(), 4).gradient_transformation()
+
+    def accumulate(gradient, state, t):
+        total = state[0] + gradient
+        return (total / 4, (0, 0)) if t % 4 == 0 else (0, (total, 0))
+
+    run = vce.simulate(replace(BASE, method=method), KEY, STEPS, PATHS, dtype="float64")
+    assert_close(run.last, looped(lambda t: t**-0.6, accumulate)[0])

@@ -17,9 +17,11 @@ import xarray as xr
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.core.stack import group_equal, stack_leaves
+from sgd_vce.core.stack import Stack, group_equal, stack_leaves
 from sgd_vce.engine.placement import Placement
-from sgd_vce.engine.plan import Footprint, choose_layout
+from sgd_vce.engine.plan import Footprint, choose_layout, plan_one_cell
+from sgd_vce.engine.records import SaveAt
+from sgd_vce.engine.state import Dynamics
 from sgd_vce.store import folder as folders
 from sgd_vce.sweeps.team import share_cards
 
@@ -316,3 +318,21 @@ def test_a_run_says_that_reverse_mode_took_the_scan():
     assert backends == ["kernel", "scan"]
     with pytest.warns(vce.KernelWarning, match="reverse mode"):
         jax.eval_shape(jax.grad(jax.jit(loss)), jnp.ones(9))
+
+
+def test_a_tile_leaves_room_for_its_minibatches_and_for_a_loss_over_data(compilations):
+    def plan_for(problem, tile=None):
+        cells = Stack(Dynamics.blank(problem, np.zeros(2, "u4"), np.dtype("f4"), ()))
+        save_at = SaveAt(np.array([10], "u4"), np.uint32(0), 0)
+        return plan_one_cell(cells, save_at, 4096, tile, Placement.of(), traced=False)
+
+    rows, step = vce.LinearRows(np.ones(500)), vce.StepSize(0.1, 0.6)
+    batched = vce.DataProblem(vce.LeastSquares(), rows, step, batch=8192)
+    assert plan_for(batched).layout.paths * 8192 * 500 * 4 <= 2**25
+    wide = vce.Objective(lambda theta: jnp.cosh(theta - jnp.linspace(-1, 1, 10**6)).mean())
+    assert plan_for(unit_problem(objective=wide)).layout.paths * 10**6 * 4 <= 2**25
+    with pytest.raises(ValueError, match="tile is 4096"):
+        plan_for(batched, tile=4096)
+    with pytest.raises(ValueError, match="batch is 1048576"):
+        plan_for(replace(batched, rows=vce.LinearRows(np.ones(2000)), batch=2**20))
+    assert not compilations

@@ -374,7 +374,7 @@ def test_an_unfinished_folder_of_format_1_resumes(tmp_path, stretches):
 def test_results_of_a_later_format_or_of_none_are_refused(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 2
     assert "give a sweep's folder" in capsys.readouterr().err
-    vce.open_results(STORED).assign_attrs(format_version=3).to_netcdf(tmp_path / "results.nc")
+    vce.open_results(STORED).assign_attrs(format_version=4).to_netcdf(tmp_path / "results.nc")
     with pytest.raises(ValueError, match="upgrade sgd_vce"):
         vce.open_results(tmp_path)
 

@@ -60,11 +60,28 @@ def test_an_axis_that_would_lose_the_problems_value_is_refused(own, values, name
         vce.sweep(unit_problem(**{part: own}), KEY, {part: values}, steps=10, paths=4)
 
 
-def test_an_axis_that_would_outdate_a_given_truth_is_refused():
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("model.tau", [0.5, 0.9]),
+        ("model", [vce.Quantile(0.5), vce.Quantile(0.9)]),
+        ("rows", [vce.LinearRows([x], intercept=True) for x in (1.0, 1.01)]),
+        ("rows", [vce.Resampled((np.ones(3), np.arange(3.0) * x)) for x in (1, 2)]),
+    ],
+)
+def test_an_axis_that_would_outdate_a_given_truth_is_refused(name, values):
     rows = vce.LinearRows([1.0], intercept=True)
     problem = vce.DataProblem(vce.Quantile(0.5), rows, vce.StepSize(1.0, 0.6), truth=1.0)
-    with pytest.raises(ValueError, match=r"model\.tau moves θ\*"):
-        vce.sweep(problem, KEY, {"model.tau": [0.5, 0.9]}, steps=10, paths=4)
+    with pytest.raises(ValueError, match=rf"{name} moves θ\*"):
+        vce.sweep(problem, KEY, {name: values}, steps=10, paths=4)
+
+
+@pytest.mark.parametrize(("tau", "is_refused"), [(0.5, False), (0.9, True)])
+def test_the_rows_noise_may_be_swept_only_where_it_leaves_the_truth(tau, is_refused):
+    rows = vce.LinearRows([1.0], intercept=True)
+    problem = vce.DataProblem(vce.Quantile(tau), rows, vce.StepSize(1.0, 0.6), truth=1.2)
+    with pytest.raises(ValueError, match="moves θ" if is_refused else "paths is -1"):
+        vce.sweep(problem, KEY, {"rows.noise": [1, 2]}, steps=10, paths=-1)
 
 
 def test_a_file_follows_the_same_rules(tmp_path):

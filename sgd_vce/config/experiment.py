@@ -35,7 +35,6 @@ def read_experiment(path: Path, chosen: np.dtype | None = None) -> Spec:
     top = OPTIONS | spelling.entries("", _parse(path), TOP_KEYS)
     axes = _axes(components.table("sweep", top.get("sweep", {})))
     _check_nothing_lost(top, axes)
-    whole_parts.check_truth_stays(top.get("truth"), axes)
     dtype = spelling.choice("dtype", top["dtype"], ("auto", "float32", "float64"))
     given = chosen if dtype == "auto" else np.dtype(dtype)
     swept = {axis.partition(".")[0] for axis in axes}
@@ -53,11 +52,18 @@ def read_experiment(path: Path, chosen: np.dtype | None = None) -> Spec:
             built[key] = components.component(name, _changed(name, top.get(name, {}), own), load)
         return key
 
-    def problem_at(values: dict[str, Any]) -> AnyProblem:
+    def build_problem(values: dict[str, Any]) -> AnyProblem:
         keys = {name: key_of(name, values) for name in parts}
         problem = kind(**{name: built[key] for name, key in keys.items()})
         # The problem has traced the user's functions, so later cells need not.
         built.update({key: getattr(problem, name) for name, key in keys.items()})
+        return problem
+
+    def problem_at(values: dict[str, Any]) -> AnyProblem:
+        problem = build_problem(values)
+        others = {k: x for k, x in values.items() if k.partition(".")[0] not in ("model", "rows")}
+        if "truth" not in values:
+            whole_parts.check_truth_stays(problem, values, lambda: build_problem(others))
         return problem
 
     # The constants in a user's file take the precision that is in force when it runs.

@@ -57,6 +57,11 @@ def by_row(values: Array, array: Array) -> Array:
     return namespace(values).asarray(values).reshape((-1,) + (1,) * (array.ndim - 1))
 
 
+def make_unrelated(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Fixed numbers from 1 to 2, so that no simple pattern cancels in a sum weighted by them."""
+    return np.random.default_rng(0).uniform(1, 2, shape).astype(dtype)
+
+
 def as_matrix(matrix: Array, rows: int, columns: int) -> Array:
     """Expand a scalar to that multiple of the identity."""
     return matrix * np.eye(rows, columns, dtype=matrix.dtype) if matrix.ndim == 0 else matrix

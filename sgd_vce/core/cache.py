@@ -1,7 +1,7 @@
 """Remember costly results for equal arguments, such as one objective's in many cells of a sweep."""
 
 from collections.abc import Callable, Hashable
-from functools import lru_cache, wraps
+from functools import wraps
 from hashlib import sha256
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from .arrays import PyTree
 from .dtypes import default_dtype
 from .identity import codes_of
+from .tables import make_cache
 from .unstable import trace_context, under_transformation
 
 
@@ -29,19 +30,15 @@ def _shape_and_dtype(leaf: Any) -> tuple:
 
 def cached(function: Callable) -> Callable:
     """For a pure function of pytrees. A traced call passes through."""
-
-    @lru_cache(maxsize=32)
-    def slot(key: Hashable) -> list:
-        return []
+    remember = _make_memory(size=32)
 
     @wraps(function)
     def wrapped(*arguments: PyTree) -> Any:
         if under_transformation():
             return function(*arguments)
         contents = (sha256(np.ascontiguousarray(x)).digest() for x in jax.tree.leaves(arguments))
-        if not (kept := slot((structure_of(arguments), default_dtype(), *contents))):
-            kept.append(function(*arguments))
-        return kept[0]
+        key = structure_of(arguments), default_dtype(), *contents
+        return remember(key, lambda: function(*arguments))
 
     return wrapped
 
@@ -51,17 +48,28 @@ def cached_by_structure(function: Callable) -> Callable:
 
     An argument with a `signature`, such as a `Stack`, is known by that.
     """
-    slot: Callable[[Hashable], list] = lru_cache(maxsize=128)(lambda key: [])
+    remember = _make_memory(size=128)
 
     @wraps(function)
     def wrapped(*trees: PyTree, **settings: Hashable) -> Any:
         structures = [getattr(tree, "signature", None) or structure_of(tree) for tree in trees]
-        kept = slot((*structures, trace_context(), *settings.items()))
-        if not kept:
-            kept.append(function(*trees, **settings))
-        return kept[0]
+        key = *structures, trace_context(), *settings.items()
+        return remember(key, lambda: function(*trees, **settings))
 
     return wrapped
+
+
+def _make_memory(size: int) -> Callable[[Hashable, Callable], Any]:
+    """A function of (key, compute) that computes once for each of the latest keys."""
+    find_slot: Callable[[Hashable], list] = make_cache(lambda key: [], size)
+
+    def remember(key: Hashable, compute: Callable) -> Any:
+        slot = find_slot(key)
+        if not slot:
+            slot.append(compute())
+        return slot[0]
+
+    return remember
 
 
 class Sharing:

@@ -6,19 +6,53 @@ product with it, which reverse mode can transpose with no checkpoints.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from .arrays import Array, PyTree, Tree
-from .undefined import chained
+from .arrays import Array, PyTree, Tree, is_traced, make_unrelated
+from .jumps import has_jump
+from .undefined import chained, spoil_change
 from .unstable import ClosedJaxpr, Tracer, equations_of, eval_jaxpr
 
 MOST_FORWARD_NUMBERS = 8
+
+
+class Jumps(NamedTuple):
+    """What is known of a function's jumps, across which a derivative would be wrong.
+
+    Attributes:
+        refusal: what to say of a jump in the loop's state.
+        in_state: whether there is known to be one.
+        known: the leaves of the arguments in which the function is known to jump.
+        probe: `probe(*arguments, shift)` gives a few steps' results, of shape (paths, columns), and
+            each path's grain for `has_jump`. As a path's shift goes from 0 to 1, its state moves.
+        paths: how many the probe takes.
+        dtype: of its shifts.
+    """
+
+    refusal: str = ""
+    in_state: bool = False
+    known: Sequence[Array] = ()
+    probe: Callable[..., tuple[Array, Array]] | None = None
+    paths: int = 0
+    dtype: Any = None
+
+
+class _OfLeaves(NamedTuple):
+    """A function of pytrees as one of their leaves. Equal ones share their compiled programs."""
+
+    structure: Any
+    function: Callable
+
+    def __call__(self, *leaves: Array) -> PyTree:
+        return self.function(*self.structure.unflatten(leaves))
 
 
 def differentiable(
@@ -26,17 +60,19 @@ def differentiable(
     reversible: Callable[..., Tree],
     *arguments: PyTree,
     on_reverse: Callable[[], object] = lambda: None,
+    jumps: Jumps = Jumps(),  # noqa: B008
 ) -> Tree:
     """`forward(*arguments)`.
 
     `reversible` is the same function, in a form for reverse mode. `on_reverse` is called when a
     derivative turns to that form, which under an inner `jit` is after this call has returned.
+
+    A derivative in an argument that `jumps` is NaN. With a jump in the state, any derivative is
+    refused, or is NaN if the probe that finds it is traced.
     """
     leaves, structure = jax.tree.flatten(arguments)
 
-    def of_leaves(function: Callable) -> Callable:
-        return lambda *leaves: function(*jax.tree.unflatten(structure, leaves))
-
+    of_leaves = partial(_OfLeaves, structure)
     trace, shapes = jax.make_jaxpr(of_leaves(forward), return_shape=True)(*leaves)
     # A user's function may close over traced values, which must become arguments.
     outer = list({id(x): x for x in trace.consts if isinstance(x, Tracer)}.values())
@@ -45,7 +81,54 @@ def differentiable(
         slow = _opened(jax.make_jaxpr(slow)(*leaves), shapes, outer)
     names = {equation.primitive.name for equation in equations_of(trace.jaxpr)}
     most = 0 if any("custom_vjp" in name for name in names) else MOST_FORWARD_NUMBERS
-    return _with_derivatives(fast, slow, most, on_reverse)(*outer, *leaves)
+
+    if jumps.probe is not None:
+        shift = jax.ShapeDtypeStruct((jumps.paths,), jumps.dtype)
+        probe: Callable = _OfLeaves(jax.tree.structure((*arguments, shift)), jumps.probe)
+        if outer:
+            probe = _opened(*jax.make_jaxpr(probe, return_shape=True)(*leaves, shift), outer)
+        jumps = jumps._replace(probe=probe)
+    known = {len(outer) + k for k, leaf in enumerate(leaves) if any(leaf is x for x in jumps.known)}
+    find_jumps = partial(_find_jumps, jumps._replace(known=()), known)
+    return _with_derivatives(fast, slow, most, on_reverse, find_jumps)(*outer, *leaves)
+
+
+def _find_jumps(jumps: Jumps, known: set[int], values: Sequence, moving: list[int]) -> Array | None:
+    """For each of the moving values, whether there is no derivative in it. None if all have one."""
+    if jumps.in_state:
+        raise ValueError(jumps.refusal)
+    is_known = np.array([k in known for k in moving])
+    if jumps.probe is None:
+        return is_known if is_known.any() else None
+    zeros = np.zeros(jumps.paths, jumps.dtype)
+    in_state, in_values = _search_for_jumps(
+        jumps.probe, tuple(moving), zeros, lax.stop_gradient(values)
+    )
+    if not is_traced(in_state) and in_state:
+        raise ValueError(jumps.refusal)
+    return in_state | in_values | is_known
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _search_for_jumps(probe: Callable, moving: tuple, zeros: Array, values: Sequence) -> tuple:
+    """Whether the probe jumps as its state moves, and as each moving value changes by a fifth."""
+    grain = probe(*values, zeros)[1]
+    in_state = has_jump(lambda shift: probe(*values, shift)[0][:, None], grain)
+
+    def jumps_in(which: Array) -> Array:
+        def along(share: Array) -> Array:
+            moved = list(values)
+            for number, k in enumerate(moving):
+                x = values[k]
+                direction = make_unrelated(x.shape, x.dtype) * jnp.where(x == 0, 0.1, x) / 8
+                moved[k] = (
+                    x + jnp.where(which == number, share[0] - 0.5, 0).astype(x.dtype) * direction
+                )
+            return probe(*moved, zeros)[0][None]
+
+        return has_jump(along, jnp.full(1, 1000 * jnp.finfo(zeros.dtype).eps, zeros.dtype))
+
+    return in_state, lax.map(jumps_in, jnp.arange(len(moving)))
 
 
 def _opened(trace: ClosedJaxpr, shapes: PyTree, outer: list) -> Callable:
@@ -62,14 +145,15 @@ def _opened(trace: ClosedJaxpr, shapes: PyTree, outer: list) -> Callable:
 
 
 def _with_derivatives(
-    forward: Callable, reversible: Callable, most: int, on_reverse: Callable
+    forward: Callable,
+    reversible: Callable,
+    most: int,
+    on_reverse: Callable,
+    find_jumps: Callable | None = None,
 ) -> Callable:
     function = jax.custom_jvp(lambda *values: forward(*values))
 
-    @partial(function.defjvp, symbolic_zeros=True)
-    def _(values: Sequence, tangents: Sequence) -> tuple[PyTree, PyTree]:
-        moving = [k for k, x in enumerate(tangents) if _moves(x)]
-        change = [tangents[k] for k in moving]
+    def push(values: Sequence, moving: list[int], change: list[Array]) -> tuple[PyTree, PyTree]:
         if not 0 < sum(x.size for x in change) <= most:
             on_reverse()
             point = [values[k] for k in moving]
@@ -80,7 +164,24 @@ def _with_derivatives(
         constant = jax.tree.map(lambda x: np.zeros(x.shape, jax.dtypes.float0), results)
         return results, eqx.combine(changes, constant)
 
+    @partial(function.defjvp, symbolic_zeros=True)
+    def _(values: Sequence, tangents: Sequence) -> tuple[PyTree, PyTree]:
+        moving = [k for k, x in enumerate(tangents) if _moves(x)]
+        change = [tangents[k] for k in moving]
+        jumping = find_jumps(values, moving) if find_jumps and moving else None
+        results, changes = push(values, moving, change)
+        return results, changes if jumping is None else _spoil(changes, jumping, change)
+
     return function
+
+
+def _spoil(changes: PyTree, jumping: Array, change: list[Array]) -> PyTree:
+    """The results' changes, which are NaN if a value that jumps has changed."""
+    cause = sum(
+        jnp.where(jumping[k], (make_unrelated(x.shape, x.dtype) * x).sum(), 0)
+        for k, x in enumerate(change)
+    )
+    return jax.tree.map(lambda x: spoil_change(x, cause) if _moves(x) else x, changes)
 
 
 def _moves(tangent: Any) -> bool:

@@ -42,14 +42,20 @@ made_finite.defjvp(lambda primals, tangents: (made_finite(*primals), tangents[0]
 
 
 @jax.custom_jvp
-def without_slope(x: Array) -> Array:
-    """x, with a NaN derivative."""
+def without_slope(x: Array, cause: Array) -> Array:
+    """x, with a NaN derivative in any direction that moves `cause`, which broadcasts to it."""
     return x
 
 
 @without_slope.defjvp
 def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return primals[0], _chain.bind(jnp.full_like(primals[0], jnp.nan), tangents[0])
+    return primals[0], spoil_change(*tangents)
+
+
+def spoil_change(change: Array, cause: Array) -> Array:
+    """A tangent, with NaN wherever the tangent `cause` is not 0."""
+    cause = jnp.broadcast_to(cause, change.shape).astype(change.dtype)
+    return change + _chain.bind(jnp.full(change.shape, jnp.nan, change.dtype), cause)
 
 
 def chained(value: Array, slope: Array, change: Array) -> Array:

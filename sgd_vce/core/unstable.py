@@ -78,6 +78,20 @@ def cpu_lowering_rules() -> dict[Primitive, Callable]:
     return {primitive: entry.rule for primitive, entry in entries.items()}
 
 
+def register_cache(cache: Any) -> None:
+    """Have `jax.clear_caches` empty this LRU cache too."""
+    from jax._src.util import register_cache
+
+    register_cache(cache, "sgd_vce")
+
+
+def forget_arguments() -> None:
+    """Empty the one cache in which JAX keeps the structures of all jitted functions' arguments."""
+    cache = getattr(sys.modules["jax._src.pjit"], "_process_in_axis_resources", None)
+    if cache is not None:
+        cache.cache_clear()
+
+
 def source_file(program: Any) -> str:
     """Where the function that gave this jaxpr is defined."""
     return getattr(program, "jaxpr", program).debug_info.func_filename or ""

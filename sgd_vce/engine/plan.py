@@ -1,23 +1,27 @@
 """The plan of a run: what it takes in memory, and how its cells and paths are cut into tiles."""
 
 from collections.abc import Iterator
+from functools import partial
 from math import ceil
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, size_in_bytes
 from ..core.cache import cached_by_structure
 from ..core.dtypes import precision
+from ..core.identity import codes_of
 from ..core.unstable import equations_of
-from . import options
+from . import options, step
 from .backends.kernel.program import FULL_CARD
 from .loop import blank_log, start_paths
 from .placement import Placement
+from .random.stream import BlockStream
 from .records import Log, SaveAt
-from .state import Cells, Dynamics, Paths
+from .state import Cells, Dynamics, Iterate, Paths
 
 # A CPU tile's state, with the noise of a block, should stay in the L2 cache.
 _CPU_TILE_BYTES, _CPU_LEAST_LARGEST_TILE = 96 * 2**10, 256
@@ -28,6 +32,9 @@ _ACCELERATOR_TILE_BYTES = 2**30
 _WORKING_STATES = 24
 # A tile's fixed costs equal the work on this many more bytes of paths.
 _CPU_OVERHEAD_BYTES, _ACCELERATOR_OVERHEAD_BYTES = 2**13, 2**21
+# A step holds about this many arrays like its largest: a few for each time of a block.
+_WORKING_ARRAYS, _CPU_WORK_BYTES = 16, 2**29
+_TRACED_PATHS = 1009  # a size that tells an axis of paths from any other
 _SIMD_PATHS = 16
 _THREADED = 1.25  # A single tile needs no thread and no merging, which is worth about this factor.
 _NOISE_IN_CELLS = 3  # Drawing the noise that a tile's cells share costs about as much as 3 cells.
@@ -41,6 +48,7 @@ class Footprint(NamedTuple):
     state: int  # in bytes, like the next two
     scratch: int  # the gradient's largest intermediate, such as one number for each row of data
     record: int  # of one save time
+    work: int = 0  # what a step holds at once, such as its minibatches
 
 
 class Layout(NamedTuple):
@@ -68,6 +76,7 @@ def plan_one_cell(
     check_memory(cells.example, footprint, save_at, steps, paths, placement)
     if tile is not None:
         layout = Layout(min(inputs.whole_number("tile", tile, 1, options.MAX_PATHS), paths))
+        inputs.check_memory(layout.paths * footprint.work, f"tile is {tile}", "leave it out")
     elif traced:
         layout = _cut_evenly(footprint, paths, placement)
     else:
@@ -90,7 +99,27 @@ def _measure_footprint(cells: Cells, *, room: int, centred: bool) -> Footprint:
         equations = equations_of(_gradient.trace(dynamics).jaxpr.jaxpr)
     sizes = [getattr(out.aval, "size", 0) for equation in equations for out in equation.outvars]
     scratch = max(sizes, default=0) * dynamics.dtype.itemsize
-    return Footprint(path, row, size_in_bytes(path), scratch, size_in_bytes(row))
+    work = _measure_work(dynamics, room) if any(codes_of(dynamics)) or scratch > 2**10 else 0
+    return Footprint(path, row, size_in_bytes(path), scratch, size_in_bytes(row), work)
+
+
+def _measure_work(dynamics: Dynamics, room: int) -> int:
+    """About the bytes that one path's step holds at once. What all paths share is left out."""
+
+    def take_step(dynamics: Dynamics, index: Array, iterate: Iterate) -> Iterate:
+        draw = dynamics.oracle.draws(BlockStream(dynamics.key, index[0], index))[0]
+        following = partial(step.following, dynamics, jnp.ones((), dynamics.dtype))
+        return jax.vmap(following, -1)(iterate, draw)
+
+    with precision(dynamics.dtype):
+        paths = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((*x.shape[:-1], _TRACED_PATHS), x.dtype),
+            one_path(dynamics, room),
+        )
+        trace = jax.make_jaxpr(take_step)(dynamics, paths.index, paths.iterate)
+    arrays = [out.aval for equation in equations_of(trace.jaxpr) for out in equation.outvars]
+    largest = max(x.size for x in arrays if _TRACED_PATHS in getattr(x, "shape", ()))
+    return _WORKING_ARRAYS * largest // _TRACED_PATHS * dynamics.dtype.itemsize
 
 
 def one_path(dynamics: Dynamics, room: int) -> Paths:
@@ -118,6 +147,12 @@ def check_memory(
         cause = f"steps is {steps} and each of {paths} paths stores its noise"
         remedy = "use fewer steps or paths"
     inputs.check_memory(4 * paths * footprint.state, cause, remedy)
+    batch = getattr(dynamics.oracle, "batch", 1)
+    inputs.check_memory(
+        footprint.work,
+        f"batch is {batch}" if batch > 1 else "one path's step makes very large arrays",
+        "use fewer rows in a step",
+    )
     inputs.check_memory(
         8 * placement.workers * saves * footprint.record,
         f"save_at has {saves} times, each with {p}×{p} covariances",
@@ -174,17 +209,31 @@ def estimate_cost(
     return turns * lanes * path_bytes
 
 
+def count_fitting_paths(footprint: Footprint, placement: Placement) -> int:
+    """How many paths can take a step together, for the memory that the step needs."""
+    budget = _find_card_budget(placement) if placement.accelerated else _CPU_WORK_BYTES
+    return max(budget // max(footprint.work, 1), 1)
+
+
 def _largest_tile(footprint: Footprint, cells: int, placement: Placement) -> int:
     """The most paths in a tile of so many cells."""
     state = cells * footprint.state
-    if not placement.accelerated:
+    if placement.accelerated:
+        path_bytes = _WORKING_STATES * state + cells * footprint.scratch
+        largest = _find_card_budget(placement) // path_bytes
+    else:
         least = _CPU_LEAST_LARGEST_TILE // (2 if state > _CPU_WIDE_STATE_BYTES else 1)
-        return max(_CPU_TILE_BYTES // state, least)
-    budget = min(placement.device_bytes // 16, _ACCELERATOR_TILE_BYTES)
-    return max(budget // (_WORKING_STATES * state + cells * footprint.scratch), 1)
+        largest = max(_CPU_TILE_BYTES // state, least)
+    return max(min(largest, count_fitting_paths(footprint, placement) // cells), 1)
+
+
+def _find_card_budget(placement: Placement) -> int:
+    return min(placement.device_bytes // 16, _ACCELERATOR_TILE_BYTES)
 
 
 def _cut_evenly(footprint: Footprint, paths: int, placement: Placement) -> Layout:
     """The fewest tiles, of near-equal size. A traced call is compiled for its own count anyway."""
-    tiles = ceil(paths / _largest_tile(footprint, 1, placement))
-    return Layout(min(_SIMD_PATHS * ceil(paths / (tiles * _SIMD_PATHS)), paths))
+    largest = _largest_tile(footprint, 1, placement)
+    tiles = ceil(paths / largest)
+    multiple = _SIMD_PATHS if largest >= _SIMD_PATHS else 1
+    return Layout(min(multiple * ceil(paths / (tiles * multiple)), paths))

@@ -22,7 +22,7 @@ from ..core.sums import piles_up_rounding
 from ..model.gradients import spacing
 from ..model.starts import RandomStart
 from . import options, step
-from .plan import Layout
+from .plan import Layout, Plan, count_fitting_paths
 from .random.stream import CHANNEL_START, BlockStream
 from .state import Cells, Dynamics
 
@@ -66,8 +66,10 @@ class Precision(NamedTuple):
                 f"steps is {steps}, but {cause}; use float64, which under jit needs x64"
             )
 
-    def check_forecast(self, cells: Cells, steps: int, layout: Layout) -> None:
-        if self.may_widen and _may_round(cells, steps, layout):
+    def check_forecast(self, cells: Cells, steps: int, plan: Plan) -> None:
+        # Where the pilot would not fit in memory, the results are still checked.
+        fits = count_fitting_paths(plan.footprint, plan.placement) >= _PILOT_PATHS
+        if self.may_widen and fits and _may_round(cells, steps, plan.layout):
             raise _NeedsFloat64
 
     def check_results(self, lacking: Array, diverged: Array) -> None:

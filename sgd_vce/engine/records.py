@@ -43,16 +43,27 @@ class Log(NamedTuple):
     trajectories: Array  # θ_t stacked on its average, for the first few paths
 
 
+def see_path(path: Paths, minimizer: Array, t: Array, burn_in: Array) -> Observation:
+    """One path at time t, as a statistic sees it."""
+    averaged = jnp.where(t > burn_in, t - burn_in, 0).astype(minimizer.dtype)
+    return Observation(
+        t=t.astype(minimizer.dtype),
+        averaged=averaged,
+        minimizer=minimizer,
+        deviation=path.iterate.deviation.value,
+        mean_deviation=path.deviation_sum.value / jnp.maximum(averaged, 1),
+        peak=path.peak,
+        b=path.iterate.oracle.b,
+        error_sum=path.error_sum.value,
+    )
+
+
 def observe(dynamics: Dynamics, save_at: SaveAt, paths: Paths, count: Array, t: Array) -> Log:
     """The log's row for the first `count` paths, which are at time t."""
-    averaged = jnp.where(t > save_at.burn_in, t - save_at.burn_in, 0).astype(dynamics.dtype)
 
     def measure(path: Paths, minimizer: Array) -> tuple[tuple, Array]:
-        deviation, oracle, _, online_stats = path.iterate
-        mean = path.deviation_sum.value / jnp.maximum(averaged, 1)
-        times, sums = (t.astype(dynamics.dtype), averaged), (oracle.b, path.error_sum.value)
-        seen = Observation(*times, minimizer, deviation.value, mean, path.peak, *sums)
-        pairs = zip(dynamics.statistics, online_stats, strict=True)
+        seen = see_path(path, minimizer, t, save_at.burn_in)
+        pairs = zip(dynamics.statistics, path.iterate.online_stats, strict=True)
         origin: Array = 0
         snapshot = Snapshot.of(seen._replace(minimizer=origin) if save_at.centred else seen)
         values = tuple(statistic.measure(online, seen) for statistic, online in pairs)

@@ -55,8 +55,9 @@ def one_segment(
     for t in burn_in, *_EARLY_ENDS:
         stop = jnp.where(start < t, jnp.minimum(stop, t), stop)
     for statistic in statistics:
-        if (end := statistic.next_end(jnp.maximum(start, burn_in) - burn_in)) is not None:
-            stop = jnp.minimum(stop, burn_in + end)
+        end = statistic.next_end(start, burn_in)
+        if end is not None:
+            stop = jnp.minimum(stop, end)
     zeros, averaging = jnp.zeros_like(paths.deviation_sum.value), start >= burn_in
     iterate, deviation_sum, error_sum = steps(Carry(paths.iterate, zeros, zeros), start, stop)
     deviation = iterate.deviation.value
@@ -86,10 +87,10 @@ def count_segments(statistics: Statistics, start: int, save_at: np.ndarray, burn
     stop = int(save_at[-1])
     ends = set(save_at.tolist()) | {t for t in (burn_in, *_EARLY_ENDS) if start < t < stop}
     for statistic in statistics:
-        end = statistic.next_end(np.uint32(max(start - burn_in, 0)))
-        while end is not None and burn_in + int(end) < stop:
-            ends.add(burn_in + int(end))
-            end = statistic.next_end(end)
+        end = statistic.next_end(np.uint32(start), np.uint32(burn_in))
+        while end is not None and end < stop:
+            ends.add(int(end))
+            end = statistic.next_end(end, np.uint32(burn_in))
     extra = sum(end % SEGMENT != 0 or end == start for end in ends)
     return stop // SEGMENT - start // SEGMENT + extra
 

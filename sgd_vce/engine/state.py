@@ -16,6 +16,8 @@ from ..core.lapack import prevent_lapack_deadlock
 from ..core.stack import Stack
 from ..core.sums import Sum
 from ..model.data.problem import AnyProblem, DataProblem
+from ..model.data.solution import solve_for_run
+from ..model.data.tiers import USUAL_TIER, Tier
 from ..model.methods import Method, Projection
 from ..model.minimum import first_guess, minimizer
 from ..model.schedules import Schedule
@@ -66,8 +68,12 @@ class Dynamics(Module):
         own = pinned(cast(statistics, self.dtype), rehearse, (*sizes, self.dtype), [self.dtype])
         return copy_with(self, statistics=own)
 
-    def centred(self, problem: AnyProblem, traced: bool = False) -> "Dynamics":
-        """With the problem's θ*."""
+    def centred(
+        self, problem: AnyProblem, traced: bool = False, tier: Tier | None = None
+    ) -> "Dynamics":
+        """With the problem's θ*. If that is estimated, `tier` says from how many rows."""
+        if isinstance(problem, DataProblem):
+            problem = solve_for_run(problem, tier.number if tier else USUAL_TIER)
         dtype, start = self.dtype, first_guess(problem)
         centre = minimizer(problem, dtype if traced else FLOAT64)
         if traced and not is_traced((start, centre)):  # They still have all their digits.
@@ -139,17 +145,20 @@ class State(Module):
     paths: Paths
     t: int = eqx.field(static=True)
     burn_in: int = eqx.field(static=True)
-    # With all its digits, while the run may still change to float64.
+    # With all its digits, while the run may still need to be centred again.
     problem: AnyProblem | None = None
+    open_dtype: bool = eqx.field(static=True, default=False)  # whether the user left that open
+    tier: Tier | None = eqx.field(static=True, default=None)
 
     @property
     def may_widen(self) -> bool:
         """A problem that has been through `jit` has lost its digits."""
-        return any(isinstance(x, np.ndarray) for x in jax.tree.leaves(self.problem))
+        leaves = jax.tree.leaves(self.problem)
+        return self.open_dtype and any(isinstance(x, np.ndarray) for x in leaves)
 
-    def widen(self) -> "State":
-        """The same paths in float64."""
+    def centre_again(self, dtype: np.dtype, tier: Tier | None, traced: bool) -> "State":
+        """The same paths, in this precision and with the solution of this tier."""
         assert self.problem is not None
-        key, statistics = self.dynamics.key, self.dynamics.statistics
-        dynamics = Dynamics.blank(self.problem, key, FLOAT64, statistics).centred(self.problem)
-        return State(dynamics, cast(self.paths, FLOAT64), self.t, self.burn_in)
+        blank = Dynamics.blank(self.problem, self.dynamics.key, dtype, self.dynamics.statistics)
+        dynamics = blank.centred(self.problem, traced, tier)
+        return copy_with(self, dynamics=dynamics, paths=cast(self.paths, dtype), tier=tier)

@@ -18,6 +18,7 @@ from .backends.choice import Choice
 from .backends.kernel.threads import KernelWarning
 from .backends.scan import Scan
 from .first_use import choose_for_trace
+from .jumps import describe_jumps, mark_jumping_statistics
 from .plan import Plan
 from .records import Log, Record, SaveAt
 from .runner import cut_tile
@@ -58,8 +59,10 @@ def run_traced(
         partial(run, scan, segments=segments),
         *(dynamics, save_at, None if isinstance(paths, range) else paths, np.uint32(start)),
         on_reverse=on_reverse,
+        jumps=describe_jumps(dynamics, plan),
     )
     has_returned = True
+    log = log._replace(record=mark_jumping_statistics(dynamics, save_at, final, log.record))
     return final, jax.tree.map(lambda x: x[None], log), choice
 
 

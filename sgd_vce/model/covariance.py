@@ -1,12 +1,14 @@
 """Covariances that may be singular: their checks and their factors."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, as_matrix, is_traced, matvec, namespace
+from ..core.arrays import Array, as_matrix, is_traced, make_unrelated, matvec, namespace
 from ..core.inputs import ROUNDING, symmetric
 from ..core.undefined import without_slope
 
@@ -52,33 +54,57 @@ def cholesky(matrix: Array) -> Array:
     There is no pivoting and no jitter. Nearby covariances then have nearby factors, which keeps
     common random numbers common, and the derivative is finite at repeated eigenvalues.
     """
-    xp = namespace(matrix)
     if matrix.ndim == 0:
         return cholesky(matrix[None, None])[0, 0]
-    size, info, variances = len(matrix), np.finfo(matrix.dtype), xp.diag(matrix)
-
-    def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
-        kept = (rest[j, j] > size * info.eps * variances[j]) & (np.arange(size) >= j)
-        column = xp.where(kept, rest[:, j] / xp.sqrt(xp.where(kept, rest[j, j], 1)), 0)
-        # Cauchy–Schwarz. It binds only where the pivot is mere rounding error.
-        bound = xp.sqrt(abs(xp.diag(rest)) + ROUNDING * variances + info.tiny)
-        column = xp.clip(column, -bound, bound)
-        return rest - xp.outer(column, column), column
-
     if is_traced(matrix):
-        return lax.scan(eliminate, nan_if_indefinite(matrix), jnp.arange(size))[1].T
-    factor = np.empty_like(matrix)
-    for j in range(size):
-        matrix, factor[:, j] = eliminate(matrix, j)
+        factor = _factorise(nan_if_indefinite(matrix))[0]
+        return without_slope(factor, _follow_rank(matrix))
+    variances, factor = np.diag(matrix), np.empty_like(matrix)
+    for j in range(len(matrix)):
+        matrix, (factor[:, j], _) = _eliminate(variances, matrix, j)
     return factor
 
 
-def _at_zero(covariance: Array, factor: Array) -> Array:
-    """A path grows like the root of a variance, so it has no derivative where that is 0."""
-    if not is_traced(covariance):
-        return factor
-    total = jnp.atleast_2d(covariance).trace()
-    return factor + jnp.where(total == 0, without_slope(total), 0)
+def _eliminate(variances: Array, rest: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
+    """What is left of the matrix, column j of the factor, and what of the column was dropped."""
+    xp, size, info = namespace((variances, rest)), len(rest), np.finfo(rest.dtype)
+    is_below = np.arange(size) >= j
+    kept = (rest[j, j] > size * info.eps * variances[j]) & is_below
+    column = xp.where(kept, rest[:, j] / xp.sqrt(xp.where(kept, rest[j, j], 1)), 0)
+    # Cauchy–Schwarz. It binds only where the pivot is mere rounding error.
+    bound = xp.sqrt(abs(xp.diag(rest)) + ROUNDING * variances + info.tiny)
+    column = xp.clip(column, -bound, bound)
+    return rest - xp.outer(column, column), (column, xp.where(is_below & ~kept, rest[:, j], 0))
+
+
+def _factorise(matrix: Array) -> tuple[Array, Array]:
+    """The factor of a traced matrix, and the entries that were dropped as zero."""
+    eliminate = partial(_eliminate, jnp.diag(matrix))
+    columns, dropped = lax.scan(eliminate, matrix, jnp.arange(len(matrix)))[1]
+    return columns.T, dropped
+
+
+@jax.custom_jvp
+def _follow_rank(matrix: Array) -> Array:
+    """0, with a derivative that is not 0 in a direction that fills a zero column of the factor.
+
+    A path then grows like the root of the step, and so has no derivative.
+    """
+    return jnp.zeros((), matrix.dtype)
+
+
+@_follow_rank.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    matrix = lax.stop_gradient(primals[0])
+    mix = make_unrelated(matrix.shape, matrix.dtype)
+    weights = jax.grad(lambda x: (mix * _factorise(x)[1]).sum())(matrix)
+    # A direction that keeps the rank makes the two sums equal, but for rounding.
+    info = jnp.finfo(matrix.dtype)
+    rise, fall = (
+        lax.reduce_precision(jnp.where(x > 0, x * tangents[0], 0).sum(), info.nexp, info.nmant // 2)
+        for x in (weights, -weights)
+    )
+    return _follow_rank(matrix), rise - fall
 
 
 class JointFactor(NamedTuple):
@@ -91,14 +117,14 @@ class JointFactor(NamedTuple):
     @classmethod
     def of(cls, S: Array, Q: Array, C0: Array, p: int, q: int) -> "JointFactor":
         if C0.ndim == 0 and p != q:  # Only C0 = 0 fits.
-            return cls(_at_zero(S, cholesky(S)), None, _at_zero(Q, cholesky(Q)))
+            return cls(cholesky(S), None, cholesky(Q))
         if S.ndim == Q.ndim == C0.ndim == 0:
             p = q = 1
         factor = cholesky(joint_covariance(S, Q, C0, p, q))
         return cls(
-            _at_zero(S, factor[:p, :p] if S.ndim else factor[0, 0]),
+            factor[:p, :p] if S.ndim else factor[0, 0],
             factor[p:, :p] if S.ndim + C0.ndim else factor[p, 0],
-            _at_zero(Q, factor[p:, p:] if S.ndim + C0.ndim + Q.ndim else factor[p, p]),
+            factor[p:, p:] if S.ndim + C0.ndim + Q.ndim else factor[p, p],
         )
 
     def correlate(self, u: Array, v: Array) -> tuple[Array, Array]:

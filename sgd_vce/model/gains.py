@@ -44,6 +44,9 @@ class GainProcess(ErrorProcess):
         0.29 0.71
     """
 
+    # Where the gain tracks a nuisance, z is ν − ν*. This is ν*, unless `z0` allows for it already.
+    _origin: Array | None = eqx.field(default=None, init=False, repr=False, converter=lambda x: x)
+
     _pinned_methods: ClassVar[tuple[str, ...]] = (
         *ErrorProcess._pinned_methods,
         *("gain_at", "scale_at", "z0", "power_law", "harmonic_rate"),
@@ -79,6 +82,13 @@ class GainProcess(ErrorProcess):
     def z0(self) -> Array | None:
         return None
 
+    @property
+    def _start(self) -> Array | None:
+        """z_0 measured from the origin, or None for 0."""
+        if self._origin is None:
+            return self.z0
+        return (0 if self.z0 is None else self.z0) - self._origin
+
     def is_linear(self) -> bool:
         return True
 
@@ -97,7 +107,7 @@ class GainProcess(ErrorProcess):
         return _is_smooth_law(self)
 
     def init(self, eps: Array, theta: Array, key: Array) -> Sum:
-        return Sum.of(eps if self.z0 is None else eps + self.z0)
+        return Sum.of(eps if self._start is None else eps + self._start)
 
     def step(self, state: Sum, t: Array, eps: Array, theta: Array, key: Array) -> tuple[Sum, Array]:
         z = state.add(self.gain_at(t) * (eps - state.value))

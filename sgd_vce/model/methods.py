@@ -125,6 +125,9 @@ class OptaxMethod(Method):
         return self.start(theta)
 
     def direction(self, gradient: Array, state: PyTree, theta: Array) -> tuple[Array, PyTree]:
+        # The engine carries floats in the run's precision, but optax may have chosen another.
+        chosen = jax.eval_shape(lambda: self.start(theta))
+        state = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, chosen)
         return self.update(gradient, state, theta)
 
     def check_fits(self, p: int) -> None:

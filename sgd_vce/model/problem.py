@@ -1,6 +1,6 @@
 """A problem: θ_{t+1} = θ_t − η_t [∇F(θ_t) + ξ_{t+1} + b_t]."""
 
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -14,6 +14,7 @@ from ..core.dtypes import default_dtype
 from ..core.identity import pinned
 from ..core.inputs import Component, Size, agreed_size, sizes_of
 from ..core.shapes import VectorLike
+from ..core.tables import make_cache
 from .errors import ErrorProcess
 from .methods import Method, Projection, as_method, as_projection
 from .noise import Noise
@@ -34,7 +35,7 @@ def as_start(theta1: Any) -> Array | RandomStart:
     return SampledStart(theta1) if callable(theta1) else inputs.numbers("theta1", theta1, 0, 1)
 
 
-@lru_cache(maxsize=32)
+@partial(make_cache, size=32)
 def _dimensions_of(*structure_and_shapes: Any) -> list[tuple[int, int]]:
     """A slot to keep them in. Asking the parts takes longer than most calls of the theory."""
     return []

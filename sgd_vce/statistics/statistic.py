@@ -209,8 +209,8 @@ class Statistic(Overridable):
         """
         return online
 
-    def next_end(self, averaged: Array) -> Array | None:
-        """The next length of the average at which it needs a segment to end, if there is one."""
+    def next_end(self, t: Array, burn_in: Array) -> Array | None:
+        """The first time after t at which it needs a segment to end, if there is one."""
         return None
 
     @abstractmethod

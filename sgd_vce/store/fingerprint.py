@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
@@ -18,6 +18,7 @@ from ..core.arrays import Array, PyTree
 from ..core.dtypes import FLOAT64, cast
 from ..core.identity import DIGEST_SCHEME, Trace, codes_of, traces_of
 from ..core.inputs import Component
+from ..core.tables import make_cache
 from ..engine.oracles.data_oracle import DataOracle
 from ..engine.random.stream import BlockStream
 from ..model.data import ready_made
@@ -177,7 +178,7 @@ def _constant_agrees(old: dict[str, Any], new: dict[str, Any]) -> bool:
     return values_agree(old["values"], new["values"], tolerance)
 
 
-@lru_cache(maxsize=32)
+@partial(make_cache, size=32)
 def _summaries(trace: Trace) -> list[dict[str, Any]]:
     return list(map(_summary, trace.constants))
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import filelock
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RESULTS, SUMMARY, MANIFEST = "results.nc", "summary.csv", "spec.json"
 CHECKSUMS = "checksums.json"  # of the first two
 BEFORE = " before"  # ends the name under which a file that is being replaced keeps its checksum
@@ -132,13 +132,21 @@ class Folder:
         """Make way for a damaged file's replacement. It is kept, as it may hold a user's edits."""
         path, outcome = self.path / name, "the folder is read-only, so the blocks are read instead"
         if not self.read_only:
-            names = (path.with_name(f"{path.stem}.damaged-{k}{path.suffix}") for k in count(1))
-            aside = next(each for each in names if not each.exists())
+            aside = _find_free_name(path, "damaged")
             with _reported("rename", path):
                 path.rename(aside)
             outcome = f"it is rebuilt, and kept as {aside.name}"
         message = f"{path} is damaged or has been changed; {outcome}"
         warnings.warn(message, DamagedBlockWarning, stacklevel=1)
+
+    def keep_copy(self, name: str) -> None:
+        """Keep a copy of a file whose outdated numbers are about to be replaced."""
+        self.write(_find_free_name(self.path / name, "outdated").name, self.read(name) or b"")
+
+
+def _find_free_name(path: Path, label: str) -> Path:
+    names = (path.with_name(f"{path.stem}.{label}-{k}{path.suffix}") for k in count(1))
+    return next(name for name in names if not name.exists())
 
 
 def checksum(content: bytes) -> str:

@@ -1,9 +1,11 @@
-"""All that reads format 1, which release 0.1 wrote. It is converted in memory, as a folder opens.
+"""All that reads formats 1 and 2. They are converted in memory, as a folder opens.
 
-Its blocks are never rewritten. A block was the file blocks/paths-B-K, for range K of the paths of
-batch B. It began with a SHA-256 of the folder's spec.json, of its cells, paths and shapes, and of
-the rest. So we cut the cells and the paths as that release did, and the checksum proves that we
-have cut them the same way.
+Format 2 differs from today's only in that some of its work is outdated, which `outdated` judges.
+
+The blocks of format 1, which release 0.1 wrote, are never rewritten. A block was the file
+blocks/paths-B-K, for range K of the paths of batch B. It began with a SHA-256 of the folder's
+spec.json, of its cells, paths and shapes, and of the rest. So we cut the cells and the paths as
+that release did, and the checksum proves that we have cut them the same way.
 
 That release stored `linearise(...).problem(linear=False)` as a quadratic, with the rest of its
 gradient as noise. Its paths were the model's own, measured from the θ* and ν* that it stored. So a
@@ -44,8 +46,9 @@ from ..sweeps.stacks import stack_dynamics
 from . import fingerprint as code
 from .blocks import Block, Blocks
 from .description import Description, Entries, describe, described
-from .folder import Folder, warn_of_damage
+from .folder import FORMAT_VERSION, Folder, warn_of_damage
 from .names import Arrays, name_arrays, unpack
+from .results import OLD_ESTIMATES, OLD_THEORY
 
 _CHECKSUM_BYTES, _FEWEST_PATHS = 32, 64
 _PROBE = "the noise's sampler" + code.FEW_POINTS
@@ -66,7 +69,11 @@ def upgrade_manifest(manifest: dict[str, Any], folder: Folder) -> tuple[dict, "M
 
 def upgrade_results(results: xr.Dataset) -> xr.Dataset:
     """The results in today's format."""
-    if results.attrs["format_version"] != 1:
+    if results.attrs["format_version"] == FORMAT_VERSION:
+        return results
+    every_cell = json.dumps(list(range(results.p.size)))
+    results = results.assign_attrs({OLD_ESTIMATES: every_cell, OLD_THEORY: every_cell})
+    if results.attrs["format_version"] == 2:
         return results
     counts = results.attrs["paths"] * (results.t <= results.steps).broadcast_like(results.diverged)
     spec = json.dumps(_upgrade_spec(json.loads(results.attrs["spec"])))
@@ -108,9 +115,6 @@ class Migration:
 
     def add_paths(self, blocks: Blocks, spec: Spec, asked: Description) -> None:
         """Add the old blocks of paths."""
-
-    def add_theory(self, blocks: Blocks, spec: Spec, asked: Description, keys: dict) -> None:
-        """Add the old theory of the cells that have these keys."""
 
     def mask(self, stored: Sheet, cells: np.ndarray) -> None:
         """Set to NaN what today's guards would have, in these cells' stored results."""
@@ -168,17 +172,6 @@ class _FromFormat1(Migration):
         for alike in stacker.group(cells):
             for members in group_equal(stored.spec.grid.burn_in[alike]):
                 mask_cells(stored, alike[members], stacker.stack(alike[members]))
-
-    def add_theory(self, blocks: Blocks, spec: Spec, asked: Description, keys: dict) -> None:
-        if spec.times.tolist() != self.old.options["save_at"]:
-            return
-        pairs = zip(self._find_places(spec, asked), self.old.cells.values(), strict=True)
-        for index, (cell, entries) in enumerate(pairs):
-            if cell in keys and spec.grid.steps[cell] == entries["steps"]:
-                content = self._read(f"theory-{index}")
-                if self._matches(content, str(index)):
-                    rows = {k: x[None] for k, x in unpack(content[_CHECKSUM_BYTES:]).items()}
-                    blocks.adopt(Block(keys=[keys[cell]]), rows.copy)
 
     def add_paths(self, blocks: Blocks, spec: Spec, asked: Description) -> None:
         """They can be found only for a sweep that has all of the old cells."""

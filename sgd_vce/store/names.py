@@ -20,9 +20,10 @@ from ..engine.records import Log, Record
 from ..engine.state import Iterate, Paths
 from ..statistics.baselines import BatchMeans, PartialSums, RandomScaling
 from ..statistics.errors import Errors
+from ..statistics.intervals.corrected import Anchor, Anchored
 from ..statistics.intervals.coverage import Coverage
 from ..statistics.intervals.iterates import _Scaling
-from ..statistics.intervals.plug_in import _Tally
+from ..statistics.intervals.plug_in import Tally
 from ..statistics.moments import Moments
 from ..statistics.statistic import Statistic
 from ..sweeps.custom import Named
@@ -42,7 +43,9 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     OracleState: ("error", "b", "chain"),
     Sum: ("value", "lost"),
     _Scaling: ("closed", "open", "origin"),
-    _Tally: ("closed", "open", "spread", "anchor"),
+    Tally: ("closed", "open", "spread"),
+    Anchored: ("tally", "anchor", "iterate", "batch"),
+    Anchor: ("deviation", "z", "reach", "last_move"),
     RandomScaling: ("n", "mean", "squares", "tilt"),
     PartialSums: ("last", "squares", "tilt"),
     BatchMeans: ("size", "filled", "batch", "batches", "mean", "squares"),

@@ -27,7 +27,13 @@ from ..sweeps.spec import Spec
 from .description import Description
 from .provenance import Effort
 
-_PRECISION: Variables = {IN_FLOAT32: (("t",), False)}
+# The attributes that list the cells whose estimates, and whose theory, came from format 1 or 2.
+OLD_ESTIMATES, OLD_THEORY = "old_estimates", "old_theory"
+_PROVENANCE: Variables = {
+    IN_FLOAT32: (("t",), False),
+    OLD_ESTIMATES: ((), False),
+    OLD_THEORY: ((), False),
+}
 
 
 class Held(NamedTuple):
@@ -69,12 +75,13 @@ class Earlier:
 
     Attributes:
         is_unchecked: whether it has no checksum, but has blocks to be compared with.
+        has_forgotten: whether some of its numbers have been dropped as outdated.
     """
 
     def __init__(self, results: xr.Dataset, is_unchecked: bool) -> None:
         self.results, self.is_unchecked, self.times = results, is_unchecked, results.t.values
         self.description = Description.of(json.loads(results.attrs["spec"]))
-        self.count = len(self.description.cells)
+        self.count, self.has_forgotten = len(self.description.cells), False
         # The cells that sweeps have asked for, in a row, by their places in the grid.
         places, axes = _find_places(self.description, self.description), results.p.ndim
         variables = {}
@@ -87,13 +94,35 @@ class Earlier:
         if IN_FLOAT32 not in self._cells:
             is_float32 = results.attrs["dtype"] == "float32"
             self._cells[IN_FLOAT32] = (self._cells.path_count > 0) & is_float32
+        for name in OLD_ESTIMATES, OLD_THEORY:
+            listed = json.loads(results.attrs.get(name, "[]"))
+            self._cells[name] = CELL, np.isin(places, listed)
+
+    def find_old(self, asked: Description, kind: str) -> np.ndarray:
+        """Those of a new sweep's cells that the attribute `kind` lists."""
+        old = self._cells[CELL].values[self._cells[kind].values]
+        return np.flatnonzero(np.isin(_find_places(asked, self.description), old))
+
+    def forget(
+        self, asked: Description, cells: np.ndarray, kind: str, variables: Variables
+    ) -> None:
+        """Go on as if these cells of a new sweep had no estimates, or no theory, at any time."""
+        rows = np.isin(self._cells[CELL].values, _find_places(asked, self.description)[cells])
+        blanks = _list_blanks(variables | DIFFERENCES | _PROVENANCE)
+        if kind == OLD_THEORY:
+            blanks = _list_blanks(THEORY) | dict.fromkeys(THEORY_NOTES, NO_THEORY) | {kind: False}
+        else:
+            blanks = {k: x for k, x in blanks.items() if k not in (*THEORY, OLD_THEORY, "p")}
+        for name in blanks.keys() & self._cells.data_vars.keys():
+            self._cells[name].values[rows] = blanks[name]
+        self.has_forgotten = True
 
     def select(self, asked: Description, spec: Spec) -> tuple[Sheet, Held]:
         """What the results have of a new sweep's cells, and how much of that answers it."""
         sheet, places = Sheet(spec), _find_places(asked, self.description)
         wanted = {CELL: places, "t": sheet.times} | {x: np.arange(sheet.sizes[x]) for x in "ij"}
         names = sheet.arrays.keys() & self._cells.data_vars.keys()
-        blanks = _list_blanks(sheet.variables | _PRECISION)
+        blanks = _list_blanks(sheet.variables | _PROVENANCE)
         stored = self._cells[[*names, IN_FLOAT32]].reindex(wanted, fill_value=blanks)
         sheet.arrays |= {name: stored[name].values.copy() for name in names}
         sheet.blank_times(names, np.arange(len(places)), sheet.due)
@@ -158,7 +187,7 @@ class Earlier:
         new["is complete"] = (CELL, "t"), sheet.due & (sheet.arrays["path_count"] == paths)
         new["is longest"] = CELL, sheet.steps >= held.steps
         size = prod(map(len, whole.axes.values()))
-        old, new = _align(old, new.isel({CELL: larger | equal}), size, variables | _PRECISION)
+        old, new = _align(old, new.isel({CELL: larger | equal}), size, variables | _PROVENANCE)
 
         is_outdated = old[IN_FLOAT32] & is_float64 & (paths > 0)
         is_better = new["is complete"] & ((old.path_count <= paths) | is_outdated)
@@ -180,10 +209,13 @@ class Earlier:
         carry_diverged(merged.diverged.values, merged.path_count.values)
 
         attributes = ({"baseline": baseline} if baseline else {}) | attributes
+        for name in OLD_ESTIMATES, OLD_THEORY:
+            if old[name].any():
+                attributes[name] = json.dumps(np.flatnonzero(old[name]).tolist())
         attributes |= {"paths": whole.options["paths"], "spec": json.dumps(whole.document())}
         results = spread_over_axes(merged, whole.axes, _list_horizons(whole, merged), attributes)
         is_same = results.equals(self.results) and results.dtype == self.results.attrs["dtype"]
-        return None if is_same else results
+        return None if is_same and not self.has_forgotten else results
 
 
 def _list_blanks(variables: Variables) -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 import json
 import secrets
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from ..core.dtypes import FLOAT64
-from ..sweeps.dataset import THEORY, Sheet
+from ..sweeps.dataset import NO_THEORY, THEORY, Sheet
 from ..sweeps.spec import Spec
 from . import files, final, migrate
 from .blocks import Blocks
@@ -20,7 +21,8 @@ from .changes import conflict, warn_if_probed
 from .description import Description, describe, digest
 from .folder import FORMAT_VERSION, MANIFEST, RESULTS, Folder, SweepError, matches_checksum
 from .layouts import read_layouts
-from .results import Earlier, Held
+from .outdated import TIER_REASON, explain_old_paths, explain_old_theory, find_revisions
+from .results import OLD_ESTIMATES, OLD_THEORY, Earlier, Held
 
 
 class Store:
@@ -30,6 +32,7 @@ class Store:
         stored: that list as it was found, or None for a new folder.
         asked: the sweep that has claimed the folder.
         layouts: the shapes of tiles that the folder's sweeps have compiled.
+        outdated: for each reason, the cells whose stored work cannot be used.
     """
 
     def __init__(self, folder: Folder) -> None:
@@ -38,6 +41,7 @@ class Store:
         self._manifest: dict[str, Any] = {"identity": secrets.token_hex(16)} | manifest
         self.stored = Description.of(manifest["spec"]) if "spec" in manifest else None
         self.layouts = read_layouts(manifest.get("layouts", {}))
+        self.outdated = defaultdict[str, set[int]](set)
         self._whole = self.stored  # what spec.json lists once it is written
         self._is_begun, self._is_written = self.stored is not None, True
 
@@ -81,26 +85,33 @@ class Store:
         elif spec.dtype != self.dtype:
             self._manifest["widened"], self._is_written = True, False
 
-    def list_keys(self, cells: list[int]) -> dict[int, str]:
-        """What each cell's work is stored under."""
-        return self.asked.keys(self._spec.grid.reads, cells)
-
-    def end_path_keys(self, is_twin: bool) -> str:
-        """What follows a cell's key in that of its paths. Paths of two precisions never mix."""
+    def list_path_keys(self, spec: Spec, cells: np.ndarray, is_twin: bool) -> list[str]:
+        """What each cell's paths are stored under. Two revisions or precisions never mix."""
         ending = "-twin" if is_twin else ""
-        return f"{ending}-float64" if self._manifest.get("widened") else ending
+        if self._manifest.get("widened"):
+            ending += "-float64"
+        keys, revisions = self.asked.keys(spec.grid.reads, cells), find_revisions(spec, cells)
+        listed = []
+        for cell, revision in zip(cells, revisions, strict=True):
+            listed.append(keys[cell] + ending + revision.ending)
+            if not self.blocks.of[listed[-1]] and keys[cell] + ending in self._stored_cells:
+                self.outdated[revision.reason or TIER_REASON].add(int(cell))
+        return listed
 
     def list_theory_keys(self, sheet: Sheet, cells: list[int]) -> dict[int, str]:
-        """What each cell's theory is stored under."""
+        """What each cell's theory is stored under. That of an earlier format is never used."""
         # The notes depend on the paths, and the arrays' shapes on the largest cell and the names.
         spec = sheet.spec
-        setting = repr((spec.paths, spec.times.tolist(), sheet.sizes["i"], sorted(THEORY)))
-        keys = {
+        setting = spec.paths, spec.times.tolist(), sheet.sizes["i"], sorted(THEORY), FORMAT_VERSION
+        return {
             cell: digest(f"{key} {sheet.steps[cell]} {setting}".encode())
-            for cell, key in self.list_keys(cells).items()
+            for cell, key in self.asked.keys(spec.grid.reads, cells).items()
         }
-        self._migration.add_theory(self.blocks, spec, self.asked, keys)
-        return keys
+
+    @cached_property
+    def _stored_cells(self) -> set[str]:
+        """The keys that had blocks when the folder was opened, without their revisions."""
+        return {key.partition("+")[0] for key, blocks in self.blocks.of.items() if blocks}
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -125,8 +136,28 @@ class Store:
     def select(self, earlier: Earlier, spec: Spec) -> tuple[Sheet, Held]:
         """What the results have of the spec's cells, and how much of that answers it."""
         stored, held = earlier.select(self.asked, spec)
+        if self._forget_outdated(earlier, stored):
+            stored, held = earlier.select(self.asked, spec)
         self._migration.mask(stored, np.flatnonzero(held.estimates & (spec.paths > 0)))
         return stored, held
+
+    def _forget_outdated(self, earlier: Earlier, stored: Sheet) -> bool:
+        """Whether any old estimates or theory that the sweep asks for are outdated."""
+        spec = stored.spec
+        simulated = (stored.arrays["path_count"] > 0).any(axis=1) & (spec.paths > 0)
+        has_theory = (stored.arrays["exact_note"] != NO_THEORY) & spec.theory
+        in_float32 = earlier.results.attrs["dtype"] == "float32"
+        for kind, is_asked, explain in (
+            (OLD_ESTIMATES, simulated, partial(explain_old_paths, spec, in_float32=in_float32)),
+            (OLD_THEORY, has_theory, partial(explain_old_theory, stored)),
+        ):
+            cells = np.intersect1d(earlier.find_old(self.asked, kind), np.flatnonzero(is_asked))
+            reasons = {k: x for k, x in zip(cells.tolist(), explain(cells), strict=True) if x}
+            if reasons:
+                earlier.forget(self.asked, np.array(list(reasons)), kind, stored.variables)
+            for cell, reason in reasons.items():
+                self.outdated[reason].add(cell)
+        return earlier.has_forgotten
 
     @property
     def may_have_rerun(self) -> bool:
@@ -140,6 +171,8 @@ class Store:
         """With None for `results`, the earlier ones stay."""
         if results is not None:
             self._write_manifest()
+            if earlier is not None and earlier.has_forgotten:
+                self.folder.keep_copy(RESULTS)
         final.write(self.folder, self._results if earlier else None, results)
 
     def _refuse(self, change: str) -> ValueError:

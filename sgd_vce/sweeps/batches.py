@@ -91,12 +91,11 @@ class Batch(NamedTuple):
 def check_cells(spec: Spec, templates: list[int], placement: Placement) -> None:
     """Refuse what is wrong or too large in these templates' cells, before any compiling."""
     grid, seen = spec.grid, set()
-    longest = np.zeros(grid.count, int)
-    np.maximum.at(longest, grid.templates, grid.steps)
     for template in templates:
-        problem, steps = grid.problem(template), int(longest[template])
+        problem, steps = grid.problem(template), int(grid.longest[template])
         key = structure_of(problem), steps
         with naming_cell(grid.point(template)):
+            grid.tier(template)  # It refuses a horizon that needs a given truth.
             if spec.control_variate:
                 check_linearisable(problem)
             if key not in seen:

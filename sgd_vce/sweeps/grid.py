@@ -20,6 +20,7 @@ from ..core.cache import Sharing
 from ..core.dtypes import FLOAT64, default_dtype
 from ..model.data.closed_forms import Solution
 from ..model.data.problem import AnyProblem, DataProblem
+from ..model.data.tiers import Tier, choose_tier
 from ..model.gains import HarmonicGain, PowerGain
 from ..model.methods import Momentum
 from ..model.objectives import LogCosh, Quadratic
@@ -64,6 +65,7 @@ class Grid:
     plain: tuple[str, ...] = ()
     truths: dict[int, Solution] = field(default_factory=dict)
     _problems: dict[int, AnyProblem] = field(default_factory=dict)
+    _tiers: dict[int, Tier | None] = field(default_factory=dict, init=False)
     _share: Sharing = field(default_factory=Sharing)
 
     @property
@@ -94,6 +96,19 @@ class Grid:
     def templates(self) -> np.ndarray:
         """For each cell, the first whose problem differs from its own only on the plain axes."""
         return self._move_to_start(self.owners, self.plain)
+
+    @cached_property
+    def longest(self) -> np.ndarray:
+        """For each template, the longest horizon of its cells."""
+        longest = np.zeros(self.count, int)
+        np.maximum.at(longest, self.templates, self.steps)
+        return longest
+
+    def tier(self, template: int) -> Tier | None:
+        """The tier that the template's cells are measured about."""
+        if template not in self._tiers:
+            self._tiers[template] = choose_tier(self.problem(template), int(self.longest[template]))
+        return self._tiers[template]
 
     def _move_to_start(self, cells: np.ndarray, names: Iterable[str]) -> np.ndarray:
         for name in names:

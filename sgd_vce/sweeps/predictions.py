@@ -63,7 +63,7 @@ class _Refusal(eqx.Module):
 
 
 def stack_linearised(grid: Grid) -> Stacker[Problem]:
-    return Stacker(grid, linearised)
+    return Stacker(grid, lambda template: linearised(grid.problem(template)))
 
 
 def find_refusals(grid: Grid, cells: np.ndarray) -> Iterator[tuple[np.ndarray, Values]]:

@@ -152,7 +152,10 @@ class _Sweep:
         for batch in batches if work or policy.may_widen else ():
             with naming_cell(spec.grid.point(batch.leads[0])):
                 policy.check_horizon(batch.cells.example, batch.steps)
-            policy.check_forecast(batch.cells, batch.steps, batch.plan.layout)
+            policy.check_forecast(batch.cells, batch.steps, batch.plan)
+        for reason, cells in store.outdated.items() if store else ():
+            count = f"{len(cells):,} stored cells are" if len(cells) > 1 else "1 stored cell is"
+            session.meter.say(f"{count} outdated and computed again, because {reason}.")
         if store is not None and store.stored is not None and spec.paths:
             _tell_of_reuse(batches, spec, session, store)
 
@@ -200,12 +203,10 @@ class _Sweep:
         )
         # A block serves if it has the times that were asked for, though it lacks the folder's.
         asked, batches = spec._replace(times=self.given.times), list[Batch]()
-        cell_keys = store.list_keys(leads.tolist()) if store else {}
         for group in groups:
             keys, stored = [""] * len(group.leads), [list[Block]()] * len(group.leads)
             if store is not None:
-                ending = store.end_path_keys(group.is_twin)
-                keys = [cell_keys[lead] + ending for lead in group.leads.tolist()]
+                keys = store.list_path_keys(spec, group.leads, group.is_twin)
                 stored = [store.blocks.of[key] for key in keys]
             batches += cut_into_batches(group, asked, lead_of, keys, stored)
         return batches

@@ -12,7 +12,6 @@ from ..core.arrays import Tree, copy_with, to_numpy
 from ..core.cache import Sharing, structure_of
 from ..core.stack import Stack, group_equal, stack_leaves
 from ..engine.state import Dynamics
-from ..model.data.problem import AnyProblem
 from ..model.gains import as_built_in_gain
 from .grid import Grid
 from .labels import naming_cell
@@ -26,7 +25,7 @@ class _Built(NamedTuple, Generic[Tree]):
 
 
 class Stacker(Generic[Tree]):
-    """Stacks the trees that `build` makes of the cells' problems. It builds each template once.
+    """Stacks the trees that `build` makes of the cells' templates. It builds each once.
 
     `locate` gives the dotted name in such a tree of a plain axis's number.
     """
@@ -34,7 +33,7 @@ class Stacker(Generic[Tree]):
     def __init__(
         self,
         grid: Grid,
-        build: Callable[[AnyProblem], Tree],
+        build: Callable[[int], Tree],
         locate: Callable[[str], str] = str,
     ) -> None:
         self.grid, self._build, self._locate = grid, build, locate
@@ -61,9 +60,9 @@ class Stacker(Generic[Tree]):
 
     def _find(self, template: int) -> _Built[Tree]:
         if template not in self._built:
-            problem = self.grid.problem(template)
+            self.grid.problem(template)  # Its errors name the cell already.
             with naming_cell(self.grid.point(template)):
-                tree = self._share(to_numpy(self._build(problem)))
+                tree = self._share(to_numpy(self._build(template)))
             structure = self._structures.setdefault(structure_of(tree), len(self._structures))
             self._built[template] = _Built(tree, jax.tree.leaves(tree), structure)
         return self._built[template]
@@ -73,9 +72,10 @@ def stack_dynamics(spec: Spec, is_twin: bool = False) -> Stacker[Dynamics]:
     """The stacker of the cells' dynamics, or of their linearised twins'."""
     may_mix_gains = "error" in spec.grid.axes or bool(spec.grid.reads)
 
-    def build(problem: AnyProblem) -> Dynamics:
+    def build(template: int) -> Dynamics:
+        problem = spec.grid.problem(template)
         problem = linearised_twin(problem) if is_twin else problem
-        dynamics = spec.blank(problem).centred(problem)
+        dynamics = spec.blank(problem).centred(problem, tier=spec.grid.tier(template))
         if not may_mix_gains:
             return dynamics
         oracle = dynamics.oracle

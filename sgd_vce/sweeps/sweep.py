@@ -134,10 +134,12 @@ def sweep(
             raise ValueError(f"problem gives {inputs.brief(base)}; give a Problem or a DataProblem")
         changes = {name: x for name, x in values.items() if name not in reads}
         whole_parts.check_nothing_lost(base, unset)
-        whole_parts.check_truth_stays(getattr(base, "truth", None), changes)
         if "error" in changes:
             changes["error"] = whole_parts.in_place_of(base.error, changes["error"])
-        return _changed(base, changes)
+        changed = _changed(base, changes)
+        if "truth" not in changes:
+            whole_parts.check_truth_stays(changed, changes, lambda: base)
+        return changed
 
     team = team or Team()
 

@@ -1,20 +1,23 @@
 """An axis of whole parts must not undo, unseen, what the problem says about the model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 
-from ..model.data.problem import AnyProblem
+from ..core.arrays import copy_with
+from ..model.data.problem import AnyProblem, DataProblem
+from ..model.data.solution import solution_of, truth_of
 from ..model.errors import NO_LOADING, ErrorProcess
 
 # They say how any error enters the model, so a swept error that gives none keeps the problem's.
 KEPT = ("loading", "remainder", "initial")
 # A swept part brings its own. But if none does, the problem's was not meant to be lost.
 DEFAULTS = {"noise.S": 1, "noise.Q": 1, "noise.C0": 0, "objective.minimizer": 0}
-_MOVE_TRUTH = ("rows.theta", "model.tau", "model.discount", "model.centred")
+_Z_LIMIT, _ROUNDING = 5, 1e-6
 
 
 def in_place_of(old: ErrorProcess, new: Any) -> Any:
@@ -58,13 +61,32 @@ def check_nothing_lost(problem: AnyProblem, unset: list[str]) -> None:
             raise lost(name)
 
 
-def check_truth_stays(truth: Any, axes: Mapping[str, Any]) -> None:
-    """A given θ* is not checked, so errors would be measured about the wrong point."""
-    for name in (name for name in _MOVE_TRUTH if name in axes and truth is not None):
-        raise ValueError(
-            f"the axis {name} moves θ*, but truth is the same in every cell; leave truth out, "
-            "or sweep a Python function that builds each problem with its own"
-        )
+def check_truth_stays(
+    problem: AnyProblem, axes: Collection[str], build_unswept: Callable[[], AnyProblem]
+) -> None:
+    """Refuse a cell whose swept model or rows have moved θ* away from a given truth."""
+    names = [name for name in axes if name.partition(".")[0] in ("model", "rows")]
+    if not names or not isinstance(problem, DataProblem) or problem.truth is None:
+        return
+    truth = truth_of(problem)
+
+    def solve(problem: Any) -> tuple[np.ndarray, np.ndarray]:
+        found = solution_of(copy_with(problem, truth=None, theta1=truth))
+        return found.theta, np.zeros(()) if found.variance is None else found.variance
+
+    def agree(a: tuple, b: tuple) -> bool:
+        slack = _Z_LIMIT * np.sqrt(a[1] + b[1]) + _ROUNDING * abs(truth).max() + _ROUNDING**2
+        return bool((abs(a[0] - b[0]) <= slack).all())
+
+    with suppress(ValueError):  # With no θ* to compare, it may have moved.
+        swept = solve(problem)
+        # A truth may differ from θ* on purpose, as in a study of a wrong model.
+        if agree(swept, (truth, 0)) or agree(swept, solve(build_unswept())):
+            return
+    raise ValueError(
+        f"the axis {' or '.join(names)} moves θ*, but truth is the same in every cell; leave truth "
+        "out, or sweep a Python function that builds each problem with its own"
+    )
 
 
 def lost(name: str) -> ValueError:

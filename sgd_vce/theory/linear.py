@@ -136,7 +136,7 @@ class Innovations(NamedTuple):
 
     def initial_error(self) -> Array:
         """M z_0."""
-        z0 = self.error.z0 if isinstance(self.error, GainProcess) else None
+        z0 = self.error._start if isinstance(self.error, GainProcess) else None
         return self.M @ ((0.0 if z0 is None else z0) * np.ones(self.M.shape[1]))
 
 

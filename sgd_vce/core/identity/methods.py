@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 
 from ..arrays import Printed, copy_with
+from .snapshots import with_new_helpers
 
 
 class Overridable(Printed):
@@ -34,7 +35,7 @@ class Overridable(Printed):
 
 def _replaying(method: Any) -> Callable:
     def unpinned(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        return method.__get__(self)(*arguments, **keywords)
+        return method.__get__(with_new_helpers(self))(*arguments, **keywords)
 
     @wraps(method)
     def replaying(self: Any, *arguments: Any, **keywords: Any) -> Any:

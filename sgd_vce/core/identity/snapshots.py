@@ -9,7 +9,15 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+    new_class,
+)
 from typing import Any
 
 import equinox as eqx
@@ -17,11 +25,11 @@ import jax
 import numpy as np
 
 from ..arrays import copy_with
+from ..tables import JITTED
 from ..unstable import jitted_like
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _READ_BY_PYTHON = "__builtins__", "__name__", "__package__", "__spec__"
-_JITTED = type(jax.jit(lambda: None))
 
 
 class Frozen:
@@ -49,10 +57,10 @@ class Frozen:
         if type(value) in (partial, jax.tree_util.Partial):
             keywords = value.keywords | self._changes(value.keywords)
             return type(value)(*map(self._copy, (value.func, *value.args)), **keywords)
-        if isinstance(value, _JITTED | jax.custom_jvp | jax.custom_vjp):
+        if isinstance(value, JITTED | jax.custom_jvp | jax.custom_vjp):
             if not _is_users(getattr(value, "__module__", None)):
                 return value
-            if isinstance(value, _JITTED):
+            if isinstance(value, JITTED):
                 return jitted_like(value, self._copy(vars(value)["__wrapped__"]))
             return self._object(value, copy_with)
         if isinstance(value, eqx.Module):
@@ -114,11 +122,37 @@ class _Unmet(Frozen):
         if isinstance(value, ModuleType):
             own = _is_users(value.__name__)
             return self._object(value, lambda x: SimpleNamespace(**vars(x))) if own else value
-        own = isinstance(value, SimpleNamespace) or _is_users(type(value).__module__)
-        if own and not isinstance(value, eqx.Module | type):
-            with suppress(TypeError):  # It cannot be copied.
-                return self._object(value, copy.copy)
+        if isinstance(value, staticmethod | classmethod):
+            function = self._copy(value.__func__)
+            return value if function is value.__func__ else type(value)(function)
+        with suppress(TypeError):  # It cannot be copied.
+            if isinstance(value, type):
+                return self._class(value)
+            if isinstance(value, SimpleNamespace) or _is_users(type(value).__module__):
+                duplicate = copy_with if isinstance(value, eqx.Module) else copy.copy
+                return self.change_class(self._object(value, duplicate))
         return super()._rebuilt(value)
+
+    def _class(self, cls: type) -> type:
+        """A subclass with new jitted members, or the class itself if it has none."""
+        bases = [base for base in reversed(cls.__mro__) if _is_users(base.__module__)]
+        members = {name: member for base in bases for name, member in vars(base).items()}
+        jitted = {name: member for name, member in members.items() if _is_jitted(member)}
+        if not jitted:
+            return cls
+        return new_class(cls.__name__, (cls,), exec_body=lambda x: x.update(self._changes(jitted)))
+
+    def change_class(self, value: Any) -> Any:
+        """The object as an instance of its class's copy."""
+        cls = self._copy(type(value))
+        if cls is not type(value):
+            value = copy_with(value)
+            object.__setattr__(value, "__class__", cls)
+        return value
+
+
+def _is_jitted(member: Any) -> bool:
+    return isinstance(getattr(member, "__func__", member), JITTED)
 
 
 def new_to_jax(value: Any) -> Any:
@@ -128,6 +162,11 @@ def new_to_jax(value: Any) -> Any:
     with the numbers and the precision that it had when it was first converted.
     """
     return _Unmet(value).value
+
+
+def with_new_helpers(module: eqx.Module) -> Any:
+    """An equal module, in which JAX has never met the jitted members of its class."""
+    return _Unmet(None).change_class(module)
 
 
 class _Globals(dict):

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Array, PyTree
+from ..tables import Table, count_table
 from ..unstable import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Tracer, eval_jaxpr, source_file
 from .snapshots import new_to_jax
 
@@ -101,7 +102,7 @@ class Trace:
                     reader.read(jax.make_jaxpr(self._pull_back)(*shapes))
         nesting = re.sub(r" at 0x\w+", "", repr(self.result))  # An address differs in each process.
         self.operations = sha256("\n".join([*reader.lines, nesting]).encode()).hexdigest()
-        self.constants, self.held = reader.constants, reader.held
+        self.constants, self.held, self.tables = reader.constants, reader.held, reader.tables
         self.digest = sha256(self.operations.encode() + reader.values.digest()).hexdigest()
         self.is_frozen = not (reader.has_own_derivative or reader.shares_memory)
 
@@ -153,6 +154,7 @@ class _Reader:
         self.lines: list[str] = []
         self.constants: list[np.ndarray] = []
         self.values = sha256()
+        self.tables: list[Table | None] = []
         self.held: list[Any] = []  # tracers and callbacks, of which only the identity is known
         self.has_own_derivative = False  # JAX runs such a rule later, as Python
         self.shares_memory = False  # with a NumPy array that an inner `jit` reads
@@ -203,8 +205,10 @@ class _Reader:
             with jax.ensure_compile_time_eval():
                 value = jax.random.key_data(value)
         array = np.asarray(value)
+        digest = _hash(array)
+        self.tables.append(count_table(digest, array.nbytes))
         if not jnp.issubdtype(array.dtype, jnp.floating):
-            return _hash(array).hex()
+            return digest.hex()
         self.constants.append(array)
-        self.values.update(_hash(array))
+        self.values.update(digest)
         return "float"

@@ -10,12 +10,13 @@ import numpy as np
 from jax import lax
 
 from ...core.arrays import Array, PyTree, is_traced, namespace
+from ...model.data.closed_forms import Solution
 from ...model.data.plug_in import PlugInModel
 from ...model.data.population import mean_over
 from ...model.data.problem import DataProblem
+from ...model.data.ready_made import Quantile
 from ...model.data.rng import Variates
-from ...model.data.rows import Rows
-from ...model.data.solution import solution_of
+from ...model.data.rows import LogisticRows, Rows
 from ...model.gradients import spacing
 from ...model.noise import CHANNEL_EPS, CHANNEL_XI
 from ...statistics.statistic import Probe
@@ -41,9 +42,9 @@ class DataOracle(Oracle):
         return cls(error, p, q, problem.model, rows, rows.prepare(), np.zeros(q), problem.batch)
 
     def centred(self, problem: DataProblem) -> "DataOracle":
-        if problem.truth is not None and not problem.has_nuisance:
+        found = problem.truth
+        if not isinstance(found, Solution):  # It was given, and the run needs no more.
             return self
-        found = solution_of(problem)
         error = problem.centred_error(found.nu, found.M)
         known = {"error": error, "nu": found.nu, "H": found.H, "variance": found.variance}
         if problem.has_nuisance:
@@ -116,6 +117,18 @@ class DataOracle(Oracle):
     def resolution(self, minimizer: Array) -> Array:
         """The model sees θ and ν themselves, so both are rounded."""
         return spacing(abs(minimizer) + (0 if self.nu_in_theta is None else self.nu_in_theta))
+
+    @property
+    def jumping_part(self) -> str | None:
+        return type(self.model).__name__ if type(self.model).g is Quantile.g else None
+
+    @property
+    def tracks_nuisance(self) -> bool:
+        return self.model.statistic is not None
+
+    def list_jumping_numbers(self) -> list[Array]:
+        has_labels = isinstance(self.rows, LogisticRows)
+        return jax.tree.leaves((self.rows, self.prepared_rows)) if has_labels else []
 
     def _z(self, state: OracleState) -> Array:
         return jnp.zeros_like(self.nu) if state.error is None else state.error.value

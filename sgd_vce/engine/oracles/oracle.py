@@ -122,6 +122,22 @@ class Oracle(Module):
     def has_fourth_moments(self) -> Array:
         return True
 
+    # What `jumps` asks.
+
+    @property
+    def jumping_part(self) -> str | None:
+        """The name of a part whose gradient is known to jump in θ."""
+        return None
+
+    @property
+    def tracks_nuisance(self) -> bool:
+        """Whether the error's state is ν − ν*."""
+        return False
+
+    def list_jumping_numbers(self) -> list[Array]:
+        """Those of its arrays in which a draw is known to jump."""
+        return []
+
 
 class ObjectiveOracle(Oracle):
     """∇F(θ_t) + ξ_{t+1} + b_t."""

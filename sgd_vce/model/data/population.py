@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core import inputs
 from ...core.arrays import Array, PyTree
 from .plug_in import PlugInModel, kernel_bandwidth
 from .rng import Variates
@@ -79,8 +80,13 @@ def bandwidth_at(model: PlugInModel, theta: Array, nu: Array, sample: PyTree) ->
 
 
 def jacobian(function: Callable[[Array], Array], at: Array) -> Array:
-    """A column at a time, as all at once would take the rows' memory once for each."""
-    return lax.map(jax.linearize(function, at)[1], jnp.eye(len(at), dtype=at.dtype)).T
+    """A column or a row at a time, as all at once would take the rows' memory once for each."""
+    value, linear = jax.linearize(function, at)
+    transposed = jax.linear_transpose(linear, at) if len(value) < len(at) else None
+    # A `while_loop` has no reverse mode.
+    if transposed is not None and not inputs.failure(lambda: transposed(value)):
+        return lax.map(transposed, jnp.eye(len(value), dtype=at.dtype))[0]
+    return lax.map(linear, jnp.eye(len(at), dtype=at.dtype)).T
 
 
 def _key(seed: int) -> Array:

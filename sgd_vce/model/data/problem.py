@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...core import inputs
-from ...core.arrays import Array, PyTree
+from ...core.arrays import Array, PyTree, copy_with
 from ...core.dtypes import cast, default_dtype
 from ...core.identity import in_python, pinned
 from ...core.inputs import Component, Size, agreed_size, sizes_of
 from ...core.shapes import VectorLike
 from ..errors import ErrorProcess, NoError
-from ..gains import RunningMean, check_tracking_gain
+from ..gains import CustomGain, HarmonicGain, PowerGain, RunningMean, check_tracking_gain
 from ..methods import Method, Projection, as_method, as_projection
 from ..problem import Problem, as_start
 from ..schedules import Schedule, as_schedule
@@ -144,10 +144,17 @@ AnyProblem = Problem | DataProblem
 def centred_gain(gain: Any, nu: Array, M: Array) -> ErrorProcess:
     """A user's own constructor may not take the fields, so they are set in a copy."""
     gain = eqx.tree_at(lambda gain: gain.loading, gain, M)
-    if not hasattr(gain, "initial"):
+    if starts_from_origin(gain):
+        return copy_with(gain, _origin=nu)
+    if type(gain) in (RunningMean, PowerGain):  # γ_1 = 1, so they forget their start.
         return gain
-    initial = (0.0 if gain.initial is None else gain.initial) - nu
-    return eqx.tree_at(lambda gain: gain.initial, gain, initial, is_leaf=lambda x: x is None)
+    return copy_with(gain, initial=(0.0 if gain.initial is None else gain.initial) - nu)
+
+
+def starts_from_origin(gain: Any) -> bool:
+    """Whether it is a user's gain whose z_0 is not the built-in field `initial`."""
+    is_built_in = type(gain) in (RunningMean, PowerGain)
+    return not is_built_in and type(gain).z0 not in (HarmonicGain.z0, CustomGain.z0)
 
 
 def _arguments(p: int, row: PyTree, dtype: Any) -> tuple[Array, PyTree]:

@@ -5,6 +5,7 @@ own population. For drawn rows, one more step on far more of them leaves an erro
 whose variance is known.
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,23 +16,24 @@ import numpy as np
 from jax import lax
 from scipy import optimize
 
-from ...core.arrays import Array, PyTree, is_traced, namespace
+from ...core import inputs
+from ...core.arrays import Array, PyTree, copy_with, is_traced, namespace
 from ...core.cache import cached
 from ...core.dtypes import FLOAT64, cast, default_dtype, on_host, precision
 from ...core.identity import traces_of
-from ...core.inputs import brief
 from ...core.unstable import eval_context
 from ..starts import first_guess_of
 from .closed_forms import Solution, closed_form
 from .plug_in import PlugInModel
-from .population import CHAINS, along_chains, bandwidth_at, first_rows, jacobian, mean_over
+from .population import CHAINS, along_chains, bandwidth_at, first_rows, jacobian, length, mean_over
 from .problem import DataProblem
 from .ready_made import Quantile
-from .rows import HeldRows, Rows
+from .rows import GaussianRows, HeldRows, Rows
+from .tiers import SHORT_TIER, USUAL_TIER, count_steps, find_thinning
 
 _MOST_NEWTON_STEPS, _MOST_HALVINGS = 100, 40
-# Steps of each chain, for the sample and for the last step. Wide rows get fewer.
-_SAMPLE_STEPS, _REFINING_STEPS, _NARROW = 2**8, 2**13, 16
+_SAMPLE_STEPS, _SHORT_SAMPLE_STEPS = 2**8, 2**4  # of each chain
+_ROUGH_ROWS = 2**11
 _Z_LIMIT = 7
 
 
@@ -43,7 +45,6 @@ class _Finding(NamedTuple):
     solution: Solution
     is_root: Array
     is_steady: Array  # whether the first half of the drawn rows agrees with the second
-    examples: PyTree
 
 
 def truth_of(problem: DataProblem) -> Array:
@@ -53,42 +54,91 @@ def truth_of(problem: DataProblem) -> Array:
     return namespace(problem.truth).broadcast_to(problem.truth, problem.p)
 
 
-def solution_of(problem: DataProblem) -> Solution:
+def solution_of(problem: DataProblem, tier: int = USUAL_TIER) -> Solution:
     """In NumPy's float64, unless the model or the rows are traced.
 
     Raises:
         NoTruthError: if no θ* is found. Under tracing, all is NaN.
     """
+    return _solve(problem, tier, only_nuisance=False)
+
+
+def solve_for_run(problem: DataProblem, tier: int) -> DataProblem:
+    """The problem, with as much of its solution in `truth` as a simulation needs."""
+    if problem.truth is None:
+        return copy_with(problem, truth=solution_of(problem, tier))
+    if problem.has_nuisance:
+        return copy_with(problem, truth=_solve(problem, tier, only_nuisance=True))
+    _check_rows(problem)
+    return problem
+
+
+def _solve(problem: DataProblem, tier: int, only_nuisance: bool) -> Solution:
     if isinstance(problem.truth, Solution):
         return problem.truth
-    given = None if problem.truth is None else truth_of(problem)
-    guess = first_guess_of(problem.theta1) + np.zeros(problem.p) if given is None else given
-    parts = problem.model, problem.rows
-    traced = is_traced((parts, guess, [trace.held for trace in traces_of(parts)]))
+    _check_rows(problem)
+    is_given = problem.truth is not None
+    guess = truth_of(problem) if is_given else first_guess_of(problem.theta1) + np.zeros(problem.p)
+    traced = _is_traced(problem.model, problem.rows, guess)
     dtype = default_dtype() if traced else FLOAT64
     with nullcontext() if traced else eval_context(), on_host(), precision(dtype):
-        model, rows, guess = cast((*parts, guess), dtype)
-        if (known := closed_form(model, rows)) is not None:
-            return known if given is None else known._replace(theta=guess)
+        model, rows, guess = cast((problem.model, problem.rows, guess), dtype)
+        known = closed_form(model, rows)
+        if known is not None:
+            return known._replace(theta=guess) if is_given else known
         if not traced:
-            return _checked(model, rows, guess, given is not None)
-        found = _find(model, rows, guess, solves=given is None)
+            return _find_or_refuse(model, rows, guess, is_given, only_nuisance, tier)
+        found = _choose_search(is_given, only_nuisance)(model, rows, guess, tier=tier)
         factor = jnp.where(found.is_root & found.is_steady, 1, jnp.nan)
         return jax.tree.map(lambda x: x * factor, found.solution)
 
 
+def _choose_search(is_given: bool, only_nuisance: bool) -> Callable[..., _Finding]:
+    return _find_nuisance if only_nuisance else partial(_find, solves=not is_given)
+
+
+def _is_traced(*parts: PyTree) -> bool:
+    """Whether they hold a traced number, or a function that reads one."""
+    return is_traced((parts, [trace.held for trace in traces_of(parts)]))
+
+
+def _check_rows(problem: DataProblem) -> None:
+    """Let the model check some drawn rows. Any others were checked when the problem was built."""
+    model, rows = problem.model, problem.rows
+    if isinstance(rows, HeldRows | GaussianRows) or _is_traced(model, rows):
+        return
+    with eval_context(), on_host(), precision(FLOAT64):
+        _check_drawn_rows(*cast((model, rows), FLOAT64))
+
+
 @cached
-def _checked(model: PlugInModel, rows: Rows, guess: Array, given: bool) -> Solution:
-    if not given and type(model) is Quantile and isinstance(rows, HeldRows):
-        guess, given = _best_quantile(rows.data[0], rows.data[1], model.tau), True
-    found = jax.device_get(_find(model, rows, guess, solves=not given))
-    if not (given or found.is_root) and guess.any():  # A far start may have no slope to follow.
-        found = jax.device_get(_find(model, rows, 0 * guess, solves=True))
-    model.check(found.examples)
+def _check_drawn_rows(model: PlugInModel, rows: Rows) -> None:
+    # A check that reads only shapes works on traced rows, and needs none to be drawn.
+    if inputs.failure(lambda: model.check(_draw_examples(rows))):
+        model.check(jax.device_get(_draw_examples(rows)))
+
+
+@jax.jit
+def _draw_examples(rows: Rows) -> PyTree:
+    return first_rows(rows, 1, FLOAT64)[0]
+
+
+@cached
+def _find_or_refuse(
+    model: PlugInModel, rows: Rows, guess: Array, is_given: bool, only_nuisance: bool, tier: int
+) -> Solution:
+    if not is_given and type(model) is Quantile and isinstance(rows, HeldRows):
+        guess, is_given = _best_quantile(rows.data[0], rows.data[1], model.tau), True
+    find = _choose_search(is_given, only_nuisance)
+    found = jax.device_get(find(model, rows, guess, tier=tier))
+    # A far start may have no slope to follow.
+    if not (is_given or found.is_root) and guess.any():
+        found = jax.device_get(find(model, rows, 0 * guess, tier=tier))
     if not found.is_root:
         raise NoTruthError(
             "the model's mean gradient has no single root that Newton's method can find: it "
-            f"stopped at {brief(found.solution.theta)}; give truth, or start theta1 nearer to it"
+            f"stopped at {inputs.brief(found.solution.theta)}; give truth, or start theta1 nearer "
+            "to it"
         )
     if not found.is_steady:
         raise NoTruthError(
@@ -105,20 +155,16 @@ def _best_quantile(X: np.ndarray, y: np.ndarray, tau: float) -> np.ndarray:
     return -optimize.linprog(-y.ravel(), **limits, method="highs-ipm").eqlin.marginals
 
 
-@partial(jax.jit, static_argnames="solves")
-def _find(model: PlugInModel, rows: Rows, guess: Array, solves: bool) -> _Finding:
-    p, dtype = len(guess), guess.dtype
-    width = sum(
-        part.size for part in jax.tree.leaves(jax.eval_shape(lambda: rows.rehearsed(dtype)))
-    )
-    fewer = min(-(-width // _NARROW), 16)
-    sample, states, taken = first_rows(rows, _SAMPLE_STEPS // fewer, dtype)
+@partial(jax.jit, static_argnames=("solves", "tier"))
+def _find(model: PlugInModel, rows: Rows, guess: Array, solves: bool, tier: int) -> _Finding:
+    p, dtype, thinning = len(guess), guess.dtype, find_thinning(rows)
+    sample, states, taken = first_rows(rows, _SAMPLE_STEPS // thinning, dtype)
     # θ*'s derivative comes from the last step alone, by the implicit function theorem.
     theta = _newton(*lax.stop_gradient((model, sample, guess))) if solves else guess
     nu = _nuisance(model, sample, theta)
     slope, M = lax.stop_gradient(_slopes(model, sample, theta, total=True))
 
-    def shifts(row: PyTree) -> Array:
+    def shifts(theta: Array, nu: Array, row: PyTree) -> Array:
         """What one row would move θ and ν by."""
         eps = model.phi(row, dtype, theta) - nu
         return jnp.concatenate([model.g(theta, nu, row), eps])
@@ -128,7 +174,8 @@ def _find(model: PlugInModel, rows: Rows, guess: Array, solves: bool) -> _Findin
         step = -jnp.linalg.solve(slope, (means[..., :p] + means[..., p:] @ M.T).T).T
         return jnp.concatenate([step if solves else jnp.zeros_like(step), means[..., p:]], -1)
 
-    each, of_gradient = jax.vmap(shifts)(sample), np.arange(p + len(nu))[None] < p
+    each = jax.vmap(partial(shifts, theta, nu))(sample)
+    of_gradient = np.arange(p + len(nu))[None] < p
     # The two noises are taken apart, since together they may cancel to rounding.
     spread = moves(each * of_gradient).std(axis=0) + moves(each * ~of_gradient).std(axis=0)
     rounding = 100 * jnp.finfo(dtype).eps * (spread + abs(jnp.concatenate([theta, nu])))
@@ -137,19 +184,50 @@ def _find(model: PlugInModel, rows: Rows, guess: Array, solves: bool) -> _Findin
     if isinstance(rows, HeldRows):
         theta = theta + remaining
         nu = _nuisance(model, sample, theta)
-        variance = moves(mean_over(sample, shifts))[:p] ** 2  # Only a jump in g leaves any.
+        # Only a jump in g leaves any variance.
+        variance = moves(mean_over(sample, partial(shifts, theta, nu)))[:p] ** 2
     else:
-        span = range(taken, taken + _REFINING_STEPS // fewer)
-        early, late = map(moves, _halves(rows, states, span, shifts, p + len(nu), dtype))
-        by_chain, drift = (early + late) / 2, lax.stop_gradient(late - early)
-        is_steady = (abs(drift.mean(0)) <= _Z_LIMIT * drift.std(0) / CHAINS**0.5 + rounding).all()
-        theta, nu = theta + by_chain.mean(axis=0)[:p], nu + by_chain.mean(axis=0)[p:]
+        # A step leaves a share of the error that it found, so each tier starts from the one below.
+        for number in range(USUAL_TIER, tier + 1):
+            span = range(taken, taken + count_steps(number, thinning))
+            halves = _halves(rows, states, span, partial(shifts, theta, nu), p + len(nu), dtype)
+            early, late = map(moves, halves)
+            by_chain, is_steady = (early + late) / 2, _is_steady(early, late, rounding)
+            theta, nu = theta + by_chain.mean(axis=0)[:p], nu + by_chain.mean(axis=0)[p:]
         variance = by_chain[:, :p].var(axis=0) / CHAINS
 
-    joint = jnp.cov(jax.vmap(shifts)(sample), rowvar=False, bias=True)
+    joint = jnp.cov(jax.vmap(partial(shifts, theta, nu))(sample), rowvar=False, bias=True)
     (H, M), noise = _slopes(model, sample, theta), (joint[:p, :p], joint[p:, p:], joint[:p, p:])
     solution = Solution(theta, nu, H, M, *noise, lax.stop_gradient(variance) if solves else None)
-    return _Finding(solution, is_root, is_steady, jax.tree.map(lambda x: x[:CHAINS], sample))
+    return _Finding(solution, is_root, is_steady)
+
+
+@partial(jax.jit, static_argnames="tier")
+def _find_nuisance(model: PlugInModel, rows: Rows, theta: Array, tier: int) -> _Finding:
+    """ν* and M at a given θ*, with a rough H and no covariances."""
+    dtype, thinning = theta.dtype, find_thinning(rows)
+    steps = _SHORT_SAMPLE_STEPS if tier == SHORT_TIER else _SAMPLE_STEPS // thinning
+    sample, states, taken = first_rows(rows, steps, dtype)
+    nu, is_steady = _nuisance(model, sample, theta), True
+    M = jacobian(partial(_field(model, sample, theta), theta), nu)
+    # A run reads H only to judge its precision, and to explain a divergence.
+    stride = max(length(sample) // _ROUGH_ROWS, 1)
+    few = jax.tree.map(lambda part: part[::stride], sample)
+    H = jacobian(partial(_field(model, few, theta), nu=nu), theta)
+    if not isinstance(rows, HeldRows):
+        span = range(taken, taken + count_steps(tier, thinning))
+        early, late = _halves(
+            rows, states, span, lambda row: model.phi(row, dtype, theta) - nu, len(nu), dtype
+        )
+        is_steady = _is_steady(early, late, 100 * jnp.finfo(dtype).eps * abs(nu))
+        nu = nu + (early + late).mean(axis=0) / 2
+    return _Finding(Solution(theta, nu, H, M, None, None, None), jnp.isfinite(nu).all(), is_steady)
+
+
+def _is_steady(early: Array, late: Array, rounding: Array) -> Array:
+    """Whether the chains' means over the first half of the steps agree with those over the rest."""
+    drift = lax.stop_gradient(late - early)
+    return (abs(drift.mean(axis=0)) <= _Z_LIMIT * drift.std(axis=0) / CHAINS**0.5 + rounding).all()
 
 
 def _halves(rows: Rows, states: PyTree, span: range, of_row: Any, size: int, dtype: Any) -> Array:

@@ -1,12 +1,13 @@
 """How often each interval covers θ*, and how long it is."""
 
+from functools import reduce
 from statistics import NormalDist
 
 import equinox as eqx
 import jax.numpy as jnp
 
 from ...core.arrays import Array, PyTree, namespace
-from ...core.undefined import undefined_where
+from ...core.undefined import undefined_where, without_slope
 from ..moments import Estimate
 from ..statistic import Ensemble, Move, Observation, Result, Segment, Statistic
 from .estimator import Estimator, Interval
@@ -40,16 +41,17 @@ class Coverage(Statistic):
     def fold(self, online: tuple, segment: Segment) -> tuple:
         return tuple(x.fold(own, segment) for x, own in zip(self.estimators, online, strict=True))
 
-    def next_end(self, averaged: Array) -> Array | None:
-        ends = (estimator.next_end(averaged) for estimator in self.estimators)
-        return next((end for end in ends if end is not None), None)  # Only batch means has any.
+    def next_end(self, t: Array, burn_in: Array) -> Array | None:
+        asked = (estimator.next_end(t, burn_in) for estimator in self.estimators)
+        ends = [end for end in asked if end is not None]
+        return reduce(namespace((t, burn_in)).minimum, ends) if ends else None
 
     def measure(self, online: tuple, path: Observation) -> Array:
         found: dict[str, Interval] = {}
         for estimator, own in zip(self.estimators, online, strict=True):
             found |= estimator.intervals(own, path)
         rows = [
-            jnp.stack([abs(centre) <= radius, 2 * radius, jnp.full(radius.shape, ~defined)])
+            jnp.stack([_covers(centre, radius), 2 * radius, jnp.full(radius.shape, ~defined)])
             for centre, radius, defined in (found[name] for name in self.names)
         ]
         return jnp.stack(rows, axis=1)
@@ -78,3 +80,8 @@ class Coverage(Statistic):
 
     def rehearse(self, t: Array, theta: Array, eps: Array) -> None:
         """It holds none of a user's code."""
+
+
+def _covers(centre: Array, radius: Array) -> Array:
+    """1 or 0. It changes only by a jump, so the paths give no derivative of its mean."""
+    return without_slope((abs(centre) <= radius).astype(radius.dtype), radius - abs(centre))

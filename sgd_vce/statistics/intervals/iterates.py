@@ -66,10 +66,11 @@ class Batching(Estimator):
     def of(cls, level: float, size: int | None) -> "Batching":
         return cls(special.stdtrit(_FREEDOMS, (1 + level) / 2), size)
 
-    def next_end(self, averaged: Array) -> Array:
-        xp = namespace(averaged)
+    def next_end(self, t: Array, burn_in: Array) -> Array:
+        xp = namespace((t, burn_in))
+        averaged = xp.maximum(t, burn_in) - burn_in
         size = self.size or 1 << xp.sum(averaged >= _DOUBLINGS, dtype=np.uint32)
-        return (averaged // size + 1) * size
+        return burn_in + (averaged // size + 1) * size
 
     def init(self, theta: Array) -> BatchMeans:
         sizes = np.array([self.size] if self.size else 2 ** np.arange(_LEVELS), np.int32)
