@@ -361,6 +361,8 @@ class Helpers:
 
 
 class HelpedObjective(Helpers, vce.AbstractObjective):
+    minimizer: None = None
+
     def __call__(self, theta):
         return self.loss(theta)
 

@@ -102,7 +102,12 @@ def plain_corrected(x, y, thetas, z, burn_in):
             move = np.linalg.solve(slope + steepness / reach * noise, downhill) * min(16 * n / t, 1)
             travels = np.sqrt(move @ noise @ move) > reach / 2
             reach *= (0.5 if overshot else 2) if travels else 1
-            is_far = n * steepness**2 > 13 or (travels and t < 256)
+            squares = (terms(anchors[1:t], z[: t - 1], x[1:t], y[1:t])[0] ** 2).sum(1)
+            was_far = (
+                squares[weights[1:t] == 1].mean()
+                < np.average(squares, weights=weights[1:t] ** 2) / 8
+            )
+            is_far = n * steepness**2 > 13 or (t < 256 and (travels or was_far))
             weights *= 1 / 8 if is_far else max(1 - (64 / t) ** 2, 0.5)
             anchors[t:] = anchor + move
     slope, level, noise, n = fit(len(x))

@@ -329,7 +329,7 @@ def test_a_tile_leaves_room_for_its_minibatches_and_for_a_loss_over_data(compila
     rows, step = vce.LinearRows(np.ones(500)), vce.StepSize(0.1, 0.6)
     batched = vce.DataProblem(vce.LeastSquares(), rows, step, batch=8192)
     assert plan_for(batched).layout.paths * 8192 * 500 * 4 <= 2**25
-    wide = vce.Objective(lambda theta: jnp.cosh(theta - jnp.linspace(-1, 1, 10**6)).mean())
+    wide = vce.Objective(lambda theta: jnp.cosh(theta.sum() - jnp.linspace(-1, 1, 10**6)).mean())
     assert plan_for(unit_problem(objective=wide)).layout.paths * 10**6 * 4 <= 2**25
     with pytest.raises(ValueError, match="tile is 4096"):
         plan_for(batched, tile=4096)

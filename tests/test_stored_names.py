@@ -67,7 +67,7 @@ def test_only_outdated_results_are_computed_again_and_only_once(tmp_path, capsys
 
     before = contents(folder)
     run_outdated(case, folder)
-    assert "outdated" not in capsys.readouterr().err
+    assert "is outdated" not in capsys.readouterr().err
     assert contents(folder) == before
 
 

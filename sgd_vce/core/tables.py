@@ -2,7 +2,8 @@
 
 A table is part of its function's trace, and so of the key and the program of every cache that the
 function has passed through. JAX cannot drop single entries, so the package's caches are all emptied
-whenever enough new tables have come.
+whenever enough new tables have come. JAX also remembers what it has traced a plain function with,
+so give `eval_shape` and `make_jaxpr` a new `partial` or closure.
 """
 
 import sys

@@ -53,7 +53,7 @@ def with_room(dynamics: Dynamics, paths: Paths, room: int) -> Paths:
 
 @jax.jit
 def blank_log(dynamics: Dynamics, save_at: SaveAt, paths: Paths) -> Log:
-    row = jax.eval_shape(observe, dynamics, save_at, paths, 1, save_at.burn_in)
+    row = jax.eval_shape(partial(observe, dynamics), save_at, paths, 1, save_at.burn_in)
     return jax.tree.map(lambda x: jnp.zeros((len(save_at.times), *x.shape), x.dtype), row)
 
 
@@ -110,7 +110,7 @@ def _through_next_saves(
 def _count_stops(dynamics: Dynamics, backend: Backend, save_at: SaveAt, tile: Tile) -> int:
     """How many save times to run through at once, and then to observe together."""
     # A user's statistic may be wide, such as a loss on each row of a test set.
-    trace = jax.make_jaxpr(observe)(dynamics, save_at, tile.paths, tile.count, tile.t)
+    trace = jax.make_jaxpr(partial(observe, dynamics))(save_at, tile.paths, tile.count, tile.t)
     arrays = [x.aval for equation in equations_of(trace.jaxpr) for x in equation.outvars]
     widest = max(getattr(array, "size", 0) for array in arrays)
     affordable = max(_MOST_OBSERVED * len(tile.paths.index) // widest, 1)

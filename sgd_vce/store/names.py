@@ -45,7 +45,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     _Scaling: ("closed", "open", "origin"),
     Tally: ("closed", "open", "spread"),
     Anchored: ("tally", "anchor", "iterate", "batch"),
-    Anchor: ("deviation", "z", "reach", "last_move"),
+    Anchor: ("deviation", "z", "reach", "last_move", "last_noise"),
     RandomScaling: ("n", "mean", "squares", "tilt"),
     PartialSums: ("last", "squares", "tilt"),
     BatchMeans: ("size", "filled", "batch", "batches", "mean", "squares"),

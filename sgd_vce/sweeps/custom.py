@@ -24,7 +24,7 @@ class Named(Custom):
     def of(cls, dynamics: Dynamics, save_at: SaveAt) -> "Named":
         """From a run's last statistic, which is a user's."""
         own, path = dynamics.statistics[-1], one_path(dynamics, dynamics.room_for(2))
-        log = jax.eval_shape(observe, dynamics, save_at, path, 1, save_at.burn_in)
+        log = jax.eval_shape(partial(observe, dynamics), save_at, path, 1, save_at.burn_in)
         means = _by_name(map_moments(lambda each: each.mean, log.record.moments[-1]))
         if not means:
             raise ValueError("statistic returns nothing; make it return a number or an array")

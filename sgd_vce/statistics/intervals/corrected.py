@@ -44,6 +44,7 @@ class Anchor(NamedTuple):
     z: Array | None  # ν − ν*: the mean of the statistic, with weights ∝ t
     reach: Array  # the longest move that it may make
     last_move: Array
+    last_noise: Array  # `_sum_noise` at the start of the stage
 
 
 class Anchored(NamedTuple):
@@ -74,7 +75,13 @@ class Corrected(Estimator):
             shapes |= {"z": (q,), "M_anchor": (p,)}
         if q and self.reads_theta:
             shapes |= {"J": (q, p), "J_anchor": (q,)}
-        anchor = Anchor(zeros, jnp.zeros(q, theta.dtype) if q else None, zeros[0], zeros)
+        anchor = Anchor(
+            zeros,
+            jnp.zeros(q, theta.dtype) if q else None,
+            zeros[0],
+            zeros,
+            jnp.zeros(2, theta.dtype),
+        )
         batch = None if self.independent else {"g": zeros, "eps": jnp.zeros(q, theta.dtype)}
         return Anchored(Tally.empty(shapes, theta.dtype), anchor, zeros, batch)
 
@@ -159,13 +166,17 @@ class Corrected(Estimator):
         is_travelling = length(move) > reach / 2
         has_overshot = downhill @ anchor.last_move < 0
         reach = jnp.where(is_travelling, jnp.where(has_overshot, reach / 2, 2 * reach), reach)
-        weight = jnp.maximum(1 - (_EARLY_ROWS * self.p / t) ** 2, 0.5)
-        # Later on, noise alone may look like travel. It does not reach this χ².
-        is_far = rows * steepness**2 > 2 * self.p + 9
-        is_far |= is_travelling & (t < 4 * _EARLY_ROWS * self.p)
-        weight = jnp.where(is_far, _FAR_WEIGHT, weight)
-        anchor = Anchor(anchor.deviation + move, anchor.z, reach, move)
-        return _weigh(online._replace(anchor=anchor), weight)
+
+        # Rows at a far anchor are also noisier than those that follow them.
+        noise, count = totals = _sum_noise(online.tally)
+        stage_noise, stage_count = totals - anchor.last_noise
+        was_far = stage_noise * count < _FAR_WEIGHT * noise * stage_count
+        # Chance can look like either sign, so late rows are dropped only on a large χ².
+        is_far = (is_travelling | was_far) & (t < 4 * _EARLY_ROWS * self.p)
+        is_far |= rows * steepness**2 > 2 * self.p + 9
+        usual = jnp.maximum(1 - (_EARLY_ROWS * self.p / t) ** 2, 0.5)
+        moved = Anchor(anchor.deviation + move, anchor.z, reach, move, totals)
+        return _weigh(online._replace(anchor=moved), jnp.where(is_far, _FAR_WEIGHT, usual))
 
     def intervals(self, online: Anchored, path: Observation) -> dict[str, Interval]:
         rows, means = _average(online.tally if self.independent else _close_batch(online).tally)
@@ -190,6 +201,11 @@ def _average(tally: Tally) -> tuple[Array, Terms]:
     count, means = tally.means()
     squares = jnp.where(count > 0, means["count_of_squares"], 1)
     return count / squares, means | {k: means[k] / squares for k in _SQUARES if k in means}
+
+
+def _sum_noise(tally: Tally) -> Array:
+    """The sums of ‖g‖² and of 1 over the rows, with the squares of their weights."""
+    return jnp.stack([tally.closed["S"].value.trace(), tally.closed["count_of_squares"].value])
 
 
 def _total_noise(means: Terms) -> Array:
@@ -252,16 +268,16 @@ def _close_batch(online: Anchored) -> Anchored:
 def _weigh(online: Anchored, weight: Array) -> Anchored:
     """Multiply the weight of the rows in the segments that have ended."""
 
-    def scale(sums: Terms | None, factor: Array) -> Terms | None:
+    def scale(sums: Tree, factor: Array) -> Tree:
         return jax.tree.map(lambda x: factor * x, sums)
 
     closed = {
         name: scale(total, weight**2 if name in _SQUARES else weight)
         for name, total in online.tally.closed.items()
     }
-    return online._replace(
-        tally=online.tally._replace(closed=closed), batch=scale(online.batch, weight)
-    )
+    anchor = online.anchor._replace(last_noise=weight**2 * online.anchor.last_noise)
+    tally = online.tally._replace(closed=closed)
+    return Anchored(tally, anchor, online.iterate, scale(online.batch, weight))
 
 
 def _choose(condition: Array, chosen: Tree, other: Tree) -> Tree:
