@@ -20,7 +20,6 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # are marked `optimized` keep it, and so do these files: they test rounding, or run for long.
 OPTIMIZED_FILES = {
     "test_backends.py",
-    "test_claims.py",
     "test_distributions.py",
     "test_docs.py",
     "test_examples.py",

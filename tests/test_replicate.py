@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import filelock
 import pytest
 
 import sgd_vce as vce
@@ -60,7 +61,7 @@ def test_the_report_gathers_one_seeds_claims_and_mends_a_damaged_one(tmp_path, d
     monkeypatch.setitem(CLAIMS, "rate", CLAIMS["rate"]._replace(run=CLAIMS["abel"].run))
     replicate(tmp_path, "--only", "abel")
     assert [x["id"] for x in replicate(tmp_path, "--only", "rate")[1]["claims"]] == ["rate", "abel"]
-    first, second = tmp_path.glob("work/*/blocks/*")
+    first, second = tmp_path.glob("work/*/outcomes/*")
     first.unlink(), os.truncate(second, 999)
     with pytest.warns(vce.DamagedBlockWarning):
         assert (replicate(tmp_path, "--only", "abel", "rate")[0], drawn) == (0, [0] * 4)
@@ -100,6 +101,15 @@ def test_another_report_is_not_overwritten(tmp_path, capsys):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+def test_a_folder_in_use_or_a_file_is_refused(tmp_path, capsys):
+    with filelock.FileLock(tmp_path / ".lock"):
+        assert main(["replicate", "--out", str(tmp_path)]) != 0
+    assert "another run is writing" in capsys.readouterr().err
+    (tmp_path / "file").write_text("mine")
+    assert main(["replicate", "--out", str(tmp_path / "file")]) != 0
+    assert "cannot be used as a folder" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -124,8 +134,9 @@ def test_the_report_in_a_browser(tmp_path, monkeypatch):
     browser = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
     if browser is None:
         pytest.skip("it needs Chromium or Chrome on the PATH")
-    monkeypatch.setitem(SCALES, "default", Scale(4096, 1000, 10**4))
-    _, document = replicate(tmp_path, "--only", "abel", "across-the-line")
+    exploration = EXPLORATIONS["across-the-line"]._replace(run=lambda lab, left, right: [])
+    monkeypatch.setitem(EXPLORATIONS, "across-the-line", exploration)
+    _, document = replicate(tmp_path, "--only", "weight-order", "across-the-line")
     assert "passed" not in document["explorations"][0]
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert EXPLORATIONS["across-the-line"].title[1:] in page
@@ -141,5 +152,5 @@ def test_the_report_in_a_browser(tmp_path, monkeypatch):
     shown = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
     seen = json.loads(re.search("<title>(.*?)</title>", shown.stdout)[1])
     assert [width > 200 for width in seen["images"]] == [True] * 5
-    assert (seen["targets"], seen["overflow"]) == ([CLAIMS["abel"].title], False)
+    assert (seen["targets"], seen["overflow"]) == ([CLAIMS["weight-order"].title], False)
     assert "✓ passed" in seen["first"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import wraps
 from inspect import cleandoc
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -16,7 +16,12 @@ import sgd_vce as vce
 
 from .checks import Check, Equal, Rival, TendsTo
 
+Array: TypeAlias = Any  # np.ndarray | jax.Array
 Value = TypeVar("Value")
+
+UNIT_ALPHA = 0.6
+_LONGEST_EXACT = 10**12
+_PATHS_DRAWN = 200
 
 
 class Scale(NamedTuple):
@@ -26,7 +31,6 @@ class Scale(NamedTuple):
 
 
 SCALES = {"default": Scale(2**14, 10**4, 10**6), "full": Scale(2**20, 10**6, 10**7)}
-_LONGEST_EXACT = 10**12
 
 
 @dataclass
@@ -41,43 +45,51 @@ class Lab:
 
     @property
     def horizons(self) -> np.ndarray:
-        """100, 1000, … for exact values."""
-        return decades(100, _LONGEST_EXACT)
+        """100, 1000, … for exact values. Claims share them, and so share compiled programs."""
+        return list_decades(100, _LONGEST_EXACT)
 
     @property
     def near_horizons(self) -> np.ndarray:
-        """The same for exact values that cost O(T)."""
-        return decades(100, self.scale.exact_steps)
+        """The first few of those, for exact values that cost O(T)."""
+        return list_decades(100, self.scale.exact_steps)
+
+    @property
+    def end(self) -> int:
+        """The index among the horizons at which the simulations end."""
+        return int(np.searchsorted(self.horizons, self.scale.steps))
 
     def simulate(self, problem: vce.Problem | vce.DataProblem, **options: Any) -> vce.Run:
-        options = self._sized(options)
+        options = self._add_sizes(options)
         return jax.device_get(vce.simulate(problem, jax.random.key(self.seed), **options))
 
     def sweep(self, name: str, problem: Any, axes: dict[str, Any], **options: Any) -> xr.Dataset:
-        """Stored under its name, so that a long one resumes, and a larger scale extends it."""
-        key, out = jax.random.key(self.seed), self.folder and self.folder / name
-        options = {"theory": False} | self._sized(options)
-        return vce.sweep(problem, key, axes, out=out, progress=False, **options)
+        """A sweep's results. It is stored, so that it resumes, and a larger scale extends it."""
+        out = self.folder / name if self.folder else None
+        key = jax.random.key(self.seed)
+        options = self._add_sizes(options)
+        return vce.sweep(problem, key, axes, out=out, theory=False, progress=False, **options)
 
-    def _sized(self, options: dict[str, Any]) -> dict[str, Any]:
-        sized = {"steps": self.scale.steps, "paths": self.scale.paths, "dtype": "float32"} | options
-        self.notes.append("{paths:,} paths of {steps:,} steps in {dtype}".format(**sized))
-        return sized
+    def _add_sizes(self, options: dict[str, Any]) -> dict[str, Any]:
+        defaults = {"steps": self.scale.steps, "paths": self.scale.paths, "dtype": "float32"}
+        options = defaults | options
+        self.notes.append("{paths:,} paths of {steps:,} steps in {dtype}".format(**options))
+        return options
 
 
-def shared(experiment: Callable[[Lab], Value]) -> Callable[[Lab], Value]:
-    """Run it once for all the claims that use it."""
+def share(experiment: Callable[[Lab], Value]) -> Callable[[Lab], Value]:
+    """Run an experiment once for all the claims that use it."""
 
     @wraps(experiment)
-    def once(lab: Lab) -> Value:
+    def run_once(lab: Lab) -> Value:
         if experiment not in lab.shared:
-            before = len(lab.notes)
-            lab.shared[experiment] = experiment(lab), lab.notes[before:]
+            earlier = len(lab.notes)
+            value = experiment(lab)
+            lab.shared[experiment] = value, lab.notes[earlier:]
         value, notes = lab.shared[experiment]
         lab.notes += notes
         return value
 
-    return once
+    return run_once
 
 
 class Claim(NamedTuple):
@@ -92,50 +104,76 @@ class Claim(NamedTuple):
 
 
 def claim(title: str, *formulas: str) -> Callable[[Callable], Claim]:
-    """The function's name is the id. Its docstring has the statement, and then the setting."""
+    """Make a function a claim: `check_one_step` gets the id "one-step".
 
-    def made(run: Callable) -> Claim:
-        statement, setting = (
-            " ".join(x.split()) for x in cleandoc(run.__doc__ or "").split("\n\n")
-        )
-        return Claim(run.__name__.replace("_", "-"), title, statement, setting, formulas, run)
+    Its docstring has two paragraphs, which the report shows: the statement and the setting.
+    """
 
-    return made
+    def make_claim(run: Callable) -> Claim:
+        _, *words = run.__name__.split("_")
+        paragraphs = cleandoc(run.__doc__ or "").split("\n\n")
+        statement, setting = (" ".join(text.split()) for text in paragraphs)
+        return Claim("-".join(words), title, statement, setting, formulas, run)
+
+    return make_claim
 
 
-def variance_checks(
-    lab: Lab,
-    problems: Iterable[vce.Problem],
-    final: xr.Dataset,
-    limits: Any,
-    rate: Any,
-    rival: Rival | None = None,
+def build_problem(error: vce.ErrorProcess, **parts: Any) -> vce.Problem:
+    """The problem with H = S = Q = D = 1, α = 0.6 and θ_1 = θ*, but for the given parts."""
+    defaults: dict[str, Any] = {
+        "objective": vce.Quadratic(1.0),
+        "noise": vce.GaussianNoise(),
+        "step_size": vce.StepSize(1.0, UNIT_ALPHA),
+        "theta1": 0.0,
+    }
+    return vce.Problem(error=error, **defaults | parts)
+
+
+def compute_variances(problems: Iterable[vce.Problem], horizons: Array) -> np.ndarray:
+    """The exact T Var(θ̄) of scalar problems, with a row for each problem."""
+    moments = [vce.exact_moments(problem, horizons) for problem in problems]
+    return np.array([row.scaled_cov[:, 0, 0] for row in moments])
+
+
+def summarise_weights(problems: Iterable[vce.Problem], horizons: Array) -> vce.WeightSummary:
+    """The summaries of scalar problems. Each field has a row for each problem."""
+    summaries = [vce.weight_summary(problem, horizons) for problem in problems]
+    columns = zip(*summaries, strict=True)
+    return vce.WeightSummary(*(np.array(rows).reshape(len(summaries), -1) for rows in columns))
+
+
+def compare_variances(
+    lab: Lab, final: xr.Dataset, exact: np.ndarray, limits: Array, rate: Array, rival: Rival
 ) -> list[Check]:
-    """T Var(θ̄) of scalar problems: their sweep against exact values, and those against limits."""
-    T, name = lab.horizons, "T Var of the average"
-    exact = np.array([vce.exact_moments(problem, T).scaled_cov[:, 0, 0] for problem in problems])
-    at_end = exact[:, np.searchsorted(T, lab.scale.steps)]
+    """Two checks of T Var(θ̄): a sweep's against exact values, and those against their limits."""
+    name = "T Var of the average"
+    simulated, se = final.scaled_cov, final.scaled_cov_se
     return [
-        Equal(f"simulated {name}", final.scaled_cov, at_end, se=final.scaled_cov_se),
-        TendsTo(f"exact {name}", exact, limits, horizons=T, rate=rate, rival=rival),
+        Equal(f"simulated {name}", simulated, exact[..., lab.end], se=se, rival=rival),
+        TendsTo(f"exact {name}", exact, limits, horizons=lab.horizons, rate=rate, rival=rival),
     ]
 
 
-def decades(first: int, last: int) -> np.ndarray:
+def plot_identity(ax: Axes, left_side: Array, right_sides: dict[str, Array], xlabel: str) -> None:
+    """Plot the sides of an identity, and of a false one, with a dot for each of some paths."""
+    style: dict[str, Any] = {"markersize": 3, "alpha": 0.7}
+    for order, (name, side) in enumerate(right_sides.items()):
+        x, y = left_side[:_PATHS_DRAWN], side[:_PATHS_DRAWN]
+        ax.plot(x, y, "o", label=name, zorder=3 - order, **style)
+    ax.set(xlabel=xlabel, ylabel="the other side, on the same path")
+    ax.legend()
+
+
+def list_decades(first: int, last: int) -> np.ndarray:
     return 10 ** np.arange(round(np.log10(first)), round(np.log10(last)) + 1)
 
 
-def mean_and_se(samples: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Over the paths, which lie on the first axis."""
+def estimate_mean(samples: Array) -> tuple[np.ndarray, np.ndarray]:
+    """The mean over the paths, which lie on the first axis, and its standard error."""
     samples = np.asarray(samples, float)
     return samples.mean(axis=0), samples.std(axis=0, ddof=1) / np.sqrt(len(samples))
 
 
-def harmonic_number(T: Any) -> np.ndarray:
+def sum_reciprocals(T: Array) -> np.ndarray:
+    """The harmonic numbers h_T = 1 + 1/2 + … + 1/T."""
     return np.cumsum(1 / np.arange(1, np.max(T) + 1))[np.asarray(T) - 1]
-
-
-def unit_problem(error: vce.ErrorProcess, **parts: Any) -> vce.Problem:
-    """H = S = Q = D = 1, α = 0.6 and θ_1 = θ*, but for the given parts."""
-    unit: Any = {"objective": vce.Quadratic(1.0), "noise": vce.GaussianNoise(), "theta1": 0.0}
-    return vce.Problem(**unit | {"step_size": vce.StepSize(1.0, 0.6), "error": error} | parts)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ..core.formatting import number
 from ..report.page import Badge, Link, Picture, Section, Table, formula, render
 from .claims import CLAIMS, EXPLORATIONS
 
@@ -30,46 +29,73 @@ _UPDATE = (
 _EXPLORATION = "This goes past the theorems. Nothing here is predicted, so there are no verdicts."
 
 
-def replication_page(document: dict[str, Any], pictures: dict[str, bytes]) -> str:
-    claims, explorations = document["claims"], document["explorations"]
-    rows = [(Link(each["id"], each["id"]), each["title"], Badge(each["passed"])) for each in claims]
+_TITLE = "SGD with a vanishing, correlated error: the claims, checked"
+_HEADERS = "check", "verdict", "measured", "", "predicted", "tolerance", "from", "rules out"
+
+
+def render_page(document: dict[str, Any], pictures: dict[str, bytes]) -> str:
+    """The HTML for the contents of claims.json, given each claim's figure as an SVG."""
+    model = Section("The model", _MODEL, formulas=[formula(latex) for latex in _UPDATE])
+    sections = [_list_verdicts(document), model]
+    for outcome in document["claims"]:
+        sections.append(_describe_outcome(outcome, pictures[outcome["id"]]))
+    if document["explorations"]:
+        sections.append(Section("Exploration", _EXPLORATION))
+    for outcome in document["explorations"]:
+        sections.append(_describe_outcome(outcome, pictures[outcome["id"]]))
+    return render(_TITLE, sections, indices=True)
+
+
+def _list_verdicts(document: dict[str, Any]) -> Section:
+    claims = document["claims"]
+    passed = sum(claim["passed"] for claim in claims)
     summary = (
-        f"{sum(each['passed'] for each in claims)} of {len(claims)} claims passed, at the "
-        f"{document['scale']} scale with seed {document['seed']}, on {document['device']} with "
-        f"JAX {document['jax_version']}. "
+        f"{passed} of {len(claims)} claims passed, at the {document['scale']} scale with seed "
+        f"{document['seed']}, on {document['device']} with JAX {document['jax_version']}. "
     )
-    sections = [
-        Section("Verdicts", summary + _METHOD, table=Table(("id", "claim", "verdict"), rows)),
-        Section("The model", _MODEL, formulas=[formula(each) for each in _UPDATE]),
+    rows = [
+        (Link(claim["id"], claim["id"]), claim["title"], Badge(claim["passed"])) for claim in claims
     ]
-    sections += [_section(each, pictures[each["id"]]) for each in claims]
-    if explorations:
-        sections += [Section("Exploration", _EXPLORATION)]
-        sections += [_section(each, pictures[each["id"]]) for each in explorations]
-    return render("SGD with a vanishing, correlated error: the claims, checked", sections, True)
+    return Section("Verdicts", summary + _METHOD, table=Table(("id", "claim", "verdict"), rows))
 
 
-def _section(outcome: dict[str, Any], svg: bytes) -> Section:
+def _describe_outcome(outcome: dict[str, Any], svg: bytes) -> Section:
     claim = (CLAIMS | EXPLORATIONS)[outcome["id"]]
-    headers = "check", "verdict", "measured", "", "predicted", "tolerance", "from", "rules out"
-    rows = [_row(check) for check in outcome.get("checks", [])]
-    sizes = "; ".join(outcome["simulations"])
+    caption = claim.setting
+    if outcome["simulations"]:
+        caption += f" Simulated: {'; '.join(outcome['simulations'])}."
+    if "checks" in outcome:
+        heading = claim.title
+        table = Table(_HEADERS, [_format_check(check) for check in outcome["checks"]])
+    else:
+        heading = f"Exploration: {claim.title[0].lower()}{claim.title[1:]}"
+        table = None
     return Section(
-        claim.title if rows else f"Exploration: {claim.title[0].lower()}{claim.title[1:]}",
+        heading,
         claim.statement,
-        formulas=[formula(each) for each in claim.formulas],
-        pictures=[Picture(svg, claim.setting + f" Simulated: {sizes}." * bool(sizes))],
-        table=Table(headers, rows) if rows else None,
+        formulas=[formula(latex) for latex in claim.formulas],
+        pictures=[Picture(svg, caption)],
+        table=table,
         command=outcome["command"],
         anchor=claim.id,
     )
 
 
-def _row(check: dict[str, Any]) -> tuple:
-    measured, predicted, tolerance = (
-        number(check[name][check["closest"]], digits) or "n/a"
-        for name, digits in (("measured", 5), ("predicted", 5), ("tolerance", 2))
+def _format_check(check: dict[str, Any]) -> tuple:
+    """A row of the table, with the value that is nearest to failing."""
+
+    def format_value(name: str, digits: int) -> str:
+        value = check[name][check["closest"]]
+        return "n/a" if value is None else f"{value:.{digits}g}"
+
+    rival = check["rival"]
+    return (
+        check["name"],
+        Badge(check["passed"]),
+        format_value("measured", 5),
+        check["relation"],
+        format_value("predicted", 5),
+        format_value("tolerance", 2),
+        check["basis"],
+        rival["name"] if rival and rival["rejected"] else "",
     )
-    rival = check["rival"]["name"] if check["rival"] and check["rival"]["rejected"] else ""
-    values = measured, check["relation"], predicted, tolerance
-    return check["name"], Badge(check["passed"]), *values, check["basis"], rival

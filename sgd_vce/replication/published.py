@@ -16,7 +16,9 @@ DISCOUNT = 0.9
 
 @cache
 def published(name: str) -> dict[str, Any]:
-    return json.loads(files(__package__).joinpath("published.json").read_text("utf-8"))[name]
+    """One experiment's entry in published.json."""
+    text = files(__package__).joinpath("published.json").read_text("utf-8")
+    return json.loads(text)[name]
 
 
 class Garnet(NamedTuple):
@@ -29,31 +31,35 @@ class Garnet(NamedTuple):
 
     @classmethod
     def read(cls) -> "Garnet":
-        policy, moves, rewards = (
-            np.array(published("td")[name]) for name in ("policy", "transitions", "rewards")
-        )
+        given = published("td")
+        policy = np.array(given["policy"])
+        moves = np.array(given["transitions"])
+        rewards = np.array(given["rewards"])
         chain = np.einsum("sa,san->sn", policy, moves)
-        law, field = np.linalg.matrix_power(chain, 1024)[0], np.eye(len(chain)) - DISCOUNT * chain
-        values = np.linalg.solve(field, (policy * rewards).sum(axis=1))
-        return cls(
-            (law[:, None] * policy)[..., None] * moves, rewards, law[:, None] * field, values
-        )
+        stationary = np.linalg.matrix_power(chain, 1024)[0]
+        joint = (stationary[:, None] * policy)[..., None] * moves
+        bellman = np.eye(len(chain)) - DISCOUNT * chain
+        values = np.linalg.solve(bellman, (policy * rewards).sum(axis=1))
+        return cls(joint, rewards, stationary[:, None] * bellman, values)
 
     def rows(self) -> vce.SampledRows:
-        """Each state is drawn afresh."""
+        """Rows of a state, a reward and the next state. Each state is drawn afresh."""
         states, actions = self.rewards.shape
-        pairs = self.joint.reshape(-1, states)
-        chances, moves = pairs.sum(axis=1), pairs / pairs.sum(axis=1, keepdims=True)
+        pairs = self.joint.reshape(-1, states)  # a row for each state and action
+        chances = pairs.sum(axis=1)
+        moves = pairs / chances[:, None]
 
-        def sampler(rng: vce.Rng) -> tuple:
+        def sample(rng: vce.Rng) -> tuple:
             pair = rng.choice(chances)
             following = rng.choice(jnp.asarray(moves)[pair])
-            here, there = (jax.nn.one_hot(x, states) for x in (pair // actions, following))
+            here = jax.nn.one_hot(pair // actions, states)
+            there = jax.nn.one_hot(following, states)
             return here, jnp.asarray(self.rewards.ravel())[pair], there
 
-        return vce.SampledRows(sampler)
+        return vce.SampledRows(sample)
 
     def variances(self) -> np.ndarray:
-        """Of each entry of an update at the true values. Their covariance is diagonal."""
-        surprise = self.rewards[..., None] + DISCOUNT * self.values[None, None]
-        return (self.joint * (surprise - self.values[:, None, None]) ** 2).sum(axis=(1, 2))
+        """The variance of each entry of an update at the true values. They are uncorrelated."""
+        targets = self.rewards[..., None] + DISCOUNT * self.values[None, None]
+        surprises = targets - self.values[:, None, None]
+        return (self.joint * surprises**2).sum(axis=(1, 2))

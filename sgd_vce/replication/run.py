@@ -1,104 +1,197 @@
-"""Run the claims, and write the results. Their sweeps and outcomes go in the store of sweeps."""
+"""Run the claims, keep each outcome, and write the results."""
 
 import json
-from collections.abc import Callable, Iterable
-from itertools import product
+import os
+import platform
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from importlib import metadata
+from io import BytesIO
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
+import filelock
 import jax
 import matplotlib
-import numpy as np
 from matplotlib.figure import Figure
 
-from ..core.formatting import strict_json
-from ..engine.placement import Placement
+import sgd_vce as vce
+
 from ..report.page import STYLE, saved
 from ..report.plots.style import PALETTE
 from ..report.signature import may_replace, signed
-from ..store.blocks import Block, Blocks
-from ..store.description import digest
-from ..store.folder import Folder
-from ..store.provenance import environment
-from .checks import FALSE_ALARM_RATE, critical_value, judged
+from .checks import FALSE_ALARM_RATE, find_critical_value, judge
 from .claims import CLAIMS, EXPLORATIONS
 from .lab import SCALES, Claim, Lab
-from .page import replication_page
+from .page import render_page
 
 _STYLE: Any = STYLE | {
     "axes.prop_cycle": matplotlib.rcsetup.cycler(color=PALETTE),
     "lines.markersize": 4,
 }
-_FORMATS = ("svg", "pdf", "png")
+_FIGURE_FORMATS = "svg", "pdf", "png"
+
+Files = dict[str, bytes]  # one claim's outcome and figures, by their formats
 
 
 def examine(claim: Claim, lab: Lab) -> tuple[dict[str, Any], Figure]:
-    """A claim's outcome, and its figure."""
+    """Run a claim, and return its entry in claims.json and its figure."""
     lab.notes.clear()
     with jax.enable_x64(True), matplotlib.rc_context(_STYLE):
         figure = Figure((10, 3.8), layout="constrained")
         checks = claim.run(lab, *figure.subplots(1, 2))
-    z = critical_value(checks, len(CLAIMS))
-    verdicts = [judged(check, z) for check in checks]
     outcome: dict[str, Any] = {"id": claim.id, "title": claim.title, "setting": claim.setting}
     if checks:
-        outcome |= {"passed": all(each["passed"] for each in verdicts), "checks": verdicts}
-    return outcome | {"simulations": list(dict.fromkeys(lab.notes))}, figure
+        z = find_critical_value(checks, len(CLAIMS))
+        verdicts = [judge(check, z) for check in checks]
+        outcome["passed"] = all(verdict["passed"] for verdict in verdicts)
+        outcome["checks"] = verdicts
+    outcome["simulations"] = list(dict.fromkeys(lab.notes))
+    return outcome, figure
 
 
 def replicate(
     out: Path, scale: str, seed: int, ids: Iterable[str], finished: Callable[[dict], object]
 ) -> dict[str, Any]:
-    """Run these ids, and report all that have finished at this scale and seed, in any call."""
-    folder, work = Folder(out), Folder(out / f"work/{seed}-{_code_digest()}")
-    begun = any(out.glob("work/*-*"))
-    for path in out / "report.html", out / "claims.json":
-        if path.exists() and not (begun and (path.suffix == ".json" or may_replace(path))):
-            raise ValueError(f"{path} is not a replication's; move it, or choose another folder")
-    lab, everything = Lab(SCALES[scale], seed, work.path), CLAIMS | EXPLORATIONS
-    with folder.locked("figures", f"work/{work.path.name}/blocks"):
-        blocks = Blocks(work, work.path.name, work.write)
+    """Run these claims, and return the contents of claims.json.
 
-        def stored(name: str) -> dict[str, bytes]:
-            """A claim's outcome and figures, by their formats."""
-            found = (blocks.load(block) for block in list(blocks.of[f"{name} {scale}"]))
-            return {form: x.tobytes() for form, x in next(filter(None, found), {}).items()}
-
+    That covers all the claims that have finished in `out` at this scale and seed, in any call.
+    """
+    _check_nothing_is_lost(out)
+    work = out / "work" / f"{seed}-{_hash_code()}"
+    lab = Lab(SCALES[scale], seed, work)
+    claims = CLAIMS | EXPLORATIONS
+    archives = {name: work / "outcomes" / f"{name}-{scale}.zip" for name in claims}
+    with _take_folder(out):
         for name in ids:
-            if not stored(name):
-                outcome, figure = examine(everything[name], lab)
-                outcome["command"] = (
-                    f"sgd-vce replicate --only {name} --scale {scale} --seed {seed} --out redo"
-                )
-                files = {form: saved(figure, form) for form in _FORMATS}
-                files["json"] = strict_json(outcome).encode()
-                arrays = {form: np.frombuffer(x, np.uint8)[None] for form, x in files.items()}
-                blocks.save(Block(keys=[f"{name} {scale}"]), arrays)
-            finished(json.loads(stored(name)["json"]))
+            files = _load(archives[name])
+            if not files:
+                files = _produce_files(claims[name], lab, scale)
+                _store(archives[name], files)
+            finished(json.loads(files["json"]))
+        stored = {name: _load(path) for name, path in archives.items()}
+        _write_figures(out / "figures", stored)
+        return _write_report(out, stored, scale, seed)
 
-        kept = {name: each for name in everything if (each := stored(name))}
-        for name, form in product(everything, _FORMATS[1:]):
-            if name in kept:
-                folder.write(f"figures/{name}.{form}", kept[name][form])
-            else:  # It may be another seed's.
-                folder.remove(f"figures/{name}.{form}")
-        outcomes = [json.loads(each["json"]) for each in kept.values()]
-        pictures = {name: each["svg"] for name, each in kept.items()}
-        document = {
-            "claims": [each for each in outcomes if each["id"] in CLAIMS],
-            "explorations": [each for each in outcomes if each["id"] in EXPLORATIONS],
-            "scale": scale,
-            "seed": seed,
-            "false_alarm_rate": FALSE_ALARM_RATE,
-            **environment(Placement.of(), 1),
-        }
-        folder.write("claims.json", strict_json(document).encode())
-        folder.write("report.html", signed(replication_page(document, pictures).encode()))
+
+def _check_nothing_is_lost(out: Path) -> None:
+    """Refuse a folder whose report or claims.json is somebody else's."""
+    begun = any(out.glob("work/*-*"))
+    report, document = out / "report.html", out / "claims.json"
+    for path, ours in (report, begun and may_replace(report)), (document, begun):
+        if path.exists() and not ours:
+            raise ValueError(f"{path} is not a replication's; move it, or choose another folder")
+
+
+def _hash_code() -> str:
+    """A name for this very code. The claims test it, so they reuse no other code's results."""
+    digest = sha256(jax.__version__.encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:8]
+
+
+@contextmanager
+def _take_folder(out: Path) -> Iterator[None]:
+    """Keep other runs out of the folder."""
+    lock = filelock.FileLock(out / ".lock", blocking=False)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise vce.SweepError(
+            f"another run is writing to {out}; wait for it, or choose another folder"
+        ) from None
+    except (NotImplementedError, OSError) as error:
+        # Some file systems have no locks. Files are replaced whole, so the run can do without.
+        if not (out.is_dir() and os.access(out, os.W_OK)):
+            raise vce.SweepError(f"{out} cannot be used as a folder: {error}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _produce_files(claim: Claim, lab: Lab, scale: str) -> Files:
+    outcome, figure = examine(claim, lab)
+    options = f"--only {claim.id} --scale {scale} --seed {lab.seed}"
+    outcome["command"] = f"sgd-vce replicate {options} --out redo"
+    files = {form: saved(figure, form) for form in _FIGURE_FORMATS}
+    files["json"] = json.dumps(outcome, allow_nan=False).encode()
+    return files
+
+
+def _store(path: Path, files: Files) -> None:
+    buffer = BytesIO()
+    with ZipFile(buffer, "w") as archive:
+        for form, content in files.items():
+            archive.writestr(form, content)
+    _write_whole(path, buffer.getvalue())
+
+
+def _load(path: Path) -> Files:
+    """The stored files, or none if they are missing or their checksums do not match."""
+    if not path.exists():
+        return {}
+    try:
+        with ZipFile(path) as archive:
+            return {form: archive.read(form) for form in (*_FIGURE_FORMATS, "json")}
+    except (BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError):
+        message = f"{path} is damaged, so it is computed again"
+        warnings.warn(message, vce.DamagedBlockWarning, stacklevel=1)
+        path.unlink()
+        return {}
+
+
+def _write_figures(folder: Path, stored: dict[str, Files]) -> None:
+    for name, files in stored.items():
+        for form in "pdf", "png":
+            path = folder / f"{name}.{form}"
+            if files:
+                _write_whole(path, files[form])
+            else:
+                path.unlink(missing_ok=True)  # It would be another seed's or scale's.
+
+
+def _write_report(out: Path, stored: dict[str, Files], scale: str, seed: int) -> dict[str, Any]:
+    """Write claims.json and report.html, and return the contents of the first."""
+    outcomes = [json.loads(files["json"]) for files in stored.values() if files]
+    pictures = {name: files["svg"] for name, files in stored.items() if files}
+    document = {
+        "claims": [outcome for outcome in outcomes if outcome["id"] in CLAIMS],
+        "explorations": [outcome for outcome in outcomes if outcome["id"] in EXPLORATIONS],
+        "scale": scale,
+        "seed": seed,
+        "false_alarm_rate": FALSE_ALARM_RATE,
+        **_describe_machine(),
+    }
+    _write_whole(out / "claims.json", json.dumps(document).encode())
+    _write_whole(out / "report.html", signed(render_page(document, pictures).encode()))
     return document
 
 
-def _code_digest() -> str:
-    """The claims test the code, so they reuse only what this very code has computed."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    code = b"".join([jax.__version__.encode(), *map(Path.read_bytes, sources)])
-    return digest(code)[:8]
+def _describe_machine() -> dict[str, str]:
+    devices = jax.local_devices()
+    first = devices[0]
+    device = "CPU" if first.platform == "cpu" else f"{first.device_kind} × {len(devices)}"
+    description = {"device": device, "python_version": platform.python_version()}
+    for name in "sgd_vce", "jax", "jaxlib", "numpy":
+        with suppress(metadata.PackageNotFoundError):  # A checkout may not be installed.
+            description[f"{name}_version"] = metadata.version(name)
+    return description
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    """Replace a file in one move, so that an interruption never leaves half of it."""
+    partial = path.with_name(f".{path.name}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        raise vce.SweepError(
+            f"cannot write {path}: {error.strerror}; put that right and run again"
+        ) from error

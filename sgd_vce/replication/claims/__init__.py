@@ -1,29 +1,21 @@
-"""The claims, in the order of the report. Each module is one section of it."""
+"""The claims, in the order of the report. Each module has one subject."""
 
 from types import ModuleType
 
 from ..lab import Claim
-from . import (
-    edges,
-    exploration,
-    harmonic,
-    identities,
-    outside,
-    regimes,
-    running_mean,
-    sharp,
-    theorem1,
-    theorem2,
-)
+from . import exploration, harmonic, hypotheses, outside, sharp, theorem1, theorem2
 
 
-def _claims_in(module: ModuleType) -> list[Claim]:
-    """A setting of "As in" another claim becomes that claim's."""
-    claims = [value for value in vars(module).values() if isinstance(value, Claim)]
+def _collect_claims(*modules: ModuleType) -> dict[str, Claim]:
+    """The modules' claims by id. A setting of "As in" an earlier claim becomes that claim's."""
+    values = [value for module in modules for value in vars(module).values()]
+    claims = [value for value in values if isinstance(value, Claim)]
     settings = {f"As in {claim.id}.": claim.setting for claim in claims}
-    return [claim._replace(setting=settings.get(claim.setting, claim.setting)) for claim in claims]
+    return {
+        claim.id: claim._replace(setting=settings.get(claim.setting, claim.setting))
+        for claim in claims
+    }
 
 
-_MODULES = theorem1, theorem2, identities, running_mean, harmonic, sharp, regimes, edges, outside
-CLAIMS = {claim.id: claim for module in _MODULES for claim in _claims_in(module)}
-EXPLORATIONS = {claim.id: claim for claim in _claims_in(exploration)}
+CLAIMS = _collect_claims(theorem1, theorem2, harmonic, sharp, hypotheses, outside)
+EXPLORATIONS = _collect_claims(exploration)
