@@ -64,12 +64,12 @@ def _describe_outcome(outcome: dict[str, Any], svg: bytes) -> Section:
     caption = claim.setting
     if outcome["simulations"]:
         caption += f" Simulated: {'; '.join(outcome['simulations'])}."
+    table = None
     if "checks" in outcome:
         heading = claim.title
         table = Table(_HEADERS, [_format_check(check) for check in outcome["checks"]])
     else:
         heading = f"Exploration: {claim.title[0].lower()}{claim.title[1:]}"
-        table = None
     return Section(
         heading,
         claim.statement,

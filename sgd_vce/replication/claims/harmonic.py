@@ -119,7 +119,7 @@ def check_weight_order(lab: Lab, left: Axes, right: Axes) -> list[Check]:
 
         ax.semilogx(s, ratios.T, "o-", label=LABELS)
         ax.set(xlabel="s", ylabel="weight / power law", title=f"t = {t:,}", ylim=(0.45, 1.1))
-        # A wrong exponent would need a factor of up to t/s.
+        # An exponent that is wrong by 1 changes the ratio by the factor t/s.
         checks += [
             AtMost(f"the ratio, at t = {t:,}", ratios, 2, rival=Rival("c s^c t^−(c+1)", 2 * s / t)),
             AtMost(

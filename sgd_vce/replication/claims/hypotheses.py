@@ -162,7 +162,7 @@ def check_regimes(lab: Lab, left: Axes, right: Axes) -> list[Check]:
         AtMost("Γ_T against Minkowski's bound", Gamma, bounds, rival=Rival(last_error, by_last)),
         AtMost("the bound for β = 1, against 4B", bounds[1], 4, rival=Rival("2B", 2)),
     ]
-    shapes = {"1": 1, "T^0.25": T**0.25, "its wave": _integrate_wave(T)}
+    shapes: dict[str, Array] = {"1": 1, "T^0.25": T**0.25, "its wave": _integrate_wave(T)}
     for exact, (name, regime) in zip(Gamma, _REGIMES.items(), strict=True):
         label = f"{name}: Γ_T" if regime.shape == "1" else f"{name}: Γ_T / {regime.shape}"
         scaled = exact / shapes[regime.shape]

@@ -212,8 +212,9 @@ def check_mse_bound(lab: Lab, left: Axes, right: Axes) -> list[Check]:
         slack[term] = value / mse
         others = sum(np.asarray(getattr(bound, other)) for other in cases if other != term)
         # As ratios, the late and small values count as much as the early ones.
-        needless = Rival(f"a bound with no {term} term", others / value)
-        checks.append(AtMost(f"exact MSE / bound: {name}", mse / value, 1, rival=needless))
+        with np.errstate(divide="ignore", invalid="ignore"):  # A wrong bound may be 0.
+            needless = Rival(f"a bound with no {term} term", others / value)
+            checks.append(AtMost(f"exact MSE / bound: {name}", mse / value, 1, rival=needless))
         (line,) = left.loglog(t, mse, "o-", label=name)
         left.plot(t, value, "--", color=line.get_color())
         right.loglog(t, slack[term], "o-")

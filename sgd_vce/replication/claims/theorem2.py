@@ -106,10 +106,11 @@ def check_covariance(lab: Lab, left: Axes, right: Axes) -> list[Check]:
         ax.set(title=name)
 
         exact = case.exact.scaled_cov[:, *_UPPER].T
-        source, linearising = "exact", None
+        source = "linearised" if case.exact.linearised else "exact"
+        linearising = None
         if case.exact.linearised:
             size = lab.scale.steps**-UNIT_ALPHA * exact[:, lab.end].max()
-            source, linearising = "linearised", Approximation("T^−α for linearising", size)
+            linearising = Approximation("T^−α for linearising", size)
         limit = case.limit[_UPPER]
         usual = Rival("the usual H⁻¹SH⁻¹", case.usual[_UPPER])
         reported = vce.limit_covariance(case.problem)[_UPPER]
