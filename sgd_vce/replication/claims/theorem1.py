@@ -179,8 +179,8 @@ def check_one_step(lab: Lab, left: Axes, right: Axes) -> list[Check]:
 )
 def check_mse_bound(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """Each of the three terms is needed: there is a problem whose exact MSE exceeds the sum of the
-    other two. The first is tight at t = n. Where H = μI, the second tends to 8 times the truth and
-    the third to 12 times.
+    other two. The first is tight at t = n. Where H = μI, the second tends to 8 times the MSE that
+    the noise causes, and the third to 12 times the error's.
 
     p = 2, H = 2I, D = 0.45, α = 0.6 and a running mean, so n = 42. A far start has θ₁ = (1e6, 1e6),
     S = 3I and Q = 5I. The others start at θ*, one with Q = 0 and one with S = 0.
@@ -254,7 +254,8 @@ def check_mse_bound(lab: Lab, left: Axes, right: Axes) -> list[Check]:
 )
 def check_martingale_noise(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """The bound asks no independence of the noise or of the error: both may depend on the path.
-    Where H = μI, such noise even gives the very MSE that i.i.d. noise of the same σ² does.
+    On the quadratic, H = μI and only the noise's direction does. Its MSE is then exactly that of
+    i.i.d. noise.
 
     As in one-step.
     """
