@@ -44,6 +44,10 @@ def test_every_check_passes_and_rejects_a_wrong_prediction(tmp_path):
             assert check["passed"], (claim["id"], check)
             assert check["rival"] and check["rival"]["rejected"], (claim["id"], check)
     assert status == 0
+    # Each claim has a figure and a formula, which the report has typeset.
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    assert all(claim.formulas for claim in CLAIMS.values())
+    assert page.count("<img") >= sum(1 + len(claim.formulas) for claim in CLAIMS.values())
 
 
 @pytest.mark.parametrize(

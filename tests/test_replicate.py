@@ -14,7 +14,6 @@ from sgd_vce.cli import main
 from sgd_vce.replication.checks import Equal
 from sgd_vce.replication.claims import CLAIMS, EXPLORATIONS
 from sgd_vce.replication.lab import SCALES, Scale
-from sgd_vce.report.page import formula
 
 from .test_storage import PROBLEM
 
@@ -121,12 +120,6 @@ def test_a_folder_in_use_or_a_file_is_refused(tmp_path, capsys):
 def test_bad_options(tmp_path, capsys, options, message):
     assert main(["replicate", "--out", str(tmp_path), *options]) == 2
     assert message in capsys.readouterr().err
-
-
-def test_every_formula_can_be_typeset():
-    pictures = [formula(latex) for claim in CLAIMS.values() for latex in claim.formulas]
-    assert len(pictures) >= len(CLAIMS)
-    assert all(b"<path" in picture.svg for picture in pictures)
 
 
 @pytest.mark.slow
