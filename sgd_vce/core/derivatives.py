@@ -5,6 +5,7 @@ product with it, which reverse mode can transpose with no checkpoints.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,7 +46,8 @@ class Jumps(NamedTuple):
     dtype: Any = None
 
 
-class _OfLeaves(NamedTuple):
+@dataclass(frozen=True)
+class _OfLeaves:
     """A function of pytrees as one of their leaves. Equal ones share their compiled programs."""
 
     structure: Any
