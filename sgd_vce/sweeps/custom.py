@@ -1,5 +1,7 @@
 """A user's statistic in a sweep, where each of its arrays needs a name and dimensions."""
 
+from functools import partial
+
 import jax
 
 from ..core import inputs
