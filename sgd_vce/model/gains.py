@@ -172,7 +172,7 @@ class PowerGain(GainProcess):
 
     Args:
         a: at least 0.
-        rho: Theorem 2 needs max(1/2, 2α − 1) < ρ < 1.
+        rho: Theorem 2 needs max(1/2, 2α − 1) < ρ < 1, or else ρ = 1 and a > 1/2.
         loading: M, of shape (p, r) for a signal of r entries, or a number for that multiple of I.
             By default 1.
         remainder: a function of t that returns δ_t, a number or of shape (p,). By default 0.
@@ -191,14 +191,18 @@ class PowerGain(GainProcess):
         return self.a, self.rho
 
     def weight_limits(self, alpha: Array) -> WeightLimits:
+        # At ρ = 1 it is the harmonic gain c = a, but for its first value, which the limits forget.
+        harmonic = (self.rho == 1) & (self.a > 0.5)
+        square = jnp.where(harmonic, 2 * self.a / jnp.where(harmonic, 2 * self.a - 1, 1), 1)
         # The slack keeps a point on the line from passing because 2α − 1 rounds down.
         above_line = self.rho > 2 * alpha - 1 + inputs.ROUNDING
+        in_range = (self.rho > 0.5) & (self.rho < 1)
         hypotheses = (
             Hypothesis("a > 0", self.a > 0),
-            Hypothesis("1/2 < rho < 1", (self.rho > 0.5) & (self.rho < 1)),
-            Hypothesis("rho > 2 alpha - 1", above_line),
+            Hypothesis("1/2 < rho < 1 (or rho = 1 with a > 1/2)", in_range | harmonic),
+            Hypothesis("rho > 2 alpha - 1", above_line | (harmonic & (alpha < 1))),
         )
-        return WeightLimits(1.0, 1.0, hypotheses)
+        return WeightLimits(square, 1.0, hypotheses)
 
 
 class BuiltInGain(GainProcess):

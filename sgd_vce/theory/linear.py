@@ -140,6 +140,20 @@ class Innovations(NamedTuple):
         return self.M @ ((0.0 if z0 is None else z0) * np.ones(self.M.shape[1]))
 
 
+def is_silent(problem: Problem) -> Array:
+    """Whether a power-law gain's signal is always 0, as with no loading, or with c = 0."""
+    error = problem.error
+    if not isinstance(error, GainProcess) or not knows_covariances(problem.noise):
+        return np.False_
+    law = error.power_law()
+    if law is None or not error.is_linear():
+        return np.False_
+    innovations = Innovations.of(problem)
+    never_moves = (law[0] == 0) & (error.gain_at(np.ones(())) == 0)
+    has_no_input = ((innovations.M @ innovations.Q) == 0).all()
+    return (never_moves | has_no_input) & (innovations.initial_error() == 0).all()
+
+
 def check_start(problem: Problem) -> None:
     if isinstance(problem.theta1, RandomStart) and problem.theta1.moments() is None:
         raise HypothesisError(

@@ -11,10 +11,11 @@ import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, Tree, namespace
-from ..model.data.problem import AnyProblem
+from ..model.data.problem import AnyProblem, DataProblem
 from ..model.gains import PowerGain
 from ..model.minimum import hessian
 from ..model.schedules import StepSize
+from .stability import Stability
 
 _OF_STEPS = D, ALPHA, OFFSET, BETA = (
     "step_size.D",
@@ -22,11 +23,12 @@ _OF_STEPS = D, ALPHA, OFFSET, BETA = (
     "step_size.offset",
     "method.beta",
 )
-NAMES = (*_OF_STEPS, "error.c", "error.a", "error.rho")  # ρ's range depends on α, so it is later.
+NAMES = (*_OF_STEPS, "error.c", "error.a", "error.rho")
 # Each hyperparameter is spread evenly in the logarithm of its distance from here, or else from 0.
 _ORIGINS = {"error.c": 0.5, OFFSET: -1.0, BETA: 1.0}
 _MARGIN = 1e-3  # from a strict inequality
-_MOST_OVERSHOOT, _LARGEST_BETA = 1e5, 0.99
+_MOST_OVERSHOOT, _LARGEST_BETA, _MOST_MODEL_OFFSET = 1e5, 0.99, 1000
+_FIRST_STEPS, _HALVINGS = 4096, 32
 
 
 def value_of(problem: AnyProblem, name: str) -> Array:
@@ -55,17 +57,40 @@ def with_value(problem: Tree, name: str, value: Array) -> Tree:
     return eqx.tree_at(partial(value_of, name=name), problem, value)
 
 
+def with_values_of(source: AnyProblem, problem: Tree, names: tuple[str, ...]) -> Tree:
+    for name in names:
+        problem = with_value(problem, name, value_of(source, name))
+    return problem
+
+
 class Region(eqx.Module):
-    """A pytree, so that another problem's search runs the same compiled program."""
+    """A pytree, so that another problem's search runs the same compiled program.
+
+    D's range ends at the boldest steps that are allowed, so a search can slide along that limit.
+    """
 
     problem: AnyProblem
     names: tuple[str, ...] = eqx.field(static=True)
     ranges: dict[str, tuple[float, float]]
     flattest: float  # curvature at θ*
     steepest: float
+    stability: Stability
+    steps: int = eqx.field(static=True)
+    averages: bool = eqx.field(static=True)  # whether the target does
 
     @classmethod
-    def of(cls, problem: AnyProblem, names: tuple[str, ...], most_offset: int) -> "Region":
+    def of(
+        cls,
+        problem: AnyProblem,
+        given: AnyProblem,
+        names: tuple[str, ...],
+        steps: int,
+        averages: bool,
+    ) -> "Region":
+        """Around `problem`, which is the `given` one or its linearisation."""
+        # A longer offset keeps steps large to the end, where a linearisation misses their noise.
+        most_offset = min(steps, _MOST_MODEL_OFFSET) if isinstance(given, DataProblem) else steps
+        stability = Stability.of(given) if moves_steps(names) else Stability()
         H = hessian(problem) if moves_steps(names) else np.zeros((1, 1))
         curvatures = np.linalg.eigvalsh((H + H.T) / 2)
         steepest = float(abs(curvatures).max()) or 1.0
@@ -73,9 +98,10 @@ class Region(eqx.Module):
         ranges = {
             name: _range(name, problem, names, flattest, steepest, most_offset) for name in names
         }
-        region = cls(problem, names, ranges, flattest, steepest)
+        region = cls(problem, names, ranges, flattest, steepest, stability, steps, averages)
+        lowest = region.problem_at(np.zeros(len(names)))
         for name in names:
-            low, high = region._range(name, region.problem_at(np.zeros(len(names))))
+            low, high = region._range(name, lowest)
             if low > high:
                 raise ValueError(
                     f"no {name} meets 1/2 < alpha < 1 and max(1/2, 2 alpha - 1) < rho < 1; "
@@ -85,9 +111,9 @@ class Region(eqx.Module):
 
     def problem_at(self, point: Array) -> AnyProblem:
         problem = self.problem
-        for name, share in zip(self.names, point, strict=True):
+        for i, name in self._in_order():
             (low, high), origin = self._range(name, problem), _ORIGINS.get(name, 0.0)
-            distance = abs(low - origin) ** (1 - share) * abs(high - origin) ** share
+            distance = abs(low - origin) ** (1 - point[i]) * abs(high - origin) ** point[i]
             value = origin - distance if name == BETA else origin + distance
             problem = with_value(problem, name, value)
         return problem
@@ -102,43 +128,72 @@ class Region(eqx.Module):
         others = [replace(self.problem, step_size=StepSize(*pair, offset)) for pair in steps]
         return [self._nearest(problem) for problem in (self.problem, *others)]
 
-    def growth(self, problem: AnyProblem, t: Array) -> Array:
-        """The factor by which the step at time t can amplify an error, if it is above 1."""
+    def growth(self, problem: AnyProblem, eta: Array) -> Array:
+        """The factor by which a step of this size can amplify an error, if it is above 1."""
         beta = 0.0 if (stated := problem.method.momentum()) is None else stated
         # The larger root of z² − 2hz + β. Two complex roots have the modulus √β, below 1.
-        h = abs(1 + beta - (1 - beta) * self.steepest * problem.step_size(t)) / 2
+        h = abs(1 + beta - (1 - beta) * self.steepest * eta) / 2
         return h + jnp.sqrt(jnp.maximum(h**2 - beta, 0))
 
-    def overshoots(self, problem: AnyProblem, steps: int) -> Array:
-        """Whether the first steps swing θ so far that its average would be lost to rounding."""
-        if not moves_steps(self.names):
-            return False
-        factors = jax.vmap(partial(self.growth, problem))(jnp.arange(1.0, min(steps, 4096)))
-        return jnp.maximum(factors, 1).prod() > _MOST_OVERSHOOT
+    def is_unstable(self, problem: AnyProblem) -> Array:
+        """Whether the first steps may make the model itself diverge."""
+        return self.stability.fails(self._first_steps(problem))
 
-    def stands_still(self, point: np.ndarray, steps: int) -> bool:
+    def excludes(self, problem: AnyProblem) -> Array:
+        """Whether a point of the cube is not allowed. If D is tuned, its range sees to that."""
+        if D in self.names or not moves_steps(self.names):
+            return False
+        return self._is_too_bold(problem, self._first_steps(problem))
+
+    def stands_still(self, point: np.ndarray) -> bool:
         """Whether D is tuned to its least value, or to steps that halve no error in all."""
         if D not in self.names:
             return False
-        times = np.unique(np.geomspace(1, steps, 1024).round())
+        times = np.unique(np.geomspace(1, self.steps, 1024).round())
         total = self.problem_at(point).step_size(times[:-1]) @ np.diff(times)
         return bool(point[0] < _MARGIN or self.steepest * total < np.log(2))
 
+    def _first_steps(self, problem: AnyProblem) -> Array:
+        return jax.vmap(problem.step_size.__call__)(jnp.arange(1.0, min(self.steps, _FIRST_STEPS)))
+
+    def _is_too_bold(self, problem: AnyProblem, etas: Array) -> Array:
+        """Whether the steps are unstable, or swing θ so far that rounding takes its average."""
+        overshoots = jnp.maximum(self.growth(problem, etas), 1).prod() > _MOST_OVERSHOOT
+        return (overshoots & self.averages) | self.stability.fails(etas)
+
+    @jax.jit
+    def _boldest(self, problem: AnyProblem) -> Array:
+        """The largest D in its range that is not too bold with the problem's other values."""
+        per_unit = self._first_steps(with_value(problem, D, jnp.ones(())))
+
+        def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = jnp.sqrt(ends[0] * ends[1])
+            is_bold = self._is_too_bold(problem, middle * per_unit)
+            return jnp.where(is_bold, ends[0], middle), jnp.where(is_bold, middle, ends[1])
+
+        return jax.lax.fori_loop(0, _HALVINGS, halve, self.ranges[D])[0]
+
+    def _in_order(self) -> list[tuple[int, str]]:
+        """The axes with their names. ρ's range depends on α, and D's on the rest, so D is last."""
+        return sorted(enumerate(self.names), key=lambda axis: axis[1] == D)
+
     def _nearest(self, problem: AnyProblem) -> np.ndarray:
         point = np.zeros(len(self.names))
-        for i, name in enumerate(self.names):
+        for i, name in self._in_order():
             ends = self._range(name, self.problem_at(point))
             low, high, value = abs(
                 np.array([*ends, np.clip(value_of(problem, name), *ends)]) - _ORIGINS.get(name, 0)
             )
             point[i] = np.log(value / low) / (np.log(high / low) or 1)
-        return point
+        return point.clip(0, 1)
 
     def _range(self, name: str, current: AnyProblem) -> tuple[Array, Array]:
         low, high = self.ranges[name]
         if name == "error.rho":
             alpha = value_of(current, ALPHA)
             return namespace((low, alpha)).maximum(low, 2 * alpha - 1 + _MARGIN), high
+        if name == D and (self.averages or self.stability.limit is not None):
+            return low, self._boldest(current)
         return low, high
 
 

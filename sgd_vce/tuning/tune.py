@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from ..core import inputs
 from ..core.arrays import Array, to_numpy
 from ..core.dtypes import FLOAT64, cast, on_host, precision
-from ..core.meter import metering
+from ..core.meter import Meter, metering
 from ..core.shapes import Key
 from ..core.unstable import under_transformation
 from ..model.data.problem import AnyProblem, DataProblem
@@ -21,14 +21,13 @@ from ..model.parts import named
 from ..theory.chains.evolution import MAX_HORIZON
 from ..theory.hypotheses import step_law, step_size_hypothesis
 from ..theory.linearised import linearised
-from .minimise import compiled_call, minimise
-from .region import D, Region, moves_steps, tunable, value_of, with_value
-from .stability import UNSTABLE, Stability, vetted
+from .minimise import Minimum, blocked_axes, compile_on_cube, compiled_call, minimise
+from .region import D, Region, tunable, value_of, with_values_of
+from .stability import UNSTABLE
 from .targets import Target, target_of
+from .trials import Trials, evaluate, model_at, search_on_model
 
 PATHS = 1024
-
-_MOST_MODEL_OFFSET = 1000
 
 
 @dataclass(frozen=True)
@@ -59,15 +58,19 @@ class _OnCube(eqx.Module):
 
     region: Region
     target: Target
-    stability: Stability
-    steps: int = eqx.field(static=True)
-    averages: bool = eqx.field(static=True)
 
     def __call__(self, point: Array) -> Array:
         trial = self.region.problem_at(point)
-        lost = self.averages and self.region.overshoots(trial, self.steps)
-        lost |= self.stability.fails(trial, self.steps)
-        return jax.lax.cond(lost, lambda: np.float64(np.inf), lambda: self.target(trial))
+        excluded = self.region.excludes(trial)
+        return jax.lax.cond(excluded, lambda: np.float64(np.inf), lambda: self.target(trial))
+
+
+class _Outcome(NamedTuple):
+    """The best point of a search, the target at the start, and the caveats on both values."""
+
+    best: Minimum
+    before: float
+    caveats: tuple[str, ...]
 
 
 def tune(
@@ -84,16 +87,17 @@ def tune(
     """Minimise a target at the horizon `steps`, within the region where the theorems apply.
 
     Args:
-        problem: the start. The result is never worse. For a `DataProblem`, a tuned step is also
-            stable on the model itself, and an unstable start counts as infinitely bad.
+        problem: the start. The result is never worse. For a `DataProblem`, that is judged by
+            simulating the model itself, and an unstable start counts as infinitely bad.
         steps: the horizon T. Where `exact_moments` and the bounds reach 1e15, so does this.
         over: names such as "step_size.D" and "error.rho". By default, all that the problem has,
             except "step_size.offset" and "method.beta".
         target: "mse_average", "mse_last", "mse_bound", "recursive_bound", "simulated_mse_average",
-            "simulated_mse_last", or a differentiable function of a problem.
+            "simulated_mse_last", or a function of a problem.
         burn_in: for the targets that average.
-        key: for the simulated targets, which use the same noise at every point.
-        paths: for the simulated targets.
+        key: for the simulations, which use the same noise at every point.
+        paths: for the simulated targets. To judge another named target, a `DataProblem` is
+            simulated at most 9 times and 12 more for each name, for `paths` × 65,536 path-steps.
         progress: show a bar. By default it shows on a terminal and in a notebook.
 
     Returns:
@@ -110,62 +114,99 @@ def tune(
     step_law(problem.step_size)  # The region is that of the theorems.
     names, key = tunable(problem, over), np.zeros(2, np.uint32) if key is None else key
     simulates = callable(target) or str(target).startswith("simulated")
-    device = nullcontext() if simulates else on_host()
-    with metering("Compiling", progress) as meter, device, precision(FLOAT64):
-        start, stability = cast(problem, FLOAT64), Stability.of(problem, names)
-        if isinstance(start, DataProblem):  # It is solved once, and not at each point.
-            start = replace(start, truth=solution_of(start)) if simulates else linearised(start)
-        function, caveats = target_of(start, target, steps, burn_in, key, paths)
-        before = np.inf if stability.fails(start, steps) else float(compiled_call(function, start))
-        # A longer offset keeps steps large to the end, where a linearisation misses their noise.
-        most_offset = min(steps, _MOST_MODEL_OFFSET) if isinstance(problem, DataProblem) else steps
-        region = Region.of(start, names, most_offset)
-        averages = isinstance(target, str) and target.endswith("average")
-        on_cube = _OnCube(region, function, stability, steps, averages)
-        best, blocked = minimise(on_cube, region.guesses(), meter)
-        tuned = to_numpy(region.problem_at(best.point))
-        _, alpha = step_law(tuned.step_size)
-        if "step_size.D" in names and region.growth(tuned, 1.0) > 1:
-            caveats += ("the first steps overshoot, so check by simulation if F is not quadratic",)
-        limits = tuned.error.weight_limits(alpha)
-        if limits is None and any(name.startswith("error.") for name in names):
-            caveats += (f"the theorems may not hold for {named(tuned.error)} at these values",)
-        hypotheses = step_size_hypothesis(tuned), *(limits.hypotheses if limits else ())
-        caveats += tuple(
-            f"the fixed values violate {h.statement}" for h in hypotheses if not h.holds
-        )
-        if not np.isfinite(best.value) and not np.isfinite(before):
-            function(tuned)  # Called plainly, it names a hypothesis that fails.
-            if stability.fails(tuned, steps):
-                raise ValueError(UNSTABLE)
-            raise ValueError("target is not finite at any admissible point; try more steps")
-        if not callable(target) and region.stands_still(best.point, steps):
-            raise ValueError(
-                f"theta1 is nearer to the minimizer than {steps:,} steps can get, so the best "
-                "step_size.D is not to move; give theta1 the distance that a real start would "
-                "have, for example as a GaussianStart, or leave step_size.D out of over"
-            )
+    device = nullcontext if simulates else on_host
+    averages = isinstance(target, str) and target.endswith("average")
+    with metering("Compiling", progress) as meter:
+        with device(), precision(FLOAT64):
+            start = cast(problem, FLOAT64)
+            if isinstance(start, DataProblem):  # It is solved once, and not at each point.
+                start = replace(start, truth=solution_of(start)) if simulates else linearised(start)
+            function, caveats = target_of(start, target, steps, burn_in, key, paths)
+            region = Region.of(start, problem, names, steps, averages)
+            unstable, guesses = bool(region.is_unstable(start)), region.guesses()
+            # A user's target need not see that the model diverges.
+            unseen = unstable and callable(target)
+            before = np.inf if unseen else float(compiled_call(function, start))
+            on_cube = compile_on_cube(_OnCube(region, function))
+            outcome = _Outcome(minimise(on_cube, guesses, meter), before, caveats)
+            _check_outcome(outcome, region, function, is_named=not callable(target))
 
-    after, unchanged = best.value, before < best.value
-    if isinstance(problem, DataProblem):
-        searched, tuned = start if unchanged else tuned, problem
-        for name in names:
-            tuned = with_value(tuned, name, value_of(searched, name))
-        if moves_steps(names) and not simulates:
-            name, rival = "mse_average" if averages else "mse_last", None if unchanged else problem
-            trial = {"name": name, "steps": steps, "burn_in": burn_in, "key": key, "paths": paths}
-            safe = vetted(tuned, rival if np.isfinite(before) else None, names, **trial)
-            if safe is not tuned:
-                with on_host(), precision(FLOAT64):
-                    after = float(compiled_call(function, linearised(safe)))
-                tuned, unchanged, blocked = safe, safe is problem, blocked | np.isin(names, D)
-                caveats += ("on the model itself, the linearisation's best step does worse",)
+        if isinstance(problem, DataProblem) and not simulates:
+            name = "mse_average" if averages else "mse_last"
+            trials = Trials(region, name, steps, burn_in, key, paths)
+            bound = None if name == target else function
+            outcome = _judge_on_model(problem, trials, outcome, guesses[0], bound, meter)
 
-    at_boundary = tuple(name for name, stuck in zip(names, blocked, strict=True) if stuck)
-    result = partial(Tuning, before=before, caveats=caveats)
-    if unchanged:
+    best, before, caveats = outcome
+    with device(), precision(FLOAT64):
+        searched = to_numpy(region.problem_at(best.point))
+        caveats += _caveats_at(region, searched)
+        blocked = blocked_axes(on_cube, best.point)
+    if before < best.value or best.value == np.inf:
         values = {name: float(value_of(problem, name)) for name in names}
-        return result(problem, values, after=before, status="unchanged", at_boundary=())
+        return Tuning(problem, values, before, before, "unchanged", (), caveats)
+    tuned = with_values_of(searched, problem, names)
     values = {name: float(value_of(tuned, name)) for name in names}
+    at_boundary = tuple(name for name, stuck in zip(names, blocked, strict=True) if stuck)
     status = "unfinished" if not best.converged else "boundary" if at_boundary else "converged"
-    return result(tuned, values, after=after, status=status, at_boundary=at_boundary)
+    before = np.inf if unstable else before
+    return Tuning(tuned, values, before, best.value, status, at_boundary, caveats)
+
+
+def _check_outcome(outcome: _Outcome, region: Region, function: Target, is_named: bool) -> None:
+    """Refuse a search that has nothing to recommend."""
+    best = outcome.best
+    if not np.isfinite(best.value):
+        tuned = to_numpy(region.problem_at(best.point))
+        if region.is_unstable(tuned):
+            raise ValueError(UNSTABLE)
+        if not np.isfinite(outcome.before):
+            function(tuned)  # Called plainly, it names a hypothesis that fails.
+            raise ValueError("target is not finite at any admissible point; try more steps")
+    if is_named and region.stands_still(best.point):
+        raise ValueError(
+            f"theta1 is nearer to the minimizer than {region.steps:,} steps can get, so the best "
+            "step_size.D is not to move; give theta1 the distance that a real start would "
+            "have, for example as a GaussianStart, or leave step_size.D out of over"
+        )
+
+
+def _judge_on_model(
+    problem: DataProblem,
+    trials: Trials,
+    predicted: _Outcome,
+    start: np.ndarray,
+    bound: Target | None,
+    meter: Meter,
+) -> _Outcome:
+    """The outcome on the model itself. Its values are simulated, unless the target is a bound."""
+    region = trials.region
+    best = search_on_model(problem, trials, predicted.best, start, meter)
+    tuned = model_at(problem, region, best.point)
+    # The search has fitted its own noise, so the start meets the result on new noise.
+    before, after = map(trials.on_new_noise().score, (problem, tuned))
+    if before.mean == after.mean == np.inf:
+        raise ValueError(UNSTABLE)
+    caveats = predicted.caveats
+    if bound is None:
+        caveats = (f"the values are simulated on the model, with {trials.width:,} paths",)
+    if trials.horizon < trials.steps:
+        caveats += (f"past {trials.horizon:,} steps, the model is judged by its linearisation",)
+    if not np.array_equal(best.point, predicted.best.point):
+        caveats += ("on the model itself, the linearisation's best values fall short",)
+    if bound is None:
+        return _Outcome(best._replace(value=after.mean), before.mean, caveats)
+    value = np.inf if before.mean < after.mean else evaluate(bound, region, tuned)
+    return _Outcome(best._replace(value=value), predicted.before, caveats)
+
+
+def _caveats_at(region: Region, tuned: AnyProblem) -> tuple[str, ...]:
+    caveats = []
+    if D in region.names and region.growth(tuned, tuned.step_size(1.0)) > 1:
+        caveats.append("the first steps overshoot, so check by simulation if F is not quadratic")
+    limits = tuned.error.weight_limits(step_law(tuned.step_size)[1])
+    if limits is None and any(name.startswith("error.") for name in region.names):
+        caveats.append(f"the theorems may not hold for {named(tuned.error)} at these values")
+    hypotheses = step_size_hypothesis(tuned), *(limits.hypotheses if limits else ())
+    caveats += [f"the fixed values violate {h.statement}" for h in hypotheses if not h.holds]
+    return tuple(caveats)

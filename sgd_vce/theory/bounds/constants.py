@@ -11,7 +11,7 @@ from ...core.dtypes import FLOAT64, cast
 from ...model.errors import Hypothesis
 from ...model.minimum import minimizer
 from ...model.problem import Problem
-from ..linear import check_covariances
+from ..linear import check_covariances, is_silent
 from ..linearised import LinearField
 from .error_size import decay_exponent
 from .search import RADIUS, extreme_eigenvalues, search, widens
@@ -73,7 +73,10 @@ def exponent(problem: Problem, beta: Any) -> Array:
     if beta is not None:
         return given("beta", beta, above=0)
     law = cast(problem.error, FLOAT64).power_law()
-    return jnp.ones(()) if law is None else decay_exponent(*law)
+    if law is None:
+        return jnp.ones(())
+    beta = decay_exponent(*law)
+    return jnp.where((beta == 0) & is_silent(problem), 1, beta)
 
 
 def unproved(caveats: tuple[str, ...]) -> str:

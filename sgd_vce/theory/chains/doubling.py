@@ -77,7 +77,11 @@ def leap(
     else:
         held, peaks = bounded_loop(double, carry, levels, most_levels)
     size, tail = jax.ops.segment_max(peaks, of_row, len(blocks)).reshape(-1, 2, 2).max(axis=2).T
-    return unpacked(held[:, -1:]), (tail / jnp.where(size == 0, 1, size)).max()
+    errors = jax.tree.unflatten(structure, tail / jnp.where(size == 0, 1, size))
+    # Two vectors' covariance may cancel to mere rounding. Where it matters, a variance shows it.
+    of_variances = [error for (i, j), error in errors.cov.items() if i == j]
+    counted = [*errors.change.values(), *errors.mean.values(), *of_variances]
+    return unpacked(held[:, -1:]), jnp.stack(counted).max()
 
 
 def _weights(xp: ModuleType, at: Array, length: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Take the moments of a chain to many horizons: each segment in one leap, or else step by step.
+"""Take the moments of a chain to many horizons: each segment in leaps, or else step by step.
 
 A segment ends at each horizon and each power of 2. Whether its leap can be trusted shows only once
 it is taken, so the loops have traced lengths, and a new horizon seldom compiles. Reverse mode
@@ -26,21 +26,24 @@ from .doubling import leap
 from .maps import MEAN, Blocks, Map, pushed, trace
 
 MAX_HORIZON = 10**15
-LONGEST_WALK = 2**24  # A longer segment whose leap fails gives NaN.
+LONGEST_WALK = 2**24  # A longer segment whose leaps fail gives NaN.
 
 _SHORTEST_LEAP = 512  # Fewer steps are quicker one by one.
 _SEGMENTS_TO_COMPILE = 16  # A horizon under so many shortest leaps is not worth their compiling.
 _CHUNK, _FEWEST_SEGMENTS = 64, 64
-_ROUGH = 1e-10  # for the estimate of a leap's error, which is some ten times too high
-# A leap is exact only relative to what goes into it. So a segment in which a moment falls this far,
-# as after an overshoot, is stepped if it is short.
+# A leap that fails is cut into shorter ones, over which its map changes less.
+_CUTS, _MOST_PIECES, _SHORTEST_PIECE = 4, 64, 1024
+# These are for the estimate of a leap's error, which is some ten times too high. Where the noise
+# cancels, rounding alone grows as the root of the length, and no cut removes it.
+_ROUGH, _ROUNDING, _LOST = 1e-10, 5e-14, 1e-5
+# A leap is exact only relative to what goes into it. So it also fails if a moment falls this far,
+# as after an overshoot. A moment that falls so far in each of the most pieces underflows anyway.
 _STEEP_FALL, _LONGEST_FALL = 1e-6, 2**16
 
 
 class ChainMoments(NamedTuple):
     mean: Blocks
     cov: Blocks
-    rounding: Array  # a tally that the chain may keep
 
 
 class Chain(eqx.Module):
@@ -65,13 +68,29 @@ class Chain(eqx.Module):
         return moments
 
     def after(self, moments: ChainMoments, through: Map) -> ChainMoments:
-        return ChainMoments(*pushed(moments.mean, moments.cov, through), moments.rounding)
+        return ChainMoments(*pushed(moments.mean, moments.cov, through))
 
 
 class _Segment(NamedTuple):
     first: Array
     count: Array
     restarts: Array
+
+
+class _Route(NamedTuple):
+    """How a segment is taken."""
+
+    pieces: Array  # the number of leaps, or 0 for step by step
+    lost: Array
+
+
+class _Attempt(NamedTuple):
+    """A segment that was taken in so many leaps."""
+
+    pieces: Array
+    moments: ChainMoments
+    error: Array
+    falls: Array
 
 
 class _Limits(NamedTuple):
@@ -100,7 +119,7 @@ def evolve(
         start: the time of `chain.start()`.
         restart: the time at which `chain.restarted` is applied, if any.
         shortest_leap: the length from which a leap is quicker than the steps.
-        longest_walk: the length up to which a segment is stepped if its leap fails.
+        longest_walk: the length up to which a segment is stepped if its leaps fail.
     """
     plan = _plan(tuple(times.tolist()), smooth, start, restart, shortest_leap, longest_walk)
     run = _evolve if under_transformation() else _evolve.fun  # It saves flattening the chain.
@@ -143,17 +162,15 @@ def _evolve(limits: _Limits, chain: Chain, segments: _Segment, wanted: Array) ->
 @partial(_evolve.defjvp, symbolic_zeros=True)
 def _slopes(limits: _Limits, primals: tuple, tangents: tuple) -> tuple[ChainMoments, ChainMoments]:
     chain, segments, wanted = primals
-    walked, lost = np.ones(len(segments.first), bool), False
+    routes = _Route(np.zeros_like(segments.first), np.zeros_like(segments.restarts))
     if limits.shortest_leap is not None:
         settings = segments, 1.0 * limits.longest_walk, limits.shortest_leap
-        _, (walked, lost) = _decided(lax.stop_gradient(chain), *settings)
+        _, routes = _decided(lax.stop_gradient(chain), *settings)
     (numbers, structure), slopes = jax.tree.flatten(chain), jax.tree.leaves(tangents[0])
     moving = [k for k, slope in enumerate(slopes) if not isinstance(slope, SymbolicZero)]
 
     def run(*numbers: Array) -> ChainMoments:
-        return _repeated(
-            jax.tree.unflatten(structure, numbers), segments, wanted, walked, lost, limits
-        )
+        return _repeated(jax.tree.unflatten(structure, numbers), segments, wanted, routes, limits)
 
     point, direction = ([values[k] for k in moving] for values in (numbers, slopes))
     return jax.jvp(varying(run, numbers, moving), point, direction)
@@ -162,27 +179,18 @@ def _slopes(limits: _Limits, primals: tuple, tangents: tuple) -> tuple[ChainMome
 @partial(jax.jit, static_argnames="shortest_leap")
 def _decided(
     chain: Chain, segments: _Segment, longest_walk: Array, shortest_leap: int | None
-) -> tuple[ChainMoments, tuple[Array, Array]]:
-    """The moments after each segment, which segments were walked, and which were lost."""
+) -> tuple[ChainMoments, _Route]:
+    """The moments after each segment, and the route that each took."""
 
-    def tried(moments: ChainMoments, segment: _Segment) -> tuple[ChainMoments, Array, Array]:
-        whole, error = leap(chain.steps, segment.first, segment.count)
-        later = chain.after(moments, whole)
-        before, after = _sizes(moments), _sizes(later)
-        rough = ~(error < _ROUGH) & jnp.isfinite(before).all()  # Nothing mends an overflow.
-        falls = (after < _STEEP_FALL * before).any() & (segment.count <= _LONGEST_FALL)
-        too_long = segment.count > longest_walk
-        return later, _in_any_member(rough | falls) & ~too_long, rough & too_long
+    def untried(moments: ChainMoments, segment: _Segment) -> tuple[ChainMoments, _Route]:
+        return moments, _Route(jnp.zeros(()), jnp.zeros((), bool))
 
     def take(moments: ChainMoments, segment: _Segment) -> tuple[ChainMoments, tuple]:
-        def untried(moments: ChainMoments, segment: _Segment) -> tuple[ChainMoments, Array, Array]:
-            return moments, True, False
-
-        leapt, walks, lost = untried(moments, segment)
+        leapt, route = untried(moments, segment)
         if shortest_leap is not None:
-            leapt, walks, lost = lax.cond(
-                segment.count < shortest_leap, untried, tried, moments, segment
-            )
+            tried = partial(_try_leaps, chain, longest_walk)
+            leapt, route = lax.cond(segment.count < shortest_leap, untried, tried, moments, segment)
+        walks = route.pieces == 0
 
         def chunk(j: Array, moments: ChainMoments) -> ChainMoments:
             scheduled = _scheduled(chain, segment, j * _CHUNK + np.arange(_CHUNK))
@@ -195,15 +203,58 @@ def _decided(
 
         chunks = jnp.where(walks, jnp.ceil(segment.count / _CHUNK), 0).astype(int)
         moments = lax.fori_loop(0, chunks, chunk, _chosen(walks, moments, leapt))
-        moments = _finished(chain, moments, segment, lost)
-        return moments, (moments, (walks, lost))
+        moments = _finished(chain, moments, segment, route.lost)
+        return moments, (moments, route)
 
     return lax.scan(take, chain.start(), segments)[1]
 
 
+def _try_leaps(
+    chain: Chain, longest_walk: Array, moments: ChainMoments, segment: _Segment
+) -> tuple[ChainMoments, _Route]:
+    """The moments after as few leaps as succeed, and the route that the segment should take."""
+    finite = jnp.isfinite(_sizes(moments)).all()  # Nothing mends an overflow.
+    tolerance = jnp.maximum(_ROUGH, _ROUNDING * jnp.sqrt(segment.count))
+
+    def is_rough(attempt: _Attempt) -> Array:
+        return finite & ~(attempt.error < tolerance)
+
+    def needs_cutting(attempt: _Attempt) -> Array:
+        pieces = _CUTS * attempt.pieces
+        has_room = (pieces <= _MOST_PIECES) & (pieces * _SHORTEST_PIECE <= segment.count)
+        return (pieces == 1) | (has_room & _in_any_member(is_rough(attempt) | attempt.falls))
+
+    def take_piece(k: Array, attempt: _Attempt) -> _Attempt:
+        whole, error = leap(chain.steps, *_piece(segment, k, attempt.pieces))
+        later = chain.after(attempt.moments, whole)
+        falls = (_sizes(later) < _STEEP_FALL * _sizes(attempt.moments)).any()
+        return _Attempt(attempt.pieces, later, attempt.error + error, attempt.falls | falls)
+
+    def begin(pieces: Array) -> _Attempt:
+        return _Attempt(pieces, moments, jnp.zeros(()), jnp.zeros((), bool))
+
+    def cut(attempt: _Attempt) -> _Attempt:
+        pieces = _CUTS * attempt.pieces
+        return lax.fori_loop(0, pieces.astype(int), take_piece, begin(pieces))
+
+    # The first cut gives one piece. Beginning before it, the program holds only one leap.
+    last = lax.while_loop(needs_cutting, cut, begin(jnp.ones(()) / _CUTS))
+    fails = is_rough(last) | (last.falls & (segment.count <= _LONGEST_FALL))
+    too_long = segment.count > longest_walk
+    pieces = jnp.where(_in_any_member(fails) & ~too_long, 0, last.pieces)
+    return last.moments, _Route(pieces, too_long & finite & ~(last.error < _LOST))
+
+
+def _piece(segment: _Segment, k: Array, pieces: Array) -> tuple[Array, Array]:
+    """The first time and the length of the k-th of so many pieces."""
+    length = segment.count / pieces
+    begin, end = jnp.floor(k * length), jnp.floor((k + 1) * length)
+    return segment.first + begin, end - begin
+
+
 @partial(jax.jit, static_argnames="limits")
 def _repeated(
-    chain: Chain, segments: _Segment, wanted: Array, walked: Array, lost: Array, limits: _Limits
+    chain: Chain, segments: _Segment, wanted: Array, routes: _Route, limits: _Limits
 ) -> ChainMoments:
     """The same moments. Reverse mode stores O(√T) states for a walk of T steps."""
     longest = max(limits.longest_walk, 1)
@@ -227,22 +278,23 @@ def _repeated(
             return chunks(0, moments)
         return bounded_loop(chunks, moments, segment.count / (chunk * width), width)
 
-    def jump(moments: ChainMoments, segment: _Segment) -> ChainMoments:
-        return chain.after(
-            moments, leap(chain.steps, segment.first, segment.count, limits.levels)[0]
-        )
+    def jump(pieces: Array, moments: ChainMoments, segment: _Segment) -> ChainMoments:
+        def take_piece(k: Array, moments: ChainMoments) -> ChainMoments:
+            whole, _ = leap(chain.steps, *_piece(segment, k, pieces), limits.levels)
+            return chain.after(moments, whole)
+
+        return bounded_loop(take_piece, moments, pieces, _MOST_PIECES)
 
     def take(moments: ChainMoments, inputs: tuple) -> tuple[ChainMoments, ChainMoments]:
-        segment, walks, lost = inputs
+        segment, route = inputs
         if limits.shortest_leap is None:
             moments = walk(moments, segment)
         else:
-            moments = lax.cond(walks, walk, jump, moments, segment)
-        return (_finished(chain, moments, segment, lost),) * 2
+            leaps = partial(jump, route.pieces)
+            moments = lax.cond(route.pieces == 0, walk, leaps, moments, segment)
+        return (_finished(chain, moments, segment, route.lost),) * 2
 
-    inputs = _picked(
-        (segments, walked, jnp.broadcast_to(lost, walked.shape)), np.arange(limits.segments)
-    )
+    inputs = _picked((segments, routes), np.arange(limits.segments))
     rows = lax.scan(jax.checkpoint(take, prevent_cse=False), chain.start(), inputs)[1]
     return _picked(rows, wanted)
 

@@ -10,14 +10,15 @@ import numpy as np
 from jax import lax
 
 from ...core.arrays import Array
+from ...core.inputs import ROUNDING
 from ...model.errors import NoError, Weights
 from ...model.noise import GaussianNoise
 from ...model.parts import named
 from ...model.problem import Problem
 from ..bounds.error_size import decay_exponent
 from ..kernels.weights import weight_summary
-from ..linear import knows_covariances
-from ..moments.limits import remainder_vanishes
+from ..linear import is_silent, knows_covariances
+from ..remainder import remainder_exponent, remainder_vanishes
 from .findings import Finding, Verdict, proved, searched
 
 _limits = partial(Finding, "weight_limits", (2,), "the weights have limits Gamma and K")
@@ -34,7 +35,7 @@ def findings(problem: Problem, centre: np.ndarray) -> Iterator[Finding]:
     if not knows_covariances(problem.noise):  # The weights' rates do not depend on Q's value.
         problem = replace(problem, noise=GaussianNoise(1.0, np.eye(problem.q)))
     law, absent = error.power_law(), isinstance(error, NoError) and error.is_linear()
-    if absent:
+    if absent or is_silent(problem):
         beta, weights = 1.0, [_limits(Verdict.HOLDS, 0.0), _max_weight(Verdict.HOLDS)]
     elif law is not None:
         beta, weights = float(decay_exponent(*law)), _power_law(*map(float, law))
@@ -47,17 +48,18 @@ def findings(problem: Problem, centre: np.ndarray) -> Iterator[Finding]:
 
     exact = (absent or law is not None) and error.remainder is None
     if error.remainder is not None:
-        beta = min(beta, _remainder_exponent(problem))
+        beta = min(beta, remainder_exponent(problem))
 
     def exceeds(threshold: float) -> Verdict:
-        return proved(beta > threshold + 1e-9) if exact else searched(beta <= threshold + _NEAR)
+        return proved(beta > threshold) if exact else searched(beta <= threshold + _NEAR)
 
     slack = _NEAR * (not exact)
     form = f"Theorem 1 takes its t^-{beta:.3g} form" if slack < beta < 1 - slack else ""
     yield Finding("beta", (1, 2), "E|b_t|^2 <= B t^-beta, beta > 0", exceeds(0), beta, form)
     threshold = max(0.5, 2 * alpha - 1)
     statement, detail = "beta > max(1/2, 2 alpha - 1)", f"against {threshold:.4g}"
-    verdict = exceeds(threshold)
+    # As in a power gain's own hypotheses, a point on the line must not pass by rounding.
+    verdict = exceeds(max(threshold, 2 * alpha - 1 + ROUNDING) if beta < 1 else threshold)
     if steps is None and verdict != Verdict.VIOLATED:
         verdict, detail = Verdict.SUSPECT, "alpha is not known"
     yield Finding("beta_clt", (2,), statement, verdict, beta, detail)
@@ -67,7 +69,8 @@ def findings(problem: Problem, centre: np.ndarray) -> Iterator[Finding]:
 
 
 def _power_law(a: float, rho: float) -> list[Finding]:
-    holds = a > 0.5 if rho == 1 else a > 0 and 0 < rho < 1
+    stays_stable = 0 < rho < 1 or (rho == 0 and a < 2)
+    holds = a > 0.5 if rho == 1 else a > 0 and stays_stable
     if not holds:
         detail = "the first weights grow as fast as sqrt(T)"
         return [finding(Verdict.VIOLATED, detail=detail) for finding in (_limits, _max_weight)]
@@ -118,12 +121,6 @@ def _has_settled(sizes: np.ndarray) -> bool:
     """Whether the last three doublings have one slope."""
     with np.errstate(all="ignore"):
         return np.ptp(np.diff(np.log2(sizes[-4:]))) < _NEAR
-
-
-def _remainder_exponent(problem: Problem) -> float:
-    starts = 2.0 ** np.arange(10, 31)
-    at = jax.vmap(jax.vmap(lambda t: (problem.error.remainder_at(t, problem.p) ** 2).sum()))
-    return _exponent(starts, np.asarray(at(starts[:, None] + np.arange(64))).max(axis=1))
 
 
 def _simulated_exponent(problem: Problem, centre: np.ndarray) -> float:

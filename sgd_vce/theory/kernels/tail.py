@@ -36,7 +36,7 @@ class _Sums(Chain):
     def start(self) -> ChainMoments:
         zero = jnp.zeros((1, 1, 1))
         cov = {(i, j): zero for i in _NAMES for j in _NAMES if i <= j}
-        return ChainMoments({(i, MEAN): zero + (i == "z") for i in _NAMES}, cov, jnp.zeros(()))
+        return ChainMoments({(i, MEAN): zero + (i == "z") for i in _NAMES}, cov)
 
     def schedule(self, t: Array) -> Array:
         return self.error.gain_at(t + 1)[None, None]

@@ -1,6 +1,7 @@
 """Exact moments at a finite horizon. For a quadratic F, the iterates are linear in the noise."""
 
 from functools import partial
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,14 +20,14 @@ from ...model.minimum import hessian
 from ...model.problem import Problem
 from ...model.schedules import Schedule
 from ..chains.evolution import MAX_HORIZON, ChainMoments, evolve
-from ..chains.maps import MEAN, Map, trace
+from ..chains.maps import MEAN, Map, diagonal
 from ..float64 import in_float64
 from ..hypotheses import check_step
 from ..linear import Innovations, PowerLaw, linear_error, start_moments
 from ..linearised import LinearField, linearised
 from ..recursion import check_reach, whole_times
 from .responses import moments_by_responses
-from .system import EPS, NOISE, TRUSTED, System
+from .system import MEAN_ERROR, ROOT_ERROR, TRUSTED, System
 
 _LARGE_P, _SHORTEST_LARGE_LEAP = 8, 2048  # Matrix products then outweigh a step's overhead.
 
@@ -63,8 +64,6 @@ def exact_moments(problem: AnyProblem, steps: Times, burn_in: int = 0) -> ExactM
     Returns:
         The moments. Those of the average are NaN within the burn-in, and any is NaN where
         rounding has swamped it.
-        The moments. Those of the average are NaN within the burn-in, and where rounding has swamped
-        them.
 
     Raises:
         HypothesisError: for a part of the problem that has no known linear form.
@@ -126,18 +125,48 @@ def _curvature(problem: Problem) -> Array:
     return hessian(problem) if H is None else H
 
 
+class _Rounded(NamedTuple):
+    """A vector's means and variances, with estimates of their rounding errors."""
+
+    means: Array
+    variances: Array
+    mean_error: Array  # its norm
+    variance_errors: Array
+
+    @classmethod
+    def read(cls, moments: ChainMoments, name: str) -> "_Rounded":
+        means, variances = moments.mean[name, MEAN].ravel(), diagonal(moments.cov[name, name])
+        of_means = moments.mean.get((name, MEAN_ERROR), np.zeros(1)).ravel()
+        of_roots = moments.mean.get((name, ROOT_ERROR), np.zeros(1)).ravel()
+        return cls(means, variances.ravel(), jnp.linalg.norm(of_means), of_roots**2)
+
+    def mean_square(self) -> Array:
+        value = self.means @ self.means + self.variances.sum()
+        error = self.variance_errors.sum() + self.mean_error * jnp.linalg.norm(self.means)
+        return jnp.where(error + self.mean_error**2 <= TRUSTED * value, value, jnp.nan)
+
+    def has_variances(self) -> Array:
+        return self.variance_errors <= TRUSTED * self.variances
+
+    def has_mean(self) -> Array:
+        """A mean that has died out is judged against the spread."""
+        size = self.means @ self.means + jnp.where(self.has_variances(), self.variances, 0).sum()
+        return self.mean_error <= TRUSTED * jnp.sqrt(size)
+
+
 @partial(jax.jit, static_argnames="lags")
 def _results(rows: ChainMoments, counts: Array, lags: bool) -> list[Array]:
     def results(moments: ChainMoments, count: Array) -> list[Array]:
         if lags:  # The sum still lacks the last iterate.
             moments = System.after(moments, Map({("s", "e"): jnp.ones((1, 1, 1))}, {}, {}))
-        n, (e, s) = jnp.maximum(count, 1), (moments.mean[i, MEAN].ravel() for i in "es")
-        bias, cov = s / n, moments.cov["s", "s"] / n
-        mse_last, mse_average = e @ e + trace(moments.cov["e", "e"]), bias @ bias + trace(cov) / n
-        averages = mse_average, bias, (cov[..., 0] + cov[..., 0].T) / 2
-        in_e, in_s = ((moments.mean.get((i, NOISE), np.zeros(())) ** 2).sum() for i in "es")
-        mse_last = jnp.where(in_e > TRUSTED * mse_last, jnp.nan, mse_last)
-        trusted = moments.rounding + in_s <= TRUSTED * mse_average * n**2 + EPS
-        return [mse_last, *(jnp.where((count > 0) & trusted, x, jnp.nan) for x in averages)]
+        last, summed = _Rounded.read(moments, "e"), _Rounded.read(moments, "s")
+        n, known = jnp.maximum(count, 1), summed.has_variances()
+        cov = moments.cov["s", "s"][..., 0] / n
+        averages = (
+            summed.mean_square() / n**2,
+            jnp.where(summed.has_mean(), summed.means / n, jnp.nan),
+            jnp.where(jnp.outer(known, known), (cov + cov.T) / 2, jnp.nan),
+        )
+        return [last.mean_square(), *(jnp.where(count > 0, x, jnp.nan) for x in averages)]
 
     return [x.reshape(counts.shape + x.shape[1:]) for x in jax.vmap(results)(rows, counts.ravel())]

@@ -19,8 +19,9 @@ from ...model.parts import named
 from ...model.problem import Problem
 from ..float64 import in_float64
 from ..hypotheses import Conclusion, HypothesisError, check_step, step_law, step_size_hypothesis
-from ..linear import check_covariances
+from ..linear import check_covariances, is_silent
 from ..linearised import linearised
+from ..remainder import remainder_vanishes
 
 
 @in_float64
@@ -81,7 +82,9 @@ def _weight_limits(
 ) -> tuple[Array, Array, tuple]:
     (p, q), error = problem.dimensions, problem.error
     known = error.weight_limits(alpha)
-    hypotheses = () if known is None else known.hypotheses
+    silent = is_silent(problem)
+    needed = () if known is None else known.hypotheses
+    hypotheses = tuple(Hypothesis(statement, holds | silent) for statement, holds in needed)
     if Gamma is not None and K is not None:
         Gamma = _fitted("Gamma", covariance("Gamma", Gamma), p, p)
         return Gamma, _fitted("K", inputs.numbers("K", K, 0, 2), p, q), hypotheses
@@ -94,6 +97,8 @@ def _weight_limits(
     loading = as_matrix(error.loading, p, q)
     if loading.shape != (p, q):  # NoError, whose loading multiplies nothing
         loading = np.zeros((p, q), loading.dtype)
+    if needed:  # A silent gain that meets them keeps its limits, and so their derivatives.
+        loading = loading * jnp.where(silent & ~jnp.array([x.holds for x in needed]).all(), 0, 1)
     Gamma = known.square * (loading @ as_matrix(problem.noise.Q, q, q) @ loading.T)
     return Gamma, known.mean * loading, hypotheses
 
@@ -119,20 +124,3 @@ def _is_stable(H: Array) -> Array:
 
     definite = smallest > len(H) * jnp.finfo(H.dtype).eps
     return jax.lax.cond(definite, lambda: True, powers_vanish)
-
-
-def remainder_vanishes(problem: Problem, alpha: Array) -> Array:
-    """A numerical test of the rates that δ_t needs, from two late stretches of time."""
-    if problem.error.remainder is None:
-        return True
-    starts = np.array([2**24, 2**30], FLOAT64)
-    times = starts[:, None] + np.arange(1024, dtype=starts.dtype)
-    remainder_at = jax.vmap(jax.vmap(lambda t: problem.error.remainder_at(t, problem.p)))
-    delta = remainder_at(times).reshape(*times.shape, -1)
-    size = (delta**2).sum(axis=2).mean(axis=1)
-    drift = (delta.mean(axis=1) ** 2).sum(axis=1)
-    # ‖δ_t‖² must beat t^−β. Unless δ_t oscillates, it must beat 1/t too, for Σδ_t = o(√T).
-    beta = jnp.maximum(0.5, 2 * alpha - 1)
-    rate = jnp.where(drift[1] > size[1] / 100, 1, beta)
-    early, late = size * times.mean(axis=1) ** rate
-    return late <= 0.98 * early

@@ -12,7 +12,7 @@ from ...model.schedules import Schedule
 from ..chains.evolution import ChainMoments
 from ..chains.maps import MEAN
 from ..linear import Innovations, weights_between
-from .system import EPS
+from .system import EPS, MEAN_ERROR, ROOT_ERROR
 
 _COLUMNS_AT_ONCE = 64
 
@@ -36,8 +36,7 @@ def moments_by_responses(
 
     # These only gauge the rounding. Momentum overshoots where SGD would with a flatter F.
     curvatures = jnp.linalg.eigvalsh(lax.stop_gradient(jnp.atleast_2d(H))) * (1 - beta) / (1 + beta)
-    inputs_size = start_mean @ start_mean + start_cov.trace()
-    inputs_size += step_size(1.0) ** 2 * (S.trace() + innovations.variance())
+    noise_size = start_cov.trace() + step_size(1.0) ** 2 * (S.trace() + Q.trace() * (M**2).max())
 
     def at_horizon(T: Array) -> ChainMoments:
         def back(carry: tuple[Array, Array, Array], t: Array) -> tuple[tuple, Array]:
@@ -68,10 +67,14 @@ def moments_by_responses(
         cov += of_start @ start_cov @ of_start.T
         deltas = jax.vmap(lambda t: jnp.broadcast_to(error.remainder_at(t, p), p))(times)
         mean = of_start @ start_mean + jnp.einsum("tip,tp->i", of_b, deltas)
-        size = squared_rounding * inputs_size * (mean[p:] @ mean[p:] + cov[p:, p:].trace())
         parts = {"e": slice(p), "s": slice(p, None)}
         means = {(i, MEAN): mean[part, None, None] for i, part in parts.items()}
         covs = {(i, i): cov[part, part, None] for i, part in parts.items()}
-        return ChainMoments(means, covs, lax.stop_gradient(size) ** 0.5)
+        mean_size = start_mean @ start_mean + step_size(1.0) ** 2 * deltas[0] @ deltas[0]
+        errors = {
+            ("s", MEAN_ERROR): (squared_rounding * mean_size) ** 0.5,
+            ("s", ROOT_ERROR): (squared_rounding * noise_size * cov.diagonal()[p:]) ** 0.25,
+        }
+        return ChainMoments(means | lax.stop_gradient(errors), covs)
 
     return lax.map(at_horizon, horizons)

@@ -17,7 +17,8 @@ from ..chains.maps import MEAN, Blocks, Map, diagonal, pushed, total
 from ..linear import Innovations, PowerLaw, linear_error, start_moments, step_at
 
 EPS, TRUSTED = 2.0**-52, 1e-5
-NOISE = "noise"  # a second column of means, which stands for the rounding in the covariances
+# Two more columns of means stand for the rounding: in the means, and in the roots of the variances.
+MEAN_ERROR, ROOT_ERROR = "mean error", "root error"
 _VECTORS = "y0", "start_mean"
 
 
@@ -72,11 +73,12 @@ class System(Chain):
     def start(self) -> ChainMoments:
         names, gain = "esy" if self.beta is None else "emsy", self.error.gain_at(jnp.ones(()))
         mean = {(i, MEAN): jnp.zeros_like(self.y0) for i in names}
-        mean |= {(i, NOISE): jnp.zeros_like(self.y0) for i in names[:-1]}
+        for column in MEAN_ERROR, ROOT_ERROR:
+            mean |= {(i, column): jnp.zeros_like(self.y0) for i in names[:-1]}
         cov = {(i, j): jnp.zeros_like(self.S) for i in names for j in names if i <= j}
         mean |= {("e", MEAN): self.start_mean, ("y", MEAN): (1 - gain) * self.y0}
         cov |= {("e", "e"): self.start_cov, ("y", "y"): gain**2 * self.Q}
-        return ChainMoments(mean, cov, jnp.zeros(()))
+        return ChainMoments(mean, cov)
 
     def schedule(self, t: Array) -> tuple[Array, ...]:
         error, delta, p = self.error, None, len(self.S)
@@ -107,24 +109,31 @@ class System(Chain):
         """With the sum emptied, at the first time after the burn-in."""
         mean, cov = (
             {names: jnp.zeros_like(x) if "s" in names else x for names, x in blocks.items()}
-            for blocks in moments[:2]
+            for blocks in moments
         )
-        return ChainMoments(mean, cov, jnp.zeros(()))
+        return ChainMoments(mean, cov)
 
     @staticmethod
     def after(moments: ChainMoments, through: Map) -> ChainMoments:
-        """A large gain or step can swing e so far that what is left later is mere rounding.
+        """A large gain or step can swing a vector so far that what is left later is mere rounding.
 
-        So as a variance falls, the rounding of what it loses joins the column NOISE, which the
-        maps shrink and sum as they do an error. The tally has what the sum of e loses.
+        So as a moment falls, the rounding of what it loses joins a column of errors, which the
+        maps then shrink and sum as they do a mean.
         """
-        _, cov = pushed({}, moments.cov, through)
-        before, after = (lax.stop_gradient(diagonal(x["e", "e"])) for x in (moments.cov, cov))
-        uneven = np.linspace(1, 2, len(before))[:, None, None]  # Rounding keeps to no eigenvector.
-        noise = {("e", NOISE): jnp.sqrt(EPS * uneven * jnp.maximum(before - after, 0))}
-        mean, _ = pushed(total(moments.mean, noise), {}, through)
-        size = (before + EPS / TRUSTED * moments.mean["e", MEAN] ** 2).sum()
-        return ChainMoments(mean, cov, moments.rounding + EPS * size)
+        means = {names: x for names, x in moments.mean.items() if names[1] == MEAN}
+        errors = {names: x for names, x in moments.mean.items() if names[1] != MEAN}
+        later = ChainMoments(*pushed(means, moments.cov, through))
+        before, after, change = lax.stop_gradient((moments, later, through.change))
+        # Rounding keeps to no eigenvector.
+        uneven = np.linspace(1, 1.5, len(means["e", MEAN]))[:, None, None]
+        for i in sorted({i for i, _ in errors}):
+            of_mean = abs(before.mean[i, MEAN]) - abs(after.mean[i, MEAN])
+            of_variance = diagonal(before.cov[i, i]) - diagonal(after.cov[i, i])
+            weight = -uneven if i == "m" else uneven  # m is taken from e, and must not cancel it.
+            errors[i, MEAN_ERROR] += weight * EPS * jnp.maximum(of_mean, 0)
+            errors[i, ROOT_ERROR] += weight * jnp.sqrt(EPS * jnp.maximum(of_variance, 0))
+        errors, _ = pushed(lax.stop_gradient(errors), {}, Map(change, {}, {}))
+        return ChainMoments(later.mean | errors, later.cov)
 
 
 def is_symmetric(H: np.ndarray) -> bool:
