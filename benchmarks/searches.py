@@ -16,7 +16,7 @@ from .timing import print_header, print_row
 from .workloads import WORKLOADS
 
 STIFF_PROBLEMS, STIFF_STEPS = 100, 1000
-_POPULATION, _GENERATIONS, _SEARCHES = 48, 100, 2
+_POPULATION, _GENERATIONS, _STRATEGIES = 72, 200, ("rand1bin", "randtobest1bin")
 
 
 def report(rounds: int) -> None:
@@ -68,13 +68,13 @@ def global_value(seed: int) -> float:
     box = [np.log([1e-4, 1e3 / flattest]), (0.501, 0.999)]
     box += [np.log([1e-3, 1]), (0.501, 0.999)] if seed % 2 else [(0.501, 50)]
     settings = {"maxiter": _GENERATIONS, "popsize": _POPULATION // len(box), "tol": 1e-5}
-    settings |= {"strategy": "randtobest1bin", "vectorized": True, "updating": "deferred"}
+    settings |= {"vectorized": True, "updating": "deferred", "polish": False}
     with jax.enable_x64(True):
         target = ExactTarget(system_of(start).diagonalised(), name, STIFF_STEPS, 0)
         heights = partial(_heights, target, start)
         ends = [
-            differential_evolution(heights, box, seed=k, polish=False, **settings)
-            for k in range(_SEARCHES)
+            differential_evolution(heights, box, strategy=strategy, seed=seed, **settings)
+            for strategy in _STRATEGIES
         ]
     return min(end.fun for end in ends)
 

@@ -19,7 +19,6 @@ from .horizon import Horizon
 from .tables import new_console, table
 
 _MOST_COORDINATES, _MOST_CELLS, _MOST_NOTES = 5, 200, 5
-_LACKS = {"exact": "exact values", "limit": "limit"}
 
 
 def show(results: xr.Dataset, horizon: Horizon | None, spent: Effort) -> None:
@@ -85,7 +84,12 @@ def _of_sweep(cells: list[dict], axes: list[str]) -> Iterator[Any]:
     for name, figure in ("exact", "exact_mse_average"), ("limit", "limit_covariance"):
         notes = Counter(cell[f"{name}_note"] for cell in cells if np.isnan(cell[figure][-1]).all())
         for note, count in notes.most_common(_MOST_NOTES):
-            yield f"No {_LACKS[name]} in {count} of the cells: {note}."
+            yield f"No {_lacking(name, exact)} in {count} of the cells: {note}."
+
+
+def _lacking(name: str, label: str) -> str:
+    """What a note on "exact" or "limit" says is missing, given the label of the moments."""
+    return "limit" if name == "limit" else f"{label} values"
 
 
 def _of_cell(cell: dict) -> Iterator[Any]:
@@ -97,7 +101,7 @@ def _of_cell(cell: dict) -> Iterator[Any]:
         yield table(("t", *names), rows)
     label = "linearised" if cell["linearised"] else "exact"
     yield table(("", "estimate ± std. error", label, "z", "limit"), _final_rows(cell))
-    yield from (f"{line}." for line in _notes(cell))
+    yield from (f"{line}." for line in _notes(cell, label))
 
 
 def _estimate(cell: dict, name: str, *index: int, factor: int = 1) -> str:
@@ -126,13 +130,13 @@ def _final_rows(cell: dict) -> Iterator[tuple[str, ...]]:
         yield row("scaled_cov", i, j, limit=limit[i, j])
 
 
-def _notes(cell: dict) -> Iterator[str]:
+def _notes(cell: dict, label: str) -> Iterator[str]:
     if cell["p"] > _MOST_COORDINATES:
         yield f"Showing {_MOST_COORDINATES} of {cell['p']} coordinates; --json has them all"
     if cell["linearised"]:
         yield "The linearised values are approximations, so z may be large"
     for name in filter(lambda name: cell[f"{name}_note"], ("exact", "limit")):
-        yield f"No {_LACKS[name]}: {cell[f'{name}_note']}"
+        yield f"No {_lacking(name, label)}: {cell[f'{name}_note']}"
     n, beta, note = cell["theorem1_n"], cell["theorem1_beta"], cell["theorem1_note"]
     if np.isnan(n):
         yield f"No bound: {note}"

@@ -102,11 +102,12 @@ def _cells(results: xr.Dataset) -> Section:
         )
         return [*entries, number(cell["limit_covariance"].trace()), *bounds, notes]
 
+    theory = "theory" if results.linearised.any() else "exact"
     headers = (
         "mse_last",
-        "exact",
+        theory,
         "n × mse_average",
-        "exact",
+        theory,
         "limit",
         "Theorem 1",
         "recursive bound",

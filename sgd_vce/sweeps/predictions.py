@@ -199,7 +199,7 @@ def _limit(limits: np.ndarray, steps: int) -> tuple[Values, list[str]]:
 
 def _exact(moments: Any, steps: int) -> tuple[Values, list[str]]:
     rows = {f"exact_{name}": getattr(moments, name) for name in EXACT}
-    lost = np.isnan(moments.mse_average[:, -1]).tolist()
+    lost = np.isnan(moments.mse_average[:, -1] + moments.scaled_cov[:, -1].sum(axis=(1, 2)))
     note = "the first steps overshoot too far for float64; lower step_size.D or the gain"
     return rows | {"linearised": np.full(len(lost), moments.linearised)}, [
         note if x else "" for x in lost

@@ -100,8 +100,8 @@ def sweep(
 
     Returns:
         An xarray Dataset. Each estimate of `History` has a dimension for each axis, then "t", then
-        "i" and "j" for θ's coordinates. Its standard error ends in `_se`, and its exact value,
-        where there is one, begins with `exact_`.
+        "i" and "j" for θ's coordinates. Its standard error ends in `_se`, and its value in theory
+        begins with `exact_`. That is an approximation where `linearised` is set.
 
     Raises:
         ValueError: if an argument is malformed, or `out` holds a different experiment.

@@ -13,9 +13,12 @@ import numpy as np
 from ..core.arrays import Array, PyTree
 from ..core.meter import Meter
 
-_SCAN_POINTS_PER_AXIS, _DESCENTS_PER_AXIS, _LINE_POINTS, _APART = 64, 2, 48, 0.05
+_SCAN_POINTS_PER_AXIS, _APART = 64, 0.05
+_LINE_POINTS, _NEARBY, _BASINS_PER_LINE = 40, 0.06, 2
 _CALLS_PER_AXIS, _MOST_ROUNDS, _WORTHWHILE = 200, 6, 1e-4
-_FIRST_STEP, _ROUGH_RESOLUTION, _RESOLUTION, _NEAR_FACE = 0.1, 3e-3, 1e-5, 0.02
+_LONG_STEP, _SHORT_STEP, _NEAR_FACE, _BESIDE = 0.1, 0.01, 0.02, 1e-3
+_ROUGH_RESOLUTION, _RESOLUTION = 3e-3, 1e-5
+_RETREATS = 2e-4 * 2 ** np.arange(8)
 
 
 class Minimum(NamedTuple):
@@ -46,23 +49,22 @@ def compile_on_cube(function: Callable[[Array], Array]) -> Function:
 def minimise(function: Function, guesses: list[np.ndarray], meter: Meter) -> Minimum:
     """The least value that the search meets. It tries the guesses first."""
     size = len(guesses[0])
-    scanned = scan(function, [*guesses, *_spread(size)], meter)
+    scanned = _scan(function, [*guesses, *_spread(size)], meter)
     if not np.isfinite(scanned[0].value):
         return scanned[0]
-    origins = _pick_apart(scanned, _DESCENTS_PER_AXIS * size + 2)
-    best = _descend_from(function, origins, meter)
+    best = _descend_from(function, _pick_apart(scanned, size + 3), _LONG_STEP, meter)
     for _ in range(_MOST_ROUNDS):
         # A simplex can collapse against a cliff, and it never leaves its basin.
         before = best.value
-        origins = _other_basins(function, best, meter)
-        best = _descend_from(function, [best, *origins], meter)
+        origins = [best, *_other_basins(function, best, meter)]
+        best = _descend_from(function, origins, _SHORT_STEP, meter)
         if not best.value < before - _WORTHWHILE * abs(before):
             break
     meter.begin("Polishing", 1)
-    return _snap_to_faces(function, descend(function, best, 10 * _ROUGH_RESOLUTION, _RESOLUTION))
+    return _snap_to_faces(function, descend(function, best, _SHORT_STEP, _RESOLUTION))
 
 
-def scan(function: Function, points: Sequence[np.ndarray], meter: Meter) -> list[Minimum]:
+def _scan(function: Function, points: Sequence[np.ndarray], meter: Meter) -> list[Minimum]:
     """The points with their values, from the best on."""
     meter.begin("Scanning", len(points))
     results = []
@@ -75,36 +77,66 @@ def scan(function: Function, points: Sequence[np.ndarray], meter: Meter) -> list
 def descend(
     function: Function,
     origin: Minimum,
-    step: float = _FIRST_STEP,
+    step: float,
     resolution: float = _ROUGH_RESOLUTION,
     calls_per_axis: int = _CALLS_PER_AXIS,
 ) -> Minimum:
     """The end of Nelder and Mead's search. It moves angles, in which a face is no obstacle."""
     from scipy.optimize import minimize  # Only a search should wait for this import.
 
+    if not np.isfinite(origin.value):
+        return origin
+    scale = 1e-6 * abs(origin.value) or 1.0
+
+    def height(angles: np.ndarray) -> float:
+        """asinh is a logarithm that allows any sign, so the tolerance on it is relative."""
+        return np.arcsinh(function(np.sin(angles) ** 2) / scale)
+
     angles = np.arcsin(np.sqrt(origin.point))
     inwards = np.diag(np.where(origin.point > 0.5, -step, step))
     options = {
         "initial_simplex": np.vstack([angles, angles + inwards]),
         "xatol": resolution,
-        "fatol": np.inf,
+        "fatol": resolution / 3,
         "maxfev": calls_per_axis * len(angles),
     }
-    with np.errstate(invalid="ignore"):  # It subtracts infinite values.
-        end = minimize(
-            lambda x: function(np.sin(x) ** 2), angles, method="Nelder-Mead", options=options
-        )
-    if end.fun < origin.value:
-        return Minimum(np.sin(end.x) ** 2, float(end.fun), bool(end.success))
+    with np.errstate(all="ignore"):  # It meets infinite values.
+        end = minimize(height, angles, method="Nelder-Mead", options=options)
+    value = float(scale * np.sinh(end.fun))
+    if value < origin.value - 1e-12 * abs(origin.value):
+        return Minimum(np.sin(end.x) ** 2, value, bool(end.success))
     return origin._replace(converged=bool(end.success))
+
+
+def at_faces(point: np.ndarray) -> np.ndarray:
+    return abs(point.round() - point) < _RESOLUTION
 
 
 def blocked_axes(function: Function, point: np.ndarray) -> np.ndarray:
     """For each axis, whether the point lies at a face, or next to an infinite value."""
-    blocked = abs(point.round() - point) < _RESOLUTION
+    blocked = at_faces(point)
     for axis, unit in enumerate(np.eye(len(point))):
-        blocked[axis] |= np.inf in (function(point - 1e-3 * unit), function(point + 1e-3 * unit))
+        blocked[axis] |= np.inf in (
+            function(point - _BESIDE * unit),
+            function(point + _BESIDE * unit),
+        )
     return blocked
+
+
+def retreat(function: Function, best: Minimum, is_sound: Callable[[np.ndarray], bool]) -> Minimum:
+    """If infinite values are near, the best sound point that is a little further from them."""
+    units = np.vstack([np.eye(len(best.point)), -np.eye(len(best.point))])
+    away = [-unit for unit in units if function(best.point + _RETREATS[-1] * unit) == np.inf]
+    points = [
+        np.clip(best.point + distance * unit, 0, 1) for distance in _RETREATS for unit in away
+    ]
+    candidates = [Minimum(point, function(point), best.converged) for point in points]
+    if away and all(function(best.point - _RETREATS[0] * unit) < np.inf for unit in away):
+        candidates.append(best)  # It is not at the very edge, so it may do as it is.
+    for candidate in sorted(candidates, key=lambda candidate: candidate.value):
+        if np.isfinite(candidate.value) and is_sound(candidate.point):
+            return candidate
+    return best
 
 
 def _spread(size: int) -> np.ndarray:
@@ -123,28 +155,35 @@ def _pick_apart(scanned: list[Minimum], most: int) -> list[Minimum]:
     return picked[:most]
 
 
-def _descend_from(function: Function, origins: list[Minimum], meter: Meter) -> Minimum:
+def _descend_from(function: Function, origins: list[Minimum], step: float, meter: Meter) -> Minimum:
     meter.begin("Descending", len(origins))
     ends = []
     for origin in origins:
-        ends.append(descend(function, origin))
+        ends.append(descend(function, origin, step))
         meter.advance(1)
     return min(ends, key=lambda end: end.value)
 
 
 def _other_basins(function: Function, best: Minimum, meter: Meter) -> list[Minimum]:
-    """On the line through the point along each axis, the lowest other local minimum, if any."""
-    shares, basins = np.linspace(0, 1, _LINE_POINTS), []
+    """Other local minima along each axis from the point: across the cube, and then nearby."""
+    basins = []
     meter.begin("Scanning", len(best.point))
-    for axis, unit in enumerate(np.eye(len(best.point), dtype=bool)):
-        points = np.where(unit, shares[:, None], best.point)
-        values = np.array([np.inf, *map(function, points), np.inf])
-        is_dip = (values[1:-1] < values[:-2]) & (values[1:-1] <= values[2:])
-        is_other = (abs(shares - best.point[axis]) > shares[1]) | (values[1:-1] < best.value)
-        dips = [Minimum(points[k], values[k + 1]) for k in np.flatnonzero(is_dip & is_other)]
-        basins += sorted(dips, key=lambda dip: dip.value)[:1]
+    for axis, share in enumerate(best.point):
+        for ends in (0, 1), np.clip([share - _NEARBY, share + _NEARBY], 0, 1):
+            basins += _dips(function, best, axis, np.linspace(*ends, _LINE_POINTS))
         meter.advance(1)
     return basins
+
+
+def _dips(function: Function, best: Minimum, axis: int, shares: np.ndarray) -> list[Minimum]:
+    """The lowest local minima on a line through the point, other than its own."""
+    points = np.where(np.arange(len(best.point)) == axis, shares[:, None], best.point)
+    padded = np.array([np.inf, *map(function, points), np.inf])
+    values = padded[1:-1]
+    is_dip = (values < padded[:-2]) & (values <= padded[2:])
+    is_other = (abs(shares - best.point[axis]) > shares[1] - shares[0]) | (values < best.value)
+    dips = [Minimum(points[k], float(values[k])) for k in np.flatnonzero(is_dip & is_other)]
+    return sorted(dips, key=lambda dip: dip.value)[:_BASINS_PER_LINE]
 
 
 def _snap_to_faces(function: Function, best: Minimum) -> Minimum:

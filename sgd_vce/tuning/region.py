@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import equinox as eqx
@@ -122,8 +123,9 @@ class Region(eqx.Module):
         """The start, and narrow basins that a scan would miss."""
         alpha, offset = (float(value_of(self.problem, name)) for name in (ALPHA, OFFSET))
         # Such a D wipes out a far start at step t. Near 4/μ, Theorem 1 applies early for any α.
-        curvatures = self.flattest, self.steepest
-        steps = [((t + offset) ** alpha / x, alpha) for t in (1, 2, 3) for x in curvatures]
+        alphas = (alpha, *self.ranges.get(ALPHA, ()))
+        cases = product((1, 2, 3), alphas, (self.flattest, self.steepest))
+        steps = [((t + offset) ** a / curvature, a) for t, a, curvature in cases]
         steps += [(4 / self.flattest / 100 ** (1 - a), a) for a in (0.6, 0.8, 0.9, 0.98)]
         others = [replace(self.problem, step_size=StepSize(*pair, offset)) for pair in steps]
         return [self._nearest(problem) for problem in (self.problem, *others)]

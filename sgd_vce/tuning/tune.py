@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import equinox as eqx
@@ -21,10 +22,19 @@ from ..model.parts import named
 from ..theory.chains.evolution import MAX_HORIZON
 from ..theory.hypotheses import step_law, step_size_hypothesis
 from ..theory.linearised import linearised
-from .minimise import Minimum, blocked_axes, compile_on_cube, compiled_call, minimise
+from ..theory.moments.exact import exact_moments
+from .minimise import (
+    Minimum,
+    at_faces,
+    blocked_axes,
+    compile_on_cube,
+    compiled_call,
+    minimise,
+    retreat,
+)
 from .region import D, Region, tunable, value_of, with_values_of
 from .stability import UNSTABLE
-from .targets import Target, target_of
+from .targets import ExactTarget, Target, target_of
 from .trials import Trials, evaluate, model_at, search_on_model
 
 PATHS = 1024
@@ -128,7 +138,11 @@ def tune(
             unseen = unstable and callable(target)
             before = np.inf if unseen else float(compiled_call(function, start))
             on_cube = compile_on_cube(_OnCube(region, function))
-            outcome = _Outcome(minimise(on_cube, guesses, meter), before, caveats)
+            best = minimise(on_cube, guesses, meter)
+            blocked = blocked_axes(on_cube, best.point)
+            if isinstance(function, ExactTarget):
+                best = retreat(on_cube, best, partial(_has_moment, region, function))
+            outcome = _Outcome(best, before, caveats)
             _check_outcome(outcome, region, function, is_named=not callable(target))
 
         if isinstance(problem, DataProblem) and not simulates:
@@ -136,12 +150,13 @@ def tune(
             trials = Trials(region, name, steps, burn_in, key, paths)
             bound = None if name == target else function
             outcome = _judge_on_model(problem, trials, outcome, guesses[0], bound, meter)
+            if not np.array_equal(outcome.best.point, best.point):
+                blocked = at_faces(outcome.best.point)
 
     best, before, caveats = outcome
     with device(), precision(FLOAT64):
         searched = to_numpy(region.problem_at(best.point))
         caveats += _caveats_at(region, searched)
-        blocked = blocked_axes(on_cube, best.point)
     if before < best.value or best.value == np.inf:
         values = {name: float(value_of(problem, name)) for name in names}
         return Tuning(problem, values, before, before, "unchanged", (), caveats)
@@ -151,6 +166,12 @@ def tune(
     status = "unfinished" if not best.converged else "boundary" if at_boundary else "converged"
     before = np.inf if unstable else before
     return Tuning(tuned, values, before, best.value, status, at_boundary, caveats)
+
+
+def _has_moment(region: Region, target: ExactTarget, point: np.ndarray) -> bool:
+    """Whether `exact_moments` answers. It rounds otherwise than the target, which is diagonal."""
+    moments = exact_moments(region.problem_at(point), target.steps, target.burn_in)
+    return bool(np.isfinite(getattr(moments, target.name)))
 
 
 def _check_outcome(outcome: _Outcome, region: Region, function: Target, is_named: bool) -> None:

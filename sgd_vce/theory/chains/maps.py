@@ -29,7 +29,9 @@ def pushed(mean: Blocks, cov: Blocks, through: Map) -> tuple[Blocks, Blocks]:
     full = _transposed(cov) | cov
     half = total(full, _product(change, full))
     both = total(half, _product(half, _transposed(change)))
-    upper = {(i, j): block for (i, j), block in both.items() if i <= j}
+    upper = {(i, j): block for (i, j), block in both.items() if i < j}
+    # The rounding that makes a variance unsymmetric would follow a recursion that can explode.
+    upper |= {(i, j): _symmetrised(block) for (i, j), block in both.items() if i == j}
     return total(mean, _product(change, mean), through.mean), total(upper, through.cov)
 
 
@@ -66,6 +68,10 @@ def trace(block: Array) -> Array:
 def _plus(a: Array, b: Array) -> Array:
     a, b = sorted((a, b), key=lambda block: block.shape[1])
     return (a if a.shape[1] == b.shape[1] else a * np.eye(len(b))[..., None]) + b
+
+
+def _symmetrised(block: Array) -> Array:
+    return block if block.shape[1] == 1 else (block + block.swapaxes(0, 1)) / 2
 
 
 def _transposed(matrix: Blocks) -> Blocks:

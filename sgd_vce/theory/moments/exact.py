@@ -27,8 +27,9 @@ from ..linear import Innovations, PowerLaw, linear_error, start_moments
 from ..linearised import LinearField, linearised
 from ..recursion import check_reach, whole_times
 from .responses import moments_by_responses
-from .system import MEAN_ERROR, ROOT_ERROR, TRUSTED, System
+from .system import MEAN_ERROR, ROOT_ERROR, System
 
+_TOLERANCE = 1e-5  # A moment is NaN if its relative rounding error seems to be larger.
 _LARGE_P, _SHORTEST_LARGE_LEAP = 8, 2048  # Matrix products then outweigh a step's overhead.
 
 
@@ -143,15 +144,15 @@ class _Rounded(NamedTuple):
     def mean_square(self) -> Array:
         value = self.means @ self.means + self.variances.sum()
         error = self.variance_errors.sum() + self.mean_error * jnp.linalg.norm(self.means)
-        return jnp.where(error + self.mean_error**2 <= TRUSTED * value, value, jnp.nan)
+        return jnp.where(error + self.mean_error**2 <= _TOLERANCE * value, value, jnp.nan)
 
     def has_variances(self) -> Array:
-        return self.variance_errors <= TRUSTED * self.variances
+        return self.variance_errors <= _TOLERANCE * self.variances
 
     def has_mean(self) -> Array:
         """A mean that has died out is judged against the spread."""
         size = self.means @ self.means + jnp.where(self.has_variances(), self.variances, 0).sum()
-        return self.mean_error <= TRUSTED * jnp.sqrt(size)
+        return self.mean_error <= _TOLERANCE * jnp.sqrt(size)
 
 
 @partial(jax.jit, static_argnames="lags")

@@ -47,9 +47,12 @@ def horizon(problem: AnyProblem, within: float = 0.1) -> float:
         system, times = system_of(problem).diagonalised(), _GRID
         for _ in range(1 + _NARROWINGS):
             scaled = times * np.asarray(moments_of(system, times, 0, longest_walk=_LONGEST_WALK)[1])
-            if np.isnan(scaled[-1]):
-                raise ValueError("the steps overshoot or ring for too long; lower step_size.D")
             outside = np.flatnonzero(~(abs(scaled - limit) <= within * limit))
+            if outside.size and np.isnan(scaled[outside[-1]]):
+                raise ValueError(
+                    f"float64 cannot hold the moments at T = {times[outside[-1]]:.3g}, as the "
+                    "steps or the gain swing θ too far; lower step_size.D or the gain"
+                )
             if not outside.size or outside[-1] == len(times) - 1:
                 return np.inf if outside.size else 1.0
             before, after = times[outside[-1] :][:2]

@@ -16,7 +16,7 @@ from ..chains.evolution import Chain, ChainMoments
 from ..chains.maps import MEAN, Blocks, Map, diagonal, pushed, total
 from ..linear import Innovations, PowerLaw, linear_error, start_moments, step_at
 
-EPS, TRUSTED = 2.0**-52, 1e-5
+EPS = 2.0**-52
 # Two more columns of means stand for the rounding: in the means, and in the roots of the variances.
 MEAN_ERROR, ROOT_ERROR = "mean error", "root error"
 _VECTORS = "y0", "start_mean"
