@@ -145,6 +145,17 @@ def test_general_weights_and_a_slow_remainder():
     assert flagged(vce.check_assumptions(unit_problem(error=error))) == {"remainder": "suspect"}
 
 
+def test_a_large_quick_term_does_not_hide_a_remainders_exponent():
+    error = vce.RunningMean(remainder=lambda t: t**-0.3 + 1e9 / t)
+    assert vce.check_assumptions(unit_problem(error=error))["beta"].figure == pytest.approx(0.6)
+
+
+def test_both_the_check_and_the_bound_take_a_zero_gain_for_no_error():
+    problem, plain = (unit_problem(error=x) for x in (vce.HarmonicGain(0), vce.NoError()))
+    assert vce.check_assumptions(problem).theorem1 == "holds"
+    assert vce.mse_bound(problem, 1000) == pytest.approx(float(vce.mse_bound(plain, 1000)))
+
+
 def test_a_users_process_has_its_exponent_measured():
     class Fading(vce.ErrorProcess):
         def init(self, eps, theta, key):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from decimal import Decimal, localcontext
 
 import chex
 import jax
@@ -141,21 +142,69 @@ def test_an_average_that_is_all_rounding_is_nan(error):
     assert mse(10) == approx(0.003016087, rel=1e-6)
 
 
-@pytest.mark.optimized
-def test_what_a_large_gain_leaves_is_right_or_nan():
-    # A flat F never forgets the swing, whose variance is 1e19 times what is left at c = 35.
-    def by_responses(c, steps=200):
-        eps = np.eye(steps, dtype=np.longdouble)
-        b = plain.tracked(eps, lambda t: np.longdouble(c) / t)
-        thetas = plain.iterates(lambda x: x / 1000, 0, 1, np.longdouble(0.6), 0 * eps, b)
-        return [float((x**2).sum()) for x in (thetas[-1], thetas[100:].mean(0))]
+def in_decimals(H, c, D, beta, theta1, steps, burn_in=0):
+    """The four results for p = S = Q = 1 and α = 0.6, from each innovation's weight."""
 
-    for c in 10.5, 15.5, 20.5, 25.5, 30.5, 35.5, 40.5:
-        parts = {"noise": vce.GaussianNoise(S=0), "error": vce.HarmonicGain(c)}
-        moments = vce.exact_moments(unit_problem(objective=vce.Quadratic(1e-3), **parts), 200, 100)
-        ours = np.array([moments.mse_last, moments.mse_average])
-        assert (np.isnan(ours) | np.isclose(ours, by_responses(c), 1e-4, 0)).all(), c
-        assert np.isfinite(ours).all() or c > 20
+    def moments(is_counted):
+        of_theta, of_m, of_z, variance = Decimal(1), 0, 0, 0
+        for t in range(steps - 1, 0, -1):
+            of_m -= D * Decimal(t) ** Decimal("-0.6") * of_theta
+            xi, eps = (1 - beta) * of_m, c / (t + 1) * of_z
+            of_theta += H * xi + is_counted(t)
+            of_m, of_z, variance = beta * of_m, of_z - eps + xi, variance + xi**2 + eps**2
+        return float(of_theta) * theta1, float(variance + (c * of_z) ** 2)
+
+    with localcontext(prec=80):
+        H, c, D, beta = map(Decimal, (H, c, D, beta))
+        (last, of_last), (total, of_total) = moments(lambda t: 0), moments(lambda t: t > burn_in)
+    n = steps - burn_in
+    return np.array([last**2 + of_last, (total**2 + of_total) / n**2, total / n, of_total / n])
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize(
+    ("H", "c", "D", "beta", "theta1", "burn_in", "answered"),
+    [
+        # A flat F never forgets the gain's swing, whose variance is 1e19 times the rest at c = 35.
+        (1e-3, 10.5, 1, 0, 0, 100, RESULTS),
+        (1e-3, 20.5, 1, 0, 0, 100, RESULTS),
+        (1e-3, 30.5, 1, 0, 0, 100, ["bias_average"]),
+        (1e-3, 40.5, 1, 0, 0, 100, ["bias_average"]),
+        # A steep one does, and a burn-in leaves it out.
+        (1, 40.5, 2, 0, 1, 100, RESULTS),
+        # A far start's bias outweighs the rounding in the MSE, but not in the covariance.
+        (1, 35, 0.03, 0, 1e5, 0, ["mse_last", "mse_average", "bias_average"]),
+        # Momentum swings further than θ does.
+        (1, 22, 0.01, 0.95, 1, 0, RESULTS),
+        (1, 35, 0.01, 0.95, 1, 0, ["bias_average"]),
+        # The steps overshoot so far that the mean is lost too.
+        (1, 1, 30, 0, 1, 0, ["mse_last"]),
+    ],
+)
+def test_each_moment_is_right_unless_rounding_swamps_it(H, c, D, beta, theta1, burn_in, answered):
+    parts = vce.GaussianNoise(), vce.HarmonicGain(c), vce.StepSize(D, 0.6), theta1
+    problem = vce.Problem(vce.Quadratic(H), *parts, method=vce.Momentum(beta))
+    moments = vce.exact_moments(problem, 200, burn_in)
+    ours = np.array([getattr(moments, name).item() for name in RESULTS])
+    expected = in_decimals(H, c, D, beta, theta1, 200, burn_in)
+    np.testing.assert_allclose(ours, np.where(np.isin(RESULTS, answered), expected, np.nan), 1e-5)
+
+
+def test_a_swamped_variance_does_not_hide_behind_a_larger_one():
+    def cov(H):
+        problem = unit_problem(objective=vce.Quadratic(H), step_size=vce.StepSize(16, 0.6))
+        return np.asarray(vce.exact_moments(problem, 200).scaled_cov)
+
+    flat = in_decimals(1e-6, 1, 16, 0, 0, 200)[3]
+    np.testing.assert_allclose(cov(np.diag([1, 1e-6])), [[np.nan, np.nan], [np.nan, flat]], 1e-9)
+
+
+def test_ringing_momentum_gives_the_same_moments_in_any_basis():
+    axes, curvatures = np.array([[0.6, 0.8], [-0.8, 0.6]]), np.array([1, 0.1])
+    parts = {"step_size": vce.StepSize(600, 0.6), "method": vce.Momentum(0.99)}
+    problem = unit_problem(objective=vce.Quadratic(axes * curvatures @ axes.T), **parts)
+    variances = [in_decimals(H, 1, 600, 0.99, 0, 400)[3] for H in curvatures]
+    assert_close(vce.exact_moments(problem, 400).scaled_cov, axes * variances @ axes.T, 1e-8)
 
 
 def test_unknown_moments_are_refused():

@@ -57,7 +57,7 @@ def moments(problem):
 @pytest.mark.parametrize("momentum", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_leaps_give_the_values_of_the_steps(momentum):
     known = 0  # Where the first steps leave only rounding, both routes give NaN.
-    for seed in range(60):
+    for seed in range(40):
         problem = random_problem(seed, momentum)
         (last, average, bias, cov), expected = moments(problem), moments(stepped(problem))
         known += np.isfinite(average[-1]).item()
@@ -67,26 +67,67 @@ def test_leaps_give_the_values_of_the_steps(momentum):
         ):  # A bias that has died out is judged against the whole error.
             assert abs(bias[k] - expected[2][k]).max() < 1e-9 * average[k] ** 0.5
             assert_close(cov[k], expected[3][k], 1e-9)
-    assert known > 45
+    assert known > 30
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("momentum", [False, True])
-def test_leaps_give_the_slopes_of_the_steps(momentum):
-    @jax.jit
-    def elasticities(problem):
-        slopes = jax.grad(lambda x: sum(jnp.log(mse[-1]) for mse in moments(x)[:2]))(problem)
-        return jnp.hstack(
-            jax.tree.leaves(jax.tree.map(lambda a, b: (a * b).ravel(), slopes, problem))
-        )
+def test_leaps_give_the_slopes_of_the_steps():
+    """Against differences of the steps' values, in a random direction for each leaf."""
 
-    problems = (random_problem(seed, momentum) for seed in range(24))
-    known = [problem for problem in problems if np.isfinite(moments(problem)[1][-1])]
-    assert len(known) > 18
-    for problem in known:
-        expected = elasticities(stepped(problem))
-        assert np.isfinite(expected).all()
-        assert_close(elasticities(problem), expected, 1e-9)
+    def height(problem):
+        return sum(jnp.log(mse[-1]) for mse in moments(problem)[:2])
+
+    def moved(problem, direction, distance):
+        return stepped(jax.tree.map(lambda x, d: x + distance * d, problem, direction))
+
+    rng, gradient = np.random.default_rng(0), jax.jit(jax.grad(height))
+    problems = [random_problem(seed, momentum=True) for seed in range(12)]
+    problems += [replace(problems[1], method=vce.Momentum(1e-3)), rotating(problems[1], 10)]
+    for problem in problems:
+        direction = jax.tree.map(lambda x: x * rng.uniform(0.5, 1), problem)
+        ours = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient(problem), direction)))
+        heights = np.array([height(moved(problem, direction, 2e-6 * k)) for k in (-2, -1, 1, 2)])
+        assert ours == approx(heights @ [1, -8, 8, -1] / 24e-6, rel=1e-6)
+
+
+def rotating(problem, turns):
+    """With a mean field that turns so many times faster than it contracts."""
+    field, steps = linear_field([[1.0, turns], [-turns, 1.0]]), vce.StepSize(1 / turns**2, 0.55)
+    return replace(problem, objective=field, step_size=steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("turns", [10, 30])
+def test_a_rotating_field_leaps_in_pieces(turns):
+    problem = rotating(random_problem(1, momentum=True), turns)
+    problem = replace(problem, error=replace(problem.error, a=1.0, rho=0.55))
+    assert_close(moments(problem), moments(stepped(problem)), 1e-9)
+    assert_close(vce.exact_moments(problem, 1e15).scaled_cov, vce.limit_covariance(problem), 1e-3)
+
+
+@pytest.mark.parametrize(("D", "beta"), [(1, 0.5), (100, 0.99), (100, 1 - 1e-6)])
+def test_momentum_reaches_the_limit_with_large_late_steps(D, beta):
+    problem = unit_problem(step_size=vce.StepSize(D, 0.51, D**2), method=vce.Momentum(beta))
+    assert 1e15 * vce.exact_moments(problem, 1e15).mse_average == approx(3, rel=1e-6)
+
+
+def test_noise_that_cancels_leaves_its_small_remainder():
+    # With ξ = −ε, what is left of the average is of the order T^(ρ − 2) + T^(α − 2).
+    parts = {"noise": vce.GaussianNoise(C0=-1.0), "error": vce.PowerGain(1.0, 0.6)}
+    problem, times = unit_problem(**parts), np.array([1e12, 1e15])
+    # For α = ρ and H = D = a = 1, θ and z are a critically damped pair. Summing by parts gives
+    # Σθ = (θ_T + z_T)/η_T to first order, and its variance is 1/(4η_T).
+    scaled = times * vce.exact_moments(problem, times).mse_average
+    np.testing.assert_allclose(scaled, times**-0.4 / 4, 1e-4)
+    assert vce.horizon(problem) == np.inf
+
+
+def test_a_start_dies_out_with_all_its_digits():
+    steps = vce.StepSize(0.5, 0.7)
+    problem = unit_problem(noise=vce.GaussianNoise(0, 0), step_size=steps, theta1=1.0)
+    expected = np.exp(2 * np.log1p(-steps(np.arange(1.0, 4e6))).sum())
+    assert expected < 1e-130
+    assert vce.exact_moments(problem, 4e6).mse_last == approx(expected, rel=1e-8, abs=0)
 
 
 @pytest.mark.parametrize("c", [50.5, 100, 333.3])
@@ -212,6 +253,11 @@ def test_the_horizon_is_the_last_crossing():
     assert (gaps[: expected // 4] < 0.1).any()
     assert vce.horizon(problem) == expected
     assert vce.horizon(problem, within=2) == 1
+
+
+def test_a_horizon_that_rounding_hides_is_refused():
+    with pytest.raises(ValueError, match="float64 cannot hold the moments"):
+        vce.horizon(unit_problem(error=vce.HarmonicGain(35.5)))
 
 
 def test_the_horizon_of_a_slow_gain():

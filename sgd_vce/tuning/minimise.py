@@ -102,10 +102,9 @@ def descend(
     }
     with np.errstate(all="ignore"):  # It meets infinite values.
         end = minimize(height, angles, method="Nelder-Mead", options=options)
-    value = float(scale * np.sinh(end.fun))
-    if value < origin.value - 1e-12 * abs(origin.value):
-        return Minimum(np.sin(end.x) ** 2, value, bool(end.success))
-    return origin._replace(converged=bool(end.success))
+    point = np.sin(end.x) ** 2
+    best = min(origin, Minimum(point, function(point)), key=lambda result: result.value)
+    return best._replace(converged=bool(end.success))
 
 
 def at_faces(point: np.ndarray) -> np.ndarray:

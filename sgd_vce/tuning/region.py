@@ -29,7 +29,7 @@ NAMES = (*_OF_STEPS, "error.c", "error.a", "error.rho")
 _ORIGINS = {"error.c": 0.5, OFFSET: -1.0, BETA: 1.0}
 _MARGIN = 1e-3  # from a strict inequality
 _MOST_OVERSHOOT, _LARGEST_BETA, _MOST_MODEL_OFFSET = 1e5, 0.99, 1000
-_FIRST_STEPS, _HALVINGS = 4096, 32
+_FIRST_STEPS, _HALVINGS, _LARGE_C = 4096, 32, 18.0
 
 
 def value_of(problem: AnyProblem, name: str) -> Array:
@@ -128,6 +128,8 @@ class Region(eqx.Module):
         steps = [((t + offset) ** a / curvature, a) for t, a, curvature in cases]
         steps += [(4 / self.flattest / 100 ** (1 - a), a) for a in (0.6, 0.8, 0.9, 0.98)]
         others = [replace(self.problem, step_size=StepSize(*pair, offset)) for pair in steps]
+        if "error.c" in self.names:  # A large c has a basin of its own, which rounding cuts short.
+            others += [with_value(problem, "error.c", _LARGE_C) for problem in others]
         return [self._nearest(problem) for problem in (self.problem, *others)]
 
     def growth(self, problem: AnyProblem, eta: Array) -> Array:

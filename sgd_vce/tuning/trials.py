@@ -1,7 +1,7 @@
 """Judge tuned values on a model itself, which its linearisation can flatter."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 from warnings import catch_warnings
 
@@ -106,8 +106,12 @@ def search_on_model(
     meter.begin("Simulating", 7 + _TRIALS_PER_NAME * size)
 
     def score_at(point: np.ndarray) -> float:
+        return score_once(tuple(point))
+
+    @cache
+    def score_once(point: tuple[float, ...]) -> float:
         meter.advance(1)
-        model = model_at(problem, region, point)
+        model = model_at(problem, region, np.array(point))
         with on_host(), precision(FLOAT64):
             excluded = bool(region.excludes(model))
         return np.inf if excluded else trials.score(model).cautious

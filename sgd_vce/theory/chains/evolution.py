@@ -162,7 +162,7 @@ def _evolve(limits: _Limits, chain: Chain, segments: _Segment, wanted: Array) ->
 @partial(_evolve.defjvp, symbolic_zeros=True)
 def _slopes(limits: _Limits, primals: tuple, tangents: tuple) -> tuple[ChainMoments, ChainMoments]:
     chain, segments, wanted = primals
-    routes = _Route(np.zeros_like(segments.first), np.zeros_like(segments.restarts))
+    routes = _Route(np.zeros(segments.first.shape), np.zeros(segments.first.shape, bool))
     if limits.shortest_leap is not None:
         settings = segments, 1.0 * limits.longest_walk, limits.shortest_leap
         _, routes = _decided(lax.stop_gradient(chain), *settings)
