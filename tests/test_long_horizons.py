@@ -112,11 +112,10 @@ def test_momentum_reaches_the_limit_with_large_late_steps(D, beta):
 
 
 def test_noise_that_cancels_leaves_its_small_remainder():
-    # With ξ = −ε, what is left of the average is of the order T^(ρ − 2) + T^(α − 2).
     parts = {"noise": vce.GaussianNoise(C0=-1.0), "error": vce.PowerGain(1.0, 0.6)}
     problem, times = unit_problem(**parts), np.array([1e12, 1e15])
     # For α = ρ and H = D = a = 1, θ and z are a critically damped pair. Summing by parts gives
-    # Σθ = (θ_T + z_T)/η_T to first order, and its variance is 1/(4η_T).
+    # Σθ = (z_T − θ_T)/η_T to first order, and its variance is 1/(4η_T).
     scaled = times * vce.exact_moments(problem, times).mse_average
     np.testing.assert_allclose(scaled, times**-0.4 / 4, 1e-4)
     assert vce.horizon(problem) == np.inf

@@ -82,7 +82,7 @@ def descend(
     calls_per_axis: int = _CALLS_PER_AXIS,
 ) -> Minimum:
     """The end of Nelder and Mead's search. It moves angles, in which a face is no obstacle."""
-    from scipy.optimize import minimize  # Only a search should wait for this import.
+    from scipy import optimize  # Only a search should wait for this import.
 
     if not np.isfinite(origin.value):
         return origin
@@ -101,7 +101,7 @@ def descend(
         "maxfev": calls_per_axis * len(angles),
     }
     with np.errstate(all="ignore"):  # It meets infinite values.
-        end = minimize(height, angles, method="Nelder-Mead", options=options)
+        end = optimize.minimize(height, angles, method="Nelder-Mead", options=options)
     point = np.sin(end.x) ** 2
     best = min(origin, Minimum(point, function(point)), key=lambda result: result.value)
     return best._replace(converged=bool(end.success))
@@ -168,8 +168,9 @@ def _other_basins(function: Function, best: Minimum, meter: Meter) -> list[Minim
     basins = []
     meter.begin("Scanning", len(best.point))
     for axis, share in enumerate(best.point):
-        for ends in (0, 1), np.clip([share - _NEARBY, share + _NEARBY], 0, 1):
-            basins += _dips(function, best, axis, np.linspace(*ends, _LINE_POINTS))
+        for reach in 1, _NEARBY:
+            shares = np.linspace(max(share - reach, 0), min(share + reach, 1), _LINE_POINTS)
+            basins += _dips(function, best, axis, shares)
         meter.advance(1)
     return basins
 

@@ -1,6 +1,6 @@
 """`tune`, and the targets that it knows by name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,7 +48,7 @@ class Tuning:
         problem: the problem with the tuned values.
         values: those values, by name.
         before: the target at the start.
-        after: the target at the tuned values.
+        after: the target at the tuned values. For a `DataProblem`, both errors are simulated.
         status: "converged", "boundary", "unfinished", or "unchanged" if nothing was better.
         at_boundary: the names whose values stopped at the edge of the allowed region.
         caveats: reasons to treat the result with care, in words.
@@ -107,7 +107,8 @@ def tune(
         burn_in: for the targets that average.
         key: for the simulations, which use the same noise at every point.
         paths: for the simulated targets. To judge another named target, a `DataProblem` is
-            simulated at most 9 times and 12 more for each name, for `paths` × 65,536 path-steps.
+            simulated at most 9 times and 12 more for each name, each time for at most
+            `paths` × 65,536 path-steps.
         progress: show a bar. By default it shows on a terminal and in a notebook.
 
     Returns:
@@ -124,7 +125,7 @@ def tune(
     step_law(problem.step_size)  # The region is that of the theorems.
     names, key = tunable(problem, over), np.zeros(2, np.uint32) if key is None else key
     simulates = callable(target) or str(target).startswith("simulated")
-    device = nullcontext if simulates else on_host
+    device: Callable = nullcontext if simulates else on_host
     averages = isinstance(target, str) and target.endswith("average")
     with metering("Compiling", progress) as meter:
         with device(), precision(FLOAT64):
