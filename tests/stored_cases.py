@@ -69,9 +69,15 @@ def with_two_gains(own):
     return vce.DataProblem(vce.ControlVariateMean(), rows, vce.StepSize(1.0, 0.6), error=gain)
 
 
+def with_a_slow_step():
+    parts = vce.Quadratic(1.0), vce.GaussianNoise(), vce.PowerGain(1.0, 0.6)
+    return vce.Problem(*parts, vce.StepSize(0.2, 0.6), 1.0)
+
+
 # The second cell of each is outdated.
 OUTDATED = {
     "burn-in": (with_momentum(), {"burn_in": [0, 20]}, {"intervals": "oracle", "theory": False}),
+    "verdict": (with_a_slow_step(), {"error.rho": [0.6, 1]}, {}),
     "own-gain": (with_two_gains, {"own": [0, 1]}, {}),
 }
 

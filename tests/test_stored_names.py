@@ -60,7 +60,7 @@ def test_only_outdated_results_are_computed_again_and_only_once(tmp_path, capsys
     fresh = run_outdated(case, None)
     for new in results, vce.open_results(folder):
         xr.testing.assert_allclose(new, fresh, rtol=1e-4)
-    changed = "length" if case == "burn-in" else "exact_mse_average"
+    changed = {"burn-in": "length", "verdict": "limit_covariance"}.get(case, "exact_mse_average")
     assert results[changed][0].equals(old[changed][0])
     assert not np.allclose(results[changed][1], old[changed][1], rtol=0.05)
     xr.testing.assert_identical(vce.open_results(folder / "results.outdated-1.nc"), old)

@@ -78,7 +78,8 @@ def differentiable(
     trace, shapes = jax.make_jaxpr(of_leaves(forward), return_shape=True)(*leaves)
     # A user's function may close over traced values, which must become arguments.
     outer = list({id(x): x for x in trace.consts if isinstance(x, Tracer)}.values())
-    fast, slow = _opened(trace, shapes, outer), of_leaves(reversible)
+    fast = _opened(trace, shapes, outer)
+    slow: Callable = of_leaves(reversible)
     if outer:
         slow = _opened(jax.make_jaxpr(slow)(*leaves), shapes, outer)
     names = {equation.primitive.name for equation in equations_of(trace.jaxpr)}

@@ -18,7 +18,7 @@ from .unstable import forget_arguments, register_cache
 
 _SMALLEST_TABLE, _BUDGET = 2**12, 2**23  # bytes
 
-JITTED = type(jax.jit(lambda: None))
+JITTED: Any = type(jax.jit(lambda: None))
 
 
 class Table:
@@ -61,6 +61,8 @@ def _empty_caches() -> None:
     modules = [module for name, module in sys.modules.copy().items() if name.startswith("sgd_vce.")]
     for module in modules:
         for value in list(vars(module).values()):
-            function = value if isinstance(value, JITTED) else getattr(value, "__wrapped__", None)
+            function: Any = (
+                value if isinstance(value, JITTED) else getattr(value, "__wrapped__", None)
+            )
             if isinstance(function, JITTED):
                 function.clear_cache()

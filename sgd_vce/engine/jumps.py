@@ -138,7 +138,7 @@ def _find_jumping_results(k: int, dynamics: Dynamics, save_at: SaveAt, paths: Pa
 
     gaps = abs(own.deviation_sum.value - others.deviation_sum.value).max(axis=0)
     grain = _find_grain(dynamics, gaps / (save_at.times[-1] - save_at.burn_in).astype(gaps.dtype))
-    structure = jax.tree.structure(jax.eval_shape(jax.vmap(measure, -1), grain, own, others))
+    structure: Any = jax.tree.structure(jax.eval_shape(jax.vmap(measure, -1), grain, own, others))
     return structure.unflatten(
         has_jump(lambda shares, j=j: along(shares)[j][:, None], grain)  # type: ignore[misc]
         for j in range(structure.num_leaves)

@@ -117,7 +117,9 @@ def _measure_work(dynamics: Dynamics, room: int) -> int:
             one_path(dynamics, room),
         )
         trace = jax.make_jaxpr(take_step)(dynamics, paths.index, paths.iterate)
-    arrays = [out.aval for equation in equations_of(trace.jaxpr) for out in equation.outvars]
+    arrays: list[Any] = [
+        out.aval for equation in equations_of(trace.jaxpr) for out in equation.outvars
+    ]
     largest = max(x.size for x in arrays if _TRACED_PATHS in getattr(x, "shape", ()))
     return _WORKING_ARRAYS * largest // _TRACED_PATHS * dynamics.dtype.itemsize
 

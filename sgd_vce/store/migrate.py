@@ -116,6 +116,9 @@ class Migration:
     def add_paths(self, blocks: Blocks, spec: Spec, asked: Description) -> None:
         """Add the old blocks of paths."""
 
+    def add_theory(self, blocks: Blocks, spec: Spec, asked: Description, keys: dict) -> None:
+        """Add the old theory of the cells that have these keys."""
+
     def mask(self, stored: Sheet, cells: np.ndarray) -> None:
         """Set to NaN what today's guards would have, in these cells' stored results."""
 
@@ -172,6 +175,17 @@ class _FromFormat1(Migration):
         for alike in stacker.group(cells):
             for members in group_equal(stored.spec.grid.burn_in[alike]):
                 mask_cells(stored, alike[members], stacker.stack(alike[members]))
+
+    def add_theory(self, blocks: Blocks, spec: Spec, asked: Description, keys: dict) -> None:
+        if spec.times.tolist() != self.old.options["save_at"]:
+            return
+        pairs = zip(self._find_places(spec, asked), self.old.cells.values(), strict=True)
+        for index, (cell, entries) in enumerate(pairs):
+            if cell in keys and spec.grid.steps[cell] == entries["steps"]:
+                content = self._read(f"theory-{index}")
+                if self._matches(content, str(index)):
+                    rows = {k: x[None] for k, x in unpack(content[_CHECKSUM_BYTES:]).items()}
+                    blocks.adopt(Block(keys=[keys[cell]]), rows.copy)
 
     def add_paths(self, blocks: Blocks, spec: Spec, asked: Description) -> None:
         """They can be found only for a sweep that has all of the old cells."""

@@ -4,6 +4,7 @@ A cell's paths have a *revision*, which ends the key of its blocks. So blocks of
 are never found. Results have no keys: they list the cells that came from format 1 or 2 instead.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,9 @@ from ..model.data.problem import AnyProblem, DataProblem, starts_from_origin
 from ..model.data.tiers import USUAL_TIER
 from ..model.errors import NoError
 from ..model.gains import PowerGain
-from ..sweeps.dataset import Sheet
+from ..model.methods import Momentum
 from ..sweeps.spec import Spec
+from .description import Description, Entries
 
 _OWN_GAIN = "your gain started the nuisance at its true value"
 _REASONS = {
@@ -24,6 +26,7 @@ _REASONS = {
     "burn-in": 'the intervals "oracle" and "effective" ignored the burn-in',
 }
 TIER_REASON = "this horizon needs θ* or ν* from another number of rows"
+_LARGE_RATE, _LONG_HORIZON = 15, 2**17
 
 
 class Revision(NamedTuple):
@@ -73,22 +76,44 @@ def _has_memory(problem: AnyProblem) -> bool:
     return type(problem.error) not in (NoError, PowerGain)
 
 
-def explain_old_paths(spec: Spec, cells: np.ndarray, in_float32: bool) -> list[str]:
+def explain_old_estimates(
+    spec: Spec, asked: Description, cells: list[int], in_float32: bool
+) -> list[str]:
     """Why each cell's estimates of format 2 are outdated, or "" if they are not."""
-    reasons = [revision.reason for revision in find_revisions(spec, cells)]
     grid, narrow = spec.grid, spec._replace(dtype=np.dtype(np.float32))
-    kinds = list(zip(grid.templates[cells].tolist(), grid.steps[cells].tolist(), strict=True))
-    too_long = {
-        (template, steps): explain_long_horizon(narrow.blank(grid.problem(template)), steps)
-        for template, steps in set(kinds)
-        if in_float32 and steps > LONGEST_PLAIN_SUM
-    }
-    return [reason or too_long.get(kind) or "" for reason, kind in zip(reasons, kinds, strict=True)]
 
+    @cache
+    def explain_rounding(template: int, steps: int) -> str:
+        if not in_float32 or steps <= LONGEST_PLAIN_SUM:
+            return ""
+        return explain_long_horizon(narrow.blank(grid.problem(template)), steps) or ""
 
-def explain_old_theory(stored: Sheet, cells: np.ndarray) -> list[str]:
-    """Why each cell's theory of format 2 is outdated, or "" if it is not."""
-    grid = stored.spec.grid
-    return [
-        _OWN_GAIN if _has_own_gain(grid.problem(grid.templates[cell])) else "" for cell in cells
+    reasons = [
+        revision.reason or explain_rounding(grid.templates[cell], int(grid.steps[cell]))
+        for cell, revision in zip(cells, find_revisions(spec, np.array(cells, int)), strict=True)
     ]
+    if not spec.control_variate:
+        return reasons
+    of_theory = explain_old_theory(spec, asked, cells)
+    return [own or inherited for own, inherited in zip(reasons, of_theory, strict=True)]
+
+
+def explain_old_theory(spec: Spec, asked: Description, cells: list[int]) -> list[str]:
+    """Why each cell's theory of format 2 is outdated, or "" if it is not."""
+    grid, entries = spec.grid, list(asked.cells.values())
+    return [_explain_theory(grid.problem(grid.templates[cell]), entries[cell]) for cell in cells]
+
+
+def _explain_theory(template: AnyProblem, entries: Entries) -> str:
+    """The cell's own numbers are in its entries."""
+    if _has_own_gain(template):
+        return _OWN_GAIN
+    is_harmonic = entries.get("error.rho") == 1
+    rate = entries.get("error.a" if is_harmonic else "error.c")
+    has_large_rate = isinstance(rate, float | int) and rate > _LARGE_RATE
+    has_wide_momentum = template.p > 1 and isinstance(template.method, Momentum)
+    if has_large_rate or has_wide_momentum or entries["steps"] > _LONG_HORIZON:
+        return "the exact moments could be lost to rounding"
+    if is_harmonic or rate == 0 or template.error.remainder is not None:
+        return "the theorems' verdicts on this error have been corrected"
+    return ""

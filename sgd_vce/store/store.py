@@ -21,7 +21,7 @@ from .changes import conflict, warn_if_probed
 from .description import Description, describe, digest
 from .folder import FORMAT_VERSION, MANIFEST, RESULTS, Folder, SweepError, matches_checksum
 from .layouts import read_layouts
-from .outdated import TIER_REASON, explain_old_paths, explain_old_theory, find_revisions
+from .outdated import TIER_REASON, explain_old_estimates, explain_old_theory, find_revisions
 from .results import OLD_ESTIMATES, OLD_THEORY, Earlier, Held
 
 
@@ -99,14 +99,18 @@ class Store:
         return listed
 
     def list_theory_keys(self, sheet: Sheet, cells: list[int]) -> dict[int, str]:
-        """What each cell's theory is stored under. That of an earlier format is never used."""
+        """What each cell's theory is stored under."""
         # The notes depend on the paths, and the arrays' shapes on the largest cell and the names.
         spec = sheet.spec
-        setting = spec.paths, spec.times.tolist(), sheet.sizes["i"], sorted(THEORY), FORMAT_VERSION
-        return {
+        setting = repr((spec.paths, spec.times.tolist(), sheet.sizes["i"], sorted(THEORY)))
+        keys = {
             cell: digest(f"{key} {sheet.steps[cell]} {setting}".encode())
             for cell, key in self.asked.keys(spec.grid.reads, cells).items()
         }
+        self._migration.add_theory(self.blocks, spec, self.asked, keys)
+        reasons = explain_old_theory(spec, self.asked, cells)
+        revised = (cell for cell, reason in zip(cells, reasons, strict=True) if reason)
+        return keys | {cell: f"{keys[cell]}+revised" for cell in revised}
 
     @cached_property
     def _stored_cells(self) -> set[str]:
@@ -148,11 +152,13 @@ class Store:
         has_theory = (stored.arrays["exact_note"] != NO_THEORY) & spec.theory
         in_float32 = earlier.results.attrs["dtype"] == "float32"
         for kind, is_asked, explain in (
-            (OLD_ESTIMATES, simulated, partial(explain_old_paths, spec, in_float32=in_float32)),
-            (OLD_THEORY, has_theory, partial(explain_old_theory, stored)),
+            (OLD_ESTIMATES, simulated, partial(explain_old_estimates, in_float32=in_float32)),
+            (OLD_THEORY, has_theory, explain_old_theory),
         ):
-            cells = np.intersect1d(earlier.find_old(self.asked, kind), np.flatnonzero(is_asked))
-            reasons = {k: x for k, x in zip(cells.tolist(), explain(cells), strict=True) if x}
+            old = earlier.find_old(self.asked, kind)
+            cells = np.intersect1d(old, np.flatnonzero(is_asked)).tolist()
+            pairs = zip(cells, explain(spec, self.asked, cells), strict=True)
+            reasons = {cell: reason for cell, reason in pairs if reason}
             if reasons:
                 earlier.forget(self.asked, np.array(list(reasons)), kind, stored.variables)
             for cell, reason in reasons.items():

@@ -149,7 +149,7 @@ def is_silent(problem: Problem) -> Array:
     if law is None or not error.is_linear():
         return np.False_
     innovations = Innovations.of(problem)
-    never_moves = (law[0] == 0) & (error.gain_at(np.ones(())) == 0)
+    never_moves = (law[0] == 0) & (error.gain_at(jnp.ones(())) == 0)
     has_no_input = ((innovations.M @ innovations.Q) == 0).all()
     return (never_moves | has_no_input) & (innovations.initial_error() == 0).all()
 
