@@ -10,10 +10,11 @@ from .data.order import BRIDGE_LIMIT, REMEDY, Z_LIMIT
 from .one_pass.one_pass import Pass
 from .one_pass.tallies import Spread
 from .one_pass.tangent import AllRows
-from .pilot.newton import resolution, solve, whitening
+from .pilot.newton import resolution, solve
 from .pilot.noise import Informing, SampleNoise, columns
 from .pilot.sample import means_of, spread_of
 from .pilot.terms import Point
+from .pilot.whitening import whitening
 
 _LARGEST_BIAS = _LARGEST_PULL = 3  # standard errors
 
@@ -42,8 +43,8 @@ class Correction(NamedTuple):
 
 def offline_estimate(run: Pass) -> Correction:
     """Where the pilot took all the rows."""
-    (sample, point, (_, _, H, M), _, noise), n = run.pilot[:5], run.t
-    return Correction(point, H, noise, Informing.of(sample, point, H, M, noise.total, n), False)
+    pilot = run.pilot
+    return Correction(pilot.point, pilot.means.H, pilot.noise, pilot.informing(), False)
 
 
 def corrected_estimate(run: Pass) -> Correction:

@@ -130,12 +130,21 @@ class AllRows(Sample):
 
     def with_tangent(self, point: Point, of_held: Means) -> Means:
         share, change = self.held.n / self.n, self.to_pilot @ point.basis
+        g, H = self.sum_tangents(point)
         return Means(
-            share * of_held.g + self._linear(point) / self.n,
+            share * of_held.g + g / self.n,
             of_held.square,
-            share * of_held.H + change.T @ self.tangent.H @ change / self.n,
+            share * of_held.H + H / self.n,
             share * of_held.M + change.T @ self.tangent.M / self.n,
         )
+
+    def sum_tangents(self, point: Point) -> tuple[np.ndarray, np.ndarray]:
+        change = self.to_pilot @ point.basis
+        return self._linear(point), change.T @ self.tangent.H @ change
+
+    def jittered(self) -> Sample:
+        """The pilot has shown that the columns are not collinear."""
+        return self
 
     def gradients(self, point: Point, offsets: np.ndarray, smoothed: bool = True) -> np.ndarray:
         of_held = self.held.n * self.held.gradients(point, offsets, smoothed)

@@ -1,4 +1,4 @@
-"""The θ at which a sample's mean gradient vanishes, and coordinates that whiten its Hessian.
+"""The θ at which a sample's mean gradient vanishes, or the reason why there is none.
 
 The Newton's methods in `model/` cannot stand in for this one, nor this for them. Each of those is
 one JAX program, so that θ* can be traced and differentiated. This one runs on the host, so that no
@@ -13,11 +13,12 @@ import numpy as np
 from ..data.failure import FitError
 from ..data.source import Source
 from ..one_pass.tallies import Spread
-from .sample import Means, Sample
+from .quantile import solve_quantile
+from .sample import Sample
 from .terms import Point
+from .whitening import SINGULAR, diagonal_scale, first_whitening, refuse_flat, whitening
 
-_MOST_STEPS, _MOST_FLAT_STEPS, _MOST_HALVINGS, _MOST_IDLE_STEPS = 60, 20, 60, 8
-_SINGULAR = 1e-13  # an eigenvalue of the Hessian, scaled to a unit diagonal
+_MOST_STEPS, _MOST_FLAT_STEPS, _MOST_HALVINGS, _MOST_IDLE_STEPS = 100, 20, 200, 8
 # The last step, in standard errors. A gradient that jumps never quite vanishes.
 _SOLVED, _SOLVED_WITH_JUMPS = 1e-4, 0.02
 
@@ -27,6 +28,8 @@ def solve(sample: Sample, source: Source, near: Point | None = None) -> Point:
 
     A start in the wrong units can leave no curvature to follow.
     """
+    if sample.tau is not None:
+        return solve_quantile(sample, sample.tau, source.names)
     nu, p = sample.mean_statistic(), len(source.theta1)
     if near is not None:
         with suppress(FitError):
@@ -48,12 +51,12 @@ def solve(sample: Sample, source: Source, near: Point | None = None) -> Point:
 
 def resolution(point: Point) -> np.ndarray:
     """A distance in each whitened coordinate that is well above θ's rounding."""
-    return 1e-11 * abs(np.linalg.inv(point.basis)) @ abs(point.theta) + 1e-150
+    return 1e-13 * abs(np.linalg.inv(point.basis)) @ abs(point.theta) + 1e-150
 
 
 def check_symmetric(sample: Sample, point: Point, H: np.ndarray) -> None:
     """A row's Jacobian may be asymmetric, but not their mean, which is H."""
-    excess = abs(H - H.T) / np.outer(_scale(H), _scale(H))
+    excess = abs(H - H.T) / np.outer(diagonal_scale(H), diagonal_scale(H))
     if excess.max() > 0.01:
         skew = sample.skew(point, *divmod(int(excess.argmax()), len(H)))
         if skew.mean[0] ** 2 > 7**2 * skew.covariance[0, 0] / skew.n:
@@ -63,113 +66,85 @@ def check_symmetric(sample: Sample, point: Point, H: np.ndarray) -> None:
             )
 
 
-def whitening(H: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """L with Lᵀ|H|L = I, but zero where H is flat; and the curvatures."""
-    curvatures, axes = _principal(H)
-    lengths = np.sqrt(np.where(abs(curvatures) <= _SINGULAR, np.inf, abs(curvatures)))
-    return axes / lengths / _scale(H)[:, None], curvatures
-
-
 def _solve_from(point: Point, whitened: bool, sample: Sample, names: list[str]) -> Point:
     p, tolerance = len(point.theta), _SOLVED_WITH_JUMPS if sample.may_jump else _SOLVED
-    flat, was_regular, flat_steps, idle_steps, stuck = np.zeros(p), whitened, 0, 0, False
+    flat_axes, was_regular, path = np.zeros((p, 0)), whitened, []
+    flat_steps, idle_steps, stuck = 0, 0, False
     for _ in range(_MOST_STEPS):
         point = sample.with_bandwidth(point)
-        means = _finite_means(sample, point)
+        means = sample.finite_means(point)
         sizes = np.linalg.eigvalsh(means.H + means.H.T) / 2
         # Where the loss falls for ever, the gradient vanishes too, but H keeps shrinking.
         steady = whitened and abs(sizes - 1).max() < 0.05
         if not (whitened and 1e-6 < abs(sizes).min() <= abs(sizes).max() < 1e6):
             raw = point._replace(basis=np.eye(p))
-            H = _finite_means(sample, raw).H if whitened else means.H
-            basis, flat_axes = _first_whitening(sample, raw, H)
-            flat = (flat_axes**2).sum(axis=1)
-            may_cross = flat.any() and flat_steps < _MOST_FLAT_STEPS
+            H = sample.finite_means(raw).H if whitened else means.H
+            basis, flat_axes = first_whitening(sample, raw, H)
+            may_cross = flat_axes.size and flat_steps < _MOST_FLAT_STEPS
             if may_cross and _slopes_where_flat(noise := sample.noise(raw), H, flat_axes):
                 point = raw._replace(theta=_cross_flat(sample, raw, noise))
                 whitened, flat_steps = False, flat_steps + 1
                 continue
-            point, was_regular = point._replace(basis=basis), was_regular or not flat.any()
-            whitened, means = True, _finite_means(sample, point)
+            point, was_regular = point._replace(basis=basis), was_regular or not flat_axes.size
+            whitened, means = True, sample.finite_means(point)
 
+        path.append(point._replace(basis=np.eye(p)))
         change, curvatures = whitening(means.H)
         point, gradient = point._replace(basis=point.basis @ change), means.g @ change
         step = -np.linalg.solve(np.eye(p) + change.T @ (means.H - means.H.T) @ change / 2, gradient)
         se, length = np.sqrt(means.square / sample.n), np.linalg.norm(means.g)
-        rounding = 1e-14 * np.linalg.norm(abs(np.linalg.pinv(point.basis)) @ abs(point.theta))
-        if length <= (se if stuck and sample.may_jump else tolerance * se) + rounding:
+        if length <= (se if stuck and sample.may_jump else tolerance * se) + _rounding(point):
             if steady:
                 return point if sample.may_jump else _moved(point, step)
-            if curvatures[0] <= _SINGULAR or (idle_steps := idle_steps + 1) > _MOST_IDLE_STEPS:
+            idle_steps += 1
+            if curvatures[0] <= SINGULAR or idle_steps > _MOST_IDLE_STEPS:
                 break
         elif stuck and steady:
             break
-        step = _descent(sample, point, step, tolerance * se)
+        # Far from the solution, the gradient's spread is no measure of a short step.
+        shortest = tolerance * se if sample.may_jump else _rounding(point)
+        step = _descent(sample, point, step, shortest)
         point, stuck = _moved(point, step), not step.any()
 
-    if flat.any() and not was_regular:
-        involved = [name for name, weight in zip(names, flat, strict=True) if weight > 1e-6]
-        raise FitError(
-            f"the Hessian is singular in {', '.join(involved)}: columns are collinear or all "
-            "zero, or the loss has no curvature, as where its gradient only jumps; drop a column, "
-            "or give the model a hessian"
-        )
+    if not was_regular:
+        refuse_flat(flat_axes, names)
     if curvatures[0] < -1e-6:
-        cause = "it curves downwards there; check the gradient's sign, or change theta1"
+        cause = "it curves downwards; check the gradient's sign, or change theta1"
     elif steady:
-        cause = "the gradient may jump there, as that of a quantile does where many rows tie"
+        cause = f"the gradient may jump at θ = {point.theta}, as it does where many rows tie"
     else:
-        cause = "the labels may be all alike, or be separated by a column"
-    raise FitError(
-        f"Newton's method finds no minimum of the loss, up to θ = {point.theta}: {cause}"
-    )
-
-
-def _finite_means(sample: Sample, point: Point) -> Means:
-    means = sample.means(point)
-    if not all(np.isfinite(each).all() for each in (means.g, means.H, means.M, point.nu)):
-        raise FitError(
-            "the gradient, its slope or the statistic is not finite at θ = "
-            f"{point.theta.round(12)}; check the model's logarithms, roots and divisions, or "
-            "change theta1"
+        running = ", ".join(names[j] for j in _find_runaways(sample, path))
+        cause = (
+            f"it keeps falling along {running}. The labels may be all alike, or be separated by "
+            "a column, as where a category has no events; drop or merge those columns"
         )
-    return means
+    raise FitError(f"Newton's method finds no minimum of the loss: {cause}")
+
+
+def _find_runaways(sample: Sample, path: list[Point]) -> np.ndarray:
+    """The coefficients that still moved in the path's second half, when the others had settled."""
+    roots = abs(np.vstack([terms.roots for terms in sample.terms(path[0])]))
+    # In a regression, this is the size of a column where it is not 0.
+    units = np.ma.median(np.ma.masked_equal(roots, 0), axis=0).filled(0)
+    moves = abs(path[-1].theta - path[len(path) // 2].theta) * units
+    return np.flatnonzero(moves >= 0.1 * moves.max())
+
+
+def _rounding(point: Point) -> float:
+    """How far the rounding of θ may move the gradient, in whitened coordinates."""
+    lengths = np.linalg.norm(point.basis, axis=1) + 1e-300  # pinv would cut off a column's units
+    inverse = np.linalg.pinv(point.basis / lengths[:, None])
+    return 1e-14 * float(np.linalg.norm(abs(inverse) @ abs(point.theta / lengths)))
 
 
 def _moved(point: Point, step: np.ndarray) -> Point:
     return point._replace(theta=point.theta + point.basis @ step)
 
 
-def _scale(matrix: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.where(matrix.diagonal() == 0, 1, abs(matrix.diagonal())))
-
-
-def _principal(H: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    scale = _scale(H)
-    values, vectors = np.linalg.eigh((H + H.T) / 2 / scale / scale[:, None])
-    return values, vectors
-
-
-def _first_whitening(sample: Sample, raw: Point, H: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From H in θ's own coordinates: a basis that is zero where H is flat, and those axes, scaled.
-
-    A column that barely varies, such as a Unix time, is nearly collinear with an intercept, and
-    rounding hides the curvature between them. It is then measured again along its own axis.
-    """
-    (curvatures, axes), scale = _principal(H), _scale(H)[:, None]
-    flat = abs(curvatures) <= _SINGULAR
-    if flat.any() and (narrowest := sample.narrowest()) < 1e-8:
-        axes = axes / np.sqrt(np.maximum(abs(curvatures), _SINGULAR))
-        again = _finite_means(sample, raw._replace(basis=axes / scale)).H
-        curvatures, turn = np.linalg.eigh((again + again.T) / 2)
-        axes, flat = axes @ turn, abs(curvatures) <= max(narrowest, 1e-10)
-    basis = axes / np.sqrt(np.where(flat, np.inf, abs(curvatures))) / scale
-    return basis, axes[:, flat] / np.linalg.norm(axes[:, flat], axis=0)
-
-
 def _slopes_where_flat(noise: Spread, H: np.ndarray, flat_axes: np.ndarray) -> bool:
     """Far from its data a Huber loss is flat but slopes. Along collinear columns it is level."""
-    gradient, spread = (x[: len(H)] / _scale(H) for x in (noise.mean, _scale(noise.covariance)))
+    scale, p = diagonal_scale(H), len(H)
+    gradient, spread = noise.mean[:p] / scale, diagonal_scale(noise.covariance)[:p] / scale
     return bool(np.linalg.norm(gradient @ flat_axes) > 1e-4 * np.linalg.norm([gradient, spread]))
 
 

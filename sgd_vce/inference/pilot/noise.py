@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .newton import whitening
 from .sample import Sample
 from .terms import Point, Terms
+from .whitening import whitening
 
 
 class SampleNoise(NamedTuple):
@@ -75,6 +75,9 @@ class Informing(NamedTuple):
                 (x * y).sum(axis=0)
                 for x, y in ((shares,) * 2, (variances,) * 2, (shares, leverages))
             ]
+        if sample.tau is not None:  # Only the rows in its tail inform a quantile.
+            in_tail = min(sample.tau, 1 - sample.tau) * n**2 / sums[0]
+            return cls(in_tail, in_tail, np.zeros(len(H)))
         return cls(n**2 / sums[0], n**2 / sums[1], sums[2] / n**2)
 
     def freedom(self) -> np.ndarray:

@@ -18,7 +18,7 @@ from ..data.source import Source
 from ..one_pass.tallies import Batches, Spread
 from .newton import check_symmetric, resolution, solve
 from .noise import Informing, SampleNoise, columns
-from .sample import Means, Sample, means_of
+from .sample import Means, Sample, means_of, quantile_level
 from .terms import Point
 
 _FEWEST_ROWS, _MOST_STREAMED_NUMBERS = 2**8, 2**25
@@ -26,7 +26,8 @@ _D, _ALPHA, _RHO = 0.3, 0.55, 0.6
 _LARGEST_SHARE = 1 / 8  # of the information in any direction, for one row
 # How far the gradient may stray from its tangent within two standard errors.
 _BEND, _BEND_IN_NU, _JUMP = 0.1, 0.5, 0.25
-_MOST_DIRECTIONS = 16
+_MOST_DIRECTIONS, _HALVINGS = 16, 40
+_FEWEST_IN_TAIL, _IN_TAIL_PER_COEFFICIENT = 32, 16  # rows, for a quantile
 
 
 class Pilot(NamedTuple):
@@ -65,20 +66,29 @@ class Pilot(NamedTuple):
         """Whether the gradient's tangent here is good enough to go on from."""
         if self.leverage > _LARGEST_SHARE * self.n:
             return False
-        bends, jumps, _ = self._strays(2)
+        if self.sample.tau is not None:
+            return bool(self.informing().information.min() >= _FEWEST_IN_TAIL)
+        bends, jumps, _, _ = self._strays(2)
         return bool((bends <= 1).all() and (jumps <= 1).all())
 
+    def informing(self) -> Informing:
+        _, _, H, M = self.means
+        return Informing.of(self.sample, self.point, H, M, self.noise.total, self.n)
+
     def check_continuous(self, names: list[str]) -> None:
-        """So near the solution, a smooth gradient keeps to its tangent however few the rows."""
-        _, jumps, moved = self._strays(0.5)
-        if self.sample.may_jump:
-            jumps[moved < len(names)] = 0
-        if jumps.max() > 1:
-            name = [*names, *["the nuisance"] * len(self.point.nu)][moved[jumps.argmax()]]
-            raise FitError(
-                f"the gradient is far from its tangent within the standard errors of {name}; "
-                "it may jump, and then autodiff misses its slope: smooth it"
-            )
+        """That autodiff gives the mean gradient's slopes, where the model does not."""
+        if self.sample.may_jump and self.loading is None:
+            return
+        _, jumps, moved, moves = self._strays(0.5)
+        for i in np.argsort(-jumps)[: (jumps > 1).sum()]:
+            # A sharp bend in θ comes from a few rows, and `few_rows` says so. Not so in ν.
+            in_nu = moved[i] >= len(names)
+            if in_nu or (not self.sample.may_jump and self._jumps_along(moves[i])):
+                raise FitError(
+                    "the gradient is far from its tangent within the standard errors of "
+                    f"{'the nuisance' if in_nu else names[moved[i]]}; it may jump, and then "
+                    "autodiff misses its slope: smooth it"
+                )
 
     def step_size(self) -> StepSize:
         """η · leverage must stay well below 2, or a row would overshoot."""
@@ -121,17 +131,30 @@ class Pilot(NamedTuple):
         found = self.sample.gradients(self.point, np.vstack([offsets, -offsets, 0 * offsets[:1]]))
         return (found[:-1] - found[-1]).reshape(2, len(offsets), -1)
 
-    def _strays(self, errors: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _jumps_along(self, move: np.ndarray) -> bool:
+        """Whether the stray from the tangent between ±move outlasts halving, as no bend's does."""
+        linear = np.hstack([self.means.H, self.means.M]) @ move
+        ends = np.array([-1.0, 1.0])
+        for _ in range(_HALVINGS):
+            shares = np.linspace(ends[0], ends[1], 3)
+            gradients = self.sample.gradients(self.point, np.outer(shares, move))
+            strays = np.linalg.norm(np.diff(gradients - np.outer(shares, linear), axis=0), axis=1)
+            # One row's jump is about 1 / √n of a standard error.
+            if strays.max() < 1e-3 * np.linalg.norm(linear) / np.sqrt(self.n):
+                return False
+            ends = shares[:2] if strays[0] > strays[1] else shares[1:]
+        return True
+
+    def _strays(self, errors: float) -> tuple[np.ndarray, ...]:
         """Move entries of θ and ν by so many standard errors each way, and the rest with them.
 
-        Returns the even and the odd strays from the tangent, over their limits, and those entries.
-        A smooth bend is mostly even, and a jump is odd.
+        Returns the even and the odd strays from the tangent, over their limits; those entries;
+        and the moves. A smooth bend is mostly even, and a jump is odd.
         """
         (_, _, H, M), basis, norm = self.means, self.point.basis, np.linalg.norm
         (p, q), entries = M.shape, np.arange(len(H))
         if p > _MOST_DIRECTIONS:  # The gradient bends most where a few rows carry the variance.
-            informing = Informing.of(self.sample, self.point, H, M, self.noise.total, self.n)
-            entries = informing.variance.argsort()[:_MOST_DIRECTIONS]
+            entries = self.informing().variance.argsort()[:_MOST_DIRECTIONS]
         k, of_z = len(entries), self.noise.Q / self.n
         of_u = (self.noise.total + 1e-12 * self.noise.apart) / self.n
         of_u += np.diag(resolution(self.point) ** 2)
@@ -148,15 +171,15 @@ class Pilot(NamedTuple):
         jumps = norm(up - down, axis=1) / (2 * sizes)
         # A jump in ν may touch one coefficient only.
         jumps[k:] = (abs((up - down)[k:] @ basis.T) / (2 * errors * se)).max(axis=1)
-        return bends, jumps / _JUMP, np.concatenate([entries, p + np.arange(q)])
+        return bends, jumps / _JUMP, np.concatenate([entries, p + np.arange(q)]), moves
 
 
 def find_pilot(
     source: Source, pieces: Iterator[PyTree], in_memory: bool, shuffled: bool
 ) -> tuple[Pilot, Iterator[PyTree] | None]:
     """The fewest rows that suffice, by doubling, and the others; or else all the rows, and None."""
-    size = max(_FEWEST_ROWS, 1 << (int(len(source.theta1) / _LARGEST_SHARE)).bit_length())
     most = np.inf if in_memory else _MOST_STREAMED_NUMBERS / len(source.layout.labels())
+    size = _first_size(source, most)
     held: list[PyTree] = []
     count, near = 0, None
     while True:
@@ -174,6 +197,16 @@ def find_pilot(
                 return pilot, rest
             near = pilot.point
         size *= 2
+
+
+def _first_size(source: Source, most: float) -> int:
+    """A power of two, below which no pilot suffices."""
+    p, tau = len(source.theta1), quantile_level(source.model)
+    needed = p / _LARGEST_SHARE
+    if tau is not None:
+        in_tail = max(_FEWEST_IN_TAIL, _IN_TAIL_PER_COEFFICIENT * p)
+        needed = min(in_tail / min(tau, 1 - tau), most / 2)
+    return max(_FEWEST_ROWS, 1 << int(needed).bit_length())
 
 
 def last_pilot(source: Source, held: PyTree, near: Point | None, shuffled: bool) -> Pilot:

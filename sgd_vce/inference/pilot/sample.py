@@ -4,13 +4,17 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from ...core.arrays import PyTree
 from ...model.data.plug_in import PlugInModel, kernel_bandwidth
+from ...model.data.ready_made import Quantile
 from ..data import rows
+from ..data.failure import FitError
 from ..one_pass.tallies import Spread, column_sums
 from . import terms
+from .bandwidth import Bandwidth
 from .terms import Point, Terms
 
 
@@ -26,6 +30,14 @@ class Means(NamedTuple):
 def block_size(p: int, most: int) -> int:
     """A power of two, for which a block's gradients stay in the cache."""
     return int(np.clip(2**19 >> p.bit_length(), 256, most))
+
+
+def quantile_level(model: PlugInModel) -> float | None:
+    """τ, if the model's gradient is that of a quantile regression."""
+    methods = type(model).g, type(model).residual
+    if isinstance(model, Quantile) and methods == (Quantile.g, Quantile.residual):
+        return float(model.tau)
+    return None
 
 
 class Sample:
@@ -47,11 +59,13 @@ class Sample:
         """Whether the model supplies its own H, so that its gradient need not be continuous."""
         return self.model.hessian is not None or self.has_kernel
 
-    def narrowest(self) -> float:
-        """The least variance over the mean square, among the columns that vary."""
-        columns = rows.as_columns(rows.joined(*self.pieces()))
-        varying = columns[np.ptp(columns, axis=1) > 0]
-        return (varying.var(axis=1) / (varying**2).mean(axis=1)).min(initial=1)
+    @property
+    def tau(self) -> float | None:
+        return quantile_level(self.model)
+
+    def jittered(self) -> "Sample":
+        """The same rows, with each column that was rounded to float32 moved by as much again."""
+        return Sample(self.model, [jax.tree.map(_jitter, rows.joined(*self.pieces()))], self.p)
 
     def mean_statistic(self) -> np.ndarray:
         if self.model.statistic is None:
@@ -62,6 +76,10 @@ class Sample:
         """For a kernel estimate of H from n rows like these."""
         if not self.has_kernel:
             return point
+        if isinstance(point.bandwidth, Bandwidth):
+            return point._replace(
+                bandwidth=point.bandwidth._replace(n=np.array(n or self.n, float))
+            )
         sizes = abs(np.concatenate(list(self._by_row(terms.residuals, point))))
         # Ties at the start, such as many zeros, would leave no width.
         spread = np.median(sizes[sizes >= 1e-9 * sizes.mean()])
@@ -72,6 +90,20 @@ class Sample:
 
     def means(self, point: Point) -> Means:
         return means_of(self.terms(point), self.n)
+
+    def finite_means(self, point: Point) -> Means:
+        means = self.means(point)
+        if not all(np.isfinite(each).all() for each in (means.g, means.H, means.M, point.nu)):
+            raise FitError(
+                "the gradient, its slope or the statistic is not finite at θ = "
+                f"{point.theta.round(12)}; check the model's logarithms, roots and divisions, or "
+                "change theta1"
+            )
+        return means
+
+    def sum_tangents(self, point: Point) -> tuple[np.ndarray, np.ndarray]:
+        """The summed g and H of the rows that are counted but not held. Here there are none."""
+        return np.zeros(self.p), np.zeros((self.p, self.p))
 
     def jacobians(self, point: Point) -> tuple[np.ndarray, np.ndarray]:
         """H and M."""
@@ -102,6 +134,15 @@ class Sample:
     def _by_row(self, program: Callable, *arguments: PyTree) -> Iterator[np.ndarray]:
         for block, count in self.blocks:
             yield np.asarray(program(self.model, *arguments, block))[:count]
+
+
+def _jitter(part: np.ndarray) -> np.ndarray:
+    single = part.astype(np.float32)
+    # Whole numbers and short fractions are exact in float32, but do not need its last bit.
+    needs_last_bit = (single.view(np.int32) % 2 == 1) & (part % 1 != 0)
+    rounded = (single == part).all(axis=0) & needs_last_bit.any(axis=0)
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, part.shape)
+    return np.where(rounded, part + noise * np.spacing(single), part)
 
 
 def means_of(blocks: Iterable[Terms], n: int) -> Means:

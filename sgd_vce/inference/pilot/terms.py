@@ -19,6 +19,7 @@ from ...core.arrays import Array, PyTree
 from ...engine.programs import CPU_COMPILER_OPTIONS
 from ...model.data.plug_in import PlugInModel
 from ..data import rows
+from .bandwidth import Bandwidth
 
 _POINTS_A_CALL = 32
 compiled = partial(jax.jit, compiler_options=CPU_COMPILER_OPTIONS)
@@ -28,7 +29,7 @@ class Point(NamedTuple):
     theta: Array
     nu: Array
     basis: Array
-    bandwidth: Array = np.ones(())  # of a model whose H is a kernel estimate
+    bandwidth: Array | Bandwidth = np.ones(())  # of a model whose H is a kernel estimate
 
     def moved(self, offsets: np.ndarray) -> "Point":
         """By (u, z), where z is added to ν. A matrix of offsets gives θ and ν a row for each."""
@@ -69,6 +70,10 @@ def terms_of(
     if not (rank_one := (mismatch <= 1e-7 * scale * (scale @ abs(second))).all()):
         columns, diagonals = map(np.asarray, _by_column(model, point, block, count))
         H, roots = basis.T @ columns.T, np.sqrt(abs(diagonals.T[:count]))
+    if isinstance(point.bandwidth, Bandwidth):
+        # A row's expected Hessian, as its influence does not depend on its being in the window.
+        x = block[0][:count].reshape(count, -1)
+        roots = x @ basis * np.sqrt(point.bandwidth.density(x))[:, None]
     return Terms(g @ basis, eps, roots, H, basis.T @ loading.T, rank_one)
 
 
@@ -94,9 +99,15 @@ def _probes(p: int) -> np.ndarray:
 
 
 def _smoothed(
-    model: PlugInModel, bandwidth: Array, block: PyTree, theta: Array, nu: Array
+    model: PlugInModel, bandwidth: Array | Bandwidth, block: PyTree, theta: Array, nu: Array
 ) -> Array:
-    return jax.vmap(lambda row: model.smoothed(theta, nu, row, bandwidth))(block)
+    def of_row(row: PyTree) -> Array:
+        if not isinstance(bandwidth, Bandwidth):
+            return model.smoothed(theta, nu, row, bandwidth)
+        width = bandwidth.width(row[0].ravel(), model.residual(theta, nu, row))
+        return model.smoothed(theta, nu, row, width)
+
+    return jax.vmap(of_row)(block)
 
 
 def _sum(values: Array, count: Array) -> Array:
@@ -108,7 +119,7 @@ def _by_row(
     model: PlugInModel,
     theta: Array,
     nu: Array,
-    bandwidth: Array,
+    bandwidth: Array | Bandwidth,
     directions: Array,
     block: PyTree,
     count: Array,
@@ -148,7 +159,7 @@ def _summed(
     model: PlugInModel,
     thetas: Array,
     nus: Array,
-    bandwidth: Array | None,
+    bandwidth: Array | Bandwidth | None,
     points: Array,
     block: PyTree,
     count: Array,

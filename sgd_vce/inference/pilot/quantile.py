@@ -1,0 +1,82 @@
+"""The solution of a quantile regression, whose gradient has no slope for Newton's method."""
+
+import numpy as np
+
+from ...model.data.ready_made import LeastSquares
+from ..data import rows
+from ..data.failure import FitError
+from .bandwidth import Bandwidth, kernel
+from .interior_point import minimise_check_loss
+from .sample import Sample
+from .terms import Point
+from .whitening import first_whitening, refuse_flat, whitening
+
+_MOST_ROUNDS = 100
+_LARGEST_JUMP = 4  # of the mean gradient where rows tie, in its standard errors
+
+
+def solve_quantile(sample: Sample, tau: float, names: list[str]) -> Point:
+    """The exact solution, with a bandwidth for its H. It does not depend on θ_1."""
+    held = rows.joined(*sample.pieces())
+    X, y = held[0].reshape(-1, sample.p), held[1].ravel()
+    origin = _whiten_design(Sample(LeastSquares(), [held], sample.p), X, names)
+    Z = (origin.basis.T @ X.T).T  # by columns, for speed
+    for _ in range(2):  # The second round takes out what rounding left of a huge offset.
+        fitted = (y - X @ origin.theta) @ Z / len(Z)
+        origin = origin._replace(theta=origin.theta + origin.basis @ fitted)
+
+    centred = y - X @ origin.theta
+    u, exact = minimise_check_loss(Z, centred, tau, *sample.sum_tangents(origin))
+    _check_ties(Z, exact, tau)
+    change = _whiten_hessian(Z, centred - Z @ u, exact, tau)
+    basis = origin.basis @ change
+    bandwidth = Bandwidth(origin.basis, basis, np.array(tau), np.array(float(sample.n)))
+    return Point(origin.theta + origin.basis @ u, origin.nu, basis, bandwidth)
+
+
+def _whiten_design(squares: Sample, X: np.ndarray, names: list[str]) -> Point:
+    """θ = 0, with a basis in which the mean of x xᵀ is I."""
+    raw = Point(np.zeros(squares.p), np.zeros(1), np.eye(squares.p))
+    basis, flat_axes = first_whitening(squares, raw, X.T @ X / len(X))
+    refuse_flat(flat_axes, names)
+    Z = X @ basis
+    return raw._replace(basis=basis @ whitening(Z.T @ Z / len(Z))[0])
+
+
+def _check_ties(Z: np.ndarray, exact: np.ndarray, tau: float) -> None:
+    """Any fit may pass through p rows. Each further one widens the gradient's jump."""
+    (n, p), count = Z.shape, exact.sum()
+    if count <= p:
+        return
+    jump = (count - p) * np.linalg.norm(Z[exact], axis=1).mean() / p
+    if jump > _LARGEST_JUMP * np.sqrt(n * tau * (1 - tau)):
+        raise FitError(
+            f"{count:,} rows tie at the quantile, so the noise has no density there, and no "
+            "interval is valid; add noise to y, as wide as its rounding"
+        )
+
+
+def _whiten_hessian(
+    Z: np.ndarray, residuals: np.ndarray, exact: np.ndarray, tau: float
+) -> np.ndarray:
+    """The basis that whitens H, where H is estimated with the bandwidths that it implies."""
+    n, identity = len(Z), np.eye(Z.shape[1])
+    bandwidth = Bandwidth(identity, identity, np.array(tau), np.array(float(n)))
+    probabilities, lengths = bandwidth.probability(Z), n * bandwidth.leverage(Z)
+    sizes = np.ones(1) if exact.all() else abs(residuals[~exact])
+    widths = np.full(n, np.quantile(sizes, 2.5 * probabilities.mean()))
+    for _ in range(_MOST_ROUNDS):
+        # The small share keeps a group's H above 0 while its window is too narrow to hold a row.
+        masses = np.where(exact, probabilities, kernel(residuals / widths) + probabilities / 100)
+        change = _whiten_rows(Z, masses / widths)
+        implied = probabilities * (((Z @ change) ** 2).sum(axis=1) + 1e-100) / lengths
+        if abs(np.log(implied / widths)).max() < 0.1:
+            break
+        widths = np.sqrt(widths * implied)  # A full step can swing to and fro in a heavy tail.
+    return change
+
+
+def _whiten_rows(Z: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The basis that whitens the weighted mean of z zᵀ, even if the weights are far apart."""
+    curvatures, axes = np.linalg.eigh((Z.T * weights) @ Z / len(Z))
+    return axes / np.sqrt(np.maximum(curvatures, 1e-15 * curvatures[-1]))
