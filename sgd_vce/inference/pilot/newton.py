@@ -18,7 +18,9 @@ from .sample import Sample
 from .terms import Point
 from .whitening import SINGULAR, diagonal_scale, first_whitening, refuse_flat, whitening
 
-_MOST_STEPS, _MOST_FLAT_STEPS, _MOST_HALVINGS, _MOST_IDLE_STEPS = 100, 20, 200, 8
+_MOST_STEPS, _MOST_HALVINGS = 100, 200
+_MOST_FLAT_STEPS, _MOST_IDLE_STEPS, _MOST_FADED_STEPS = 20, 8, 25
+_FADED = 1e-10  # the mean square of a whitened gradient, which is near p for a likelihood
 # The last step, in standard errors. A gradient that jumps never quite vanishes.
 _SOLVED, _SOLVED_WITH_JUMPS = 1e-4, 0.02
 
@@ -68,8 +70,8 @@ def check_symmetric(sample: Sample, point: Point, H: np.ndarray) -> None:
 
 def _solve_from(point: Point, whitened: bool, sample: Sample, names: list[str]) -> Point:
     p, tolerance = len(point.theta), _SOLVED_WITH_JUMPS if sample.may_jump else _SOLVED
-    flat_axes, was_regular, path = np.zeros((p, 0)), whitened, []
-    flat_steps, idle_steps, stuck = 0, 0, False
+    flat_axes, was_regular, path = np.zeros((p, 0)), whitened, list[Point]()
+    flat_steps, idle_steps, faded_steps, stuck = 0, 0, 0, False
     for _ in range(_MOST_STEPS):
         point = sample.with_bandwidth(point)
         means = sample.finite_means(point)
@@ -88,7 +90,14 @@ def _solve_from(point: Point, whitened: bool, sample: Sample, names: list[str]) 
             point, was_regular = point._replace(basis=basis), was_regular or not flat_axes.size
             whitened, means = True, sample.finite_means(point)
 
-        path.append(point._replace(basis=np.eye(p)))
+        # Where labels are separated, every row's gradient fades, until only rounding steers.
+        if not path:
+            least_square = _FADED * min(means.square, 1)
+        faded = means.square < least_square
+        if faded:
+            faded_steps += 1
+        else:
+            path.append(point._replace(basis=np.eye(p)))
         change, curvatures = whitening(means.H)
         point, gradient = point._replace(basis=point.basis @ change), means.g @ change
         step = -np.linalg.solve(np.eye(p) + change.T @ (means.H - means.H.T) @ change / 2, gradient)
@@ -99,10 +108,10 @@ def _solve_from(point: Point, whitened: bool, sample: Sample, names: list[str]) 
             idle_steps += 1
             if curvatures[0] <= SINGULAR or idle_steps > _MOST_IDLE_STEPS:
                 break
-        elif stuck and steady:
+        elif (stuck and (steady or faded)) or faded_steps > _MOST_FADED_STEPS:
             break
         # Far from the solution, the gradient's spread is no measure of a short step.
-        shortest = tolerance * se if sample.may_jump else _rounding(point)
+        shortest = tolerance * se if sample.may_jump or faded else _rounding(point)
         step = _descent(sample, point, step, shortest)
         point, stuck = _moved(point, step), not step.any()
 
@@ -110,7 +119,7 @@ def _solve_from(point: Point, whitened: bool, sample: Sample, names: list[str]) 
         refuse_flat(flat_axes, names)
     if curvatures[0] < -1e-6:
         cause = "it curves downwards; check the gradient's sign, or change theta1"
-    elif steady:
+    elif steady and not faded:
         cause = f"the gradient may jump at θ = {point.theta}, as it does where many rows tie"
     else:
         running = ", ".join(names[j] for j in _find_runaways(sample, path))

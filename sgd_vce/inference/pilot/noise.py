@@ -65,20 +65,20 @@ class Informing(NamedTuple):
         axes = axes / np.sqrt(np.einsum("ij,ij->j", axes, H @ axes))
         deviations = np.sqrt(abs(np.einsum("ij,ij->j", axes, total @ axes))) + 1e-150
         frames = (point._replace(basis=point.basis @ x) for x in (axes, whitening(H)[0]))
-        sums = np.zeros((3, len(H)))
+        sums = np.zeros((4, len(H)))
         for terms, whitened in zip(*map(sample.terms, frames), strict=True):
             shares = terms.roots**2
             variances = ((terms.g + terms.eps @ M.T @ axes) / deviations) ** 2
             # Of a Hessian of higher rank, only a part of the leverage bears on a coefficient.
             leverages = whitened.leverages()[:, None] if whitened.rank_one else shares
-            sums += [
-                (x * y).sum(axis=0)
-                for x, y in ((shares,) * 2, (variances,) * 2, (shares, leverages))
-            ]
-        if sample.tau is not None:  # Only the rows in its tail inform a quantile.
-            in_tail = min(sample.tau, 1 - sample.tau) * n**2 / sums[0]
-            return cls(in_tail, in_tail, np.zeros(len(H)))
-        return cls(n**2 / sums[0], n**2 / sums[1], sums[2] / n**2)
+            products = shares**2, variances**2, shares * leverages, shares
+            sums += [product.sum(axis=0) for product in products]
+        if sample.tau is None:
+            return cls(n**2 / sums[0], n**2 / sums[1], sums[2] / n**2)
+        # A quantile's shares are expected ones, which sum to less than n where H came out high.
+        count = np.minimum(n**2, sums[3] ** 2 * n / sample.n) / sums[0]
+        in_tail = min(sample.tau, 1 - sample.tau) * count
+        return cls(in_tail, in_tail, np.zeros(len(H)))
 
     def freedom(self) -> np.ndarray:
         """The degrees of freedom, which are k − 1 for the mean of k equal rows."""

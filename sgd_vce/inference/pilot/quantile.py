@@ -63,16 +63,20 @@ def _whiten_hessian(
     n, identity = len(Z), np.eye(Z.shape[1])
     bandwidth = Bandwidth(identity, identity, np.array(tau), np.array(float(n)))
     probabilities, lengths = bandwidth.probability(Z), n * bandwidth.leverage(Z)
-    sizes = np.ones(1) if exact.all() else abs(residuals[~exact])
-    widths = np.full(n, np.quantile(sizes, 2.5 * probabilities.mean()))
+    sizes = abs(residuals[~exact & (residuals != 0)])
+    widths = np.full(n, np.quantile(sizes, 2.5 * probabilities.mean()) if len(sizes) else 1.0)
+    rates, earlier = np.full(n, 0.5), np.zeros(n)
     for _ in range(_MOST_ROUNDS):
         # The small share keeps a group's H above 0 while its window is too narrow to hold a row.
         masses = np.where(exact, probabilities, kernel(residuals / widths) + probabilities / 100)
         change = _whiten_rows(Z, masses / widths)
         implied = probabilities * (((Z @ change) ** 2).sum(axis=1) + 1e-100) / lengths
-        if abs(np.log(implied / widths)).max() < 0.1:
+        errors = np.log(implied / widths)
+        if abs(errors).max() < 0.1:
             break
-        widths = np.sqrt(widths * implied)  # A full step can swing to and fro in a heavy tail.
+        # With few rows in its window, a width swings to and fro unless its steps shrink.
+        rates = np.where(errors * earlier < 0, rates / 2, np.minimum(1.2 * rates, 0.5))
+        widths, earlier = widths * np.exp(rates * errors), errors
     return change
 
 

@@ -39,7 +39,7 @@ def first_whitening(sample: Sample, raw: Point, H: np.ndarray) -> tuple[np.ndarr
 
 def refuse_flat(flat_axes: np.ndarray, names: list[str]) -> None:
     """Raise if there are any such axes, with the coefficients that they move."""
-    involved = np.flatnonzero((flat_axes**2).sum(axis=1) > 1e-6)
+    involved = np.flatnonzero((flat_axes**2).sum(axis=1) > 1e-11)
     if len(involved):
         raise FitError(
             f"the Hessian is singular in {', '.join(names[j] for j in involved)}: columns are "
