@@ -111,16 +111,28 @@ def rare_event() -> Population:
     return Population(vce.Logistic(), draw, theta, offline, 4000, _logistic)
 
 
-def quantile(tau: float, noise: Any, rows: int) -> Population:
-    """A Gaussian feature, and noise from one of SciPy's distributions."""
+def quantile(tau: float, noise: Any, rows: int, features: int = 1) -> Population:
+    """Gaussian features, and noise from one of SciPy's distributions."""
 
     def draw(rng: np.random.Generator, rows: int) -> tuple:
-        X = np.c_[np.ones(rows), rng.normal(size=rows)]
-        return X, X[:, 1] + noise.rvs(size=rows, random_state=rng)
+        X = np.c_[np.ones(rows), rng.normal(size=(rows, features))]
+        return X, X[:, 1:].sum(axis=1) + noise.rvs(size=rows, random_state=rng)
 
-    theta = np.array([noise.ppf(tau), 1])
-    offline = np.full(2, np.sqrt(tau * (1 - tau)) / noise.pdf(theta[0]))
+    theta = np.array([noise.ppf(tau)] + [1] * features)
+    offline = np.full(len(theta), np.sqrt(tau * (1 - tau)) / noise.pdf(theta[0]))
     return Population(vce.Quantile(tau), draw, theta, offline, rows)
+
+
+def quantile_by_group(tau: float, rows: int) -> Population:
+    """Five equal groups of Gaussian noise. Each is ten times as wide and as far out as the last."""
+    scales, noise = 10.0 ** np.arange(5), stats.norm(100)
+
+    def draw(rng: np.random.Generator, rows: int) -> tuple:
+        X = np.eye(5)[rng.integers(5, size=rows)]
+        return X, X @ scales * noise.rvs(size=rows, random_state=rng)
+
+    offline = scales * np.sqrt(5 * tau * (1 - tau)) / noise.pdf(noise.ppf(tau))
+    return Population(vce.Quantile(tau), draw, scales * noise.ppf(tau), offline, rows)
 
 
 def control_variate() -> Population:
@@ -152,4 +164,9 @@ POPULATIONS: dict[str, Callable[[], Population]] = {
     "a rare event": rare_event,
     "median, skewed noise": partial(quantile, 0.5, stats.gamma(3), 5000),
     "0.9 quantile": partial(quantile, 0.9, stats.norm(), 5000),
+    "0.99 quantile, 80 rows in the tail": partial(quantile, 0.99, stats.norm(), 8000, 4),
+    "0.05 quantile, 400 rows in the tail": partial(quantile, 0.05, stats.norm(), 8000, 4),
+    "Cauchy noise, 80 rows in the tail": partial(quantile, 0.95, stats.cauchy(), 1600, 4),
+    "Cauchy noise, 400 rows in the tail": partial(quantile, 0.05, stats.cauchy(), 8000, 4),
+    "groups, 80 rows in each tail": partial(quantile_by_group, 0.1, 4000),
 }

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from scipy import stats
 
 import sgd_vce as vce
@@ -206,16 +207,31 @@ def test_the_bias_of_a_bending_gradient_is_corrected():
     assert_within_error(np.array(corrected), se[1:], 5)
 
 
+def offline_interval(model, X, y):
+    if isinstance(model, vce.CentredRegression):
+        slopes = sm.OLS(y, sm.add_constant(X)).fit(cov_type="HC0").conf_int()[1:]
+        return np.vstack([stats.norm.interval(0.95, y.mean(), stats.sem(y)), slopes])
+    if isinstance(model, vce.AggregatedLogistic):
+        return sm.Logit(y, X).fit(disp=0, cov_type="HC0").conf_int()
+    return sm.OLS(y, X).fit(cov_type="HC0").conf_int()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["randhie, logistic", "fair, linear", "centring, slope 10"])
 @pytest.mark.optimized
 def test_default_intervals_cover(name):
-    replications = 1000
-    share, width, refused, _ = coverage.measure(POPULATIONS[name](), replications)["corrected"]
-    # Bonferroni's for a false alarm in 1% of runs of the three cases: at most 2.4 points from 95%.
-    z = stats.norm.isf(0.01 / 3 / share.size / 2)
-    assert abs(share - 0.95).max() < z * coverage.standard_error(0.95, replications)
-    assert (refused, width.max() < 1.2) == (0, True)
+    """A comparison with the offline interval on the same rows needs far fewer fits than a count."""
+    population, rng, replications = POPULATIONS[name](), np.random.default_rng(0), 60
+    ours, offline = [], []
+    for _ in range(replications):
+        data = population.draw(rng, population.rows)
+        ours.append(vce.fit(population.model, data).conf_int())
+        offline.append(offline_interval(population.model, *data))
+    se = population.offline / np.sqrt(population.rows)
+    # Ends that are 0.1 standard errors off change the coverage by about 1.2 points at most.
+    assert (abs(np.subtract(ours, offline)).mean(axis=(0, 2)) < 0.1 * se).all()
+    assert_within_error(np.mean(ours, axis=(0, 2)), se / np.sqrt(replications), population.theta)
+    assert_close(np.diff(ours).mean(axis=0)[:, 0] / se, np.full(len(se), 2 * 1.96), 0.03)
 
 
 @pytest.mark.slow

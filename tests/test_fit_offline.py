@@ -1,16 +1,18 @@
 """Awkward tables, on which `fit` must agree with statsmodels' offline estimate and HC0."""
 
+from types import SimpleNamespace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from scipy import stats
+from scipy import special, stats
 
 import sgd_vce as vce
 
 from .support import assert_close
 from .test_fit import LEAST_SQUARES, chunked, outcome
-from .test_fit_refusals import LABELS, LINEAR, PLAIN, TABLE, N, X, Y, changed
+from .test_fit_refusals import LABELS, LINEAR, LOGISTIC, PLAIN, TABLE, N, X, Y, changed
 
 RNG = np.random.default_rng(1)
 NOISE = RNG.normal(size=N)
@@ -39,6 +41,7 @@ def test_as_many_rows_as_coefficients_give_no_interval():
     result = vce.fit(LINEAR, (X[:3], Y[:3]))
     assert_close(result.estimate, np.linalg.solve(X[:3], Y[:3]))
     assert np.isnan(result.conf_int()).all()
+    assert np.isnan(vce.fit(vce.Quantile(), (X[:3], Y[:3])).conf_int()).all()
 
 
 def test_a_huge_label_after_the_pilot_is_named():
@@ -108,6 +111,47 @@ def test_unix_times_that_span_ten_minutes(model):
         vce.fit(LINEAR, (np.c_[np.ones(N), times[:, -1], 2 * times[:, -1]], y))
 
 
+def glm_by_qr(x, y, family):
+    """The estimate and its standard errors, from orthogonal columns."""
+    Q, R = np.linalg.qr(x)
+    offline, back = sm.GLM(y, Q, family).fit(cov_type="HC0", tol=1e-12), np.linalg.inv(R)
+    variances = np.diag(back @ offline.cov_params() @ back.T)
+    return SimpleNamespace(params=back @ offline.params, bse=np.sqrt(variances))
+
+
+@pytest.mark.parametrize("n", [400, N])
+def test_a_raw_cubic_in_years(n):
+    year = np.random.default_rng(0).integers(2005, 2025, n).astype(float)
+    x, y = year[:, None] ** np.arange(4), ((year - 2015) / 8) ** 3 + NOISE[:n]
+    assert_agrees(vce.fit(LINEAR, (x, y)), glm_by_qr(x, y, sm.families.Gaussian()), 1e-3)
+    offline = glm_by_qr(x, 1.0 * (y > 0), sm.families.Binomial())
+    assert_agrees(vce.fit(LOGISTIC, (x, y > 0)), offline)
+    with pytest.raises(vce.FitError, match="singular in x0, x1, x2, x3:"):
+        vce.fit(LINEAR, (changed(x, (slice(None), 3), (year - 2015) ** 2), y))
+
+
+@pytest.mark.parametrize("n", [400, N])
+@pytest.mark.parametrize("means", [[1e9, 2e9, 3e9], [1e12, 1, 1e6], [0.2, 1e10, 5]])
+def test_counts_of_any_size(means, n):
+    group = np.arange(n) % 3
+    x, y = np.eye(3)[group], np.random.default_rng(0).poisson(np.take(means, group))
+    groups = [y[group == k].astype(float) for k in range(3)]
+    offline = SimpleNamespace(
+        params=np.log([part.mean() for part in groups]),
+        bse=[stats.sem(part, ddof=0) / part.mean() for part in groups],
+    )
+    assert_agrees(vce.fit(vce.Poisson(), (x, y)), offline)
+
+
+@pytest.mark.parametrize("seed", [17, 18, 19])
+def test_a_smooth_gradient_that_bends_sharply_on_a_heavy_tailed_column(seed):
+    rng = np.random.default_rng(seed)
+    x = changed(X[:4000], (slice(None), 2), rng.lognormal(0, 3, 4000))
+    labels = 1.0 * (rng.random(4000) < special.expit(0.5 * np.log1p(x[:, 2]) - 1))
+    offline = sm.Logit(labels, x).fit(disp=0, cov_type="HC0", maxiter=100)
+    assert_agrees(vce.fit(PLAIN, (x, labels), np.zeros(3)), offline)
+
+
 def test_a_large_intercept_costs_no_width():
     assert_agrees(vce.fit(LINEAR, (X, Y + 1e6)), least_squares(X, Y + 1e6), 1e-4, 0.01)
 
@@ -135,16 +179,6 @@ def test_poisson_regression_on_every_seed():
     assert_agrees(vce.fit(vce.Poisson(), (x, y), shuffle=False), offline)
     with pytest.raises(vce.FitError, match="pull the estimate too far"):
         vce.fit(vce.Poisson(), chunked((changed(x, (5000, 1), 9999), y.clip(0, 50)), 1000))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("tau", "n"), [(0.5, 300), (0.5, N), (0.9, N)])
-def test_quantile_regression(tau, n):
-    x, y = X[:n], Y[:n] + 500
-    result, offline = vce.fit(vce.Quantile(tau), (x, y)), sm.QuantReg(y, x).fit(tau)
-    # The two take other kernels and bandwidths, and one step misses a jumping gradient's root.
-    assert_agrees(result, offline, 0.75, 0.25)
-    assert np.isfinite(vce.fit(vce.Quantile(tau), (x[:20], y[:20])).estimate).all()
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ RNG = np.random.default_rng(0)
 X = np.c_[np.ones(N), RNG.normal(size=(N, 2))]
 Y = X @ [0.5, 1, -1] + RNG.logistic(size=N)
 LABELS = 1.0 * (Y > 0)
+COUNTS = np.random.default_rng(1).poisson(3, N)
 TABLE = pd.DataFrame(X, columns=["const", "a", "b"])
 
 
@@ -35,14 +36,23 @@ FIT_ERRORS = {
     "singular in a, b:": (LINEAR, (TABLE.assign(b=2 * TABLE.a), Y)),
     "singular in const, a, b:": (LOGISTIC, (TABLE.assign(b=np.float32(TABLE.a / 3 + 1)), LABELS)),
     "singular in b:": (LINEAR, (TABLE.assign(b=0), Y)),
-    "labels may be all alike": (PLAIN, (X, 0 * Y), np.zeros(3)),
-    "separated by a column": (PLAIN, (X, X[:, 1] > 0), np.zeros(3)),
-    "separated": (
+    "along theta.0.. The labels may be all alike": (PLAIN, (X, 0 * Y), np.zeros(3)),
+    "along theta.1.. .* separated by a column": (PLAIN, (X, X[:, 1] > 0), np.zeros(3)),
+    "along theta.2.. .* separated": (
         PLAIN,
         (changed(X, (slice(None), 2), LABELS * (X[:, 2] > 0)), LABELS),
         np.zeros(3),
     ),
-    "are separated|be separated": (LOGISTIC, (X, X[:, 1] > 0)),
+    r"along const, a\.": (LOGISTIC, (TABLE[:500], X[:500, 1] > 1)),
+    r"along a, b\.": (LOGISTIC, (TABLE[:500] * [1, 1, 1e6], X[:500, 1] > X[:500, 2])),
+    r"along b\.": (vce.Poisson(), (TABLE.assign(b=X[:, 2] > 1), 1e9 * LABELS * (X[:, 2] < 1))),
+    "singular in const, b:": (vce.Quantile(), (TABLE.assign(b=3), Y)),
+    "rows tie at the quantile": (vce.Quantile(), (X, COUNTS)),
+    r"errors of theta\[0\]; it may jump": (
+        model(lambda theta, x, y: (theta - y) * (abs(theta - y) < 1) + (theta - y) / 9),
+        (X, Y),
+        0,
+    ),
     "gradient's sign": (model(lambda theta, x, y: x * (y - x @ theta)), (X, Y), np.zeros(3)),
     "no curvature": (model(lambda theta, x, y: jnp.sign(theta - y)), (X, Y), 0),
     "may jump|no minimum": (model(lambda theta, x, y: jnp.sign(theta - y) + theta / 9), (X, Y), 0),

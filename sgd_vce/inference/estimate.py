@@ -76,7 +76,7 @@ def corrected_estimate(run: Pass) -> Correction:
         estimate = estimate._replace(
             noise=SampleNoise.of(products / n, pilot.loading, M), pulled=True
         )
-    if tangent.held or pilot.leverage > n / 32:
+    if tangent.held or pilot.leverage > n / 32 or pilot.sample.tau is not None:
         informing = Informing.of(everything.held, point, H, M, estimate.noise.total, n)
         estimate = estimate._replace(informing=informing)
     bend = estimate.to_theta @ tangent.remainder(pilot, everything.offset_of(point)) / n

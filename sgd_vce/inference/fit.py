@@ -91,9 +91,10 @@ class Fit:
         few = effective < _FEW_ROWS
         self.few_rows = {self.names[j]: float(effective[j]) for j in np.flatnonzero(few)}
         self.standard_error = np.where(effective < _TOO_FEW_ROWS, np.nan, np.sqrt(tracked))
-        # A quantile's standard error rests on a density, which is noisy even with many rows.
-        student = few | (run.pilot.sample.tau is not None)
-        self._freedom = np.where(student, estimate.informing.freedom(), np.inf)
+        self._freedom = np.where(few, estimate.informing.freedom(), np.inf)
+        if run.pilot.sample.tau is not None:
+            # A quantile's standard error rests on a density, which is noisy even with many rows.
+            self._freedom = 1 + estimate.informing.freedom() / 2
         self._scale = self.standard_error / np.sqrt(1 - few * estimate.informing.fitted)
 
     @property

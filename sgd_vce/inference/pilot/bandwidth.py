@@ -36,7 +36,7 @@ class Bandwidth(NamedTuple):
         # The rate is Hall and Sheather's. The constants keep a window in Cauchy's tail off the
         # bulk, whose density is far higher. Near the median, the density changes less.
         variance = self.tau * (1 - self.tau)
-        share = (0.55 * (self.leverage(x) / variance) ** (1 / 3)).clip(max=0.22)
+        share = (0.48 * (self.leverage(x) / variance) ** (1 / 3)).clip(max=0.2)
         return variance * share / abs(1 - 2 * self.tau).clip(min=0.4)
 
     def width(self, x: Array, residual: Array) -> Array:

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..data.failure import FitError
 
-_MOST_STEPS = 500
-_SHORT_OF_THE_BOUNDARY = 0.9995
+_MOST_STEPS = 1000
+_SHORT_OF_THE_BOUNDARY = 0.95  # Nearer to it, the steps stall in a far tail.
 
 
 class _State(NamedTuple):
@@ -46,7 +46,7 @@ def minimise_check_loss(
     """
     (n, p), size = X.shape, abs(y).mean() or 1.0
     above, below = np.maximum(y, 0) + size, np.maximum(-y, 0) + size
-    state = _State(np.zeros(p), above, below, np.full(n, tau), np.full(n, 1 - tau))
+    state = _State(np.zeros(p), above, below, np.full(n, 0.5), np.full(n, 0.5))
     for _ in range(_MOST_STEPS):
         gap = state.gap()
         if gap < 1e-11 * size:

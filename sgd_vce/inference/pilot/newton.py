@@ -82,11 +82,12 @@ def _solve_from(point: Point, whitened: bool, sample: Sample, names: list[str]) 
             raw = point._replace(basis=np.eye(p))
             H = sample.finite_means(raw).H if whitened else means.H
             basis, flat_axes = first_whitening(sample, raw, H)
-            may_cross = flat_axes.size and flat_steps < _MOST_FLAT_STEPS
-            if may_cross and _slopes_where_flat(noise := sample.noise(raw), H, flat_axes):
-                point = raw._replace(theta=_cross_flat(sample, raw, noise))
-                whitened, flat_steps = False, flat_steps + 1
-                continue
+            if flat_axes.size and flat_steps < _MOST_FLAT_STEPS:
+                noise = sample.noise(raw)
+                if _slopes_where_flat(noise, H, flat_axes):
+                    point = raw._replace(theta=_cross_flat(sample, raw, noise))
+                    whitened, flat_steps = False, flat_steps + 1
+                    continue
             point, was_regular = point._replace(basis=basis), was_regular or not flat_axes.size
             whitened, means = True, sample.finite_means(point)
 
@@ -111,7 +112,7 @@ def _solve_from(point: Point, whitened: bool, sample: Sample, names: list[str]) 
         elif (stuck and (steady or faded)) or faded_steps > _MOST_FADED_STEPS:
             break
         # Far from the solution, the gradient's spread is no measure of a short step.
-        shortest = tolerance * se if sample.may_jump or faded else _rounding(point)
+        shortest = tolerance * se if steady or faded else _rounding(point)
         step = _descent(sample, point, step, shortest)
         point, stuck = _moved(point, step), not step.any()
 
@@ -141,7 +142,7 @@ def _find_runaways(sample: Sample, path: list[Point]) -> np.ndarray:
 
 def _rounding(point: Point) -> float:
     """How far the rounding of θ may move the gradient, in whitened coordinates."""
-    lengths = np.linalg.norm(point.basis, axis=1) + 1e-300  # pinv would cut off a column's units
+    lengths = diagonal_scale(point.basis @ point.basis.T)  # pinv would cut off a column's units
     inverse = np.linalg.pinv(point.basis / lengths[:, None])
     return 1e-14 * float(np.linalg.norm(abs(inverse) @ abs(point.theta / lengths)))
 

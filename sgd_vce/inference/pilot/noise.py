@@ -77,8 +77,8 @@ class Informing(NamedTuple):
             return cls(n**2 / sums[0], n**2 / sums[1], sums[2] / n**2)
         # A quantile's shares are expected ones, which sum to less than n where H came out high.
         count = np.minimum(n**2, sums[3] ** 2 * n / sample.n) / sums[0]
-        in_tail = min(sample.tau, 1 - sample.tau) * count
-        return cls(in_tail, in_tail, np.zeros(len(H)))
+        in_tail = min(sample.tau, 1 - sample.tau) * count * (1 - len(H) / n)  # p rows are fitted
+        return cls.plenty(len(H))._replace(information=in_tail)
 
     def freedom(self) -> np.ndarray:
         """The degrees of freedom, which are k − 1 for the mean of k equal rows."""

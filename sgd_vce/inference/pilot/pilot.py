@@ -26,7 +26,9 @@ _D, _ALPHA, _RHO = 0.3, 0.55, 0.6
 _LARGEST_SHARE = 1 / 8  # of the information in any direction, for one row
 # How far the gradient may stray from its tangent within two standard errors.
 _BEND, _BEND_IN_NU, _JUMP = 0.1, 0.5, 0.25
-_MOST_DIRECTIONS, _HALVINGS = 16, 40
+_MOST_DIRECTIONS = 16
+# A bend that is too sharp for so many halvings counts as a jump. In θ, `few_rows` reports the rest.
+_HALVINGS, _HALVINGS_IN_NU = 40, 22
 _FEWEST_IN_TAIL, _IN_TAIL_PER_COEFFICIENT = 32, 16  # rows, for a quantile
 
 
@@ -81,9 +83,10 @@ class Pilot(NamedTuple):
             return
         _, jumps, moved, moves = self._strays(0.5)
         for i in np.argsort(-jumps)[: (jumps > 1).sum()]:
-            # A sharp bend in θ comes from a few rows, and `few_rows` says so. Not so in ν.
             in_nu = moved[i] >= len(names)
-            if in_nu or (not self.sample.may_jump and self._jumps_along(moves[i])):
+            if self.sample.may_jump and not in_nu:
+                continue
+            if self._jumps_along(moves[i], _HALVINGS_IN_NU if in_nu else _HALVINGS):
                 raise FitError(
                     "the gradient is far from its tangent within the standard errors of "
                     f"{'the nuisance' if in_nu else names[moved[i]]}; it may jump, and then "
@@ -131,16 +134,17 @@ class Pilot(NamedTuple):
         found = self.sample.gradients(self.point, np.vstack([offsets, -offsets, 0 * offsets[:1]]))
         return (found[:-1] - found[-1]).reshape(2, len(offsets), -1)
 
-    def _jumps_along(self, move: np.ndarray) -> bool:
+    def _jumps_along(self, move: np.ndarray, halvings: int) -> bool:
         """Whether the stray from the tangent between ±move outlasts halving, as no bend's does."""
         linear = np.hstack([self.means.H, self.means.M]) @ move
+        size = np.linalg.norm(linear) + np.sqrt(self.noise.apart.trace() / len(linear) / self.n)
         ends = np.array([-1.0, 1.0])
-        for _ in range(_HALVINGS):
+        for _ in range(halvings):
             shares = np.linspace(ends[0], ends[1], 3)
             gradients = self.sample.gradients(self.point, np.outer(shares, move))
             strays = np.linalg.norm(np.diff(gradients - np.outer(shares, linear), axis=0), axis=1)
             # One row's jump is about 1 / √n of a standard error.
-            if strays.max() < 1e-3 * np.linalg.norm(linear) / np.sqrt(self.n):
+            if strays.max() < 1e-3 * size / np.sqrt(self.n):
                 return False
             ends = shares[:2] if strays[0] > strays[1] else shares[1:]
         return True

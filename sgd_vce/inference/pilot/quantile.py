@@ -12,7 +12,7 @@ from .terms import Point
 from .whitening import first_whitening, refuse_flat, whitening
 
 _MOST_ROUNDS = 100
-_LARGEST_JUMP = 4  # of the mean gradient where rows tie, in its standard errors
+_LARGEST_JUMP = 2  # of the mean gradient where rows tie, in its standard errors
 
 
 def solve_quantile(sample: Sample, tau: float, names: list[str]) -> Point:
