@@ -13,7 +13,7 @@ RNG = np.random.default_rng(0)
 X = np.c_[np.ones(N), RNG.normal(size=(N, 2))]
 Y = X @ [0.5, 1, -1] + RNG.logistic(size=N)
 LABELS = 1.0 * (Y > 0)
-COUNTS = np.random.default_rng(1).poisson(3, N)
+COUNTS = np.random.default_rng(1).poisson(1, N)
 TABLE = pd.DataFrame(X, columns=["const", "a", "b"])
 
 

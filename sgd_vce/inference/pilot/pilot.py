@@ -29,7 +29,6 @@ _BEND, _BEND_IN_NU, _JUMP = 0.1, 0.5, 0.25
 _MOST_DIRECTIONS = 16
 # A bend that is too sharp for so many halvings counts as a jump. In θ, `few_rows` reports the rest.
 _HALVINGS, _HALVINGS_IN_NU = 40, 22
-_FEWEST_IN_TAIL, _IN_TAIL_PER_COEFFICIENT = 32, 16  # rows, for a quantile
 
 
 class Pilot(NamedTuple):
@@ -69,7 +68,7 @@ class Pilot(NamedTuple):
         if self.leverage > _LARGEST_SHARE * self.n:
             return False
         if self.sample.tau is not None:
-            return bool(self.informing().information.min() >= _FEWEST_IN_TAIL)
+            return bool(self.informing().information.min() >= _fewest_in_tail(self.sample.tau))
         bends, jumps, _, _ = self._strays(2)
         return bool((bends <= 1).all() and (jumps <= 1).all())
 
@@ -203,12 +202,17 @@ def find_pilot(
         size *= 2
 
 
+def _fewest_in_tail(tau: float) -> float:
+    """The rows that each coefficient of a quantile needs. Far out, the density changes faster."""
+    return 32 * (1 + (1 - 2 * tau) ** 2)
+
+
 def _first_size(source: Source, most: float) -> int:
     """A power of two, below which no pilot suffices."""
     p, tau = len(source.theta1), quantile_level(source.model)
     needed = p / _LARGEST_SHARE
     if tau is not None:
-        in_tail = max(_FEWEST_IN_TAIL, _IN_TAIL_PER_COEFFICIENT * p)
+        in_tail = _fewest_in_tail(tau) * max(1, p / 2)
         needed = min(in_tail / min(tau, 1 - tau), most / 2)
     return max(_FEWEST_ROWS, 1 << int(needed).bit_length())
 
