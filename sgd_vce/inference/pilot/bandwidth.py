@@ -31,6 +31,10 @@ class Bandwidth(NamedTuple):
         """The noise's density at the quantile, in rows like x."""
         return _squared_length(x @ self.of_design) / _squared_length(x @ self.of_hessian)
 
+    def expected_roots(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The roots of each row's expected Hessian, whether or not the row is in its window."""
+        return x @ basis * np.sqrt(self.density(x))[:, None]
+
     def probability(self, x: Array) -> Array:
         """The bandwidth times that density."""
         # The rate is Hall and Sheather's. The constants keep a window in Cauchy's tail off the

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..data import rows
+from .bandwidth import Bandwidth
 from .sample import Sample
 from .terms import Point, Terms
 from .whitening import whitening
@@ -63,22 +65,20 @@ class Informing(NamedTuple):
         """The matrices are means over n rows, of which the sample holds all that stand out."""
         axes = np.linalg.solve(H.T, point.basis.T)
         axes = axes / np.sqrt(np.einsum("ij,ij->j", axes, H @ axes))
+        if sample.tau is not None:  # Only the rows in its tail inform a quantile.
+            count = _count_equal_rows(sample, point, axes, n)
+            return cls.plenty(len(H))._replace(information=min(sample.tau, 1 - sample.tau) * count)
         deviations = np.sqrt(abs(np.einsum("ij,ij->j", axes, total @ axes))) + 1e-150
         frames = (point._replace(basis=point.basis @ x) for x in (axes, whitening(H)[0]))
-        sums = np.zeros((4, len(H)))
+        sums = np.zeros((3, len(H)))
         for terms, whitened in zip(*map(sample.terms, frames), strict=True):
             shares = terms.roots**2
             variances = ((terms.g + terms.eps @ M.T @ axes) / deviations) ** 2
             # Of a Hessian of higher rank, only a part of the leverage bears on a coefficient.
             leverages = whitened.leverages()[:, None] if whitened.rank_one else shares
-            products = shares**2, variances**2, shares * leverages, shares
+            products = shares**2, variances**2, shares * leverages
             sums += [product.sum(axis=0) for product in products]
-        if sample.tau is None:
-            return cls(n**2 / sums[0], n**2 / sums[1], sums[2] / n**2)
-        # A quantile's shares are expected ones, which sum to less than n where H came out high.
-        count = np.minimum(n**2, sums[3] ** 2 * n / sample.n) / sums[0]
-        in_tail = min(sample.tau, 1 - sample.tau) * count * (1 - len(H) / n)  # p rows are fitted
-        return cls.plenty(len(H))._replace(information=in_tail)
+        return cls(n**2 / sums[0], n**2 / sums[1], sums[2] / n**2)
 
     def freedom(self) -> np.ndarray:
         """The degrees of freedom, which are k − 1 for the mean of k equal rows."""
@@ -87,3 +87,13 @@ class Informing(NamedTuple):
     def rows(self) -> np.ndarray:
         """The effective number. A Gaussian row counts for a third of one in `variance`."""
         return np.minimum(self.freedom() + 1, 3 * self.variance)
+
+
+def _count_equal_rows(sample: Sample, point: Point, axes: np.ndarray, n: int) -> np.ndarray:
+    """How many equal rows would carry a quantile regression's information along each axis."""
+    assert isinstance(point.bandwidth, Bandwidth)
+    x = rows.joined(*sample.pieces())[0].reshape(-1, sample.p)
+    shares = point.bandwidth.expected_roots(x, point.basis @ axes) ** 2
+    # These sum to less than n where H came out high.
+    squared_total = np.minimum(n**2, shares.sum(axis=0) ** 2 * n / sample.n)
+    return squared_total / (shares**2).sum(axis=0) * (1 - sample.p / n)  # p rows are fitted

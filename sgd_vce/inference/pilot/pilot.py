@@ -212,7 +212,7 @@ def _first_size(source: Source, most: float) -> int:
     p, tau = len(source.theta1), quantile_level(source.model)
     needed = p / _LARGEST_SHARE
     if tau is not None:
-        in_tail = _fewest_in_tail(tau) * max(1, p / 2)
+        in_tail = _fewest_in_tail(tau) * max(min(p, 3), p / 2)  # A Gaussian row counts for a third.
         needed = min(in_tail / min(tau, 1 - tau), most / 2)
     return max(_FEWEST_ROWS, 1 << int(needed).bit_length())
 

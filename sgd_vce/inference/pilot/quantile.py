@@ -26,7 +26,7 @@ def solve_quantile(sample: Sample, tau: float, names: list[str]) -> Point:
         origin = origin._replace(theta=origin.theta + origin.basis @ fitted)
 
     centred = y - X @ origin.theta
-    u, exact = minimise_check_loss(Z, centred, tau, *sample.sum_tangents(origin))
+    u, exact = _minimise(Z, centred, tau, *sample.sum_tangents(origin))
     _check_ties(Z, exact, tau)
     change = _whiten_hessian(Z, centred - Z @ u, exact, tau)
     basis = origin.basis @ change
@@ -41,6 +41,22 @@ def _whiten_design(squares: Sample, X: np.ndarray, names: list[str]) -> Point:
     refuse_flat(flat_axes, names)
     Z = X @ basis
     return raw._replace(basis=basis @ whitening(Z.T @ Z / len(Z))[0])
+
+
+def _minimise(
+    Z: np.ndarray, y: np.ndarray, tau: float, g: np.ndarray, H: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `minimise_check_loss`, but first on the rows near the minimum, if g and H locate it."""
+    if np.linalg.matrix_rank(H) == len(H):
+        residuals = y + Z @ np.linalg.solve(H, g)
+        near = abs(residuals) <= np.quantile(abs(residuals), min(tau, 1 - tau))
+        # While a row stays on its side, its loss is linear.
+        of_far = np.where(near, 0, (residuals < 0) - tau) @ Z
+        u, exact = minimise_check_loss(Z[near], y[near], tau, g + of_far, H)
+        if (near | (residuals * (y - Z @ u) > 0)).all():
+            near[near] = exact
+            return u, near
+    return minimise_check_loss(Z, y, tau, g, H)
 
 
 def _check_ties(Z: np.ndarray, exact: np.ndarray, tau: float) -> None:

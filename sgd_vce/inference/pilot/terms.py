@@ -71,9 +71,7 @@ def terms_of(
         columns, diagonals = map(np.asarray, _by_column(model, point, block, count))
         H, roots = basis.T @ columns.T, np.sqrt(abs(diagonals.T[:count]))
     if isinstance(point.bandwidth, Bandwidth):
-        # A row's expected Hessian, as its influence does not depend on its being in the window.
-        x = block[0][:count].reshape(count, -1)
-        roots = x @ basis * np.sqrt(point.bandwidth.density(x))[:, None]
+        roots = point.bandwidth.expected_roots(block[0][:count].reshape(count, -1), basis)
     return Terms(g @ basis, eps, roots, H, basis.T @ loading.T, rank_one)
 
 
