@@ -92,6 +92,9 @@ class Fit:
         self.few_rows = {self.names[j]: float(effective[j]) for j in np.flatnonzero(few)}
         self.standard_error = np.where(effective < _TOO_FEW_ROWS, np.nan, np.sqrt(tracked))
         self._freedom = np.where(few, estimate.informing.freedom(), np.inf)
+        if run.pilot.sample.tau is not None:
+            # A quantile's standard error rests on a density, which is noisy even with many rows.
+            self._freedom = 1 + estimate.informing.freedom() / 2
         self._scale = self.standard_error / np.sqrt(1 - few * estimate.informing.fitted)
 
     @property
