@@ -2,6 +2,7 @@
 
 from functools import partial
 from operator import itemgetter
+from typing import Any
 
 import equinox as eqx
 import jax
