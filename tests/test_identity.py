@@ -7,7 +7,7 @@ import subprocess
 import sys
 import weakref
 from argparse import Namespace
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import equinox as eqx
@@ -349,6 +349,27 @@ def test_function_files_get_the_neighbours_in_their_own_folder(tmp_path):
 WEIGHTS = np.array([1.5])
 
 
+@jax.jit
+def weighted_loss(theta):
+    return (WEIGHTS * theta * theta).sum() / 2
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class Registered:
+    scale: float
+
+    @jax.jit
+    def loss(self, theta):
+        return self.scale * (WEIGHTS * theta * theta).sum()
+
+    def call_outside(self, theta):
+        return weighted_loss(theta)
+
+
+REGISTERED = Registered(0.5)
+
+
 class Helpers:
     @staticmethod
     @jax.jit
@@ -373,6 +394,8 @@ class HelpedObjective(Helpers, vce.AbstractObjective):
         lambda: vce.Objective(lambda theta: Helpers.loss(theta)),
         lambda: vce.Objective(lambda theta, helpers=Helpers(): helpers.method(theta)),  # noqa: B008
         HelpedObjective,
+        lambda: vce.Objective(lambda theta: REGISTERED.loss(theta)),
+        lambda: vce.Objective(lambda theta: REGISTERED.call_outside(theta)),
     ],
 )
 def test_a_jitted_helper_in_a_class_runs_in_both_precisions(build):

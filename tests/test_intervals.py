@@ -89,25 +89,34 @@ def plain_corrected(x, y, thetas, z, burn_in):
         level = w @ (at_anchor - g - loading * x[rows, None])
         return slope, level, (w**2 * total.T) @ total / (w @ w), 1 / (w @ w)
 
-    ends = {k << octave for k in range(4, 8) for octave in range(4, 10)} | {16, 32, 48}
+    ends = {k << octave for k in range(8, 16) for octave in range(4, 9)} | {*range(16, 128, 16)}
     for t in range(2, len(x) + 1):
         weights[: t - 1] *= t != burn_in + 1
         weights[t - 1] = 1
         if t in ends and t < len(x):
             anchor, (slope, level, noise, n) = anchors[t - 1], fit(t)
+            size, noise = noise.trace(), noise / noise.trace()
             downhill, gone = level - slope @ anchor, thetas[t - 1] - anchor
             reach = reach or np.sqrt(gone @ noise @ gone)
             steepness = np.sqrt(downhill @ np.linalg.solve(noise, downhill))
             overshot = np.sum(downhill * move) < 0
             move = np.linalg.solve(slope + steepness / reach * noise, downhill) * min(16 * n / t, 1)
             travels = np.sqrt(move @ noise @ move) > reach / 2
-            reach *= (0.5 if overshot else 2) if travels else 1
-            squares = (terms(anchors[1:t], z[: t - 1], x[1:t], y[1:t])[0] ** 2).sum(1)
-            was_far = (
-                squares[weights[1:t] == 1].mean()
-                < np.average(squares, weights=weights[1:t] ** 2) / 8
+            reach *= (0.5 if overshot else 1.5) if travels else 1
+            w, nu, rows = weights[1:t], z[: t - 1], (x[1:t], y[1:t])
+            (g, _, M), at_iterates = (
+                terms(anchors[1:t], nu, *rows),
+                terms(thetas[: t - 1], nu, *rows),
             )
-            is_far = n * steepness**2 > 13 or (t < 256 and (travels or was_far))
+            squares = (g**2).sum(1)
+            was_far = squares[w == 1].mean() < np.average(squares, weights=w**2) / 8
+            is_far = n * steepness**2 / size > 13 or (t < 256 and (travels or was_far))
+            loaded = (w @ M) * np.average(rows[0] - nu, weights=w)
+            own, sgd = (
+                ((w @ each + loaded) ** 2 / (w**2 @ g**2)).sum() for each in (g, at_iterates[0])
+            )
+            if is_far and sgd < own / 4:
+                move = np.average(thetas[: t - 1], axis=0, weights=w) - anchor
             weights *= 1 / 8 if is_far else max(1 - (64 / t) ** 2, 0.5)
             anchors[t:] = anchor + move
     slope, level, noise, n = fit(len(x))
@@ -186,6 +195,7 @@ LOGISTIC = vce.AggregatedLogistic(), vce.LogisticRows([2, -1] / SCALES, np.diag(
         (*LOGISTIC, -5.0, SLOW),
         (vce.CentredRegression(), vce.LinearRows([10.0]), 1000.0, SLOW),
         (vce.Quantile(0.25), vce.LinearRows([1.0, 1.0], noise=3, intercept=True), 0.0, SLOW),
+        (vce.Quantile(0.9), vce.LinearRows([10.0, -2.0], noise=0.1, intercept=True), 0.0, SLOW),
     ],
     ids=lambda x: type(x).__name__,
 )

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import sgd_vce as vce
-from sgd_vce.core.jumps import has_jump
+from sgd_vce.core.jumps import find_jump
 from sgd_vce.model.covariance import cholesky
 
 from .support import KEY, assert_close, unit_problem
@@ -35,7 +35,7 @@ def test_a_jump_is_told_from_a_kink_a_steep_slope_and_rounding(function, jumps):
     def along(share):
         return function(start + share * (stop - start))[:, None, None]
 
-    assert jax.jit(lambda grain: has_jump(along, grain))(1e-4 / abs(stop - start)) == jumps
+    assert jax.jit(lambda grain: find_jump(along, grain)[0])(1e-4 / abs(stop - start)) == jumps
 
 
 def test_a_quantile_is_refused_by_name():
@@ -107,3 +107,23 @@ def test_a_singular_covariance_has_a_derivative_only_while_its_factor_is_smooth(
 
     slopes = [jax.jit(derive(total))(1.0) for derive in (jax.jacfwd, jax.grad)]
     np.testing.assert_allclose(slopes, [forward, reverse], 1e-5)
+
+
+def test_a_count_that_no_path_adds_to_at_the_horizon_jumps():
+    counter = vce.Accumulator(0.0, lambda count, step: count + (abs(step.theta[0]) > 3))
+
+    def count(D):
+        problem = unit_problem(step_size=vce.StepSize(D, 0.6), theta1=5.0)
+        return run(problem, accumulator=counter).statistic
+
+    assert np.isnan(jax.grad(count)(0.5))
+
+
+def test_the_rounding_of_a_large_minimizer_is_no_jump():
+    model = vce.PlugInModel(lambda theta, nu, x: jnp.clip(theta - x, -0.1, 0.1))
+    rows = vce.SampledRows(lambda rng: 100 + rng.normal(1) / 10)
+
+    def mse(D):
+        return run(vce.DataProblem(model, rows, vce.StepSize(D, 0.6), 100.0, truth=100.0)).mse_last
+
+    assert np.isfinite(jax.grad(mse)(1.0))

@@ -1,6 +1,7 @@
 """An axis of whole parts keeps the rest of the model, or is refused."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -96,3 +97,12 @@ def test_a_file_follows_the_same_rules(tmp_path):
     path.write_text(FILE + errors + 'sweep.noise = [{ kind = "rademacher" }]')
     with pytest.raises(ValueError, match=r"would reset noise\.S"):
         read_experiment(path)
+
+
+@pytest.mark.parametrize(("centre", "is_refused"), [(2.0, False), (3.0, True)])
+def test_a_truth_that_cannot_be_solved_for_is_tried_as_a_root(centre, is_refused):
+    model = vce.PlugInModel(lambda theta, nu, x: jnp.sign(theta - x))
+    first, second = (vce.Resampled(x + np.arange(-2.0, 3)) for x in (2.0, centre))
+    problem = vce.DataProblem(model, first, vce.StepSize(1.0, 0.6), truth=2.0)
+    with pytest.raises(ValueError, match="moves θ" if is_refused else "paths is -1"):
+        vce.sweep(problem, KEY, {"rows": [first, second]}, steps=10, paths=-1)

@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
 from .arrays import Array, PyTree, Tree, is_traced, make_unrelated
-from .jumps import has_jump
+from .jumps import find_jump
 from .undefined import chained, spoil_change
 from .unstable import ClosedJaxpr, Tracer, equations_of, eval_jaxpr
 
@@ -33,7 +33,7 @@ class Jumps(NamedTuple):
         in_state: whether there is known to be one.
         known: the leaves of the arguments in which the function is known to jump.
         probe: `probe(*arguments, shift)` gives a few steps' results, of shape (paths, columns), and
-            each path's grain for `has_jump`. As a path's shift goes from 0 to 1, its state moves.
+            each path's grain for `find_jump`. As a path's shift goes from 0 to 1, its state moves.
         paths: how many the probe takes.
         dtype: of its shifts.
     """
@@ -116,7 +116,7 @@ def _find_jumps(jumps: Jumps, known: set[int], values: Sequence, moving: list[in
 def _search_for_jumps(probe: Callable, moving: tuple, zeros: Array, values: Sequence) -> tuple:
     """Whether the probe jumps as its state moves, and as each moving value changes by a fifth."""
     grain = probe(*values, zeros)[1]
-    in_state = has_jump(lambda shift: probe(*values, shift)[0][:, None], grain)
+    in_state, floor = find_jump(lambda shift: probe(*values, shift)[0][:, None], grain)
 
     def jumps_in(which: Array) -> Array:
         def along(share: Array) -> Array:
@@ -129,7 +129,8 @@ def _search_for_jumps(probe: Callable, moving: tuple, zeros: Array, values: Sequ
                 )
             return probe(*moved, zeros)[0][None]
 
-        return has_jump(along, jnp.full(1, 1000 * jnp.finfo(zeros.dtype).eps, zeros.dtype))
+        grain = jnp.full(1, 1000 * jnp.finfo(zeros.dtype).eps, zeros.dtype)
+        return find_jump(along, grain, floor)[0]
 
     return in_state, lax.map(jumps_in, jnp.arange(len(moving)))
 

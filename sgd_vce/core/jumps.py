@@ -33,28 +33,41 @@ def _may_break(equation: Any) -> bool:
     return name in _BREAKS
 
 
-def has_jump(along: Callable[[Array], Array], grain: Array) -> Array:
-    """Whether a function jumps on any of some lines. It zooms in on the likeliest place of each.
+def find_jump(
+    along: Callable[[Array], Array], grain: Array, floor: Array = 0
+) -> tuple[Array, Array]:
+    """Search some lines for a jump, by zooming in on the likeliest place of each.
 
     Args:
         along: from a point in [0, 1] on each line to values of shape (lines, samples, columns).
         grain: for each line, the distance within which rounding may make the function a staircase.
+        floor: for each column, a further step that rounding may make.
+
+    Returns:
+        Whether the function jumps, and each column's largest step from rounding.
     """
-    shares = jnp.linspace(0, 1, _PIECES + 1, dtype=grain.dtype)[:, None]
+    # A piece is compared with the two beside it, so there is one more at each end.
+    shares = jnp.arange(-1, _PIECES + 2, dtype=grain.dtype)[:, None] / _PIECES
     rounding = 100 * jnp.finfo(grain.dtype).eps
 
-    def zoom(start: Array, width: Array) -> tuple[Array, Array]:
-        points, piece = start[None] + width * shares, width / _PIECES
-        values, slopes = lax.map(lambda x: jax.jvp(along, [x], [jnp.ones_like(x)]), points)
-        left, right = slopes[:-1], slopes[1:]
-        unexplained = abs(jnp.diff(values, axis=0) - piece * (left + right) / 2)
-        # A kink explains no more than the first term.
-        allowed = piece * abs(right - left) + rounding * (abs(values[:-1]) + abs(values[1:]))
-        allowed += grain[None, :, None, None] * (abs(left) + abs(right))
-        sizes = jnp.nanmedian(abs(values[0]), axis=(0, 1), keepdims=True)[None]
+    def zoom(carry: tuple, width: Array) -> tuple[tuple, Array]:
+        start, stair = carry
+        values = lax.map(along, start[None] + width * shares)
+        changes = jnp.nan_to_num(jnp.diff(values, axis=0), nan=0, posinf=0, neginf=0)
+        slope = _PIECES * abs(changes).max(axis=0)
+        stair = jnp.where(width == 1, jnp.minimum(grain, 1)[:, None, None] * slope, stair)
+        # Across a kink, a piece's change lies between those of its neighbours.
+        left, own, right = changes[:-2], changes[1:-1], changes[2:]
+        unexplained = abs(own - jnp.clip(own, jnp.minimum(left, right), jnp.maximum(left, right)))
+        allowed = rounding * (abs(values[1:-2]) + abs(values[2:-1]))
+        allowed += stair[None] + jnp.reshape(floor, (1, 1, 1, -1))
+        sizes = jnp.nanmedian(abs(values[1]), axis=(0, 1), keepdims=True)[None]
         excess = (unexplained - allowed) / jnp.maximum(sizes, 1e-30)
-        excess = jnp.where(jnp.isfinite(unexplained), excess, -1).max(axis=(2, 3))
-        return start + piece * excess.argmax(axis=0).astype(start.dtype), excess.max()
+        excess = jnp.where(jnp.isfinite(allowed), excess, -1).max(axis=(2, 3))
+        start += width / _PIECES * excess.argmax(axis=0).astype(start.dtype)
+        return (start, stair), excess.max()
 
     widths = (1 / _PIECES) ** jnp.arange(_ZOOMS, dtype=grain.dtype)
-    return lax.scan(zoom, jnp.zeros_like(grain), widths)[1][-1] > _LEAST_JUMP
+    first = jnp.zeros_like(grain), jnp.zeros_like(jax.eval_shape(along, grain))
+    (_, stair), excesses = lax.scan(zoom, first, widths)
+    return excesses[-1] > _LEAST_JUMP, stair.max(axis=(0, 1))

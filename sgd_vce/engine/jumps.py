@@ -1,7 +1,6 @@
 """Where a path, or a statistic of it, jumps. Its derivative then is not that of the mean."""
 
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import equinox as eqx
@@ -14,8 +13,10 @@ from ..core.arrays import Array, PyTree, copy_with, is_traced
 from ..core.derivatives import Jumps
 from ..core.dtypes import cast, precision
 from ..core.identity import codes_of
-from ..core.jumps import has_jump, may_jump
+from ..core.jumps import find_jump, may_jump
+from ..core.sums import Sum
 from ..core.undefined import without_slope
+from ..model.starts import RandomStart
 from ..statistics.moments import Moments, map_moments
 from ..statistics.statistic import Statistic, Step
 from . import step
@@ -52,10 +53,11 @@ def _probe(dynamics: Dynamics, *others: PyTree) -> tuple[Array, Array]:
 
 
 def _probe_step(dynamics: Dynamics, shift: Array) -> tuple[Array, Array]:
-    """Each path's third step, from a point on a line past θ*. The lines have many lengths."""
+    """Each path's steps 3 to 7, from a point on a line past θ*. The lines have many lengths."""
     dynamics, index = copy_with(dynamics, statistics=()), jnp.arange(len(shift), dtype="u4")
-    draws = dynamics.oracle.draws(BlockStream(dynamics.key, jnp.uint32(0), index))
-    iterate = start_paths(dynamics, index, jnp.uint32(0), dynamics.room_for(4)).iterate
+    blocks = (BlockStream(dynamics.key, jnp.uint32(block), index) for block in range(2))
+    draws = [draw for stream in blocks for draw in dynamics.oracle.draws(stream)]
+    iterate = start_paths(dynamics, index, jnp.uint32(0), dynamics.room_for(len(draws))).iterate
     following = jax.vmap(partial(step.following, dynamics), (None, -1, -1), -1)
     scales = np.geomspace(1, _SMALLEST_SCALE, len(shift)).astype(shift.dtype)
 
@@ -77,9 +79,9 @@ def _probe_step(dynamics: Dynamics, shift: Array) -> tuple[Array, Array]:
         results = jnp.concatenate([parts.value + parts.lost, after.oracle.b]).T
         return after, (results, abs(before.deviation.value).max(axis=0))
 
-    steps = jnp.arange(1, 4, dtype=shift.dtype), jax.tree.map(lambda *x: jnp.stack(x), *draws[1:])
-    results, size = jax.tree.map(itemgetter(-1), lax.scan(take, iterate, steps)[1])
-    return results, _find_grain(dynamics, scales * size)
+    steps = jnp.arange(1, 8, dtype=shift.dtype), jax.tree.map(lambda *x: jnp.stack(x), *draws[1:])
+    results, sizes = lax.scan(take, iterate, steps)[1]
+    return jnp.hstack(results[2:]), _find_grain(dynamics, scales * sizes[2])
 
 
 def _find_grain(dynamics: Dynamics, lengths: Array) -> Array:
@@ -113,34 +115,56 @@ def _mark(cause: Array, moments: Moments, jumps: Array) -> Moments:
 
 @partial(jax.jit, static_argnums=0)
 def _find_jumping_results(k: int, dynamics: Dynamics, save_at: SaveAt, paths: Paths) -> PyTree:
-    """For each array that statistic k measures, whether it jumps from one path to the next."""
-    statistic: Statistic = dynamics.statistics[k]
-    own = jax.tree.map(lambda x: x[..., :_PATHS], paths)
-    others = jax.tree.map(lambda x: jnp.roll(x, 1, axis=-1), own)
+    """For each array that statistic k measures, whether it jumps on some line.
 
-    def measure(share: Array, own: Paths, other: Paths) -> PyTree:
+    Half the lines join two paths at the horizon. The others cross θ* at earlier times.
+    """
+    statistic: Statistic = dynamics.statistics[k]
+    p, q, dtype = dynamics.p, dynamics.oracle.q, dynamics.dtype
+    is_real, chosen = np.arange(_PATHS) % 2 == 0, np.arange(_PATHS) // 2
+    horizon = save_at.times[-1]
+    earlier = horizon.astype(dtype) ** np.random.default_rng(0).uniform(size=_PATHS).astype(dtype)
+    times = jnp.where(is_real, horizon, jnp.ceil(earlier).astype(horizon.dtype))
+    counts = jnp.maximum(times, save_at.burn_in + 1) - save_at.burn_in
+    start = 0 if isinstance(dynamics.theta1, RandomStart) else dynamics.theta1 - dynamics.minimizer
+    reach = jnp.maximum(jnp.sqrt(paths.peak.max()), jnp.abs(start).max())
+
+    def make_ends(shift: int) -> Paths:
+        ends = jax.tree.map(lambda x: x[..., (chosen + shift) % x.shape[-1]], paths)
+        directions = np.random.default_rng(shift).normal(size=(p, _PATHS))
+        made_up = reach * (directions * np.geomspace(1, _SMALLEST_SCALE, _PATHS)).astype(dtype)
+        deviation = jnp.where(is_real[None], ends.iterate.deviation.value, made_up)
+        total = jnp.where(
+            is_real[None], ends.deviation_sum.value, made_up * counts[None].astype(dtype)
+        )
+        iterate = ends.iterate._replace(deviation=Sum.of(deviation))
+        return ends._replace(iterate=iterate, deviation_sum=Sum.of(total))
+
+    def measure(share: Array, own: Paths, other: Paths, t: Array, noise: Array) -> PyTree:
         def mix(a: Array, b: Array) -> Array:
             return a + share * (b - a) if eqx.is_inexact_array(a) else a
 
         path = jax.tree.map(mix, own, other)
-        seen = see_path(path, dynamics.minimizer, save_at.times[-1], save_at.burn_in)
-        theta, eps = seen.minimizer + seen.deviation, jnp.zeros(dynamics.oracle.q, dynamics.dtype)
+        seen = see_path(path, dynamics.minimizer, t, save_at.burn_in)
+        theta = seen.minimizer + seen.deviation
         # One update from the start shows a jump that would be lost in a long sum.
-        fresh = cast(jax.tree.map(jnp.asarray, statistic.init(theta)), dynamics.dtype)
-        fresh = statistic.update(fresh, Step(seen.t, theta, 0 * theta, eps, seen.b))
-        fresh = cast(jax.tree.map(jnp.asarray, fresh), dynamics.dtype)
+        fresh = cast(jax.tree.map(jnp.asarray, statistic.init(theta)), dtype)
+        fresh = statistic.update(fresh, Step(seen.t, theta, noise[:p], noise[p:], seen.b))
+        fresh = cast(jax.tree.map(jnp.asarray, fresh), dtype)
         both = (statistic.measure(online, seen) for online in (path.iterate.online_stats[k], fresh))
-        return jax.tree.map(
-            lambda *x: jnp.hstack(list(map(jnp.ravel, x))).astype(share.dtype), *both
-        )
+        return jax.tree.map(lambda *x: jnp.hstack(list(map(jnp.ravel, x))).astype(dtype), *both)
 
-    def along(shares: Array) -> list[Array]:
-        return jax.tree.leaves(jax.vmap(measure, -1)(shares, own, others))
+    own, others = make_ends(0), make_ends(1)
+    noises = np.random.default_rng(2).normal(size=(p + q, _PATHS)).astype(dtype)
+
+    def along(shares: Array) -> PyTree:
+        return jax.vmap(measure, -1)(shares, own, others, times, noises)
 
     gaps = abs(own.deviation_sum.value - others.deviation_sum.value).max(axis=0)
-    grain = _find_grain(dynamics, gaps / (save_at.times[-1] - save_at.burn_in).astype(gaps.dtype))
-    structure: Any = jax.tree.structure(jax.eval_shape(jax.vmap(measure, -1), grain, own, others))
-    return structure.unflatten(
-        has_jump(lambda shares, j=j: along(shares)[j][:, None], grain)  # type: ignore[misc]
-        for j in range(structure.num_leaves)
-    )
+    grain = _find_grain(dynamics, gaps / counts.astype(dtype))
+    structure: Any = jax.tree.structure(jax.eval_shape(along, grain))
+
+    def has_jump(leaf: int) -> Array:
+        return find_jump(lambda shares: jax.tree.leaves(along(shares))[leaf][:, None], grain)[0]
+
+    return structure.unflatten(map(has_jump, range(structure.num_leaves)))

@@ -65,11 +65,13 @@ def cholesky(matrix: Array) -> Array:
     return factor
 
 
-def _eliminate(variances: Array, rest: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
+def _eliminate(
+    variances: Array, rest: Array, j: Array, margin: float = 1
+) -> tuple[Array, tuple[Array, Array]]:
     """What is left of the matrix, column j of the factor, and what of the column was dropped."""
     xp, size, info = namespace((variances, rest)), len(rest), np.finfo(rest.dtype)
     is_below = np.arange(size) >= j
-    kept = (rest[j, j] > size * info.eps * variances[j]) & is_below
+    kept = (rest[j, j] > margin * size * info.eps * variances[j]) & is_below
     column = xp.where(kept, rest[:, j] / xp.sqrt(xp.where(kept, rest[j, j], 1)), 0)
     # Cauchy–Schwarz. It binds only where the pivot is mere rounding error.
     bound = xp.sqrt(abs(xp.diag(rest)) + ROUNDING * variances + info.tiny)
@@ -77,9 +79,9 @@ def _eliminate(variances: Array, rest: Array, j: Array) -> tuple[Array, tuple[Ar
     return rest - xp.outer(column, column), (column, xp.where(is_below & ~kept, rest[:, j], 0))
 
 
-def _factorise(matrix: Array) -> tuple[Array, Array]:
+def _factorise(matrix: Array, margin: float = 1) -> tuple[Array, Array]:
     """The factor of a traced matrix, and the entries that were dropped as zero."""
-    eliminate = partial(_eliminate, jnp.diag(matrix))
+    eliminate = partial(_eliminate, jnp.diag(matrix), margin=margin)
     columns, dropped = lax.scan(eliminate, matrix, jnp.arange(len(matrix)))[1]
     return columns.T, dropped
 
@@ -97,7 +99,8 @@ def _follow_rank(matrix: Array) -> Array:
 def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     matrix = lax.stop_gradient(primals[0])
     mix = make_unrelated(matrix.shape, matrix.dtype)
-    weights = jax.grad(lambda x: (mix * _factorise(x)[1]).sum())(matrix)
+    # The factor may keep a pivot that is mere rounding, whose huge slope is no better.
+    weights = jax.grad(lambda x: (mix * _factorise(x, margin=100)[1]).sum())(matrix)
     # A direction that keeps the rank makes the two sums equal, but for rounding.
     info = jnp.finfo(matrix.dtype)
     rise, fall = (

@@ -94,9 +94,13 @@ class Earlier:
         if IN_FLOAT32 not in self._cells:
             is_float32 = results.attrs["dtype"] == "float32"
             self._cells[IN_FLOAT32] = (self._cells.path_count > 0) & is_float32
-        for name in OLD_ESTIMATES, OLD_THEORY:
+        has_values = {
+            OLD_ESTIMATES: (self._cells.path_count.values > 0).any(axis=1),
+            OLD_THEORY: self._cells.exact_note.values != NO_THEORY,
+        }
+        for name, is_held in has_values.items():
             listed = json.loads(results.attrs.get(name, "[]"))
-            self._cells[name] = CELL, np.isin(places, listed)
+            self._cells[name] = CELL, np.isin(places, listed) & is_held
 
     def find_old(self, asked: Description, kind: str) -> np.ndarray:
         """Those of a new sweep's cells that the attribute `kind` lists."""

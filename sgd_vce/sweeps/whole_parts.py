@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.arrays import copy_with
 from ..model.data.problem import AnyProblem, DataProblem
-from ..model.data.solution import solution_of, truth_of
+from ..model.data.solution import NoTruthError, has_root_at_truth, solution_of, truth_of
 from ..model.errors import NO_LOADING, ErrorProcess
 
 # They say how any error enters the model, so a swept error that gives none keeps the problem's.
@@ -75,14 +75,19 @@ def check_truth_stays(
         return found.theta, np.zeros(()) if found.variance is None else found.variance
 
     def agree(a: tuple, b: tuple) -> bool:
-        slack = _Z_LIMIT * np.sqrt(a[1] + b[1]) + _ROUNDING * abs(truth).max() + _ROUNDING**2
-        return bool((abs(a[0] - b[0]) <= slack).all())
+        rounding = _ROUNDING * abs(truth) + _ROUNDING**2 * (1 + abs(truth).max())
+        return bool((abs(a[0] - b[0]) <= _Z_LIMIT * np.sqrt(a[1] + b[1]) + rounding).all())
 
-    with suppress(ValueError):  # With no θ* to compare, it may have moved.
+    try:
         swept = solve(problem)
-        # A truth may differ from θ* on purpose, as in a study of a wrong model.
-        if agree(swept, (truth, 0)) or agree(swept, solve(build_unswept())):
+    except NoTruthError:
+        if has_root_at_truth(problem):
             return
+    else:
+        # A truth may differ from θ* on purpose, as in a study of a wrong model.
+        with suppress(ValueError):
+            if agree(swept, (truth, 0)) or agree(swept, solve(build_unswept())):
+                return
     raise ValueError(
         f"the axis {' or '.join(names)} moves θ*, but truth is the same in every cell; leave truth "
         "out, or sweep a Python function that builds each problem with its own"

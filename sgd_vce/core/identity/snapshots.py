@@ -16,7 +16,6 @@ from types import (
     MethodType,
     ModuleType,
     SimpleNamespace,
-    new_class,
 )
 from typing import Any
 
@@ -83,7 +82,9 @@ class Frozen:
         if own:
             scope = self.copies.setdefault(id(scope), (scope, _Globals(scope)))[1]
         cells = {}
-        for cell in function.__closure__ or ():
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if name == "__class__":  # `super()` needs the class itself.
+                continue
             with suppress(ValueError):  # not assigned yet
                 cells[id(cell)] = self.copies.setdefault(
                     id(cell), (cell, CellType(cell.cell_contents))
@@ -123,36 +124,60 @@ class _Unmet(Frozen):
             own = _is_users(value.__name__)
             return self._object(value, lambda x: SimpleNamespace(**vars(x))) if own else value
         if isinstance(value, staticmethod | classmethod):
-            function = self._copy(value.__func__)
-            return value if function is value.__func__ else type(value)(function)
-        with suppress(TypeError):  # It cannot be copied.
-            if isinstance(value, type):
-                return self._class(value)
-            if isinstance(value, SimpleNamespace) or _is_users(type(value).__module__):
+            return type(value)(self._copy(value.__func__))
+        if isinstance(value, type):
+            helpers = self._find_helpers(value)
+            return _ClassView(value, helpers) if helpers else value
+        if isinstance(value, SimpleNamespace) or _is_users(type(value).__module__):
+            with suppress(TypeError):  # It cannot be copied.
                 duplicate = copy_with if isinstance(value, eqx.Module) else copy.copy
-                return self.change_class(self._object(value, duplicate))
+                return self.bind_helpers(self._object(value, duplicate))
         return super()._rebuilt(value)
 
-    def _class(self, cls: type) -> type:
-        """A subclass with new jitted members, or the class itself if it has none."""
+    def _find_helpers(self, cls: type) -> dict[str, Any]:
+        """Copies of those members of a user's class that lead to a jitted function."""
         bases = [base for base in reversed(cls.__mro__) if _is_users(base.__module__)]
         members = {name: member for base in bases for name, member in vars(base).items()}
-        jitted = {name: member for name, member in members.items() if _is_jitted(member)}
-        if not jitted:
-            return cls
-        return new_class(cls.__name__, (cls,), exec_body=lambda x: x.update(self._changes(jitted)))
+        return {
+            name: self._copy(member)
+            for name, member in members.items()
+            if not name.startswith("__") and _leads_to_jit(getattr(member, "__func__", member))
+        }
 
-    def change_class(self, value: Any) -> Any:
-        """The object as an instance of its class's copy."""
-        cls = self._copy(type(value))
-        if cls is not type(value):
+    def bind_helpers(self, value: Any) -> Any:
+        """The object, with such copies in front of its class's own."""
+        helpers = self._find_helpers(type(value)) if hasattr(value, "__dict__") else {}
+        if helpers:
             value = copy_with(value)
-            object.__setattr__(value, "__class__", cls)
+            vars(value).update({k: _bind(x, value, type(value)) for k, x in helpers.items()})
         return value
 
 
-def _is_jitted(member: Any) -> bool:
-    return isinstance(getattr(member, "__func__", member), JITTED)
+class _ClassView:
+    """A user's class with some members replaced. A subclass would not be the same pytree."""
+
+    def __init__(self, cls: type, members: dict[str, Any]) -> None:
+        self._cls = cls
+        vars(self).update({name: _bind(member, None, cls) for name, member in members.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cls, name)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._cls(*arguments, **keywords)
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return isinstance(value, self._cls)
+
+
+def _bind(member: Any, instance: Any, cls: type) -> Any:
+    return member.__get__(instance, cls) if hasattr(member, "__get__") else member
+
+
+def _leads_to_jit(member: Any) -> bool:
+    if not callable(member) or isinstance(member, type):
+        return False
+    return any(isinstance(original, JITTED) for original, _ in Frozen(member).copies.values())
 
 
 def new_to_jax(value: Any) -> Any:
@@ -166,7 +191,7 @@ def new_to_jax(value: Any) -> Any:
 
 def with_new_helpers(module: eqx.Module) -> Any:
     """An equal module, in which JAX has never met the jitted members of its class."""
-    return _Unmet(None).change_class(module)
+    return _Unmet(None).bind_helpers(module)
 
 
 class _Globals(dict):

@@ -73,6 +73,32 @@ def solve_for_run(problem: DataProblem, tier: int) -> DataProblem:
     return problem
 
 
+def has_root_at_truth(problem: DataProblem) -> bool:
+    """Whether the mean gradient at the given θ* is 0, within its error. It needs no H."""
+    found = _solve(problem, USUAL_TIER, only_nuisance=True)
+    with on_host(), precision(FLOAT64):
+        model, rows = cast((problem.model, problem.rows), FLOAT64)
+        return bool(_has_root(model, rows, found.theta, found.nu, found.M))
+
+
+@cached
+@jax.jit
+def _has_root(model: PlugInModel, rows: Rows, theta: Array, nu: Array, M: Array) -> Array:
+    def shift(row: PyTree) -> Array:
+        return model.g(theta, nu, row) + M @ (model.phi(row, FLOAT64, theta) - nu)
+
+    steps = count_steps(USUAL_TIER, find_thinning(rows))
+    sample, states, taken = first_rows(rows, 1, FLOAT64)
+    if isinstance(rows, HeldRows):
+        means = jax.vmap(shift)(sample)
+        se = means.std(axis=0) / (CHAINS * steps) ** 0.5
+    else:
+        span = range(taken, taken + steps)
+        means = _halves(rows, states, span, shift, len(theta), FLOAT64).mean(axis=0)
+        se = means.std(axis=0) / CHAINS**0.5
+    return (abs(means.mean(axis=0)) <= 5 * se).all()
+
+
 def _solve(problem: DataProblem, tier: int, only_nuisance: bool) -> Solution:
     if isinstance(problem.truth, Solution):
         return problem.truth

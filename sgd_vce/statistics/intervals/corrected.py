@@ -1,7 +1,7 @@
 """The corrected interval: the root of the rows' gradients, each linearised at an anchor.
 
 The anchor is the interval's own estimate, so the step size and the gain hardly matter. It moves at
-the end of each stage, and the stages grow by at most a quarter.
+the end of each stage, and the stages grow by at most an eighth.
 """
 
 from typing import NamedTuple
@@ -30,7 +30,7 @@ from .plug_in import (
 )
 
 # How many of each there are while the time doubles.
-_STAGES, _BATCHES = 4, 32
+_STAGES, _BATCHES = 8, 32
 _SHORTEST_STAGE = 16
 # The first anchors are poor, so the end of a stage lowers the weight of all earlier rows. That
 # lasts for about this many rows for each coordinate, and is sharp while the anchor is far off.
@@ -71,6 +71,7 @@ class Corrected(Estimator):
     def init(self, theta: Array) -> Anchored:
         p, q, zeros = self.p, self.q, jnp.zeros_like(theta)
         shapes = list_shapes(p, q) | {"count_of_squares": (), "deviation": (p,), "H_anchor": (p,)}
+        shapes |= {"iterate": (p,), "g_iterate": (p,)}
         if q:
             shapes |= {"z": (q,), "M_anchor": (p,)}
         if q and self.reads_theta:
@@ -107,6 +108,7 @@ class Corrected(Estimator):
             terms |= {"z": anchor.z, "M_anchor": terms["M"] @ anchor.z}
             anchor = anchor._replace(z=anchor.z + 2 / (t + 1) * eps)
         terms |= {"count": 1, "g": g, "eps": eps}
+        terms |= {"iterate": move.before, "g_iterate": probe.at(move.before, online.anchor.z)[0]}
         if self.independent:
             terms |= multiply_noises(g, eps)
         return Anchored(tally.add(terms), anchor, move.deviation, online.batch)
@@ -148,8 +150,11 @@ class Corrected(Estimator):
     def _move_anchor(self, online: Anchored, t: Array) -> Anchored:
         """One step of Levenberg and Marquardt, with lengths in the metric of the rows' noise."""
         anchor, (rows, means) = online.anchor, _average(online.tally)
-        (slope, level), metric = _linearise(means), _total_noise(means)
+        (slope, level), second = _linearise(means), _total_noise(means)
         downhill, to_iterate = level - slope @ anchor.deviation, online.iterate - anchor.deviation
+        # The noise's shape gives the columns their units. Its size changes too much with θ.
+        size = jnp.maximum(second.trace(), jnp.finfo(t.dtype).tiny)
+        metric = second / size
 
         def length(move: Array) -> Array:
             return root(move @ metric @ move)
@@ -165,7 +170,7 @@ class Corrected(Estimator):
 
         is_travelling = length(move) > reach / 2
         has_overshot = downhill @ anchor.last_move < 0
-        reach = jnp.where(is_travelling, jnp.where(has_overshot, reach / 2, 2 * reach), reach)
+        reach = jnp.where(is_travelling, jnp.where(has_overshot, reach / 2, 1.5 * reach), reach)
 
         # Rows at a far anchor are also noisier than those that follow them.
         noise, count = totals = _sum_noise(online.tally)
@@ -173,8 +178,14 @@ class Corrected(Estimator):
         was_far = stage_noise * count < _FAR_WEIGHT * noise * stage_count
         # Chance can look like either sign, so late rows are dropped only on a large χ².
         is_far = (is_travelling | was_far) & (t < 4 * _EARLY_ROWS * self.p)
-        is_far |= rows * steepness**2 > 2 * self.p + 9
+        is_far |= rows * steepness**2 / size > 2 * self.p + 9
         usual = jnp.maximum(1 - (_EARLY_ROWS * self.p / t) ** 2, 0.5)
+
+        # SGD is the surer way in from afar, unless the gain has led it astray.
+        own, of_iterates = (_measure_gradient(means, name) for name in ("g", "g_iterate"))
+        move = jnp.where(
+            is_far & (of_iterates < own / 4), means["iterate"] - anchor.deviation, move
+        )
         moved = Anchor(anchor.deviation + move, anchor.z, reach, move, totals)
         return _weigh(online._replace(anchor=moved), jnp.where(is_far, _FAR_WEIGHT, usual))
 
@@ -201,6 +212,12 @@ def _average(tally: Tally) -> tuple[Array, Terms]:
     count, means = tally.means()
     squares = jnp.where(count > 0, means["count_of_squares"], 1)
     return count / squares, means | {k: means[k] / squares for k in _SQUARES if k in means}
+
+
+def _measure_gradient(means: Terms, name: str) -> Array:
+    """The squared size of a mean gradient, with ν at the mean of φ, in units of the noise."""
+    g = means[name] + means["M"] @ means["eps"] if "M" in means else means[name]
+    return (g**2 / jnp.maximum(jnp.diagonal(means["S"]), jnp.finfo(g.dtype).tiny)).sum()
 
 
 def _sum_noise(tally: Tally) -> Array:
