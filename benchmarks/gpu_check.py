@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from sgd_vce import Problem, Run, StepSize, exact_moments, simulate, sweep
-from sgd_vce.engine.backends.kernel.threads import Unsupported, compile_cuda
+from sgd_vce.codegen.launch import Unsupported, compile_cuda
 
 from . import curand
 from .contenders import textbook_program

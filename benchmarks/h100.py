@@ -13,7 +13,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from sgd_vce.engine.backends.kernel import cuda
+from sgd_vce.codegen import compilers as cuda
 
 _NAME = '"NVIDIA H100 80GB HBM3"'
 _CARD = {

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 import sgd_vce as vce
-from sgd_vce.core.unstable import equations_of
-from sgd_vce.engine.random.stream import BLOCK
+from sgd_vce.core.jax_internals import equations_of
+from sgd_vce.engine.random import BLOCK
 
 from . import curand, rows
 from .machine_code import disassembled, largest_inner_loop, machine_code

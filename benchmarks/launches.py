@@ -17,7 +17,7 @@ from typing import Any
 import jax
 
 import sgd_vce as vce
-from sgd_vce.engine.backends.kernel import cuda
+from sgd_vce.codegen import compilers as cuda
 
 from .h100 import has_plugin
 from .rehearsal import Place, Program, record_calls

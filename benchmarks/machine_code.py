@@ -8,7 +8,7 @@ from importlib.metadata import files
 from pathlib import Path
 from typing import NamedTuple
 
-from sgd_vce.engine.backends.kernel.threads import compile_cuda
+from sgd_vce.codegen.launch import compile_cuda
 
 _LINE = re.compile(
     r"^(?P<label>\.L_x_\d+):|^\s+/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?(?P<name>\w+)(?P<rest>.*)",

@@ -15,9 +15,9 @@ from jax._src import pjit
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.stages import Compiled, Lowered, Traced
 
-from sgd_vce.core.unstable import equations_of, evaluate
-from sgd_vce.engine.backends.kernel.live import scan_layout
-from sgd_vce.engine.backends.kernel.threads import sources_of
+from sgd_vce.codegen.launch import sources_of
+from sgd_vce.codegen.writer import scan_layout
+from sgd_vce.core.jax_internals import equations_of, evaluate
 
 from .h100 import compile_for_h100
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import differential_evolution
 
 import sgd_vce as vce
-from sgd_vce.theory.moments.exact import system_of
+from sgd_vce.theory.moments import system_of
 from sgd_vce.tuning.targets import ExactTarget
 
 from .horizons import problem, timed

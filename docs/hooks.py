@@ -17,6 +17,7 @@ _PAGES = {
     "model": "Problems and their parts",
     "simulation": "Simulating",
     "engine": "Simulating",
+    "codegen": "Simulating",
     "statistics": "Simulating",
     "sweeps": "Sweeps",
     "store": "Sweeps",

@@ -7,7 +7,7 @@ import lazy_loader
 # What this imports adds settings to the key of JAX's caches. If it loaded on first use, inside a
 # jitted function, that function would be traced and compiled again.
 if "jax" in sys.modules:
-    from .core import unstable as _jax_internals  # noqa: F401
+    from .core import jax_internals as _jax_internals  # noqa: F401
 
 # The public names are listed in __init__.pyi. They load on first use, so that the command line
 # can answer --help without importing JAX.

@@ -11,9 +11,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .core.arrays import Array, by_row, is_traced, namespace, to_numpy, where_it_lies
-from .core.dtypes import FLOAT64, cast, default_dtype, on_host, precision
-from .core.unstable import under_transformation
+from .core.arrays import (
+    FLOAT64,
+    Array,
+    by_row,
+    cast,
+    default_dtype,
+    is_traced,
+    namespace,
+    on_host,
+    precision,
+    to_numpy,
+    where_it_lies,
+)
+from .core.jax_internals import under_transformation
 from .engine.results import History
 from .model.minimum import hessian, minimizer
 from .model.objectives import Quadratic
@@ -22,7 +33,7 @@ from .model.problem import Problem
 from .statistics.moments import Estimate, root
 from .theory.hypotheses import check_step
 from .theory.linear import check_start
-from .theory.moments.exact import exact_moments
+from .theory.moments import exact_moments
 
 CORRECTED = "mse_last", "mse_average", "bias_average", "scaled_cov"
 

@@ -12,31 +12,36 @@ from jax.typing import DTypeLike
 
 from .control_variate import Observed, known_moments, linearised_twin, subtract_twin
 from .core import inputs
-from .core.arrays import Array, PyTree, copy_with, namespace, where_it_lies
-from .core.dtypes import default_dtype, precision
-from .core.shapes import Key, Times
+from .core.arrays import (
+    Array,
+    Key,
+    PyTree,
+    Times,
+    copy_with,
+    default_dtype,
+    namespace,
+    precision,
+    where_it_lies,
+)
+from .core.jax_internals import under_transformation
 from .core.stack import Stack
-from .core.unstable import under_transformation
 from .engine import guards, options
-from .engine.backends.choice import Choice
-from .engine.divergence import DivergenceWarning, explain_divergence, lacks_estimates
+from .engine.backend import Choice
 from .engine.first_use import make_runner
+from .engine.guards import DivergenceWarning, explain_divergence, lacks_estimates
 from .engine.loop import start_paths, with_room
-from .engine.placement import Placement, default_device
+from .engine.options import Placement, default_device
 from .engine.plan import Plan, measure_footprint, plan_one_cell
 from .engine.precision import Precision, choose_precision
-from .engine.random.stream import key_words
-from .engine.records import SaveAt
-from .engine.results import History, Run, Trajectories, estimate
+from .engine.random import key_words
+from .engine.results import History, Run, SaveAt, Trajectories, estimate
 from .engine.runner import Progress
 from .engine.state import Cells, Dynamics, Paths, State, count_paths
 from .engine.traced import run_traced
-from .model.data.problem import AnyProblem
-from .model.data.tiers import Tier, choose_tier
+from .model.data_problem import AnyProblem
 from .model.problem import Problem
-from .statistics.custom import Accumulator, Custom, own_statistics
-from .statistics.errors import Errors
-from .statistics.statistic import Statistic
+from .model.solution import Tier, choose_tier
+from .statistics.statistic import Accumulator, Custom, Errors, Statistic, own_statistics
 from .study import Study
 
 

@@ -7,25 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from .core import inputs
-from .core.arrays import Array, is_traced, namespace
-from .core.dtypes import FLOAT64, cast, default_dtype, precision
-from .core.unstable import under_transformation
-from .model.data.problem import AnyProblem, DataProblem
+from .core.arrays import FLOAT64, Array, cast, default_dtype, is_traced, namespace, precision
+from .core.jax_internals import under_transformation
+from .model.data_problem import AnyProblem, DataProblem
 from .model.errors import NoError
 from .model.gains import GainProcess, check_tracking_gain
 from .model.methods import SGD
 from .model.parts import named
 from .model.schedules import StepSize
 from .statistics.baselines import checked_level, normal_quantile, random_scaling_quantile
-from .statistics.intervals.corrected import Corrected
-from .statistics.intervals.coverage import Coverage
-from .statistics.intervals.estimator import Estimator, Known
-from .statistics.intervals.iterates import Batching, Scaling
-from .statistics.intervals.plug_in import Sandwich, WeightFactors
+from .statistics.intervals import Batching, Coverage, Estimator, Known, Scaling
+from .statistics.plug_in import Corrected, Sandwich, WeightFactors
 from .statistics.statistic import Statistic
 from .theory.hypotheses import Conclusion, HypothesisError
-from .theory.linearised import linearised
-from .theory.moments.limits import limit_covariance
+from .theory.limits import limit_covariance
+from .theory.linear import linearised
 
 INTERVALS = "sandwich", "random_scaling", "batch_means", "effective", "corrected", "oracle"
 # An interval may be tried with any step. Σ_eff does not depend on which admissible one it is.

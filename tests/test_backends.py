@@ -17,12 +17,13 @@ import xarray as xr
 import sgd_vce as vce
 from benchmarks import gpu_check, instructions, rehearsal
 from benchmarks.workloads import WORKLOADS
-from sgd_vce.core import dtypes
-from sgd_vce.core.unstable import equations_of, jaxpr_as_fun
-from sgd_vce.engine.backends.kernel import cuda, host
-from sgd_vce.engine.backends.kernel.limits import Unsupported
-from sgd_vce.engine.backends.kernel.threads import compile_cuda, sources_of
-from sgd_vce.engine.random import variates
+from sgd_vce.codegen import compilers as cuda
+from sgd_vce.codegen import compilers as host
+from sgd_vce.codegen.launch import compile_cuda, sources_of
+from sgd_vce.codegen.values import Unsupported
+from sgd_vce.core import arrays as dtypes
+from sgd_vce.core.jax_internals import equations_of, jaxpr_as_fun
+from sgd_vce.engine import random as variates
 
 from .support import KEY, assert_close, blocks, random_covariance, unit_problem
 

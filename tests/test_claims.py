@@ -10,17 +10,11 @@ import pytest
 import sgd_vce as vce
 from sgd_vce import replication
 from sgd_vce.cli import main
-from sgd_vce.replication.checks import (
-    FALSE_ALARM_RATE,
-    AtMost,
-    Equal,
-    TendsTo,
-    find_critical_value,
-)
+from sgd_vce.replication.checks import FALSE_ALARM_RATE, AtMost, Equal, TendsTo, find_critical_value
 from sgd_vce.replication.claims import CLAIMS
 from sgd_vce.replication.lab import SCALES, Lab
 from sgd_vce.replication.run import examine
-from sgd_vce.theory.bounds import theorem1
+from sgd_vce.theory import theorem1
 
 
 def list_failures(name):

@@ -11,7 +11,7 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.core.formatting import with_error
+from sgd_vce.core.inputs import with_error
 
 from .support import RESULTS, approx, assert_close
 from .test_experiment_file import QUADRATIC, problem_in, write

@@ -10,9 +10,9 @@ import pytest
 from scipy import special, stats
 
 import sgd_vce as vce
-from sgd_vce.model.data import tiers
-from sgd_vce.model.data.rng import Variates
-from sgd_vce.model.data.solution import solution_of
+from sgd_vce.model import solution as tiers
+from sgd_vce.model.rng import Variates
+from sgd_vce.model.solution import solution_of
 
 from . import plain
 from .support import KEY, Z_LIMIT, assert_close, assert_within_error

@@ -15,8 +15,7 @@ import xarray as xr
 import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.engine.runner import Runner
-from sgd_vce.store.changes import conflict
-from sgd_vce.store.description import Description, describe
+from sgd_vce.store.description import Description, conflict, describe
 from sgd_vce.study import Study
 from sgd_vce.sweeps import work as workers
 from sgd_vce.sweeps.grid import build_grid

@@ -12,9 +12,9 @@ from scipy import stats
 import sgd_vce as vce
 from benchmarks import coverage
 from benchmarks.populations import POPULATIONS, centring, control_variate, real
+from sgd_vce.inference.estimate import covariance_of_average
 from sgd_vce.inference.fit import on_cpu_in_float64
-from sgd_vce.inference.one_pass.descent import PassSettings
-from sgd_vce.inference.variance import covariance_of_average
+from sgd_vce.inference.one_pass import PassSettings
 
 from .support import Z_LIMIT, assert_close, assert_within_error, blocks, random_covariance
 

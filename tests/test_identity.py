@@ -19,8 +19,8 @@ import pytest
 from jax.tree_util import Partial
 
 import sgd_vce as vce
-from sgd_vce.config.functions import FunctionLoader
-from sgd_vce.core.identity import Trace
+from sgd_vce.config.components import FunctionLoader
+from sgd_vce.core.tracing import Trace
 from sgd_vce.sweeps.sweep import _changed
 
 from .support import KEY, approx, assert_close, unit_problem

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import sgd_vce as vce
-from sgd_vce.core.jumps import find_jump
+from sgd_vce.core.derivatives import find_jump
 from sgd_vce.model.covariance import cholesky
 
 from .support import KEY, assert_close, unit_problem

@@ -14,16 +14,11 @@ import numpy as np
 import pytest
 from jax import lax
 
-from sgd_vce.core.unstable import equations_of
-from sgd_vce.engine.backends.kernel import batches, cuda
-from sgd_vce.engine.backends.kernel.program import FULL_CARD
-from sgd_vce.engine.backends.kernel.threads import (
-    KernelWarning,
-    Unsupported,
-    compile_cuda,
-    per_thread,
-    sources_of,
-)
+from sgd_vce.codegen import compilers as cuda
+from sgd_vce.codegen import program as batches
+from sgd_vce.codegen.launch import KernelWarning, Unsupported, compile_cuda, per_thread, sources_of
+from sgd_vce.codegen.program import FULL_CARD
+from sgd_vce.core.jax_internals import equations_of
 
 
 def by_vmap(function, shared, own):

@@ -11,10 +11,10 @@ import pytest
 from jax import lax, random
 
 from benchmarks.machine_code import machine_code
-from sgd_vce.core.unstable import Primitive
-from sgd_vce.engine.backends.kernel.threads import compile_cuda, per_thread, sources_of
-from sgd_vce.engine.backends.kernel.values import is_key
-from sgd_vce.engine.random.primitives import high_word
+from sgd_vce.codegen.launch import compile_cuda, per_thread, sources_of
+from sgd_vce.codegen.values import is_key
+from sgd_vce.core.jax_internals import Primitive
+from sgd_vce.engine.random import high_word
 
 MODES = ("clip", "fill", "promise_in_bounds")
 

@@ -12,9 +12,9 @@ import pytest
 from jax import lax
 
 import sgd_vce as vce
-from sgd_vce.core import lapack
+from sgd_vce.core import xla as lapack
 from sgd_vce.core.host import cores
-from sgd_vce.core.unstable import cpu_lowering_rules, mlir
+from sgd_vce.core.jax_internals import cpu_lowering_rules, mlir
 
 from .support import KEY, assert_close, unit_problem
 

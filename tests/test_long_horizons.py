@@ -9,7 +9,7 @@ import pytest
 from scipy import special
 
 import sgd_vce as vce
-from sgd_vce.theory.moments.exact import moments_of, system_of
+from sgd_vce.theory.moments import moments_of, system_of
 
 from .support import approx, assert_close, blocks, linear_field, random_covariance, unit_problem
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import sgd_vce as vce
-from sgd_vce.cli import documents
-from sgd_vce.engine.placement import Placement
+from sgd_vce.cli import results as documents
+from sgd_vce.engine.options import Placement
 from sgd_vce.model.methods import Method
 from sgd_vce.report.sweep import sweep_page
 from sgd_vce.statistics.statistic import Result, Statistic

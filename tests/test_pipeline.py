@@ -18,9 +18,9 @@ import xarray as xr
 import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.core.stack import Stack, group_equal, stack_leaves
-from sgd_vce.engine.placement import Placement
+from sgd_vce.engine.options import Placement
 from sgd_vce.engine.plan import Footprint, choose_layout, plan_one_cell
-from sgd_vce.engine.records import SaveAt
+from sgd_vce.engine.results import SaveAt
 from sgd_vce.engine.state import Dynamics
 from sgd_vce.store import folder as folders
 from sgd_vce.sweeps.team import share_cards

@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import sgd_vce as vce
-from sgd_vce.model.data.plug_in import kernel_bandwidth
+from sgd_vce.model.plug_in import kernel_bandwidth
 
 from .support import assert_close
 

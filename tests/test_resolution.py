@@ -12,8 +12,8 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.model import gradients
-from sgd_vce.statistics.custom import Custom
+from sgd_vce.model import minimum as gradients
+from sgd_vce.statistics.statistic import Custom
 
 from .support import KEY, RESULTS, ROOT, approx, assert_close, unit_problem
 

@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import sgd_vce as vce
-from sgd_vce.store import names
+from sgd_vce.store import blocks as names
 
 from .stored_cases import CASES, OUTDATED, run_outdated
 from .support import KEY, ROOT

@@ -14,7 +14,7 @@ import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.core.stack import Stack
 from sgd_vce.engine.plan import measure_footprint
-from sgd_vce.engine.records import SaveAt
+from sgd_vce.engine.results import SaveAt
 from sgd_vce.engine.state import Dynamics
 from sgd_vce.sweeps import predictions
 from sgd_vce.sweeps.batches import Limits

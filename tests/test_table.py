@@ -6,7 +6,7 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.sweeps.labels import label_on
+from sgd_vce.sweeps.grid import label_on
 
 from .support import ROOT
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import sgd_vce as vce
-from sgd_vce.engine.placement import Placement
+from sgd_vce.engine.options import Placement
 from sgd_vce.engine.plan import Footprint, choose_layout
 
 from .support import KEY, assert_close, unit_problem

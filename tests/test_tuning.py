@@ -9,8 +9,8 @@ import pytest
 
 import sgd_vce as vce
 from benchmarks.searches import stiff_problem, tuned_value
-from sgd_vce.core.meter import Meter
-from sgd_vce.tuning import trials
+from sgd_vce.core.host import Meter
+from sgd_vce.tuning import targets as trials
 
 from .support import KEY, approx, assert_within_error, unit_problem
 

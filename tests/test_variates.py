@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sgd_vce.core.fusion import in_one_pass
-from sgd_vce.engine.random import variates
-from sgd_vce.engine.random.stream import BlockStream
+from sgd_vce.core.xla import in_one_pass
+from sgd_vce.engine import random as variates
+from sgd_vce.engine.random import BlockStream
 
 from . import plain
 from .support import Z_LIMIT

@@ -7,7 +7,7 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.config.experiment import read_experiment
-from sgd_vce.sweeps.whole_parts import in_place_of
+from sgd_vce.sweeps.sweep import in_place_of
 
 from .support import KEY, assert_close, unit_problem
 

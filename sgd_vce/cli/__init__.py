@@ -22,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGINT, _interrupt)
     # These import JAX, which --help need not wait for.
     from ..store.folder import SweepError
-    from . import cache, commands
+    from . import commands
+    from . import commands as cache
 
     cache.keep_compiled_programs()
     if argv is None:  # The process is this command's own.

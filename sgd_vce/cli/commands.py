@@ -1,34 +1,60 @@
-"""What each command does."""
+"""TODO"""
 
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..config import spelling
+import jax
+import platformdirs
+
+from ..config import components as spelling
 from ..config.experiment import read_experiment
-from ..core.dtypes import FLOAT64
+from ..core.arrays import FLOAT64
+from ..core.host import metering
 from ..core.inputs import whole_number
-from ..core.meter import metering
-from ..engine.placement import Placement
+from ..engine.options import Placement
 from ..report import table as paper
-from ..report.signature import may_replace, signed
+from ..report.page import may_replace, signed
 from ..store.files import open_results
 from ..store.folder import is_writable, write_whole
-from ..sweeps.labels import label_on
+from ..sweeps.dataset import axes_of
+from ..sweeps.grid import label_on
 from ..sweeps.run import run_sweep
 from ..sweeps.spec import Spec
 from ..sweeps.team import Team, connect
-from ..sweeps.views import axes_of
-from ..theory.checks.assumptions import check_assumptions
+from ..theory.assumptions import check_assumptions
 from ..tuning import tune as tuning
 from ..tuning.targets import TARGETS
-from . import documents, results, tables
-from .horizon import Horizon
+from . import results
+from . import results as documents
+from . import results as tables
+from .results import Horizon
+
+# SECTION: Keep compiled programs on disk, so that a command's second run need not wait for them.
+
+_MOST_BYTES = 2**29
+
+
+def keep_compiled_programs() -> None:
+    """In the user's cache folder, unless JAX's own settings name another."""
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    folder = platformdirs.user_cache_path("sgd-vce")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # A program can hold a user's data.
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A full disk or a damaged entry costs only the time to compile.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+# SECTION: What each command does.
 
 
 def run(

@@ -1,22 +1,143 @@
-"""What `run` shows: one cell in full, or a sweep with a row for each."""
+"""TODO"""
 
+import sys
 from collections import Counter
-from collections.abc import Iterator
-from itertools import combinations_with_replacement, islice
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import combinations_with_replacement, islice, product
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
 
-from ..core.formatting import number, with_error
+from ..core.arrays import FLOAT64, precision
+from ..core.host import metering
+from ..core.inputs import number, strict_json, with_error
 from ..engine.guards import HEAVY_TAILS
 from ..engine.options import save_times
-from ..store.provenance import Effort
-from ..sweeps.dataset import ERRORS_NOTE
-from ..sweeps.labels import as_text, where
-from ..sweeps.views import INTERVAL_HEADERS, axes_of, cells_of, interval_rows, z_score
-from .horizon import Horizon
-from .tables import new_console, table
+from ..model.data_problem import AnyProblem
+from ..model.minimum import hessian
+from ..store.results import Effort
+from ..sweeps.dataset import (
+    ERRORS_NOTE,
+    EXACT,
+    INTERVAL_HEADERS,
+    NOTES,
+    THEOREM1_CONSTANTS,
+    THEOREM1_TERMS,
+    axes_of,
+    cells_of,
+    estimates_of,
+    interval_rows,
+    z_score,
+)
+from ..sweeps.grid import Grid, as_text, where
+from ..theory.findings import Assumptions
+from ..theory.limits import horizon
+from ..theory.linear import linearised
+from ..theory.moments import is_symmetric
+from ..tuning.region import value_of
+from ..tuning.tune import Tuning
+
+# SECTION: Tables for a terminal, and those of `check` and `tune`.
+
+
+def new_console() -> Console:
+    width = None if sys.stdout.isatty() else 1000  # A file or a pipe keeps a row on one line.
+    return Console(width=width, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def show_assumptions(report: Assumptions) -> None:
+    console, findings = new_console(), report.findings
+    console.print(f"Theorem 1 (the MSE bound): {report.theorem1}")
+    console.print(f"Theorem 2 (the central limit theorem): {report.theorem2}")
+    rows = (
+        (f.hypothesis, ", ".join(map(str, f.theorems)), f.verdict, number(f.figure))
+        for f in findings
+    )
+    console.print(table(("hypothesis", "theorem", "verdict", "figure"), rows))
+    for finding in filter(lambda finding: finding.remark, findings):
+        console.print(f"{finding.name}: {finding.remark}")
+
+
+def show_tuning(result: Tuning, problem: AnyProblem, steps: int, target: str) -> None:
+    console = new_console()
+    rows = [
+        (name, number(value_of(problem, name), 6), number(value, 6))
+        for name, value in result.values.items()
+    ]
+    for label, factor in (target, 1), (f"{target} × {steps:,}", steps):
+        rows.append((label, number(factor * result.before), number(factor * result.after)))
+    console.print(table(("", "before", "after"), rows))
+    verdicts = {
+        "converged": "Converged",
+        "boundary": f"Stopped at the boundary of {' and '.join(result.at_boundary)}",
+        "unfinished": "Stopped before converging",
+        "unchanged": "No admissible point is better than the start",
+    }
+    console.print("; ".join([verdicts[result.status], *result.caveats]) + ".")
+
+
+def table(headers: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> Table:
+    first, *others = headers
+    # In a narrow terminal, a number goes on to the next line. It is never cut short.
+    columns = [Column(header, justify="right", overflow="fold") for header in others]
+    made = Table(
+        Column(first, overflow="fold"),
+        *columns,
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for row in rows:
+        made.add_row(*row)
+    return made
+
+
+# SECTION: When the limit arrives, as `run` and `check` show it.
+
+_WITHIN = 0.1
+# Past these the search would hold up the results for many seconds.
+_LARGEST_P, _LARGEST_UNSYMMETRIC_P = 100, 12
+
+
+class Horizon(NamedTuple):
+    """The fields of the JSON. A note says why there is no number."""
+
+    horizon: float = np.nan
+    horizon_note: str | None = None
+
+    @classmethod
+    def of(cls, problem: AnyProblem) -> "Horizon":
+        try:
+            with metering("Finding the horizon"):
+                _check_size(problem)
+                steps = horizon(problem, _WITHIN)
+        except ValueError as error:
+            return cls(horizon_note=str(error))
+        return cls(steps, "it is past T = 1e15" if steps == np.inf else None)
+
+    def __str__(self) -> str:
+        if self.horizon_note:
+            return f"No horizon: {self.horizon_note}."
+        return (
+            f"Horizon: with no burn-in, T × mse_average stays within {_WITHIN:.0%} of its limit "
+            f"from T = {self.horizon:{',.0f' if self.horizon < 1e6 else '.3g'}}."
+        )
+
+
+@precision(FLOAT64)
+def _check_size(problem: AnyProblem) -> None:
+    p = problem.p
+    if p > _LARGEST_UNSYMMETRIC_P and (
+        p > _LARGEST_P or not is_symmetric(np.asarray(hessian(linearised(problem))))
+    ):
+        raise ValueError(f"it would take long at p = {p}; call vce.horizon from Python")
+
+
+# SECTION: What `run` shows: one cell in full, or a sweep with a row for each.
 
 _MOST_COORDINATES, _MOST_CELLS, _MOST_NOTES = 5, 200, 5
 
@@ -149,3 +270,77 @@ def _notes(cell: dict, label: str) -> Iterator[str]:
     if not np.isnan(bound := cell["recursive_bound"][-1]):
         caveat = " (not proved)" if cell["recursive_bound_note"] else ""
         yield f"Recursive bound: mse_last <= {bound:.4g}{caveat}"
+
+
+# SECTION: Results as strict JSON, in which NaN and inf are null.
+
+_RUN = (
+    "paths",
+    "seed",
+    "dtype",
+    "device",
+    "compile_seconds",
+    "run_seconds",
+    "path_steps_per_second",
+)
+
+
+def of_results(results: xr.Dataset, grid: Grid, horizon: Horizon | None) -> str:
+    points = product(*(axis.values for axis in grid.axes.values()))
+    run = {name: results.attrs[name] for name in _RUN} | (horizon._asdict() if horizon else {})
+    run["control_variate"] = bool(results.attrs["control_variate"])
+    estimates = list(estimates_of(results))
+    cells = [
+        {"params": dict(zip(grid.axes, point, strict=True))}
+        | _of_cell_documents(cell, estimates)
+        | run
+        for point, cell in zip(points, cells_of(results), strict=True)
+    ]
+    return strict_json({"cells": cells})
+
+
+def _of_cell_documents(cell: dict[str, Any], estimates: list[str]) -> dict[str, Any]:
+    def known(value: Any, figure: np.ndarray) -> Any:
+        return None if np.isnan(figure).all() else value
+
+    names = ["diverged", *(name + se for name in estimates for se in ("", "_se"))]
+    by_interval = {
+        name: dict(zip(map(str, cell["interval"]), cell[name].swapaxes(0, 1), strict=True))
+        for name in names
+        if name.removesuffix("_se") in ("coverage", "length")
+    }
+    exact = {name: cell[f"exact_{name}"] for name in EXACT}
+    final, flag = (
+        {name: rows[-1] for name, rows in exact.items()},
+        {"linearised": cell["linearised"]},
+    )
+    theorem1 = {name: cell[f"theorem1_{name}"][-1] for name in THEOREM1_TERMS}
+    theorem1 = {"value": theorem1.pop("bound")} | theorem1
+    theorem1 |= {name: cell[f"theorem1_{name}"] for name in THEOREM1_CONSTANTS}
+    return {
+        **{name: cell[name][-1] for name in (*names, "recursive_bound")},
+        **{name: {k: rows[-1] for k, rows in x.items()} for name, x in by_interval.items()},
+        **({"level": cell["level"]} if by_interval else {}),
+        "exact": known(final | flag, exact["mse_last"]),
+        "z": known({name: z_score(cell, name) for name in EXACT}, exact["mse_last"]),
+        "limit_covariance": known(cell["limit_covariance"], cell["limit_covariance"]),
+        "theorem1": known(theorem1, theorem1["n"]),
+        **{name: cell[name] or None for name in NOTES},
+        **{name: cell[name] for name in ("steps", "burn_in")},
+        "history": {name: cell[name] for name in ("t", *names)}
+        | by_interval
+        | {"exact": known(exact | flag, exact["mse_last"])},
+    }
+
+
+def of_assumptions(report: Assumptions, horizon: Horizon) -> str:
+    findings = [vars(finding) for finding in report.findings]
+    return strict_json(
+        {"theorem1": report.theorem1, "theorem2": report.theorem2, "findings": findings}
+        | horizon._asdict()
+    )
+
+
+def of_tuning(tuning: Tuning, target: str) -> str:
+    fields = {name: value for name, value in vars(tuning).items() if name != "problem"}
+    return strict_json({"target": target, **fields})

@@ -1,20 +1,172 @@
-"""The parts of a problem, from an experiment file. A table's keys are its class's arguments."""
+"""TODO"""
 
 import inspect
-from collections.abc import Callable
+import re
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from threading import RLock
+from types import ModuleType
 from typing import Any
 
 from ..core import inputs
-from ..inference.resampled import Resampled
-from ..model import errors, gains, methods, noise, objectives
-from ..model.data import ready_made, rows
-from ..model.data.plug_in import PlugInModel
-from ..model.data.problem import DataProblem
+from ..core.inputs import brief
+from ..inference.linearisation import Resampled
+from ..model import errors, gains, methods, noise, objectives, ready_made, rows
+from ..model.data_problem import DataProblem
+from ..model.plug_in import PlugInModel
 from ..model.problem import Problem
 from ..model.schedules import StepSize
 from ..model.starts import GaussianStart
-from . import spelling
-from .functions import FunctionLoader
+
+# SECTION: Match the words of an experiment file to the known ones, whatever their case and hyphens.
+
+
+def _bare(word: str) -> str:
+    return re.sub(r"[\s_-]", "", word).casefold()
+
+
+def _match(word: str, known: Collection[str]) -> str | None:
+    return next((name for name in known if _bare(name) == _bare(word)), None)
+
+
+def _remedy(word: str, known: Collection[str]) -> str:
+    names = {_bare(name): name for name in known}
+    close = get_close_matches(_bare(word), names, n=1)
+    return f"did you mean {names[close[0]]}?" if close else f"use one of {', '.join(known)}"
+
+
+def choice(key: str, value: Any, known: Collection[str]) -> str:
+    """The known word that `value` spells."""
+    if value is None:
+        raise ValueError(f"{key} is missing; use one of {', '.join(known)}")
+    if name := _match(str(value), known):
+        return name
+    raise ValueError(f"{key} is {brief(value)}; {_remedy(str(value), known)}")
+
+
+def entry(table: Mapping[str, Any], name: str, default: Any) -> Any:
+    return next((value for key, value in table.items() if _match(key, [name])), default)
+
+
+def without(table: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if not _match(key, names)}
+
+
+def entries(
+    prefix: str, table: Mapping[str, Any], known: Collection[str], outer: Collection[str] = ()
+) -> dict[str, Any]:
+    """The table under its keys' known names. The `outer` keys belong at the top of the file."""
+    found: dict[str, Any] = {}
+    for key, value in table.items():
+        name = _match(key, known)
+        if name is None:
+            remedy = "move it above the first table" if _match(key, outer) else _remedy(key, known)
+            raise ValueError(f"{prefix}{key} is not a known key; {remedy}")
+        if name in found:
+            raise ValueError(f"{prefix}{name} is given twice; remove one")
+        found[name] = value
+    return found
+
+
+def require(prefix: str, table: Mapping[str, Any], required: Collection[str]) -> None:
+    if missing := [prefix + name for name in required if name not in table]:
+        verb, pronoun = ("is", "it") if len(missing) == 1 else ("are", "them")
+        raise ValueError(f"{', '.join(missing)} {verb} missing; add {pronoun}")
+
+
+# SECTION: Load the user's functions that an experiment file names as "file.py:function".
+
+_IMPORTING = RLock()  # A sweep's theory may call a user's function while its simulation does.
+
+
+class FunctionLoader:
+    """Finds files relative to `folder`, and runs each of them once."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.neighbours: dict[Path, _Neighbours] = {}
+        self.modules: dict[Path, dict[str, Any]] = {}
+        self.functions: dict[tuple[str, str], Callable] = {}
+
+    def __call__(self, key: str, target: Any) -> Callable:
+        """The same object each time, so that cells which name one function run together."""
+        if (key, str(target)) not in self.functions:
+            self.functions[key, str(target)] = self._load(key, target)
+        return self.functions[key, str(target)]
+
+    def _load(self, key: str, target: Any) -> Callable:
+        file, _, name = (part.strip() for part in str(target).rpartition(":"))
+        if not file.endswith(".py"):
+            raise ValueError(f'{key} is {brief(target)}; give "file.py:function"')
+        path = (self.folder / Path(file).expanduser()).resolve()
+        if not path.is_file():
+            raise ValueError(f"{key} names {path}, which is not a file; correct the path")
+        neighbours = self.neighbours.setdefault(path.parent, _Neighbours(path.parent))
+        if path not in self.modules:
+            with _blamed_on(key, path), neighbours.importable():
+                self.modules[path] = runpy.run_path(str(path))
+        if not callable(function := self.modules[path].get(name)):
+            raise ValueError(f"{key} names {name}, but {file} has no such function; define it")
+
+        def blamed(*arguments: Any) -> Any:
+            with _blamed_on(key, path), neighbours.importable():  # It may import when it is called.
+                return function(*arguments)
+
+        return blamed
+
+
+class _Neighbours:
+    """The modules in one folder. Like a script's, they come first, but only for its own files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.search = [str(folder)]  # and whatever its files add to `sys.path`
+        self.modules: dict[str, ModuleType] = {}
+
+    @contextmanager
+    def importable(self) -> Iterator[None]:
+        with _IMPORTING:
+            yield from self._on_the_path()
+
+    def _on_the_path(self) -> Iterator[None]:
+        path, before = list(sys.path), set(sys.modules)
+        sys.path[:0] = self.search
+        sys.modules.update({k: x for k, x in self.modules.items() if k not in before})
+        try:
+            yield
+        finally:
+            self.search += [entry for entry in sys.path if entry not in path + self.search]
+            new = sys.modules.keys() - before
+            own = {name for name in new if "." not in name and self._holds(name)}
+            for name in filter(lambda name: name.partition(".")[0] in own, new):
+                self.modules[name] = sys.modules.pop(name)
+            sys.path[:] = path
+
+    def _holds(self, name: str) -> bool:
+        spec = getattr(sys.modules[name], "__spec__", None)
+        places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+        return any(Path(x).parent == Path(folder) for x in places for folder in self.search)
+
+
+@contextmanager
+def _blamed_on(key: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        where = f"line {lines[-1]} of {path.name}" if lines else path.name
+        summary = str(error).partition("\n")[0]
+        raise ValueError(
+            f"{key} raised {type(error).__name__}: {summary}; correct {where}"
+        ) from error
+
+
+# SECTION: The parts of a problem, from an experiment file. A table's keys are its class's arguments.
 
 
 def _python_objective(
@@ -133,18 +285,16 @@ def takes(name: str, value: Any, key: str) -> bool:
 
 
 def _maker(name: str, value: Any) -> Callable:
-    kind = spelling.entry(table(name, value), "kind", _DEFAULT_KINDS.get(name))
-    return _KINDS[name][spelling.choice(f"{name}.kind", kind, _KINDS[name])]
+    kind = entry(table(name, value), "kind", _DEFAULT_KINDS.get(name))
+    return _KINDS[name][choice(f"{name}.kind", kind, _KINDS[name])]
 
 
 def _build(name: str, make: Callable, table: dict[str, Any], load: FunctionLoader) -> Any:
     prefix, parameters = f"{name}.", inspect.signature(make).parameters
     known = [*parameters, "kind"] if name in _KINDS else [*parameters]
-    arguments = spelling.entries(prefix, table, known, outer=TOP_KEYS)
+    arguments = entries(prefix, table, known, outer=TOP_KEYS)
     arguments.pop("kind", None)
-    spelling.require(
-        prefix, arguments, [p.name for p in parameters.values() if p.default is p.empty]
-    )
+    require(prefix, arguments, [p.name for p in parameters.values() if p.default is p.empty])
     named = {"start"} if isinstance(arguments.get("start"), str) else set()
     for key in sorted((_FUNCTION_KEYS | named) & arguments.keys()):
         arguments[key] = load(prefix + key, arguments[key])

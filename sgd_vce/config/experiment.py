@@ -12,18 +12,17 @@ import jax
 import numpy as np
 
 from ..core import inputs
-from ..core.dtypes import FLOAT64
+from ..core.arrays import FLOAT64
 from ..engine.options import checked_dtype
-from ..model.data.problem import AnyProblem, DataProblem
+from ..model.data_problem import AnyProblem, DataProblem
 from ..model.problem import Problem
 from ..study import INTERVALS, Study
-from ..sweeps import whole_parts
-from ..sweeps.grid import build_grid
-from ..sweeps.labels import HORIZON_AXES, as_text
+from ..sweeps import sweep as whole_parts
+from ..sweeps.grid import HORIZON_AXES, as_text, build_grid
 from ..sweeps.spec import Spec
-from . import components, spelling
-from .components import OPTIONS, PARTS, PROBLEMS, TOP_KEYS
-from .functions import FunctionLoader
+from . import components
+from . import components as spelling
+from .components import OPTIONS, PARTS, PROBLEMS, TOP_KEYS, FunctionLoader
 
 
 def read_experiment(path: Path, chosen: np.dtype | None = None) -> Spec:

@@ -1,7 +1,9 @@
-"""Array helpers shared by the model, the engine and the theory."""
+"""TODO"""
 
-from collections.abc import Callable
-from functools import wraps
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, wraps
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -9,13 +11,38 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Real, Shaped
 from jaxtyping import PyTree as PyTree
 
-from .unstable import Tracer
+from .jax_internals import Tracer, under_transformation
+
+# SECTION: The array types of public signatures. They document shapes, and are never checked at run time.
+#
+# p is the size of θ, and q that of ε. A name that ends in "Like" also takes numbers and lists.
+
+NDArray: TypeAlias = np.ndarray | jax.Array
+
+# What a user's method receives or returns on one path.
+Scalar: TypeAlias = Float[jax.Array, ""]
+Vector: TypeAlias = Float[jax.Array, " p"]
+
+ScalarLike: TypeAlias = float | Real[NDArray, ""]
+VectorLike: TypeAlias = float | Sequence[float] | Real[NDArray, " #entries"]
+MatrixLike: TypeAlias = float | Sequence[Sequence[float]] | Real[NDArray, "#rows #columns"]
+# One time or several. A float, such as 1e9, must be a whole number.
+Times: TypeAlias = float | Sequence[float] | Real[NDArray, " *times"]
+# From `jax.random.key`, or the two words from `jax.random.PRNGKey`.
+Key: TypeAlias = Shaped[NDArray, " *words"]
+# An array or a table, a dict of columns, a tuple such as (X, y), or an iterator of such chunks.
+Data: TypeAlias = Shaped[NDArray, "rows ..."] | Mapping | tuple | Iterable
+
+
+# SECTION: Array helpers shared by the model, the engine and the theory.
 
 # Concrete numbers stay NumPy float64 until a computation casts them, so 0.6 is never frozen at
 # float32 precision and building a problem compiles nothing.
-Array: TypeAlias = Any  # np.ndarray | jax.Array
+Array: TypeAlias = jax.Array | np.ndarray
+Number: TypeAlias = Array | float  # where a Python number will do too
 Tree = TypeVar("Tree")
 
 _LARGEST_UNROLLED_PRODUCT = 8
@@ -100,3 +127,57 @@ class Printed(Module):
 
     def __repr__(self) -> str:
         return eqx.tree_pformat(self, short_arrays=False)
+
+
+# SECTION: The precision of a computation.
+
+FLOAT64 = np.dtype(np.float64)
+
+
+def default_dtype() -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+@contextmanager
+def precision(dtype: np.dtype) -> Iterator[None]:
+    """Make `dtype` available, and keep accelerators from rounding matrix products below it."""
+    x64 = dtype == np.float64 or default_dtype() == np.float64
+    with jax.enable_x64(x64), jax.default_matmul_precision("highest"):
+        yield
+
+
+@contextmanager
+def on_host() -> Iterator[None]:
+    """Compute on the CPU. An accelerator is slow at long, small recursions, and at float64."""
+    if under_transformation() or jax.default_backend() == "cpu":
+        yield
+        return
+    platforms = jax.config.jax_platforms
+    if platforms and "cpu" not in platforms:
+        _warn_of_hidden_cpu(platforms)
+        yield
+        return
+    with jax.default_device("cpu"):
+        yield
+
+
+@cache
+def _warn_of_hidden_cpu(platforms: str) -> None:
+    """Warn once. JAX has started its platforms by now, so the CPU cannot be added."""
+    warnings.warn(
+        f"JAX_PLATFORMS is {platforms!r}, which hides the CPU, so fits, the theory and the search "
+        f"for θ* run on the accelerator, far more slowly; set JAX_PLATFORMS={platforms},cpu",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def cast(tree: Tree, dtype: np.dtype) -> Tree:
+    """Convert every floating-point leaf to `dtype`."""
+
+    def convert(leaf: Any) -> Any:
+        inexact = isinstance(leaf, float) or eqx.is_inexact_array(leaf)
+        # A copy, as JAX remembers a NumPy array at the precision in which it first met it.
+        return namespace(leaf).array(leaf, dtype) if inexact else leaf
+
+    return jax.tree.map(convert, tree)

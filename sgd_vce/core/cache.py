@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from .arrays import PyTree
-from .dtypes import default_dtype
-from .identity import codes_of
-from .tables import make_cache
-from .unstable import trace_context, under_transformation
+from .arrays import PyTree, default_dtype
+from .functions import codes_of
+from .jax_internals import trace_context, under_transformation
+from .tracing import make_cache
 
 
 def structure_of(tree: PyTree) -> Hashable:

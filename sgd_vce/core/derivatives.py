@@ -1,8 +1,4 @@
-"""Differentiate a long loop in forward mode where that is cheaper, whichever mode is asked for.
-
-With few differentiated numbers, one pass carries the whole Jacobian. The derivative is then a
-product with it, which reverse mode can transpose with no checkpoints.
-"""
+"""TODO"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,9 +14,176 @@ from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
 from .arrays import Array, PyTree, Tree, is_traced, make_unrelated
-from .jumps import find_jump
-from .undefined import chained, spoil_change
-from .unstable import ClosedJaxpr, Tracer, equations_of, eval_jaxpr
+from .functions import codes_of
+from .jax_internals import (
+    ClosedJaxpr,
+    Primitive,
+    Tracer,
+    ad,
+    batching,
+    equations_of,
+    eval_jaxpr,
+    mlir,
+)
+
+# SECTION: Loops of traced length that reverse mode can pass through.
+
+
+def bounded_loop(body: Callable[[Array, Tree], Tree], carry: Tree, count: Array, most: int) -> Tree:
+    """`fori_loop(0, count)` as a scan of static length, which reverse mode needs."""
+
+    def maybe(carry: Tree, i: Array) -> tuple[Tree, None]:
+        return lax.cond(i < count, body, lambda _, carry: carry, i, carry), None
+
+    # Without the checkpoint, `cond` makes the scan store all of the body's constants each time.
+    maybe_again = jax.checkpoint(maybe, prevent_cse=False)
+    return lax.scan(maybe_again, carry, jnp.arange(most, dtype=jnp.uint32))[0]
+
+
+# SECTION: Numbers that are NaN or infinite, with derivatives that stay honest.
+#
+# Such a number has a NaN derivative. `jnp.where` would give it 0, as at a stationary point.
+# A plain product with NaN would, in reverse mode, spoil the gradient of a loss that ignores it.
+
+
+def undefined_where(condition: Array, x: Array, fill: float = np.nan) -> Array:
+    """`fill` where the condition holds, or else x."""
+    if is_traced(condition) or is_traced(x):
+        return _traced_where(condition, x, fill)
+    return np.where(condition, fill, x)
+
+
+@jax.custom_jvp
+def _traced_where(condition: Array, x: Array, fill: float) -> Array:
+    return jnp.where(condition, fill, x)
+
+
+@_traced_where.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    value = _traced_where(*primals)
+    return value, chained(value, jnp.ones_like(value), jnp.broadcast_to(tangents[1], value.shape))
+
+
+@jax.custom_jvp
+def made_finite(x: Array) -> Array:
+    """1 in the place of NaN and inf, so that what follows has slopes. It keeps x's derivative."""
+    return jnp.where(jnp.isfinite(x), x, 1)
+
+
+made_finite.defjvp(lambda primals, tangents: (made_finite(*primals), tangents[0]))
+
+
+@jax.custom_jvp
+def without_slope(x: Array, cause: Array) -> Array:
+    """x, with a NaN derivative in any direction that moves `cause`, which broadcasts to it."""
+    return x
+
+
+@without_slope.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return primals[0], spoil_change(*tangents)
+
+
+def spoil_change(change: Array, cause: Array) -> Array:
+    """A tangent, with NaN wherever the tangent `cause` is not 0."""
+    cause = jnp.broadcast_to(cause, change.shape).astype(change.dtype)
+    return change + _chain.bind(jnp.full(change.shape, jnp.nan, change.dtype), cause)
+
+
+def chained(value: Array, slope: Array, change: Array) -> Array:
+    """slope · change, of one shape. The slope of an undefined value is NaN, and NaN · 0 is 0."""
+    return _chain.bind(jnp.where(jnp.isfinite(value), slope, jnp.nan), change)
+
+
+def _product(slope: Array, change: Array) -> Array:
+    return jnp.where(change == 0, 0, slope * change)
+
+
+def _batched(operands: Sequence, axes: Sequence) -> tuple[Array, int]:
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    return _chain.bind(*(batching.bdim_at_front(x, axis, size) for x, axis in pairs)), 0
+
+
+# Only a primitive can be declared linear, and so keep its rule in reverse mode.
+_chain = Primitive("chain")
+_chain.def_impl(_product)
+_chain.def_abstract_eval(lambda slope, change: slope)
+ad.defbilinear(
+    _chain, lambda ct, _, change: ct * change, lambda ct, slope, _: _chain.bind(slope, ct)
+)
+batching.primitive_batchers[_chain] = _batched
+mlir.register_lowering(_chain, mlir.lower_fun(_product, multiple_results=False))
+
+
+# SECTION: Tell a jump from a kink or a steep slope. Autodiff sees no jump, and so misses its share.
+
+_PIECES, _ZOOMS = 16, 5
+_LEAST_JUMP = 1e-3  # relative to the median size of the values
+# With none of these, a function is continuous, and so is its gradient.
+_BREAKS = {"lt", "le", "gt", "ge", "eq", "ne", "sign", "floor", "ceil", "round", "rem", "abs"}
+_BREAKS |= {"max", "min", "clamp", "reduce_max", "reduce_min", "argmax", "argmin", "sort", "top_k"}
+_BREAKS |= {"lt_to", "le_to", "cummax", "cummin", "atan2", "custom_vjp_call"}
+
+
+def may_jump(tree: PyTree) -> bool:
+    """Whether some user's code in the tree compares, rounds or picks numbers."""
+    programs = [trace.program for code in codes_of(tree) for trace in code.traces]
+    return any(x is None or any(map(_may_break, equations_of(x.jaxpr))) for x in programs)
+
+
+def _may_break(equation: Any) -> bool:
+    name = equation.primitive.name
+    if name == "convert_element_type":
+        before, after = equation.invars[0].aval.dtype, equation.params["new_dtype"]
+        return jnp.issubdtype(before, jnp.floating) and not jnp.issubdtype(after, jnp.floating)
+    return name in _BREAKS
+
+
+def find_jump(
+    along: Callable[[Array], Array], grain: Array, floor: Array = 0
+) -> tuple[Array, Array]:
+    """Search some lines for a jump, by zooming in on the likeliest place of each.
+
+    Args:
+        along: from a point in [0, 1] on each line to values of shape (lines, samples, columns).
+        grain: for each line, the distance within which rounding may make the function a staircase.
+        floor: for each column, a further step that rounding may make.
+
+    Returns:
+        Whether the function jumps, and each column's largest step from rounding.
+    """
+    # A piece is compared with the two beside it, so there is one more at each end.
+    shares = jnp.arange(-1, _PIECES + 2, dtype=grain.dtype)[:, None] / _PIECES
+    rounding = 100 * jnp.finfo(grain.dtype).eps
+
+    def zoom(carry: tuple, width: Array) -> tuple[tuple, Array]:
+        start, stair = carry
+        values = lax.map(along, start[None] + width * shares)
+        changes = jnp.nan_to_num(jnp.diff(values, axis=0), nan=0, posinf=0, neginf=0)
+        slope = _PIECES * abs(changes).max(axis=0)
+        stair = jnp.where(width == 1, jnp.minimum(grain, 1)[:, None, None] * slope, stair)
+        # Across a kink, a piece's change lies between those of its neighbours.
+        left, own, right = changes[:-2], changes[1:-1], changes[2:]
+        unexplained = abs(own - jnp.clip(own, jnp.minimum(left, right), jnp.maximum(left, right)))
+        allowed = rounding * (abs(values[1:-2]) + abs(values[2:-1]))
+        allowed += stair[None] + jnp.reshape(floor, (1, 1, 1, -1))
+        sizes = jnp.nanmedian(abs(values[1]), axis=(0, 1), keepdims=True)[None]
+        excess = (unexplained - allowed) / jnp.maximum(sizes, 1e-30)
+        excess = jnp.where(jnp.isfinite(allowed), excess, -1).max(axis=(2, 3))
+        start += width / _PIECES * excess.argmax(axis=0).astype(start.dtype)
+        return (start, stair), excess.max()
+
+    widths = (1 / _PIECES) ** jnp.arange(_ZOOMS, dtype=grain.dtype)
+    first = jnp.zeros_like(grain), jnp.zeros_like(jax.eval_shape(along, grain))
+    (_, stair), excesses = lax.scan(zoom, first, widths)
+    return excesses[-1] > _LEAST_JUMP, stair.max(axis=(0, 1))
+
+
+# SECTION: Differentiate a long loop in forward mode where that is cheaper, whichever mode is asked for.
+#
+# With few differentiated numbers, one pass carries the whole Jacobian. The derivative is then a
+# product with it, which reverse mode can transpose with no checkpoints.
 
 MOST_FORWARD_NUMBERS = 8
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from .arrays import Array, PyTree
-from .unstable import Literal
+from .jax_internals import Literal
 
 # Primitives that pick or move numbers, and so round none.
 _EXACT = {"max", "min", "select_n", "abs", "neg", "convert_element_type", "broadcast_in_dim"}

@@ -11,24 +11,24 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ..codegen.launch import KernelWarning
 from ..core.arrays import Array
 from ..core.cache import cached_by_structure
+from ..core.jax_internals import eval_context
 from ..core.stack import Stack
 from ..core.sums import Sum
-from ..core.unstable import eval_context
 from ..model.gains import RunningMean
 from ..model.noise import GaussianNoise
 from ..model.objectives import LogCosh
 from ..model.problem import Problem
 from ..model.schedules import StepSize
-from .backends.choice import Choice, choose, without_kernel
-from .backends.kernel.loop import Kernel
-from .backends.kernel.threads import KernelWarning
-from .backends.scan import Scan
-from .placement import Placement
+from .backend import Choice, choose, without_kernel
+from .kernel import Kernel
+from .options import Placement
 from .plan import Layout, Plan, measure_footprint
-from .records import SaveAt
+from .results import SaveAt
 from .runner import Runner
+from .scan import Scan
 from .state import Cells, Dynamics
 
 # The steps cross a burn-in, several segments, and both whole and ragged blocks.

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..core.arrays import Array, by_row
-from ..core.loops import bounded_loop
-from ..core.unstable import equations_of
+from ..core.derivatives import bounded_loop
+from ..core.jax_internals import equations_of
 from . import segments, step
-from .backends.backend import Backend
-from .backends.scan import Scan
-from .random.stream import CHANNEL_START, BlockStream
-from .records import Log, SaveAt, observe
-from .state import Dynamics, Paths
+from .random import CHANNEL_START, BlockStream
+from .results import Log, SaveAt, observe
+from .scan import Scan
+from .state import Backend, Dynamics, Paths
 
 _MOST_OBSERVED = 2**10  # numbers for each path in one array, over all the times observed together
 

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..codegen.primitives import ELEMENTWISE
 from ..core.arrays import Array, PyTree
-from ..core.unstable import JaxprEqn, Literal, evaluate
-from .backends.kernel.arithmetic import ELEMENTWISE
+from ..core.jax_internals import JaxprEqn, Literal, evaluate
 
 _MOST_UNROLLED_TERMS, _MOST_UNROLLED_PRODUCTS = 32, 64
 

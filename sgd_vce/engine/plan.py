@@ -9,18 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..codegen.program import FULL_CARD
 from ..core import inputs
-from ..core.arrays import Array, size_in_bytes
+from ..core.arrays import Array, precision, size_in_bytes
 from ..core.cache import cached_by_structure
-from ..core.dtypes import precision
-from ..core.identity import codes_of
-from ..core.unstable import equations_of
+from ..core.functions import codes_of
+from ..core.jax_internals import equations_of
 from . import options, step
-from .backends.kernel.program import FULL_CARD
 from .loop import blank_log, start_paths
-from .placement import Placement
-from .random.stream import BlockStream
-from .records import Log, SaveAt
+from .options import Placement
+from .random import BlockStream
+from .results import Log, SaveAt
 from .state import Cells, Dynamics, Iterate, Paths
 
 # A CPU tile's state, with the noise of a block, should stay in the L2 cache.

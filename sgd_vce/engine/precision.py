@@ -14,16 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, namespace
-from ..core.dtypes import FLOAT64, precision
-from ..core.identity import codes_of
+from ..core.arrays import FLOAT64, Array, namespace, precision
+from ..core.functions import codes_of
 from ..core.stack import CellBatch
 from ..core.sums import piles_up_rounding
-from ..model.gradients import spacing
+from ..model.minimum import spacing
 from ..model.starts import RandomStart
 from . import options, step
 from .plan import Layout, Plan, count_fitting_paths
-from .random.stream import CHANNEL_START, BlockStream
+from .random import CHANNEL_START, BlockStream
 from .state import Cells, Dynamics
 
 Result = TypeVar("Result")

@@ -1,6 +1,7 @@
-"""What the engine carries from one step to the next."""
+"""TODO"""
 
-from typing import Any, NamedTuple
+from abc import abstractmethod
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,22 +10,21 @@ import numpy as np
 from jax import lax
 
 from ..core import inputs
-from ..core.arrays import Array, Module, PyTree, copy_with, is_traced
-from ..core.dtypes import FLOAT64, cast
-from ..core.identity import pinned
-from ..core.lapack import prevent_lapack_deadlock
+from ..core.arrays import FLOAT64, Array, Module, PyTree, cast, copy_with, is_traced
+from ..core.functions import pinned
 from ..core.stack import Stack
 from ..core.sums import Sum
-from ..model.data.problem import AnyProblem, DataProblem
-from ..model.data.solution import solve_for_run
-from ..model.data.tiers import USUAL_TIER, Tier
+from ..core.xla import prevent_lapack_deadlock
+from ..model.data_problem import AnyProblem, DataProblem
 from ..model.methods import Method, Projection
 from ..model.minimum import first_guess, minimizer
 from ..model.schedules import Schedule
+from ..model.solution import USUAL_TIER, Tier, solve_for_run
 from ..model.starts import RandomStart
 from ..statistics.statistic import Statistic
-from .oracles.data_oracle import DataOracle
-from .oracles.oracle import ObjectiveOracle, Oracle, OracleState
+from .oracles import DataOracle, ObjectiveOracle, Oracle, OracleState
+
+# SECTION: What the engine carries from one step to the next.
 
 
 class Dynamics(Module):
@@ -162,3 +162,23 @@ class State(Module):
         blank = Dynamics.blank(self.problem, self.dynamics.key, dtype, self.dynamics.statistics)
         dynamics = blank.centred(self.problem, traced, tier)
         return copy_with(self, dynamics=dynamics, paths=cast(self.paths, dtype), tier=tier)
+
+
+# SECTION: What a back end does.
+
+
+class Backend(eqx.Module):
+    """It decides how the steps are executed, and never what they are."""
+
+    name: ClassVar[str]
+    most_stops: ClassVar[int]  # in one call of `advance`
+
+    @abstractmethod
+    def advance(
+        self, dynamics: Dynamics, paths: Paths, start: Array, stops: Array, burn_in: Array
+    ) -> tuple[Paths, Array]:
+        """The paths at each of `stops`, stacked on a leading axis, and the times that they reached.
+
+        The paths are at time `start`, and the stops never decrease. A back end may halt early, at
+        the end of a segment. It then gives that time, and those paths, for all the later stops.
+        """

@@ -11,7 +11,7 @@ from ..core.arrays import Array, Tree
 from ..core.sums import Sum
 from ..model.starts import RandomStart
 from ..statistics.statistic import Move, Step
-from .oracles.oracle import Draw, Innovation
+from .oracles import Draw, Innovation
 from .state import Dynamics, Iterate
 
 

@@ -1,20 +1,32 @@
-"""From what the pass kept to an estimate, or to the reason why there is none to trust."""
+"""TODO"""
 
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from itertools import chain
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from ..core.arrays import Array, PyTree
+from ..core.host import metering
 from ..model.covariance import cholesky
-from .data.failure import FitError
-from .data.order import BRIDGE_LIMIT, REMEDY, Z_LIMIT
-from .one_pass.one_pass import Pass
-from .one_pass.tallies import Spread
-from .one_pass.tangent import AllRows
-from .pilot.newton import resolution, solve
-from .pilot.noise import Informing, SampleNoise, columns
-from .pilot.sample import means_of, spread_of
-from .pilot.terms import Point
-from .pilot.whitening import whitening
+from ..model.gains import GainProcess
+from ..model.schedules import StepSize
+from . import rows
+from .newton import resolution, solve
+from .one_pass import AllRows, Pass, PassSettings
+from .pilot import Informing, SampleNoise, columns, find_pilot, last_pilot
+from .rows import FitError
+from .sample import Point, means_of, spread_of
+from .source import Seen, Source
+from .tallies import BRIDGE_LIMIT, REMEDY, Z_LIMIT, Spread
+from .whitening import whitening
+
+# SECTION: From what the pass kept to an estimate, or to the reason why there is none to trust.
 
 _LARGEST_BIAS = _LARGEST_PULL = 3  # standard errors
 
@@ -132,3 +144,157 @@ def _row_deviations(estimate: Correction, n: int) -> np.ndarray:
     """Kept above rounding, where there is no noise or where ξ and Mε cancel entirely."""
     noise, floor = estimate.noise, n * np.diag(resolution(estimate.point) ** 2)
     return estimate.deviations(noise.total + 1e-12 * noise.apart + floor)
+
+
+# SECTION: The exact covariance of the linearised run's average: its pilot, burn-in and horizon included.
+#
+# Along each eigenvector of H, the average is Σ_t (a_t ξ_t + c_t Mε_t) with numbers a_t and c_t. A
+# backward recursion finds them in O(p) a row, where `exact_moments` would take O(p³).
+
+_BLOCK = 4096
+
+
+class _Adjoint(NamedTuple):
+    """The coefficients of θ_t − θ* and of M(ν_t − ν*) in the sum of the averaged iterates."""
+
+    of_theta: Array
+    of_nuisance: Array
+
+
+def covariance_of_average(
+    H: np.ndarray, noise: np.ndarray, schedule: PassSettings, pilot: int, steps: int
+) -> np.ndarray:
+    """`noise` is Cov(ξ, Mε)."""
+    (curvatures, axes), p = np.linalg.eigh(H), len(H)
+    adjoint, products = _Adjoint(np.ones(p), np.zeros(p)), np.zeros((2 * p, 2 * p))
+    for last in range(steps, pilot, -_BLOCK):
+        adjoint, products = _back(curvatures, schedule, adjoint, products, last, pilot)
+    # The pilot's θ is off by −H⁻¹ times its rows' mean of ξ + Mε, and its ν by their mean of ε.
+    through_theta = -np.asarray(adjoint.of_theta) / curvatures
+    of_pilot = np.concatenate([through_theta, through_theta + adjoint.of_nuisance])
+    products = (np.asarray(products) + np.outer(of_pilot, of_pilot) / pilot) / (
+        steps - schedule.burn_in
+    ) ** 2
+
+    both = np.kron(np.eye(2), axes)
+    terms = (products * (both.T @ noise @ both)).reshape(2, p, 2, p)
+    return axes @ terms.sum(axis=(0, 2)) @ axes.T
+
+
+@jax.jit
+def _back(
+    curvatures: Array,
+    schedule: PassSettings,
+    adjoint: _Adjoint,
+    products: Array,
+    last: Array,
+    pilot: Array,
+) -> tuple[_Adjoint, Array]:
+    """Undo the rows from `last` downwards, and add up the products of their coefficients."""
+    t = last - jnp.arange(_BLOCK)
+    real, counted = t > pilot, t - 1 > schedule.burn_in
+    t = jnp.maximum(t, 2).astype(float)
+    etas = jnp.where(real, jax.vmap(schedule.step_size.__call__)(t - 1), 0)
+    gains = jnp.where(real, jax.vmap(schedule.error.gain_at)(t), 0)
+
+    def step(later: _Adjoint, given: tuple) -> tuple[_Adjoint, Array]:
+        eta, gain, counted = given
+        of_xi, of_eps = -eta * later.of_theta, gain * later.of_nuisance
+        earlier = _Adjoint(
+            counted + later.of_theta + curvatures * of_xi, later.of_nuisance - of_eps + of_xi
+        )
+        return earlier, jnp.concatenate([of_xi, of_eps])
+
+    adjoint, coefficients = lax.scan(step, adjoint, (etas, gains, counted.astype(float)))
+    return adjoint, products + coefficients.T @ coefficients
+
+
+# SECTION: From rows to an estimate: the pilot, the pass, the checks, and how an update goes on.
+
+_QUIET_SECONDS = 1
+
+
+class Options(NamedTuple):
+    step_size: StepSize | None
+    error: GainProcess | None
+    burn_in: int
+    seed: int | None  # of the shuffle, if there is one
+    progress: bool | None
+
+
+class Outcome(NamedTuple):
+    run: Pass
+    estimate: Correction
+    seen: Seen
+
+
+def outcome_of(
+    source: Source, options: Options, data: Any, chunks: Iterator[Any], earlier: Outcome | None
+) -> Outcome:
+    """Of the `chunks` of `data`, after the rows of an earlier outcome, which stays as it is."""
+    in_memory = rows.in_memory(data)
+    seed, total = (options.seed, rows.size(data)) if in_memory else (None, None)
+    shuffled = seed is not None and earlier is None
+
+    def reading(chunks: Iterable[Any], work: Callable[[Iterator[PyTree]], Pass]) -> Outcome:
+        seen = Seen() if earlier is None else earlier.seen.copy()
+        with ExitStack() as stack:
+            run = work(_shown(source.pieces(chunks, seed, seen), total, options.progress, stack))
+            return Outcome(run, _checked_estimate(run, options, shuffled), seen)
+
+    if earlier is not None and earlier.run.descent is not None:
+        return reading(chunks, lambda pieces: earlier.run.through(pieces, shuffled))
+    held = [] if earlier is None else list(earlier.run.pilot.sample.pieces())
+
+    def in_one_pass(pieces: Iterator[PyTree]) -> Pass:
+        pilot, rest = find_pilot(source, chain(held, pieces), in_memory, shuffled)
+        if rest is None:
+            return Pass.start(source, pilot, None)
+        step_size, error = options.step_size or pilot.step_size(), options.error or pilot.gain()
+        schedule = PassSettings(step_size, error, max(options.burn_in, pilot.n))
+        return Pass.start(source, pilot, schedule).through(rest, shuffled)
+
+    def offline(pieces: Iterator[PyTree]) -> Pass:
+        pilot = last_pilot(source, rows.joined(*held, *pieces), None, shuffled)
+        return Pass.start(source, pilot, None)
+
+    if not in_memory:
+        return reading(chunks, in_one_pass)
+    with suppress(Pulled):
+        if not (outcome := reading(chunks, in_one_pass)).estimate.pulled:
+            return outcome
+    return reading([data], offline)
+
+
+def _checked_estimate(run: Pass, options: Options, shuffled: bool) -> Correction:
+    """Rows that were shuffled here are in random order, and a test could only be wrong."""
+    descent, pilot = run.descent, run.pilot
+    if not shuffled:
+        run.order.check(run.source.layout)
+    estimate = offline_estimate(run) if descent is None else corrected_estimate(run)
+    if not shuffled:
+        check_order(run, estimate)
+    if descent is None:
+        return estimate
+    if options.burn_in > pilot.n > descent.batches.n:
+        raise FitError(
+            f"too few rows: {descent.batches.n} follow the burn-in of {options.burn_in}, and "
+            f"{pilot.n} are needed; give more rows, or a smaller burn_in"
+        )
+    if options.step_size or options.error:
+        descent.check_stable(pilot, run.t)
+    return estimate
+
+
+def _shown(
+    pieces: Iterable[PyTree], total: int | None, shown: bool | None, stack: ExitStack
+) -> Iterator[PyTree]:
+    """The same pieces, with a progress bar once they have taken a while. The stack closes it."""
+    due, meter, read = time.monotonic() + _QUIET_SECONDS * (not shown), None, 0
+    for piece in pieces:
+        if meter is None and time.monotonic() >= due:
+            meter = stack.enter_context(metering("fitting", shown))
+        read += rows.length(piece)
+        if meter is not None:
+            meter.reach(f"fitting, {read:,} rows read", read, total)
+        yield piece

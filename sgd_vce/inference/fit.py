@@ -1,8 +1,9 @@
-"""`fit`: one pass over the rows, and intervals that allow for the nuisance."""
+"""TODO"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -12,22 +13,97 @@ from scipy import stats
 from threadpoolctl import ThreadpoolController
 
 from ..core import inputs
-from ..core.arrays import PyTree
-from ..core.dtypes import FLOAT64, on_host, precision
-from ..core.shapes import Data, VectorLike
-from ..core.unstable import under_transformation
-from ..model.data.plug_in import PlugInModel
+from ..core.arrays import FLOAT64, Data, PyTree, VectorLike, on_host, precision
+from ..core.jax_internals import under_transformation
 from ..model.gains import GainProcess, check_tracking_gain
+from ..model.plug_in import PlugInModel
 from ..model.problem import StepSize, check_step_size
 from ..statistics import baselines
-from . import summary
-from .data import rows
-from .data.failure import FitError
-from .data.source import examined
-from .estimate import bias_of_average, check_bias
-from .one_pass.descent import Descent
-from .outcome import Options, Outcome, outcome_of
-from .variance import covariance_of_average
+from . import rows
+from .estimate import (
+    Options,
+    Outcome,
+    bias_of_average,
+    check_bias,
+    covariance_of_average,
+    outcome_of,
+)
+from .one_pass import Descent
+from .rows import FitError
+from .source import examined
+
+# SECTION: A fit as a table.
+
+
+class Fitted(Protocol):
+    """A `Fit`, of which a summary reads the public attributes alone."""
+
+    def __getattribute__(self, name: str, /) -> Any: ...
+
+
+class Text(str):
+    """Shown as it is at a prompt or in a notebook, without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def ratio(estimate: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    return estimate / np.where(scale > 0, scale, np.nan)
+
+
+def frame(fit: Fitted, level: float, p_values: np.ndarray) -> pd.DataFrame:
+    (lower, upper), se = fit.conf_int(level).T, fit.standard_error
+    columns = {
+        "estimate": fit.estimate,
+        "std err": se,
+        "z": ratio(fit.estimate, se),
+        "P>|z|": p_values,
+    }
+    columns |= {f"[{(1 - level) / 2:g}": lower, f"{(1 + level) / 2:g}]": upper}
+    return pd.DataFrame(columns | {"nuisance share": fit.nuisance_share}, fit.names)
+
+
+def text(fit: Fitted, level: float, tracks: bool) -> Text:
+    numbers = fit.to_frame(level).iloc[:, : None if tracks else -1]
+    # Enough digits to show a tenth of a standard error.
+    digits = np.clip(np.nan_to_num(np.log10(abs(numbers["z"]).max() + 1)) + 3, 4, 15)
+    precise = f".{int(digits)}g"
+    forms = precise, ".3g", ".2f", ".3f", precise, precise, "z.0%"
+    formatters = [f"{{:{form}}}".format for form in forms[: numbers.shape[1]]]
+    header, *body = numbers.to_string(formatters=formatters, col_space=9).splitlines()
+    rule = "─" * len(header)
+    return Text(
+        "\n".join([_title(fit, tracks), rule, header, rule, *body, rule, *_notes(fit, tracks)])
+    )
+
+
+def _title(fit: Fitted, tracks: bool) -> str:
+    if fit.step_size is None or fit.error is None:
+        return f"Offline estimate on {fit.rows:,} rows: the pilot needed them all, so no SGD ran"
+    offset = float(fit.step_size.offset)
+    gain, step = (
+        f"{law[0]:.3g}·{time}^−{law[1]:.3g}" if (law := part.power_law()) else type(part).__name__
+        for part, time in ((fit.error, "t"), (fit.step_size, f"(t{offset:+g})" if offset else "t"))
+    )
+    title = (
+        f"One pass over {fit.rows:,} rows, with averaged SGD: burn-in {fit.burn_in:,}, step {step}"
+    )
+    return title + f", gain {gain}" * tracks
+
+
+def _notes(fit: Fitted, tracks: bool) -> Iterator[str]:
+    if tracks:
+        yield "The nuisance share is the part of the variance due to estimating the nuisance."
+    if (fit.nuisance_share < -0.005).any():
+        yield "Where it is negative, the nuisance's noise cancels some of the gradient's."
+    if fit.few_rows:
+        listed = ", ".join(f"{name} (about {count:.0f})" for name, count in fit.few_rows.items())
+        yield f"Few rows inform {listed}."
+        yield "Those intervals and p-values are Student's, and fewer than 2 rows give none."
+
+
+# SECTION: `fit`: one pass over the rows, and intervals that allow for the nuisance.
 
 METHODS = "corrected", "finite_horizon", "sandwich", "random_scaling", "batch_means"
 _FEW_ROWS, _TOO_FEW_ROWS = 16, 1.9
@@ -168,8 +244,8 @@ class Fit:
         Returns:
             A DataFrame with a row for each coefficient.
         """
-        p_values = 2 * stats.t.sf(abs(summary.ratio(self.estimate, self._scale)), self._freedom)
-        return summary.frame(self, level, p_values)
+        p_values = 2 * stats.t.sf(abs(ratio(self.estimate, self._scale)), self._freedom)
+        return frame(self, level, p_values)
 
     def summary(self, level: float = 0.95) -> str:
         """Describe the fit in words and numbers.
@@ -180,7 +256,7 @@ class Fit:
         Returns:
             A table of the estimates and their intervals, with notes on their limits.
         """
-        return summary.text(self, level, self._outcome.run.source.model.statistic is not None)
+        return text(self, level, self._outcome.run.source.model.statistic is not None)
 
     def update(self, data: Data) -> "Fit":
         """Continue the fit with more rows.

@@ -1,8 +1,10 @@
-"""A plug-in model as a `Problem`: its matrices at the solution, and its quadratic."""
+"""TODO"""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,24 +13,62 @@ import numpy as np
 from jaxtyping import Float
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree
-from ..core.identity import pinned
-from ..core.shapes import Data, VectorLike
-from ..model.data.plug_in import PlugInModel
-from ..model.data.problem import DataProblem, centred_gain
-from ..model.data.rng import Counts, Rng, Variates
-from ..model.data.rows import HeldRows, Rows
+from ..core.arrays import Array, Data, PyTree, VectorLike, is_traced
+from ..core.functions import pinned
+from ..model.data_problem import DataProblem, centred_gain
 from ..model.errors import NoError
 from ..model.gains import GainProcess, RunningMean, check_tracking_gain
 from ..model.noise import GaussianNoise
 from ..model.objectives import Quadratic
+from ..model.plug_in import PlugInModel
 from ..model.problem import Problem, StepSize
+from ..model.rng import Counts, Rng, Variates
+from ..model.rows import HeldRows, Rows
 from ..model.starts import RandomStart
-from .data import rows
-from .data.source import opened
+from . import rows
+from . import rows as tables
 from .fit import on_cpu_in_float64
-from .pilot.newton import check_symmetric, solve
-from .pilot.sample import Sample
+from .newton import check_symmetric, solve
+from .sample import Sample
+from .source import opened
+
+# SECTION: A user's data as the rows of a `DataProblem`.
+
+
+class Resampled(HeldRows):
+    """Rows that are drawn with replacement from a data set, which is then the population.
+
+    Args:
+        data: an array, a DataFrame or a dict of columns, or a tuple such as (X, y), as for `fit`.
+            From a single table, columns with text or missing values are left out.
+
+    Raises:
+        ValueError: if the data is empty or is not in memory.
+    """
+
+    def __init__(self, data: Data) -> None:
+        if not rows.in_memory(data) or rows.size(data) == 0:
+            raise ValueError(
+                f"data is {inputs.brief(data)}; give an array, a DataFrame or a tuple such as "
+                "(X, y), with at least one row"
+            )
+        if is_traced(data):
+            self.data = data
+        elif (columns := tables.named_columns(data)) is None:
+            self.data = _read(data, None)
+        else:
+            usable = []
+            for key in columns:
+                with suppress(ValueError):
+                    usable += _read(data, (key,))
+            self.data = _read(data, tuple(usable))
+
+
+def _read(data: Any, keys: tuple | None) -> PyTree:
+    return rows.joined(*rows.pieces(data, rows.Layout.of(data, keys), None))
+
+
+# SECTION: A plug-in model as a `Problem`: its matrices at the solution, and its quadratic.
 
 
 class KeyedRows(Rows):

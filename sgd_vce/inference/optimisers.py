@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree
-from ..core.dtypes import cast
+from ..core.arrays import Array, PyTree, cast
 from ..core.sums import Sum
 from ..model.gains import GainProcess, check_gain
 from ..model.problem import StepSize, check_step_size

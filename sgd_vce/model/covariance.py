@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from ..core.arrays import Array, as_matrix, is_traced, make_unrelated, matvec, namespace
+from ..core.derivatives import without_slope
 from ..core.inputs import ROUNDING, symmetric
-from ..core.undefined import without_slope
 
 
 def is_semidefinite(matrix: Array) -> Array:

@@ -12,10 +12,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree, matvec
-from ..core.dtypes import cast
+from ..core.arrays import Array, Key, NDArray, PyTree, Scalar, ScalarLike, Vector, cast, matvec
 from ..core.inputs import Size, sizes_of
-from ..core.shapes import Key, NDArray, Scalar, ScalarLike, Vector
 from .parts import Part, describes
 
 # What the simulation calls to get b_t.

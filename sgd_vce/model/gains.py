@@ -10,13 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array, copy_with
+from ..core.arrays import Array, Scalar, ScalarLike, VectorLike, copy_with
 from ..core.inputs import Size, sizes_of
-from ..core.shapes import Scalar, ScalarLike, VectorLike
 from ..core.sums import Sum
 from .errors import BEHAVIOUR, ErrorProcess, Hypothesis, WeightLimits
-from .parts import describes, named
-from .smooth import are_smooth
+from .parts import are_smooth, describes, named
 
 _initial = partial(inputs.optional_vector, "initial")
 

@@ -11,12 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree, is_traced
+from ..core.arrays import Array, PyTree, ScalarLike, Vector, cast, is_traced
 from ..core.cache import cached
-from ..core.dtypes import cast
 from ..core.inputs import Component
-from ..core.shapes import ScalarLike, Vector
-from ..core.unstable import under_transformation
+from ..core.jax_internals import under_transformation
 from .parts import Part, describes
 
 

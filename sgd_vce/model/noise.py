@@ -11,10 +11,18 @@ import numpy as np
 from jaxtyping import Float
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree, is_traced
-from ..core.dtypes import cast
+from ..core.arrays import (
+    Array,
+    Key,
+    MatrixLike,
+    PyTree,
+    Scalar,
+    ScalarLike,
+    Vector,
+    cast,
+    is_traced,
+)
 from ..core.inputs import Size, agreed_size, sizes_of
-from ..core.shapes import Key, MatrixLike, Scalar, ScalarLike, Vector
 from .covariance import (
     JointFactor,
     covariance,

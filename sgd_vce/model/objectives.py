@@ -10,10 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array, is_traced, matvec
-from ..core.identity import in_python
+from ..core.arrays import (
+    Array,
+    MatrixLike,
+    Scalar,
+    ScalarLike,
+    Vector,
+    VectorLike,
+    is_traced,
+    matvec,
+)
+from ..core.functions import in_python
 from ..core.inputs import Size, sizes_of
-from ..core.shapes import MatrixLike, Scalar, ScalarLike, Vector, VectorLike
 from .parts import Part, describes
 
 _ODD_SIZE = 1009

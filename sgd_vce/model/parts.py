@@ -1,14 +1,18 @@
-"""How a part of a problem says what it is.
-
-The simulation calls a part's behaviour, such as a step size's `__call__`. The theory relies on
-closed forms, such as its `power_law()`. A subclass that overrides the behaviour must not inherit
-those, just as one that overrides `__eq__` does not inherit `__hash__`.
-"""
+"""TODO"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ..core import inputs
+from ..core.arrays import Array, Printed
+from ..core.functions import as_given
 from ..core.inputs import Component
+
+# SECTION: How a part of a problem says what it is.
+#
+# The simulation calls a part's behaviour, such as a step size's `__call__`. The theory relies on
+# closed forms, such as its `power_law()`. A subclass that overrides the behaviour must not inherit
+# those, just as one that overrides `__eq__` does not inherit `__hash__`.
 
 Method = TypeVar("Method", bound=Callable)
 
@@ -70,3 +74,35 @@ def _definitions(cls: type, name: str) -> list[type]:
 def _overrider(cls: type, name: str) -> type | None:
     definitions = _definitions(cls, name)
     return definitions[0] if len(definitions) > 1 else None
+
+
+# SECTION: A user's declaration that a function of time is smooth.
+
+
+class Smooth(Printed):
+    """Declares that a step size, gain, scale or remainder is a smooth function of time.
+
+    `exact_moments` can then cover many steps at once, and reach very long horizons. From t = 512
+    on, the function must also be defined between whole times, and must not jump, bend sharply or
+    oscillate within a doubling of t. Powers and logarithms of t qualify.
+
+    Args:
+        function: a function of t.
+
+    Raises:
+        ValueError: if `function` is not callable.
+    """
+
+    function: Callable
+
+    def __check_init__(self) -> None:
+        if not callable(self.function):
+            raise ValueError(f"function is {inputs.brief(self.function)}; give a function of t")
+
+    def __call__(self, t: Array) -> Array:
+        return self.function(t)
+
+
+def are_smooth(*functions: Any) -> bool:
+    """Whether each is declared smooth, or is None."""
+    return all(x is None or isinstance(as_given(x), Smooth) for x in functions)

@@ -9,12 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array
-from ..core.dtypes import default_dtype
-from ..core.identity import pinned
+from ..core.arrays import Array, VectorLike, default_dtype
+from ..core.functions import pinned
 from ..core.inputs import Component, Size, agreed_size, sizes_of
-from ..core.shapes import VectorLike
-from ..core.tables import make_cache
+from ..core.tracing import make_cache
 from .errors import ErrorProcess
 from .methods import Method, Projection, as_method, as_projection
 from .noise import Noise

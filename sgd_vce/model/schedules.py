@@ -12,10 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Int
 
 from ..core import inputs
-from ..core.arrays import Array
-from ..core.shapes import Scalar, ScalarLike
-from .parts import Part, describes
-from .smooth import are_smooth
+from ..core.arrays import Array, Scalar, ScalarLike
+from .parts import Part, are_smooth, describes
 
 
 def _is_power_law(schedule: "Schedule") -> bool:

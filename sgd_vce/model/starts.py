@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from ..core import inputs
-from ..core.arrays import Array, matvec
+from ..core.arrays import Array, Key, MatrixLike, NDArray, Vector, VectorLike, matvec
 from ..core.inputs import Size, sizes_of
-from ..core.shapes import Key, MatrixLike, NDArray, Vector, VectorLike
 from .covariance import cholesky, covariance
 from .parts import Part, describes
 

@@ -20,9 +20,8 @@ from matplotlib.figure import Figure
 
 import sgd_vce as vce
 
-from ..report.page import STYLE, saved
-from ..report.plots.style import PALETTE
-from ..report.signature import may_replace, signed
+from ..report.page import STYLE, may_replace, saved, signed
+from ..report.plots import PALETTE
 from .checks import FALSE_ALARM_RATE, find_critical_value, judge
 from .claims import CLAIMS, EXPLORATIONS
 from .lab import SCALES, Claim, Lab

@@ -1,10 +1,12 @@
-"""A page of sections. Everything that goes in is text, and is escaped."""
+"""TODO"""
 
 import re
 import warnings
 from base64 import b64encode
 from collections.abc import Sequence
+from hashlib import sha256
 from io import BytesIO
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
@@ -13,6 +15,24 @@ from markupsafe import Markup, escape
 from matplotlib import mathtext
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
+
+# SECTION: A page ends in its own checksum, which tells it from one that somebody wrote or edited.
+
+
+def signed(page: bytes) -> bytes:
+    return page + f"\n<!-- sgd-vce {sha256(page).hexdigest()} -->\n".encode()
+
+
+def may_replace(path: Path) -> bool:
+    """Whether nothing is there, or a page just as `signed` left it."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return not path.exists()
+    return content == signed(content[: -len(signed(b""))])
+
+
+# SECTION: A page of sections. Everything that goes in is text, and is escaped.
 
 STYLE: Any = {"font.size": 9, "legend.fontsize": "small"}
 # In an SVG, the browser's fonts draw the text, so a label may be in any script.

@@ -1,4 +1,4 @@
-"""The page of a sweep: its curves and heat maps through its best cell, and its table."""
+"""TODO"""
 
 import json
 from collections.abc import Callable, Iterator
@@ -9,17 +9,53 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ..core.formatting import number, with_error
-from ..core.inputs import brief
-from ..sweeps.dataset import NOTES
-from ..sweeps.labels import as_text, where
-from ..sweeps.views import axes_of, cells_of, entries_of, estimates_of, final_entry
-from .coverage import coverage_sections
+from ..core.inputs import brief, number, with_error
+from ..sweeps.dataset import (
+    INTERVAL_HEADERS,
+    NOTES,
+    axes_of,
+    cells_of,
+    entries_of,
+    estimates_of,
+    final_entry,
+    interval_rows,
+)
+from ..sweeps.grid import as_text, where
 from .page import STYLE, Picture, Section, Table, render, saved
-from .plots.estimates import plot_heat_map, plot_history
-from .plots.style import evenly
+from .plots import evenly, plot_heat_map, plot_history
 
-_MOST_CURVES, _MOST_PLANES, _MOST_ROWS = 7, 10, 2000
+# SECTION: A sweep's intervals on its page: their coverage against the nominal level, and their length.
+
+_MOST_FIGURES, _MOST_ROWS = 8, 2000
+
+
+def coverage_sections(results: xr.Dataset) -> list[Section]:
+    if "coverage" not in results.data_vars:
+        return []
+    text = (
+        f"The figures are for the first coordinate of θ, and the dotted line is the nominal level, "
+        f"{float(results.level):g}. The table is at each cell's horizon."
+    )
+    rows = list(islice(interval_rows(results), _MOST_ROWS))
+    table = Table([*axes_of(results), *INTERVAL_HEADERS], rows)
+    return [Section("Coverage", text, list(_figures(results)), table)]
+
+
+def _figures(results: xr.Dataset) -> Iterator[Picture]:
+    cells, axes = np.argwhere(results.p.values > 0), axes_of(results)
+    for index in cells[evenly(len(cells), _MOST_FIGURES)]:
+        cell = results.isel(dict(zip(axes, index, strict=True)))
+        figure = Figure((10, 3.8), layout="constrained")
+        left, right = figure.subplots(1, 2)
+        plot_history(cell, "coverage", ax=left).get_legend().remove()  # type: ignore[union-attr]
+        plot_history(cell, "length", power=0.5, ax=right)
+        point = where({name: cell[name].item() for name in axes})
+        yield Picture(saved(figure, "svg"), f"Coverage and length{point and f', at {point}'}.")
+
+
+# SECTION: The page of a sweep: its curves and heat maps through its best cell, and its table.
+
+_MOST_CURVES, _MOST_PLANES, _MOST_ROWS_SWEEP = 7, 10, 2000
 _CURVES = "n is the number of iterates averaged."
 
 
@@ -112,7 +148,7 @@ def _cells(results: xr.Dataset) -> Section:
         "Theorem 1",
         "recursive bound",
     )
-    rows = [row(cell) for cell in islice(cells_of(results), _MOST_ROWS)]
+    rows = [row(cell) for cell in islice(cells_of(results), _MOST_ROWS_SWEEP)]
     more = f" These are the first {len(rows):,}; summary.csv has all." * (
         results.p.size > len(rows)
     )

@@ -14,8 +14,7 @@ from jaxtyping import Float
 from scipy import integrate, optimize, special
 
 from ..core import inputs
-from ..core.arrays import Array, namespace
-from ..core.shapes import NDArray, Scalar, Vector
+from ..core.arrays import Array, NDArray, Scalar, Vector, namespace
 from ..core.sums import Sum
 from .moments import root
 

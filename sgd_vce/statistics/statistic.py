@@ -1,20 +1,24 @@
-"""A statistic folds along each path, and names the results that it estimates over the paths."""
+"""TODO"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import ClassVar, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from ..core.arrays import Array, PyTree
-from ..core.dtypes import cast, precision
-from ..core.identity import Overridable
-from ..core.shapes import Scalar, Vector
+from ..core import inputs
+from ..core.arrays import Array, PyTree, Scalar, Vector, by_row, cast, namespace, precision
+from ..core.derivatives import undefined_where
+from ..core.functions import Overridable
 from ..core.sums import piles_up_rounding
-from .moments import Estimate
+from .moments import Estimate, Joint, map_moments
+
+# SECTION: A statistic folds along each path, and names the results that it estimates over the paths.
 
 
 class Step(NamedTuple):
@@ -259,3 +263,175 @@ def stacked(estimate: PyTree, dims: tuple[str, ...], labels: Mapping) -> np.ndar
     if isinstance(estimate, Mapping):
         return np.stack([estimate[label] for label in labels[dims[0]]], axis=1)
     return np.asarray(estimate)
+
+
+# SECTION: The errors of the last iterate and of the average, and the size of b. Every run has them.
+
+_ROUNDING_SHARE = 0.02  # of the sum of the iterates
+
+
+class Errors(Statistic):
+    @property
+    def results(self) -> dict[str, Result]:
+        return {
+            "mse_last": Result("MSE of the last iterate"),
+            "mse_average": Result("MSE of the average"),
+            "bias_average": Result("bias of the average", ("i",)),
+            "scaled_cov": Result("n × covariance of the average", ("i", "j")),
+            "mse_error": Result("mean square of the error"),
+            "error_sum_cov": Result("covariance of the error's sum / t", ("i", "j")),
+        }
+
+    def measure(self, online: None, path: Observation) -> PyTree:
+        """Like quantities are stacked, as each array costs a kernel and a transfer."""
+        squares = (jnp.stack([path.deviation, path.mean_deviation, path.b]) ** 2).sum(1)
+        sums = jnp.stack([path.mean_deviation, path.error_sum])
+        return jnp.append(squares, path.peak), Joint(sums)
+
+    def estimate(self, moments: PyTree, sample: Ensemble) -> dict[str, Estimate]:
+        squares, means = (each.estimate_mean(sample.paths) for each in moments)
+        covariances = moments[1].estimate_covariance(sample.paths)
+        known = (sample.averaged > 0) & ~_swamped(squares.value, sample)
+
+        def part(
+            stacked: Estimate, k: int, factor: Array = None, defined: Array = None
+        ) -> Estimate:
+            def finish(rows: Array) -> Array:
+                if factor is not None:
+                    rows = rows * by_row(factor.astype(rows.dtype), rows)
+                return rows if defined is None else undefined_where(~by_row(defined, rows), rows)
+
+            return Estimate(finish(stacked.value[:, k]), finish(stacked.se[:, k]))
+
+        if sample.truth_variance is not None:
+            squares, means = _about_an_estimate(squares, means, sample.truth_variance)
+        return {
+            "mse_last": part(squares, 0),
+            "mse_average": part(squares, 1, defined=known),
+            "bias_average": part(means, 0, defined=known),
+            "scaled_cov": part(covariances, 0, sample.averaged, known),
+            "mse_error": part(squares, 2),
+            "error_sum_cov": part(covariances, 1, 1 / sample.t),
+        }
+
+
+def _about_an_estimate(squares: Estimate, means: Estimate, variance: Array) -> tuple:
+    """Count an error δ of θ* in the standard errors. A mean square gains ‖δ‖² − 2 δ·bias."""
+    xp, spread = namespace((squares, variance)), variance**0.5
+    gained = (3**0.5 * variance + 2 * abs(means.value[:, 0]) * spread).sum(axis=1)
+    of_squares = xp.hypot(squares.se, xp.outer(gained, np.array([1, 1, 0, 0], gained.dtype)))
+    of_means = xp.hypot(means.se, xp.stack([spread, 0 * spread], axis=1))
+    return squares._replace(se=of_squares), means._replace(se=of_means)
+
+
+def _swamped(squares: Array, sample: Ensemble) -> Array:
+    """Whether the sum of the iterates has cancelled down to the rounding of their peak."""
+    (last, average, _, peak), count = squares.T, np.maximum(sample.averaged, 1)
+    total = average + last / count.astype(last.dtype) ** 2
+    rounding = peak * (np.finfo(sample.dtype).eps / count).astype(last.dtype) ** 2
+    return (rounding > _ROUNDING_SHARE**2 * total) & (average > 0)
+
+
+# SECTION: A user's own statistic: a value folded along each path, and a function of the path.
+
+# Names that a `Run` or a sweep's Dataset has for something else.
+_TAKEN = (
+    *("last", "average", "diverged", "accumulated", "trajectories", "history", "state", "backend"),
+    *("backend_reason", "estimates", "t", "i", "j", "p", "steps", "burn_in", "path_count"),
+    *("interval", "level", "linearised", "limit_covariance"),
+)
+_TAKEN_PREFIXES = "_", "exact_", "statistic", "theorem"
+
+
+class Snapshot(NamedTuple):
+    """One path at a save time, as a function given as `statistic=` receives it.
+
+    Attributes:
+        t: the time, as a float.
+        theta: θ_t, of shape (p,).
+        average: θ̄_t, of shape (p,). It is NaN during the burn-in.
+        b: the error b_t, of shape (p,).
+        error_sum: b_1 + … + b_t, of shape (p,).
+        accumulated: the accumulator's value, or None if there is none.
+    """
+
+    t: Scalar
+    theta: Vector
+    average: Vector
+    b: Vector
+    error_sum: Vector
+    accumulated: PyTree
+
+    @classmethod
+    def of(cls, path: Observation, accumulated: PyTree = None) -> "Snapshot":
+        average = jnp.where(path.averaged > 0, path.minimizer + path.mean_deviation, jnp.nan)
+        theta = path.minimizer + path.deviation
+        return cls(path.t, theta, average, path.b, path.error_sum, accumulated)
+
+
+def _as_floats(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf * 1.0, tree)
+
+
+class Accumulator(eqx.Module):
+    """A value that is updated along each path, at t = 1, …, T.
+
+    Args:
+        initial: the value before t = 1, as any pytree of numbers. They are converted to floats.
+        update: `update(value, step)` returns the new value, given a `Step`.
+
+    Raises:
+        ValueError: if `update` is not a function.
+    """
+
+    initial: PyTree = eqx.field(converter=_as_floats)
+    update: Callable = eqx.field(converter=partial(inputs.function, "update"))
+
+
+class Custom(Statistic):
+    """The mean of `function(snapshot)`, or else of the accumulator."""
+
+    accumulator: Accumulator | None = None
+    function: Callable | None = eqx.field(
+        default=None, converter=partial(inputs.optional_function, "statistic")
+    )
+
+    def __check_init__(self) -> None:
+        if not isinstance(given := self.accumulator, Accumulator | None):
+            raise ValueError(f"accumulator is {inputs.brief(given)}; give an Accumulator")
+
+    @property
+    def results(self) -> dict[str, Result]:
+        return {}
+
+    def init(self, theta: Array) -> PyTree:
+        return self.accumulator and self.accumulator.initial
+
+    def update(self, online: PyTree, step: Step) -> PyTree:
+        return self.accumulator and self.accumulator.update(online, step)
+
+    def measure(self, online: PyTree, path: Observation) -> PyTree:
+        return online if self.function is None else self.function(Snapshot.of(path, online))
+
+    def estimate(self, moments: PyTree, sample: Ensemble) -> dict[str, Estimate]:
+        means = map_moments(lambda each: each.mean, moments)
+        errors = map_moments(lambda each: each.estimate_mean(sample.paths).se, moments)
+        return {"statistic": Estimate(means, errors)}
+
+
+def own_statistics(
+    given: object, beside: tuple[Statistic, ...]
+) -> tuple[tuple[Statistic, ...], Any]:
+    """Sort a user's `statistic=` into (the `Statistic` if it is one, the function otherwise)."""
+    if isinstance(given, type) and issubclass(given, Statistic):
+        raise ValueError(f"statistic is a class; give an instance, as {given.__name__}()")
+    if not isinstance(given, Statistic):
+        return (), given
+    if not given.results:
+        raise ValueError("statistic has no results; name each array that its measure returns")
+    taken = {*results_of(beside), *_TAKEN}
+    for name in given.results:
+        reserved = name.startswith(_TAKEN_PREFIXES) or name.endswith(("_se", "_note", "_bound"))
+        if name in taken or reserved or not name.isidentifier():
+            raise ValueError(f"statistic cannot name a result {name!r}; give it another name")
+    return (given,), None

@@ -1,6 +1,7 @@
-"""Results as netCDF and as CSV."""
+"""TODO"""
 
 import csv
+import json
 import math
 from io import BytesIO, StringIO
 from os import PathLike
@@ -10,10 +11,29 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..statistics.errors import Errors
-from ..sweeps.dataset import ERRORS_NOTE, IN_FLOAT32, NOTES, THEORY, variables_of
-from ..sweeps.views import axes_of, entries_of
-from .folder import MANIFEST, RESULTS, check_version, matches_checksum
+from ..statistics.statistic import Errors
+from ..sweeps.dataset import (
+    ERRORS_NOTE,
+    IN_FLOAT32,
+    NOTES,
+    THEORY,
+    axes_of,
+    entries_of,
+    variables_of,
+)
+from .folder import (
+    BEFORE,
+    CHECKSUMS,
+    MANIFEST,
+    RESULTS,
+    SUMMARY,
+    Folder,
+    check_version,
+    checksum,
+    matches_checksum,
+)
+
+# SECTION: Results as netCDF and as CSV.
 
 _THEORY = ("linearised", "theorem1_bound", "theorem1_n", "recursive_bound", *NOTES)
 _ATTRIBUTES = (
@@ -147,3 +167,59 @@ def _inert(value: Any) -> Any:
     if isinstance(value, str):
         return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
     return "" if math.isnan(value) else value
+
+
+# SECTION: A finished sweep's two files: checked before they are used, and replaced only by larger ones.
+
+
+def read_intact_results(folder: Folder) -> bytes | None:
+    """The content of results.nc. A damaged one is set aside."""
+    if (content := folder.read(RESULTS)) is None:
+        return None
+    intact = matches_checksum(folder.path / RESULTS, content)
+    if intact or (intact is None and _can_be_read(content, folder)):
+        return content
+    folder.set_aside(RESULTS)
+    return None
+
+
+def write(folder: Folder, old: xr.Dataset | None, new: xr.Dataset | None) -> None:
+    """Replace the `old` results by the `new`, and mend a summary that is missing or damaged."""
+    kept = {RESULTS: None if old is None else folder.read(RESULTS), SUMMARY: folder.read(SUMMARY)}
+    latest = old if new is None else new
+    assert latest is not None
+    is_current = False
+    if (summary := kept[SUMMARY]) is not None:
+        intact = matches_checksum(folder.path / SUMMARY, summary)
+        if intact is None:
+            intact = summarises(summary, latest if old is None else old)
+        if not intact:
+            folder.set_aside(SUMMARY)
+            kept[SUMMARY] = None
+        is_current = (
+            intact and new is None and BEFORE.encode() not in (folder.read(CHECKSUMS) or b"")
+        )
+    contents = {
+        RESULTS: as_netcdf(new) if new is not None else kept[RESULTS] or b"",
+        SUMMARY: summary if summary and is_current else as_csv(latest),
+    }
+    # The record goes first and knows both versions, so a kill leaves no file that fails it.
+    record = {name: checksum(content) for name, content in contents.items()}
+    changed = [name for name in contents if contents[name] != kept[name]]
+    _record(folder, record | {x + BEFORE: checksum(was) for x in changed if (was := kept[x])})
+    for name in changed:
+        folder.write(name, contents[name])
+    _record(folder, record)
+
+
+def _record(folder: Folder, checksums: dict[str, str]) -> None:
+    if (content := json.dumps(checksums).encode()) != folder.read(CHECKSUMS):
+        folder.write(CHECKSUMS, content)
+
+
+def _can_be_read(content: bytes, folder: Folder) -> bool:
+    try:
+        json.loads(from_netcdf(content, folder.path / RESULTS).attrs["spec"])
+    except (ValueError, KeyError):
+        return False
+    return True

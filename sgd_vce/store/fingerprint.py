@@ -14,20 +14,19 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from scipy import ndimage
 
-from ..core.arrays import Array, PyTree
-from ..core.dtypes import FLOAT64, cast
-from ..core.identity import DIGEST_SCHEME, Trace, codes_of, traces_of
+from ..core.arrays import FLOAT64, Array, PyTree, cast
+from ..core.functions import codes_of, traces_of
 from ..core.inputs import Component
-from ..core.tables import make_cache
-from ..engine.oracles.data_oracle import DataOracle
-from ..engine.random.stream import BlockStream
-from ..model.data import ready_made
-from ..model.data.plug_in import PlugInModel
-from ..model.data.problem import AnyProblem, DataProblem
+from ..core.tracing import DIGEST_SCHEME, Trace, make_cache
+from ..engine.oracles import DataOracle
+from ..engine.random import BlockStream
+from ..model import ready_made
+from ..model.data_problem import AnyProblem, DataProblem
 from ..model.errors import Weights
 from ..model.gains import GainProcess
 from ..model.methods import Method
 from ..model.minimum import minimizer
+from ..model.plug_in import PlugInModel
 from ..model.starts import RandomStart
 from ..statistics.statistic import Observation, Segment, Statistic, Step
 from ..version import VERSION

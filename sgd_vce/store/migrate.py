@@ -28,26 +28,24 @@ import numpy as np
 import xarray as xr
 
 from ..control_variate import linearised_twin
-from ..core.arrays import Array
+from ..core.arrays import FLOAT64, Array, cast, on_host, precision
 from ..core.cache import structure_of
-from ..core.dtypes import FLOAT64, cast, on_host, precision
-from ..core.identity import origins_of
+from ..core.functions import origins_of
 from ..core.stack import Stack, group_equal
-from ..engine.oracles.data_oracle import DataOracle
+from ..engine.oracles import DataOracle
 from ..engine.plan import measure_footprint
-from ..engine.random.stream import BlockStream
+from ..engine.random import BlockStream
 from ..engine.state import Dynamics
-from ..model.data.closed_forms import Solution
-from ..model.data.problem import DataProblem
+from ..model.closed_forms import Solution
+from ..model.data_problem import DataProblem
+from ..sweeps.batches import stack_dynamics
 from ..sweeps.dataset import Sheet
 from ..sweeps.estimates import mask_cells
 from ..sweeps.spec import Spec
-from ..sweeps.stacks import stack_dynamics
 from . import fingerprint as code
-from .blocks import Block, Blocks
+from .blocks import Arrays, Block, Blocks, name_arrays, unpack
 from .description import Description, Entries, describe, described
 from .folder import FORMAT_VERSION, Folder, warn_of_damage
-from .names import Arrays, name_arrays, unpack
 from .results import OLD_ESTIMATES, OLD_THEORY
 
 _CHECKSUM_BYTES, _FEWEST_PATHS = 32, 64

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..engine.precision import LONGEST_PLAIN_SUM, explain_long_horizon
-from ..model.data.problem import AnyProblem, DataProblem, starts_from_origin
-from ..model.data.tiers import USUAL_TIER
+from ..model.data_problem import AnyProblem, DataProblem, starts_from_origin
 from ..model.errors import NoError
 from ..model.gains import PowerGain
 from ..model.methods import Momentum
+from ..model.solution import USUAL_TIER
 from ..sweeps.spec import Spec
 from .description import Description, Entries
 

@@ -12,15 +12,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..core.dtypes import FLOAT64
+from ..core.arrays import FLOAT64
 from ..sweeps.dataset import NO_THEORY, THEORY, Sheet
 from ..sweeps.spec import Spec
-from . import files, final, migrate
-from .blocks import Blocks
-from .changes import conflict, warn_if_probed
-from .description import Description, describe, digest
+from . import files, migrate
+from . import files as final
+from .blocks import Blocks, read_layouts
+from .description import Description, conflict, describe, digest, warn_if_probed
 from .folder import FORMAT_VERSION, MANIFEST, RESULTS, Folder, SweepError, matches_checksum
-from .layouts import read_layouts
 from .outdated import TIER_REASON, explain_old_estimates, explain_old_theory, find_revisions
 from .results import OLD_ESTIMATES, OLD_THEORY, Earlier, Held
 

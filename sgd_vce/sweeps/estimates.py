@@ -9,9 +9,8 @@ import numpy as np
 
 from ..control_variate import CORRECTED, Observed, subtract_twin
 from ..engine import guards
-from ..engine.divergence import explain_estimates, lacks_estimates
-from ..engine.records import Log
-from ..engine.results import History, estimate, merge_leading_axes
+from ..engine.guards import explain_estimates, lacks_estimates
+from ..engine.results import History, Log, estimate, merge_leading_axes
 from ..engine.state import Cells
 from .batches import Batch
 from .dataset import ERRORS_NOTE, PAIRED, Sheet, carry_diverged

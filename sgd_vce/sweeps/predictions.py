@@ -8,25 +8,22 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.arrays import Array, by_row
-from ..core.dtypes import FLOAT64, on_host, precision
+from ..core.arrays import FLOAT64, Array, by_row, on_host, precision
 from ..core.stack import CellBatch, group_equal
 from ..engine.plan import Layout
 from ..model.problem import Problem
-from ..store.layouts import Layouts, name_structure
-from ..theory.bounds.constants import unproved
-from ..theory.bounds.error_size import known_power_law
-from ..theory.bounds.recursive import recursive_claim
-from ..theory.bounds.theorem1 import theorem1_claim
+from ..store.blocks import Layouts, name_structure
+from ..theory.constants import known_power_law, unproved
 from ..theory.hypotheses import Conclusion
-from ..theory.linear import linear_error
-from ..theory.linearised import linearised
-from ..theory.moments.exact import exact_moments, is_smooth
-from ..theory.moments.limits import limit_claim
+from ..theory.limits import limit_claim
+from ..theory.linear import linear_error, linearised
+from ..theory.moments import exact_moments, is_smooth
+from ..theory.recursive import recursive_claim
+from ..theory.theorem1 import theorem1_claim
+from .batches import Stacker
 from .dataset import EXACT, THEOREM1_CONSTANTS, THEOREM1_TERMS, THEORY, THEORY_NOTES
 from .grid import Grid
 from .spec import Spec
-from .stacks import Stacker
 
 # With few paths over very many steps, the recursions would take far longer than the simulation.
 _ALWAYS_AFFORDABLE, _PATHS_PER_COORDINATE = 10**9, 16

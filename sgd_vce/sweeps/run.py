@@ -8,25 +8,22 @@ import numpy as np
 import xarray as xr
 
 from ..core import inputs
-from ..core.dtypes import FLOAT64
-from ..core.host import cores
-from ..core.meter import metering
-from ..engine.placement import Placement
+from ..core.arrays import FLOAT64
+from ..core.host import cores, metering
+from ..engine.options import Placement
 from ..engine.precision import Precision
 from ..store.blocks import Block
 from ..store.description import Description, describe
 from ..store.folder import FORMAT_VERSION
-from ..store.provenance import Effort, environment
-from ..store.results import Earlier, Held
+from ..store.results import Earlier, Effort, Held, environment
 from ..store.store import Store, open_store
 from .batches import Batch, check_cells, cut_into_batches, find_leads, plan_groups
-from .checkpoints import BatchRunner, Session
+from .checkpoints import BatchRunner, Session, Theory
 from .dataset import THEORY, Sheet, check_results_fit
 from .estimates import Estimates
-from .labels import match_labels, naming_cell
+from .grid import match_labels, naming_cell
 from .spec import Spec
 from .team import Team
-from .theory import Theory
 from .work import Crew, Settings, Worker
 
 CHECKPOINT_SECONDS, STATE_MEGABYTES = 30, 500

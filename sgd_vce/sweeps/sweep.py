@@ -1,38 +1,132 @@
-"""`sweep`: a grid of experiments from Python."""
+"""TODO"""
 
 import dataclasses
 import inspect
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from operator import attrgetter
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 import xarray as xr
 from jax.typing import DTypeLike
 
 from ..core import inputs
-from ..core.identity import as_given
-from ..core.shapes import Key, Times
-from ..core.unstable import under_transformation
-from ..engine.divergence import DivergenceWarning
-from ..engine.guards import HEAVY_TAILS, HeavyTailWarning
-from ..engine.placement import Placement
-from ..model.data.plug_in import PlugInModel
-from ..model.data.problem import AnyProblem
-from ..statistics.custom import Accumulator
-from ..statistics.statistic import Statistic
+from ..core.arrays import Key, Times, copy_with
+from ..core.functions import as_given
+from ..core.jax_internals import under_transformation
+from ..engine.guards import HEAVY_TAILS, DivergenceWarning, HeavyTailWarning
+from ..engine.options import Placement
+from ..model.data_problem import AnyProblem, DataProblem
+from ..model.errors import NO_LOADING, ErrorProcess
+from ..model.plug_in import PlugInModel
+from ..model.solution import NoTruthError, has_root_at_truth, solution_of, truth_of
+from ..statistics.statistic import Accumulator, Statistic
 from ..study import Study
-from . import whole_parts
 from .dataset import ERRORS_NOTE
-from .grid import build_grid
-from .labels import list_values
+from .grid import build_grid, list_values
 from .run import CHECKPOINT_SECONDS, STATE_MEGABYTES, run_sweep
 from .spec import Spec
 from .team import Team
+
+# SECTION: An axis of whole parts must not undo, unseen, what the problem says about the model.
+
+# They say how any error enters the model, so a swept error that gives none keeps the problem's.
+KEPT = ("loading", "remainder", "initial")
+# A swept part brings its own. But if none does, the problem's was not meant to be lost.
+DEFAULTS = {"noise.S": 1, "noise.Q": 1, "noise.C0": 0, "objective.minimizer": 0}
+_Z_LIMIT, _ROUNDING = 5, 1e-6
+
+
+def in_place_of(old: ErrorProcess, new: Any) -> Any:
+    """The swept error `new`, with what it leaves out taken from the problem's."""
+    if not isinstance(new, ErrorProcess):
+        return new
+    # A user's own process may mean anything by `initial`. Only a gain's is z_0.
+    names = [x for x in KEPT if x != "initial" or (hasattr(old, "z0") and hasattr(new, "z0"))]
+    kept = {x: getattr(old, x) for x in names if _is_left_out(new, x) and _is_given(old, x)}
+    for name, value in kept.items():  # A user's own constructor may not take them.
+        new = eqx.tree_at(attrgetter(name), new, value, is_leaf=lambda node: node is None)
+    return new
+
+
+def _is_left_out(error: ErrorProcess, name: str) -> bool:
+    return hasattr(error, name) and not _is_given(error, name)
+
+
+def _is_given(error: ErrorProcess, name: str) -> bool:
+    value = getattr(error, name, None)
+    return value is not None and value is not NO_LOADING
+
+
+def unset_by(axes: Mapping[str, Any]) -> list[str]:
+    """The names in `DEFAULTS` that an axis leaves at their defaults in every cell."""
+    unset = []
+    for name, default in DEFAULTS.items():
+        part, field = name.split(".")
+        if part in axes and name not in axes:
+            values = axes[part].values() if isinstance(axes[part], Mapping) else axes[part]
+            if all(np.array_equal(getattr(x, field, np.nan), default) for x in values):
+                unset.append(name)
+    return unset
+
+
+def check_nothing_lost(problem: AnyProblem, unset: list[str]) -> None:
+    for name in unset:
+        part, field = name.split(".")
+        value, default = getattr(getattr(problem, part, None), field, None), DEFAULTS[name]
+        if value is not None and not np.array_equal(value, default):
+            raise lost(name)
+
+
+def check_truth_stays(
+    problem: AnyProblem, axes: Collection[str], build_unswept: Callable[[], AnyProblem]
+) -> None:
+    """Refuse a cell whose swept model or rows have moved θ* away from a given truth."""
+    names = [name for name in axes if name.partition(".")[0] in ("model", "rows")]
+    if not names or not isinstance(problem, DataProblem) or problem.truth is None:
+        return
+    truth = truth_of(problem)
+
+    def solve(problem: Any) -> tuple[np.ndarray, np.ndarray]:
+        found = solution_of(copy_with(problem, truth=None, theta1=truth))
+        return found.theta, np.zeros(()) if found.variance is None else found.variance
+
+    def agree(a: tuple, b: tuple) -> bool:
+        rounding = _ROUNDING * abs(truth) + _ROUNDING**2 * (1 + abs(truth).max())
+        return bool((abs(a[0] - b[0]) <= _Z_LIMIT * np.sqrt(a[1] + b[1]) + rounding).all())
+
+    try:
+        swept = solve(problem)
+    except NoTruthError:
+        if has_root_at_truth(problem):
+            return
+    else:
+        # A truth may differ from θ* on purpose, as in a study of a wrong model.
+        with suppress(ValueError):
+            if agree(swept, (truth, 0)) or agree(swept, solve(build_unswept())):
+                return
+    raise ValueError(
+        f"the axis {' or '.join(names)} moves θ*, but truth is the same in every cell; leave truth "
+        "out, or sweep a Python function that builds each problem with its own"
+    )
+
+
+def lost(name: str) -> ValueError:
+    part, field = name.split(".")
+    return ValueError(
+        f"the axis {part} would reset {name} to its default in every cell; "
+        f"give {field} in each of the axis's values, or take it out of the problem"
+    )
+
+
+# SECTION: `sweep`: a grid of experiments from Python.
 
 
 def sweep(
@@ -126,19 +220,19 @@ def sweep(
         raise ValueError(f"axes is {inputs.brief(axes)}; give a dict such as {{'error.c': [1, 2]}}")
     axes = {name: list_values(name, values) for name, values in axes.items()}
     reads = _arguments_of(problem, axes)
-    unset = whole_parts.unset_by({name: x for name, x in axes.items() if name not in reads})
+    unset = unset_by({name: x for name, x in axes.items() if name not in reads})
 
     def problem_at(values: dict[str, Any]) -> AnyProblem:
         base = problem(**{name: values[name] for name in reads}) if callable(problem) else problem
         if not isinstance(base, AnyProblem):
             raise ValueError(f"problem gives {inputs.brief(base)}; give a Problem or a DataProblem")
         changes = {name: x for name, x in values.items() if name not in reads}
-        whole_parts.check_nothing_lost(base, unset)
+        check_nothing_lost(base, unset)
         if "error" in changes:
-            changes["error"] = whole_parts.in_place_of(base.error, changes["error"])
+            changes["error"] = in_place_of(base.error, changes["error"])
         changed = _changed(base, changes)
         if "truth" not in changes:
-            whole_parts.check_truth_stays(changed, changes, lambda: base)
+            check_truth_stays(changed, changes, lambda: base)
         return changed
 
     team = team or Team()

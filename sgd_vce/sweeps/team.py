@@ -21,9 +21,9 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import jax
 
 from ..core import inputs
-from ..core.unstable import distributed_client
+from ..core.jax_internals import distributed_client
+from ..store.blocks import Arrays, pack, unpack
 from ..store.folder import SweepError
-from ..store.names import Arrays, pack, unpack
 
 Value = TypeVar("Value")
 

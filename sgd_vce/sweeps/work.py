@@ -16,25 +16,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from ..core.arrays import to_numpy
-from ..core.dtypes import precision
+from ..core.arrays import precision, to_numpy
 from ..core.host import cores
 from ..engine.first_use import make_runner
 from ..engine.loop import with_room
-from ..engine.placement import Placement
+from ..engine.options import Placement
 from ..engine.plan import Layout, Plan, measure_footprint
 from ..engine.runner import Runner, map_cells
 from ..engine.state import Dynamics, Paths
-from ..model.data.closed_forms import Solution
+from ..model.closed_forms import Solution
 from ..model.problem import Problem
 from ..store import files
-from ..store.changes import difference
-from ..store.description import Description, describe
-from ..store.names import INDEX, Arrays, build_tree, name_arrays
+from ..store.blocks import INDEX, Arrays, build_tree, name_arrays
+from ..store.description import Description, describe, difference
+from .batches import Stacker, stack_dynamics
 from .dataset import THEORY, make_blanks, measure_dimensions, write_rows
 from .predictions import Question, predict, stack_linearised
 from .spec import Spec
-from .stacks import Stacker, stack_dynamics
 from .team import Message, Team
 
 _WAIT_SECONDS = 0.2

@@ -1,24 +1,20 @@
-"""Compute in float64 even when x64 is off, and round only the result.
-
-A million float32 steps lose the answer, and compensating them would not mend its gradient.
-Switching x64 on locally is not enough either: `grad` and `vmap` rewrite the code after the switch
-has gone back, and truncate it. So traced code is sealed in a primitive, whose every rule switches
-x64 on again.
-"""
+"""TODO"""
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
-from typing import Any, ParamSpec
+from math import isqrt
+from typing import Any, NamedTuple, ParamSpec
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from ..core.arrays import Array, Tree, is_traced
+from ..core import inputs
+from ..core.arrays import FLOAT64, Array, PyTree, Tree, default_dtype, is_traced, on_host, precision
 from ..core.derivatives import varying
-from ..core.dtypes import FLOAT64, default_dtype, on_host, precision
-from ..core.lapack import prevent_lapack_deadlock
-from ..core.meshes import naming_mesh_remedies
-from ..core.unstable import (
+from ..core.jax_internals import (
     Jaxpr,
     Primitive,
     ad,
@@ -26,8 +22,17 @@ from ..core.unstable import (
     equations_of,
     eval_jaxpr,
     mlir,
+    naming_mesh_remedies,
     under_transformation,
 )
+from ..core.xla import prevent_lapack_deadlock
+
+# SECTION: Compute in float64 even when x64 is off, and round only the result.
+#
+# A million float32 steps lose the answer, and compensating them would not mend its gradient.
+# Switching x64 on locally is not enough either: `grad` and `vmap` rewrite the code after the switch
+# has gone back, and truncate it. So traced code is sealed in a primitive, whose every rule switches
+# x64 on again.
 
 Arguments = ParamSpec("Arguments")
 
@@ -131,3 +136,67 @@ mlir.register_lowering(_seal, _lower_for_tpu, platform="tpu")
 batching.primitive_batchers[_seal] = _batch
 ad.primitive_jvps[_seal] = _jvp
 ad.primitive_transposes[_seal] = _transpose
+
+
+# SECTION: Recursions over time, read at many horizons, whose gradient needs O(√T) memory.
+
+
+def whole_times(name: str, value: Any, most: int = inputs.MAX_STEPS) -> np.ndarray:
+    """One time or an array of times, known before tracing."""
+    if is_traced(value):
+        raise ValueError(f"{name} is traced, but it sets a size; pass it as a static argument")
+    times = inputs.numbers(name, value, 0, 1)
+    for time in times[(times < 1) | (times > most) | (times % 1 != 0)][:1]:
+        raise ValueError(f"{name} has {time:.17g}; give whole numbers from 1 to {most}")
+    return times.astype(np.int64)
+
+
+def check_reach(name: str, times: np.ndarray, smooth: bool) -> None:
+    """Refuse a horizon that would have to be reached one step at a time, and is too far."""
+    if not smooth and times.max() > inputs.MAX_STEPS:
+        raise ValueError(
+            f"{name} has {times.max()}, but with your own step size or error each step is taken "
+            f"in turn; give at most {inputs.MAX_STEPS}, or use the built-in parts"
+        )
+
+
+class Segments(NamedTuple):
+    """Stretches of time, first < t ≤ last, one of which ends at each wanted time."""
+
+    first: Array
+    last: Array
+    offsets: Array  # 1, …, the longest length
+    wanted: Array
+
+    @classmethod
+    def to(cls, times: np.ndarray) -> "Segments":
+        end = int(times.max())
+        # √T segments of √T steps keep reverse mode small. With many times, shorter waste less.
+        length = max(min(isqrt(end) + 1, end // times.size), 1)
+        last = np.union1d(np.arange(length, end, length), times)
+        first = np.concatenate([[0], last[:-1]])
+        offsets = np.arange(1.0, length + 1)
+        return cls(first * 1.0, last * 1.0, offsets, np.searchsorted(last, times))
+
+
+def recur(
+    schedule: Callable[[Array], PyTree],
+    step: Callable[[Tree, PyTree], Tree],
+    state: Tree,
+    segments: Segments,
+) -> Tree:
+    """The states at the wanted times, from state = step(state, schedule(t)) for t = 1, 2, …"""
+
+    def masked(state: Tree, inputs: tuple[Array, PyTree]) -> tuple[Tree, None]:
+        inside, scheduled = inputs
+        stepped = step(state, scheduled)
+        return jax.tree.map(lambda new, old: jnp.where(inside, new, old), stepped, state), None
+
+    @jax.checkpoint
+    def segment(state: Tree, ends: tuple[Array, Array]) -> tuple[Tree, Tree]:
+        t, last = ends[0] + segments.offsets, ends[1]
+        state, _ = lax.scan(masked, state, (t <= last, jax.vmap(schedule)(jnp.minimum(t, last))))
+        return state, state
+
+    _, states = lax.scan(segment, state, (segments.first, segments.last))
+    return jax.tree.map(lambda rows: rows[segments.wanted], states)

@@ -1,4 +1,4 @@
-"""A theorem's conclusion is given only where its hypotheses hold."""
+"""TODO"""
 
 from itertools import compress
 
@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arrays import Array, PyTree, is_traced, namespace
-from ..model.data.problem import AnyProblem
+from ..model.data_problem import AnyProblem
 from ..model.errors import Hypothesis
 from ..model.parts import named
 from ..model.problem import Problem
 from ..model.schedules import Schedule
+
+# SECTION: A theorem's conclusion is given only where its hypotheses hold.
 
 ALPHA_RANGE = "1/2 < alpha < 1"
 
@@ -84,3 +86,63 @@ def check_step(subject: str, problem: Problem, momentum: bool = False) -> None:
         raise HypothesisError(
             f"{subject} does not cover {name}; simulate it, or give {covered} with no project"
         )
+
+
+# SECTION: Numerical tests of how fast δ_t decays. They look so late that a slow term outlasts any other.
+
+# Floats this large are not consecutive, so two such stretches show δ_t's size but not its sum.
+_FAR_SPAN = 100
+_FAR = 2.0 ** (np.array([[300], [400]]) + np.linspace(0, _FAR_SPAN, 1024))
+# Two earlier stretches each have many windows of consecutive times. These lie within t^(3/4) of
+# each other, as a slower oscillation could not cancel in time.
+_NEAR_SPAN, _WINDOWS, _WIDTH = 6, 32, 256
+_NEAR = 2.0 ** np.array([36, 36 + _NEAR_SPAN])
+_SHARES = np.random.default_rng(0).uniform(size=_WINDOWS)
+_BEGINS = np.floor(_NEAR[:, None] + np.outer(_NEAR**0.75, _SHARES))
+_TIMES = _BEGINS[..., None] + np.arange(_WIDTH)
+# A mean with these weights leaves next to nothing of a quick oscillation.
+_TAPER = np.kaiser(_WIDTH, 14) / np.kaiser(_WIDTH, 14).sum()
+_FALL, _Z_LIMIT = 0.97, 5
+
+
+def remainder_vanishes(problem: Problem, alpha: Array) -> Array:
+    """Whether ‖δ_t‖² seems to beat t^−max(1/2, 2α − 1), and Σ δ_t to be o(√T)."""
+    if problem.error.remainder is None:
+        return True
+    far, near = _sample(problem, _FAR), _sample(problem, _TIMES)
+    means = jnp.einsum("swtp,t->swp", near, _TAPER)
+    drift, se = abs(means.mean(axis=1)), means.std(axis=1) / np.sqrt(_WINDOWS)
+    oscillates = drift[1] ** 2 < (near[1] ** 2).mean(axis=(0, 1)) / 2
+    # An entry that oscillates may be larger than t^−1/2, so long as its mean is not.
+    drift_falls = (drift[1] + 3 * se[1]) * 2 ** (_NEAR_SPAN / 2) <= _FALL * drift[0]
+    cancels = oscillates & (drift_falls | (drift[1] <= _Z_LIMIT * se[1]))
+    return _outpaces(far, near, jnp.where(cancels, jnp.maximum(0.25, alpha - 0.5), 0.5)).all()
+
+
+def remainder_exponent(problem: Problem) -> float:
+    """The β for which ‖δ_t‖² is of the order t^−β. It is inf if δ_t ends, and 0 if it overflows."""
+    far, near = (np.asarray(_sample(problem, times)) for times in (_FAR, _TIMES))
+    is_far = np.asarray(_is_telling(far))
+    sizes = np.where(is_far, abs(far).max(axis=1), abs(near).max(axis=(1, 2)))
+    with np.errstate(all="ignore"):
+        exponents = 2 * np.log2(sizes[0] / sizes[1]) / np.where(is_far, _FAR_SPAN, _NEAR_SPAN)
+    return float(np.where(sizes[1] == 0, np.inf, np.fmax(exponents, 0)).min())
+
+
+def _sample(problem: Problem, times: np.ndarray) -> Array:
+    """δ_t, with its entries on a last axis."""
+    delta = jax.vmap(lambda t: problem.error.remainder_at(t, problem.p))(times.ravel())
+    return jax.lax.stop_gradient(delta).reshape(*times.shape, -1)
+
+
+def _is_telling(far: Array) -> Array:
+    """For each entry, whether its formula neither overflows nor underflows at the far times."""
+    return jnp.isfinite(far).all(axis=(0, 1)) & (far[1] != 0).any(axis=0)
+
+
+def _outpaces(far: Array, near: Array, powers: Array) -> Array:
+    """For each entry, whether t^power · |δ_t| falls from the earlier stretch to the later."""
+    of_far = (abs(far) * _FAR[..., None] ** powers[None, None]).max(axis=1)
+    of_near = abs(near).max(axis=(1, 2)) * _NEAR[:, None] ** powers[None]
+    early, late = jnp.where(_is_telling(far)[None], of_far, of_near)
+    return jnp.isfinite(late) & (late <= _FALL * early)

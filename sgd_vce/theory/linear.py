@@ -1,4 +1,4 @@
-"""The parts of a problem that second moments depend on, as plain float64 matrices."""
+"""TODO"""
 
 from typing import NamedTuple
 
@@ -6,18 +6,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import Array, as_matrix, namespace
-from ..core.dtypes import FLOAT64, cast
+from ..core.arrays import FLOAT64, Array, as_matrix, cast, namespace
+from ..core.inputs import ROUNDING
+from ..model.closed_forms import Solution
 from ..model.covariance import nan_if_indefinite
+from ..model.data_problem import AnyProblem, DataProblem
 from ..model.errors import ErrorProcess, NoError, Weights
 from ..model.gains import GainProcess
 from ..model.minimum import minimizer
-from ..model.noise import Noise
+from ..model.noise import GaussianNoise, Noise
+from ..model.objectives import Quadratic
 from ..model.parts import named
 from ..model.problem import Problem
 from ..model.schedules import Schedule
+from ..model.solution import solution_of
 from ..model.starts import RandomStart
 from .hypotheses import HypothesisError
+
+# SECTION: The parts of a problem that second moments depend on, as plain float64 matrices.
 
 
 class _ZeroGain(GainProcess):
@@ -175,3 +181,52 @@ def start_moments(problem: Problem) -> tuple[Array, Array]:
 def root(x: Array) -> Array:
     """A square root whose derivative at 0 is 0."""
     return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+# SECTION: A `DataProblem` as the `Problem` to which the theory applies: linear, with Gaussian noise.
+
+
+class LinearField(Quadratic):
+    """The mean field H (θ − θ*) of a linearised model. H need not be symmetric."""
+
+    def __init__(self, H: Array, minimizer: Array) -> None:
+        self.H, self.minimizer = H, minimizer
+
+    def hessian_at(self, theta: Array) -> Array:
+        return jnp.asarray(self.H)
+
+    def is_gradient(self) -> Array:
+        scale = abs(self.H.diagonal()) ** 0.5
+        return (abs(self.H - self.H.T) <= ROUNDING * scale[:, None] * scale[None]).all()
+
+
+def check_linearisable(problem: AnyProblem) -> None:
+    if not isinstance(problem, DataProblem):
+        return
+    if not problem.rows.independent:
+        raise HypothesisError(
+            "the theory needs independent rows, and MarkovRows are not; simulate the problem"
+        )
+    if problem.has_nuisance and problem.model.statistic_reads_theta:
+        raise HypothesisError(
+            "the theory needs a statistic that does not read theta; simulate the problem"
+        )
+
+
+def linearised(problem: AnyProblem) -> Problem:
+    """A `Problem` comes back as it is."""
+    if not isinstance(problem, DataProblem):
+        return problem
+    check_linearisable(problem)
+    return at_solution(problem, solution_of(problem))
+
+
+def at_solution(problem: DataProblem, found: Solution) -> Problem:
+    return Problem(
+        LinearField(found.H, found.theta),
+        GaussianNoise(*(matrix / problem.batch for matrix in (found.S, found.Q, found.C0))),
+        problem.centred_error(found.nu, found.M),
+        *(problem.step_size, problem.theta1),
+        method=problem.method,
+        project=problem.project,
+    )

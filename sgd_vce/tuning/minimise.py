@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ..core.arrays import Array, PyTree
-from ..core.meter import Meter
+from ..core.host import Meter
 
 _SCAN_POINTS_PER_AXIS, _APART = 64, 0.05
 _LINE_POINTS, _NEARBY, _BASINS_PER_LINE = 40, 0.06, 2

@@ -11,18 +11,16 @@ import jax
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array, to_numpy
-from ..core.dtypes import FLOAT64, cast, on_host, precision
-from ..core.meter import Meter, metering
-from ..core.shapes import Key
-from ..core.unstable import under_transformation
-from ..model.data.problem import AnyProblem, DataProblem
-from ..model.data.solution import solution_of
+from ..core.arrays import FLOAT64, Array, Key, cast, on_host, precision, to_numpy
+from ..core.host import Meter, metering
+from ..core.jax_internals import under_transformation
+from ..model.data_problem import AnyProblem, DataProblem
 from ..model.parts import named
-from ..theory.chains.evolution import MAX_HORIZON
+from ..model.solution import solution_of
+from ..theory.chains import MAX_HORIZON
 from ..theory.hypotheses import step_law, step_size_hypothesis
-from ..theory.linearised import linearised
-from ..theory.moments.exact import exact_moments
+from ..theory.linear import linearised
+from ..theory.moments import exact_moments
 from .minimise import (
     Minimum,
     at_faces,
@@ -32,10 +30,8 @@ from .minimise import (
     minimise,
     retreat,
 )
-from .region import D, Region, tunable, value_of, with_values_of
-from .stability import UNSTABLE
-from .targets import ExactTarget, Target, target_of
-from .trials import Trials, evaluate, model_at, search_on_model
+from .region import UNSTABLE, D, Region, tunable, value_of, with_values_of
+from .targets import ExactTarget, Target, Trials, evaluate, model_at, search_on_model, target_of
 
 PATHS = 1024
 

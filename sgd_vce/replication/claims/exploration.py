@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...report.plots.style import PALETTE, REFERENCE, band
+from ...report.plots import PALETTE, REFERENCE, band
 from ..checks import Check
 from ..lab import UNIT_ALPHA, Lab, build_problem, claim, estimate_mean
 from ..published import DISCOUNT, Garnet

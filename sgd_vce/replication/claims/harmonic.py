@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...report.plots.style import PALETTE, REFERENCE, band
+from ...report.plots import PALETTE, REFERENCE, band
 from ..checks import Approximation, AtMost, Check, Equal, Rival, TendsTo
 from ..lab import (
     UNIT_ALPHA,

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...report.plots.style import REFERENCE, band
+from ...report.plots import REFERENCE, band
 from ..checks import AtMost, Check, Equal, Rival, TendsTo
 from ..lab import (
     UNIT_ALPHA,

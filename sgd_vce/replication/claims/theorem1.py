@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...report.plots.style import REFERENCE, band
+from ...report.plots import REFERENCE, band
 from ..checks import Approximation, AtMost, Check, Equal, Rival, TendsTo
 from ..lab import UNIT_ALPHA, Array, Lab, build_problem, claim, estimate_mean, list_decades, share
 

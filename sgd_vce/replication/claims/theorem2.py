@@ -11,7 +11,7 @@ from scipy import stats
 
 import sgd_vce as vce
 
-from ...report.plots.style import REFERENCE, band
+from ...report.plots import REFERENCE, band
 from ..checks import Approximation, AtMost, Check, Equal, Rival, TendsTo
 from ..lab import (
     UNIT_ALPHA,

@@ -1,1 +1,0 @@
-"""A function of one path, written as CUDA C and run with a thread for each path."""

@@ -1,0 +1,214 @@
+"""TODO"""
+
+from collections.abc import Sequence
+from functools import partial
+from math import factorial, log, pi
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..core.arrays import Array, namespace
+from ..core.inputs import brief
+from ..core.jax_internals import Primitive, batching, mlir, xla
+from ..core.xla import in_one_pass
+
+# SECTION: Operations that the kernel writes as single instructions, and XLA in the ordinary way.
+
+_high_word, _approximate = Primitive("high_word"), Primitive("approximate")
+
+
+def high_word(multiplier: int, word: Array) -> Array:
+    """Of a 32-bit product."""
+    return _high_word.bind(word, multiplier=multiplier)
+
+
+def approximate(function: str, x: Array) -> Array:
+    """ "log2", "sqrt", "sin" or "cos" of float32, which a card may compute to 21 bits."""
+    return _approximate.bind(x, function=function)
+
+
+def _lower(context: Any, word: Any, multiplier: int) -> Any:
+    def widened(word: Array) -> Array:
+        return (word.astype(jnp.uint64) * np.uint64(multiplier) >> 32).astype(jnp.uint32)
+
+    with jax.enable_x64(True):  # Otherwise the 64-bit product would be truncated.
+        return mlir.lower_fun(widened, multiple_results=False)(context, word)
+
+
+def _lower_natively(context: Any, word: Any, multiplier: int) -> Any:
+    def native(word: Array) -> Array:
+        return jax.lax.mulhi(word, jnp.full_like(word, multiplier))
+
+    return mlir.lower_fun(native, multiple_results=False)(context, word)
+
+
+for primitive in _high_word, _approximate:
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(lambda x, **settings: x)
+    batching.defvectorized(primitive)
+mlir.register_lowering(_high_word, _lower)
+# It triples Philox's speed with AVX2. Before JAX 0.12 it fails to compile for several devices.
+if jax.__version_info__ >= (0, 12):
+    mlir.register_lowering(_high_word, _lower_natively, platform="cpu")
+mlir.register_lowering(
+    _approximate, mlir.lower_fun(lambda x, function: getattr(jnp, function)(x), False)
+)
+
+
+# SECTION: Random bits and their distributions, in arithmetic that a compiler can vectorise.
+
+_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+_KEY_INCREMENTS = (0x9E3779B9, 0xBB67AE85)
+_ROUNDS = 10
+
+# Taylor coefficients in x², cut where the next term is below float32's rounding.
+_ATANH = [1 / (2 * k + 1) for k in range(5)]
+_SIN = [(-1) ** k / factorial(2 * k + 1) for k in range(5)]
+_COS = [(-1) ** k / factorial(2 * k) for k in range(5)]
+
+_MANTISSA_BITS = 23
+_SQRT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
+
+
+@jax.jit  # so that it is traced once
+def philox(key: Array, counter: Sequence[Array]) -> tuple[Array, ...]:
+    """Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011): four words for a four-word counter."""
+    x0, x1, x2, x3 = jnp.broadcast_arrays(*counter)
+    m0, m1 = _MULTIPLIERS
+    for round_ in range(_ROUNDS):
+        k0, k1 = (key[i] + np.uint32(round_ * _KEY_INCREMENTS[i] % 2**32) for i in (0, 1))
+        low0, low2 = np.uint32(m0) * x0, np.uint32(m1) * x2
+        x0, x1, x2, x3 = high_word(m1, x2) ^ x1 ^ k0, low2, high_word(m0, x0) ^ x3 ^ k1, low0
+    return x0, x1, x2, x3
+
+
+@jax.jit
+def normal_pair(radial: Array, angular: Array) -> tuple[Array, Array]:
+    """Two independent float32 normals from two words (Box–Muller). Tails end at 6.56."""
+    radius = _with_random_sign(jnp.sqrt(-2 * _log(_uniform(radial))), radial)
+    cos, sin = _half_circle(angular)
+    return radius * cos, radius * sin
+
+
+def approximate_normal_pair(radial: Array, angular: Array) -> tuple[Array, Array]:
+    """The same normals to about 1e-5, from a card's special-function unit."""
+    uniform = _uniform(radial)
+    # Near 1 that unit's logarithm has an absolute error, which the square root would magnify.
+    gap = 1 - uniform
+    square = lax.select(
+        gap < 2.0**-7, gap * _series([2, 1, 2 / 3], gap), -2 * log(2) * approximate("log2", uniform)
+    )
+    radius = _with_random_sign(approximate("sqrt", square), radial)
+    angle = _to_float(angular) * (pi / 2 * 2.0**-31)
+    return radius * approximate("cos", angle), radius * approximate("sin", angle)
+
+
+def sign(word: Array) -> Array:
+    return _with_random_sign(jnp.ones(word.shape, jnp.float32), word)
+
+
+def student_t(coarse: Array, fine: Array, angular: Array, df: Array) -> Array:
+    """Bailey's polar method (1994). The uniform takes two words: heavy tails need its depth."""
+    uniform = (_to_float(coarse >> 1) + _to_float((fine >> 1) | 1) * 2.0**-31) * 2.0**-31
+    # At a uniform of 1 the square root would have no derivative in df.
+    exponential = jnp.maximum(-_log(uniform), 2.0**-25).astype(df.dtype)
+    radius = jnp.sqrt(df * jnp.expm1(2 / df * exponential))
+    return radius * _with_random_sign(_half_circle(angular)[0], coarse).astype(df.dtype)
+
+
+def _uniform(word: Array) -> Array:
+    """In (0, 1], from all but the lowest bit."""
+    return _to_float((word >> 1) | 1) * 2.0**-31
+
+
+def _to_float(word: Array) -> Array:
+    """The word as a signed integer, which converts in one instruction."""
+    return lax.bitcast_convert_type(word, jnp.int32).astype(jnp.float32)
+
+
+def _with_random_sign(x: Array, word: Array) -> Array:
+    """Flip x where the word's lowest bit is set."""
+    flipped = lax.bitcast_convert_type(x, jnp.uint32) ^ (word << 31)
+    return lax.bitcast_convert_type(flipped, jnp.float32)
+
+
+def _series(coefficients: list[float], x: Array) -> Array:
+    *lower, total = coefficients
+    for coefficient in reversed(lower):
+        total = total * x + coefficient
+    return total
+
+
+def _log(x: Array) -> Array:
+    """Split x into 2^n · m with m in [√½, √2). Then log m = 2 atanh((m − 1) / (m + 1))."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    n = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
+    m = lax.bitcast_convert_type(bits - (n << _MANTISSA_BITS), jnp.float32)
+    s = (m - 1) / (m + 1)
+    return n.astype(jnp.float32) * log(2) + 2 * s * _series(_ATANH, s * s)
+
+
+def _half_circle(word: Array) -> tuple[Array, Array]:
+    """Cosine and sine of a uniform angle in [−π/2, π/2], by doubling half of that angle."""
+    half = _to_float(word) * (pi / 4 * 2.0**-31)
+    cos, sin = _series(_COS, half * half), half * _series(_SIN, half * half)
+    return 1 - 2 * sin * sin, 2 * sin * cos
+
+
+# SECTION: The random stream: which bits belong to which path, time and coordinate.
+#
+# One Philox call, on the counter (block, path, coordinate, 4 · channel + call), serves one coordinate
+# for the four times of a block. Nothing else enters, so no tiling can change a path.
+
+BLOCK = 4  # Block k covers the times 4k + 1, …, 4k + 4.
+CHANNEL_ERROR, CHANNEL_START = 2, 3  # The noise has channels 0 and 1.
+_CALLS_PER_CHANNEL = 4
+
+
+def key_words(key: Any) -> Array:
+    """Philox's two key words, from a JAX key. Two words are taken as they are."""
+    if getattr(key, "shape", None) == (2,) and key.dtype == np.uint32:
+        return namespace(key).asarray(key)
+    try:
+        words = jax.random.key_data(key)
+    except TypeError:
+        words = None
+    if words is None or words.ndim != 1:
+        raise ValueError(f"key is {brief(key)}; give one key, such as jax.random.key(0)")
+    if len(words) != 2:
+        words = jax.random.bits(key, (2,), jnp.uint32)
+    return namespace(words).asarray(words)
+
+
+class BlockStream(NamedTuple):
+    """One block's random numbers. Each method returns four arrays, with paths on the last axis."""
+
+    key: Array
+    block: Array
+    paths: Array
+    approximate: bool = False  # whether normals use a card's special-function unit
+
+    def words(self, channel: int, size: int, call: int = 0) -> tuple[Array, ...]:
+        coordinates = jnp.arange(size, dtype=jnp.uint32)[:, None]
+        use = np.uint32(_CALLS_PER_CHANNEL * channel + call)
+        # The first round multiplies words 0 and 2, which are the same for all paths.
+        return in_one_pass(philox(self.key, (self.block, self.paths, coordinates, use)))
+
+    def normal(self, channel: int, size: int) -> list[Array]:
+        a, b, c, d = self.words(channel, size)
+        pair = approximate_normal_pair if self.approximate else normal_pair
+        return in_one_pass([*pair(a, b), *pair(c, d)])
+
+    def signs(self, channel: int, size: int) -> list[Array]:
+        return [sign(word) for word in self.words(channel, size)]
+
+    def student_t(self, channel: int, size: int, df: Array) -> list[Array]:
+        calls = zip(*(self.words(channel, size, call) for call in range(3)), strict=True)
+        return in_one_pass([student_t(a, b, c, df) for a, b, c in calls])
+
+    def keys(self, channel: int) -> list[Array]:
+        words = self.words(channel, 2, call=_CALLS_PER_CHANNEL - 1)
+        return [jax.random.wrap_key_data(pair.T, impl="threefry2x32") for pair in words]

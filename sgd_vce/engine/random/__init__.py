@@ -1,1 +1,0 @@
-"""The random stream, and its distributions."""

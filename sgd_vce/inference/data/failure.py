@@ -1,2 +1,0 @@
-class FitError(ValueError):
-    """The data or the run does not support an estimate."""

@@ -1,1 +1,0 @@
-"""The pass of `fit` over the rows, and what it keeps."""

@@ -1,0 +1,148 @@
+"""A model whose gradient has a running estimate plugged into it."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from ..core import inputs
+from ..core.arrays import FLOAT64, Array, PyTree
+from ..core.functions import Overridable, pinned
+
+
+class PlugInModel(Overridable):
+    """θ* solves E gradient(θ, ν*, row) = 0, where the nuisance ν* is E statistic(row).
+
+    Args:
+        gradient: `gradient(theta, nuisance, row)`, of θ's shape (p,).
+        statistic: `statistic(row)`, any pytree of arrays. With none, the nuisance is None.
+        loss: `loss(theta, nuisance, row)`, to differentiate in place of a `gradient`.
+        hessian: `hessian(theta, nuisance, row)`, of shape (p, p), whose mean over the rows is H.
+            Give it where autodiff cannot find H, as for a gradient that jumps.
+        statistic_reads_theta: call `statistic(theta, row)` instead. Only a `DataProblem` can.
+
+    Raises:
+        ValueError: unless exactly one of `gradient` and `loss` is given.
+    """
+
+    gradient: Callable | None
+    statistic: Callable | None
+    loss: Callable | None
+    hessian: Callable | None = None
+    statistic_reads_theta: bool = eqx.field(default=False, static=True)
+
+    _pinned_methods: ClassVar = "g", "phi", "smoothed", "residual"
+
+    def __init__(
+        self,
+        gradient: Callable | None = None,
+        statistic: Callable | None = None,
+        *,
+        loss: Callable | None = None,
+        hessian: Callable | None = None,
+        statistic_reads_theta: bool = False,
+    ) -> None:
+        if (gradient is None) == (loss is None):
+            raise ValueError("a model needs a gradient or a loss; give one of the two")
+        self.gradient = inputs.optional_function("gradient", gradient)
+        self.statistic = inputs.optional_function("statistic", statistic)
+        self.loss = inputs.optional_function("loss", loss)
+        self.hessian = inputs.optional_function("hessian", hessian)
+        self.statistic_reads_theta = inputs.flag("statistic_reads_theta", statistic_reads_theta)
+
+    def g(self, theta: Array, nu: Array, row: PyTree) -> Array:
+        """The gradient, for a nuisance laid out as a vector."""
+        nuisance = self.nuisance(nu, row, theta)
+        if self.gradient is None:
+            return jax.grad(self._loss)(theta, nuisance, row)
+        gradient = inputs.returned("gradient", self.gradient(theta, nuisance, row), theta.dtype)
+        inputs.check_output("gradient", jnp.atleast_1d(gradient), theta.shape)
+        return jnp.atleast_1d(gradient)
+
+    def smoothed(self, theta: Array, nu: Array, row: PyTree, bandwidth: Array) -> Array:
+        """What to differentiate for H and M. It is `g`, unless the model supplies its own H.
+
+        Only a model with a `residual` reads the bandwidth, which `kernel_bandwidth` gives.
+        """
+        if self.hessian is None:
+            return self.g(theta, nu, row)
+        fixed = lax.stop_gradient(theta)
+        H = self.hessian(fixed, self.nuisance(nu, row, fixed), row)
+        H = jnp.atleast_2d(inputs.returned("hessian", H, theta.dtype))
+        inputs.check_output("hessian", H, theta.shape * 2)
+        return self.g(fixed, nu, row) + H @ (theta - fixed)
+
+    def residual(self, theta: Array, nu: Array, row: PyTree) -> Array | None:
+        """The number at whose change of sign `g` jumps, or None if `smoothed` uses no kernel."""
+        return None
+
+    def phi(self, row: PyTree, dtype: Any, theta: Array | None = None) -> Array:
+        """The statistic as a vector. With none it is one zero, as a `Problem` has q ≥ 1."""
+        if self.statistic is None:
+            return jnp.zeros(1, dtype)
+        return ravel_pytree(self._statistic(theta, row, dtype))[0]
+
+    def nuisance(self, nu: Array, row: PyTree, theta: Array | None = None) -> PyTree:
+        """A vector, in the shape of the statistic."""
+        if self.statistic is None:
+            return None
+        return ravel_pytree(self._statistic(theta, row, nu.dtype))[1](nu)
+
+    def coefficients(self, columns: list[str]) -> list[str] | None:
+        """Name θ's coordinates. A subclass may override it.
+
+        Args:
+            columns: the names of the columns in the data's first part.
+
+        Returns:
+            p names, or by default None if the data does not decide them.
+        """
+        return None
+
+    def check(self, rows: PyTree) -> None:
+        """Check that rows suit the model. A subclass may override it, and by default all rows do.
+
+        Args:
+            rows: a pytree of arrays, with the rows along the first axis.
+
+        Raises:
+            ValueError: if they do not.
+        """
+
+    def _loss(self, theta: Array, nuisance: PyTree, row: PyTree) -> Array:
+        assert self.loss is not None
+        value = inputs.returned("loss", self.loss(theta, nuisance, row), theta.dtype).squeeze()
+        inputs.check_output("loss", value, ())
+        return value
+
+    def _statistic(self, theta: Array | None, row: PyTree, dtype: Any) -> PyTree:
+        assert self.statistic is not None
+        if not self.statistic_reads_theta:
+            statistic = self.statistic(row)
+        elif theta is None:
+            raise ValueError("statistic reads theta, so its mean is unknown; use a DataProblem")
+        else:
+            statistic = self.statistic(theta, row)
+        if not jax.tree.leaves(statistic):
+            raise ValueError("statistic returns nothing; make it return a number or an array")
+        return jax.tree.map(lambda x: inputs.returned("statistic", x, dtype), statistic)
+
+
+def kernel_bandwidth(spread: Array, n: Array) -> Array:
+    """For `smoothed` on n rows, whose residuals have the median absolute value `spread`."""
+    return spread * n**-0.2
+
+
+def pinned_for(model: PlugInModel, theta: Array, row: PyTree) -> PlugInModel:
+    """The model as it computes now, in float64, on a θ and a row of these shapes."""
+
+    def rehearse(model: PlugInModel, dtype: Any) -> None:
+        nu = model.phi(row, float)
+        model.g(theta, nu, row), model.residual(theta, nu, row)
+        model.smoothed(theta, nu, row, jnp.ones(()))
+
+    return pinned(model, rehearse, dtypes=[FLOAT64])

@@ -1,1 +1,0 @@
-"""Confidence intervals that each path estimates online, and their coverage over the paths."""

@@ -1,1 +1,0 @@
-"""Upper bounds on the error, and the constants that they rest on."""

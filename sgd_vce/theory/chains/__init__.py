@@ -1,1 +1,0 @@
-"""Means and covariances of a linear recursion, at any horizon."""

@@ -1,1 +1,0 @@
-"""Each hypothesis of both theorems, judged on a problem."""

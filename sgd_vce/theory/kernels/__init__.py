@@ -1,1 +1,0 @@
-"""The weights with which an error reuses old noise."""

@@ -1,0 +1,187 @@
+"""TODO"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from ..core import inputs
+from ..core.arrays import FLOAT64, Array, MatrixLike, NDArray, as_matrix, cast, on_host, precision
+from ..core.jax_internals import under_transformation
+from ..model.covariance import covariance
+from ..model.data_problem import AnyProblem
+from ..model.errors import Hypothesis
+from ..model.minimum import hessian_at, minimizer
+from ..model.parts import named
+from ..model.problem import Problem
+from .chains import MAX_HORIZON
+from .float64 import in_float64
+from .hypotheses import (
+    Conclusion,
+    HypothesisError,
+    check_step,
+    remainder_vanishes,
+    step_law,
+    step_size_hypothesis,
+)
+from .linear import check_covariances, is_silent, linearised
+from .moments import is_smooth, moments_of, system_of
+
+# SECTION: Theorem 2: the limiting covariance of the averaged iterate.
+
+
+@in_float64
+def limit_covariance(
+    problem: AnyProblem, Gamma: MatrixLike | None = None, K: MatrixLike | None = None
+) -> Float[NDArray, "p p"]:
+    """Theorem 2's limit of T · Cov(θ̄_T), with no burn-in.
+
+    It is H⁻¹ Σ_eff H⁻ᵀ, with Σ_eff = S + Γ + C0 Kᵀ + K C0ᵀ.
+
+    Args:
+        problem: a `Problem`, or a `DataProblem`, which is linearised.
+        Gamma: Γ, of shape (p, p), for an error whose weight limits are not known. It includes the
+            loading.
+        K: of shape (p, q), with the loading included. Give it together with `Gamma`.
+
+    Returns:
+        The covariance, of shape (p, p). Under `jit` it is NaN if a hypothesis is violated.
+
+    Raises:
+        HypothesisError: if a hypothesis is violated, or the weight limits are not known.
+        ValueError: if only one of `Gamma` and `K` is given, or one has the wrong shape.
+
+    Examples:
+        >>> parts = vce.Quadratic(1.0), vce.GaussianNoise(), vce.RunningMean()
+        >>> problem = vce.Problem(*parts, vce.StepSize(1.0, 0.6), theta1=0.0)
+        >>> print(f"{vce.limit_covariance(problem)[0, 0]:.2f}")  # S + 2Q
+        3.00
+    """
+    return limit_claim(linearised(problem), Gamma, K).concluded()
+
+
+def limit_claim(problem: Problem, Gamma: Any = None, K: Any = None) -> Conclusion:
+    check_step("Theorem 2", problem, momentum=True)
+    check_covariances(problem.noise)
+    problem, (p, q), theta = cast(problem, FLOAT64), problem.dimensions, minimizer(problem)
+    H, (_, alpha) = hessian_at(problem.objective, theta), step_law(problem.step_size)
+    # A curvature that vanishes at θ*, as a quartic's does, is left as a trace by Newton's method.
+    nearby = hessian_at(problem.objective, theta + 1e-4 * (1 + jnp.abs(theta)))
+    if (constant := problem.objective.constant_hessian()) is not None:  # It may not be symmetric.
+        H = nearby = as_matrix(constant, p, p)
+    Gamma, K, weight_hypotheses = _weight_limits(problem, alpha, Gamma, K)
+    S, _, C0 = problem.noise.covariances(p, q)
+    effective = S + Gamma + C0 @ K.T + K @ C0.T
+    limit = jnp.linalg.solve(H, jnp.linalg.solve(H, effective).T)
+    return Conclusion.of(
+        "Theorem 2",
+        (limit + limit.T) / 2,
+        step_size_hypothesis(problem),
+        Hypothesis("a positive definite Hessian at the minimizer", _is_stable(H - nearby / 100)),
+        *weight_hypotheses,
+        Hypothesis("a remainder that vanishes fast enough", remainder_vanishes(problem, alpha)),
+    )
+
+
+def _weight_limits(
+    problem: Problem, alpha: Array, Gamma: Any, K: Any
+) -> tuple[Array, Array, tuple]:
+    (p, q), error = problem.dimensions, problem.error
+    known = error.weight_limits(alpha)
+    silent = is_silent(problem)
+    needed = () if known is None else known.hypotheses
+    hypotheses = tuple(Hypothesis(statement, holds | silent) for statement, holds in needed)
+    if Gamma is not None and K is not None:
+        Gamma = _fitted("Gamma", covariance("Gamma", Gamma), p, p)
+        return Gamma, _fitted("K", inputs.numbers("K", K, 0, 2), p, q), hypotheses
+    if Gamma is not None or K is not None:
+        raise ValueError("Gamma and K describe the weights together; give both, or neither")
+    if known is None:
+        raise HypothesisError(
+            f"Theorem 2's weight limits are not known for {named(error)}; give Gamma and K"
+        )
+    loading = as_matrix(error.loading, p, q)
+    if loading.shape != (p, q):  # NoError, whose loading multiplies nothing
+        loading = np.zeros((p, q), loading.dtype)
+    if needed:  # A silent gain that meets them keeps its limits, and so their derivatives.
+        loading = loading * jnp.where(silent & ~jnp.array([x.holds for x in needed]).all(), 0, 1)
+    Gamma = known.square * (loading @ as_matrix(problem.noise.Q, q, q) @ loading.T)
+    return Gamma, known.mean * loading, hypotheses
+
+
+def _fitted(name: str, matrix: Array, rows: int, columns: int) -> Array:
+    if matrix.shape != (rows, columns) and (matrix.ndim or rows != columns):
+        raise ValueError(f"{name} has shape {matrix.shape}; give a {rows}×{columns} matrix")
+    return as_matrix(matrix, rows, columns)
+
+
+@jax.jit
+def _is_stable(H: Array) -> Array:
+    """Whether every eigenvalue has a positive real part. H need not be symmetric."""
+    H, eye = jax.lax.stop_gradient(H), jnp.eye(len(H))
+    scale = jnp.sqrt(jnp.diag(H))  # Units do not matter; a negative diagonal gives NaN, so False.
+    smallest = jnp.linalg.eigvalsh(H / jnp.outer(scale, scale))[0]  # of the symmetric part
+
+    def powers_vanish() -> Array:
+        """Those of the Cayley transform, which maps the right half-plane onto the unit disc."""
+        unit = H / abs(H).max()
+        cayley = jnp.linalg.solve(eye + unit, eye - unit)
+        return abs(jax.lax.fori_loop(0, 40, lambda _, x: x @ x, cayley)).max() < 1e-3
+
+    definite = smallest > len(H) * jnp.finfo(H.dtype).eps
+    return jax.lax.cond(definite, lambda: True, powers_vanish)
+
+
+# SECTION: How long the limit takes to arrive.
+
+_IN_A_DOUBLING, _IN_A_BRACKET, _NARROWINGS = 8, 100, 2
+_LONGEST_WALK = 2**18  # A grid's segments are short, and a walk through all of them must be quick.
+_GRID = np.union1d(
+    np.floor(2 ** np.arange(0, np.log2(MAX_HORIZON), 1 / _IN_A_DOUBLING)), MAX_HORIZON
+).astype(np.int64)
+
+
+def horizon(problem: AnyProblem, within: float = 0.1) -> float:
+    """The horizon from which T · E‖θ̄_T − θ*‖² stays near its limit, with no burn-in.
+
+    The curve may come near its limit and leave again, so this is its last crossing. The search
+    tries eight times in each doubling of T up to 1e15, and then narrows to one part in 1e5.
+
+    Args:
+        problem: one that has exact moments and a limit. Any F but a quadratic is linearised.
+        within: the largest relative distance from the limit, above 0.
+
+    Returns:
+        A whole number, or inf if the curve is still outside at 1e15.
+
+    Raises:
+        HypothesisError: if Theorem 2 does not apply, or a remainder is not declared `Smooth`.
+        ValueError: if float64 cannot hold the moments.
+    """
+    if under_transformation():
+        raise ValueError("horizon is a search on the host; call it outside jit, vmap and grad")
+    within = float(inputs.scalar("within", within, above=0))
+    with on_host(), precision(FLOAT64):
+        problem = cast(linearised(problem), FLOAT64)
+        limit = np.trace(np.asarray(limit_covariance(problem)))
+        if not is_smooth(problem):
+            raise HypothesisError("the horizon needs functions of t that are declared Smooth")
+        system, times = system_of(problem).diagonalised(), _GRID
+        for _ in range(1 + _NARROWINGS):
+            scaled = times * np.asarray(moments_of(system, times, 0, longest_walk=_LONGEST_WALK)[1])
+            outside = np.flatnonzero(~(abs(scaled - limit) <= within * limit))
+            if outside.size and np.isnan(scaled[outside[-1]]):
+                raise ValueError(
+                    f"float64 cannot hold the moments at T = {times[outside[-1]]:.3g}, as the "
+                    "steps or the gain swing θ too far; lower step_size.D or the gain"
+                )
+            if not outside.size or outside[-1] == len(times) - 1:
+                return np.inf if outside.size else 1.0
+            before, after = times[outside[-1] :][:2]
+            if after - before == 1:
+                break
+            # With the whole grid, each round runs the same compiled program.
+            times = np.union1d(_GRID, np.linspace(before, after, _IN_A_BRACKET + 1, dtype=np.int64))
+    return float(after)

@@ -1,1 +1,0 @@
-"""The moments of the iterates: exact at a horizon, and in the limit."""
