@@ -1,4 +1,8 @@
-"""TODO"""
+"""The rules for primitives that move, reduce, contract or index an array's entries.
+
+A rule takes the kernel's `Body`, the result's shape and dtype, the operands, and the primitive's
+parameters. It returns a value, or a list of them if the primitive has several results.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
@@ -9,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
-from .primitives import apply, convert, joined, multiply_add, reinterpret, select, word
+from .primitives import apply, convert, join_words, multiply_add, reinterpret, select, take_word
 from .values import (
     BOOL,
     I32,
@@ -20,18 +24,19 @@ from .values import (
     Scalar,
     Unsupported,
     Value,
-    all_known,
-    arranged,
-    each,
-    known,
-    unsigned,
+    arrange,
+    get_unsigned,
+    make_literal,
+    make_literals,
+    map_entries,
 )
 
-# SECTION: Primitives that move, reduce or contract an array's entries.
-#
-# A rule takes the code, the result's shape and dtype, the operands, and the primitive's parameters.
+Rule = Callable[..., Any]
+Combine = Callable[[Scalar, Scalar], Scalar]  # an entry's new value, from its old one and an update
+_Mode = lax.GatherScatterMode
 
-_THREEFRY_COST = 60
+_THREEFRY_COST = 60  # operations
+_REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
 class Output(NamedTuple):
@@ -39,21 +44,23 @@ class Output(NamedTuple):
     dtype: np.dtype
 
 
-Rule = Callable[..., Any]
+# Views
 
 
-def reshaped(code: Body, x: Value, shape: Sequence[int]) -> Value:
-    view = x.reshaped(shape) if isinstance(x, Memory) else None
-    return view or code.entries(x).reshape(shape)
+def reshape(code: Body, x: Value, shape: Sequence[int]) -> Value:
+    """Return x in a new shape. It stays in memory if a view can have that shape."""
+    view = x.try_reshape(shape) if isinstance(x, Memory) else None
+    return view or code.load(x).reshape(shape)
 
 
-def sliced(x: Value, slices: dict[int, slice]) -> Value:
-    """A slice along some axes, with the others whole."""
+def slice_axes(x: Value, slices: dict[int, slice]) -> Value:
+    """Return x, sliced along some axes."""
+    # With no slices, NumPy would turn an array of no axes into its one entry.
     return x[tuple(slices.get(axis, slice(None)) for axis in range(len(x.shape)))] if slices else x
 
 
 def _reshape(code: Body, result: Output, x: Value, *, dimensions: Any, **_: Any) -> Value:
-    return reshaped(code, x if dimensions is None else x.transpose(dimensions), result.shape)
+    return reshape(code, x if dimensions is None else x.transpose(dimensions), result.shape)
 
 
 def _broadcast(
@@ -71,32 +78,37 @@ def _slice(
     code: Body, result: Output, x: Value, *, start_indices: Any, limit_indices: Any, strides: Any
 ) -> Value:
     steps = strides or [1] * len(x.shape)
-    return sliced(x, dict(enumerate(map(slice, start_indices, limit_indices, steps))))
+    return slice_axes(x, dict(enumerate(map(slice, start_indices, limit_indices, steps))))
+
+
+def _reverse(code: Body, result: Output, x: Value, *, dimensions: Any) -> Value:
+    return slice_axes(x, dict.fromkeys(dimensions, slice(None, None, -1)))
 
 
 def _split(code: Body, result: Output, x: Value, *, sizes: Sequence[int], axis: int) -> list[Value]:
     ends = np.cumsum(sizes).tolist()
-    return [sliced(x, {axis: slice(end - n, end)}) for n, end in zip(sizes, ends, strict=True)]
+    return [slice_axes(x, {axis: slice(end - n, end)}) for n, end in zip(sizes, ends, strict=True)]
 
 
 def _unstack(code: Body, result: Output, x: Value, *, axis: int) -> list[Value]:
     layers = _split(code, result, x, sizes=[1] * x.shape[axis], axis=axis)
-    return [reshaped(code, layer, result.shape) for layer in layers]
+    return [reshape(code, layer, result.shape) for layer in layers]
 
 
 # These leave an array in memory where it is.
 VIEWS: dict[str, Rule] = {
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
-    "rev": lambda code, _, x, dimensions: sliced(
-        x, dict.fromkeys(dimensions, slice(None, None, -1))
-    ),
+    "rev": _reverse,
     "slice": _slice,
     "split": _split,
-    "squeeze": lambda code, result, x, **_: reshaped(code, x, result.shape),
+    "squeeze": lambda code, result, x, **_: reshape(code, x, result.shape),
     "transpose": lambda code, _, x, permutation: x.transpose(permutation),
     "unstack": _unstack,
 }
+
+
+# Rules on arrays of scalars
 
 
 def _pad(
@@ -105,41 +117,43 @@ def _pad(
     padded = np.broadcast_to(filler, result.shape).copy()
     for at in np.ndindex(x.shape):
         to = tuple(low + k * (gap + 1) for k, (low, _, gap) in zip(at, padding_config, strict=True))
-        if all(0 <= k < n for k, n in zip(to, result.shape, strict=True)):
+        if all(0 <= k < n for k, n in zip(to, result.shape, strict=True)):  # Padding may be < 0.
             padded[to] = x[at]
     return padded
 
 
 def _iota(code: Body, result: Output, *, dimension: int, **_: Any) -> np.ndarray:
-    return all_known(np.indices(result.shape)[dimension], result.dtype)
+    return make_literals(np.indices(result.shape)[dimension], result.dtype)
 
 
-def _rows(x: np.ndarray, *groups: Sequence[int]) -> np.ndarray:
-    """The array with one axis for each group of its axes."""
+def _merge_axes(x: np.ndarray, *groups: Sequence[int]) -> np.ndarray:
+    """Return the array with one axis for each group of its axes."""
     lengths = [prod(x.shape[axis] for axis in group) for group in groups]
     return x.transpose([axis for group in groups for axis in group]).reshape(lengths)
 
 
-def _others(x: np.ndarray, *axes: int) -> list[int]:
+def _list_other_axes(x: np.ndarray, *axes: int) -> list[int]:
     return [axis for axis in range(x.ndim) if axis not in axes]
 
 
-def _neutral(name: str, dtype: np.dtype) -> Scalar:
+def _make_neutral(name: str, dtype: np.dtype) -> Scalar:
+    """Return what a reduction by the primitive `name` gives for no entries."""
+    if name in ("max", "min") and dtype.kind == "f":
+        return make_literal(np.inf if name == "min" else -np.inf, dtype)
     if name in ("max", "min") and dtype.kind != "b":
-        ends = (
-            (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        )
-        return known(ends[name == "min"], dtype)
-    return known({"mul": 1, "min": 1, "and": -1}.get(name, 0), dtype)
+        return make_literal(np.iinfo(dtype).max if name == "min" else np.iinfo(dtype).min, dtype)
+    return make_literal({"mul": 1, "min": 1, "and": -1}.get(name, 0), dtype)
 
 
 def _reduce(
     name: str, code: Body, result: Output, x: np.ndarray, *, axes: Sequence[int], **_: Any
 ) -> np.ndarray:
-    rows = _rows(x, _others(x, *axes), axes)
+    rows = _merge_axes(x, _list_other_axes(x, *axes), axes)
     combine = partial(apply, code, name)
-    totals = (reduce(combine, row) if len(row) else _neutral(name, result.dtype) for row in rows)
-    return arranged(totals, result.shape)
+    totals = (
+        reduce(combine, row) if len(row) else _make_neutral(name, result.dtype) for row in rows
+    )
+    return arrange(totals, result.shape)
 
 
 def _accumulate(
@@ -150,79 +164,79 @@ def _accumulate(
     return np.flip(combine.accumulate(np.flip(x, flipped), axis), flipped)
 
 
-def _position(
-    beats: str, code: Body, result: Output, x: np.ndarray, *, axes: Sequence[int], **_: Any
+def _find_extreme(
+    stays: str, code: Body, result: Output, x: np.ndarray, *, axes: Sequence[int], **_: Any
 ) -> np.ndarray:
-    """Where the extreme is. The first of equals wins, and so does the first NaN."""
+    """Return where the extreme is. The first of equals wins, and so does the first NaN."""
 
-    def along(row: np.ndarray) -> Scalar:
-        best, place = row[0], known(0, result.dtype)
+    def search(row: np.ndarray) -> Scalar:
+        best, place = row[0], make_literal(0, result.dtype)
         for k, entry in enumerate(row[1:], 1):
-            better = code.define(np.dtype(bool), f"!({best} {beats} {entry}) & {best} == {best}")
+            # `stays` is the comparison by which the best so far stays. A NaN fails `x == x`.
+            better = code.define(BOOL, f"!({best} {stays} {entry}) & {best} == {best}")
             best = select(code, better, best, entry)
-            place = select(code, better, place, known(k, result.dtype))
+            place = select(code, better, place, make_literal(k, result.dtype))
         return place
 
-    return arranged(map(along, _rows(x, _others(x, *axes), axes)), result.shape)
+    return arrange(map(search, _merge_axes(x, _list_other_axes(x, *axes), axes)), result.shape)
 
 
 def _dot(
     code: Body, result: Output, a: np.ndarray, b: np.ndarray, *, dimension_numbers: Any, **_: Any
 ) -> np.ndarray:
-    def laid_out(x: np.ndarray, summed: Sequence[int], batch: Sequence[int]) -> np.ndarray:
-        widened = each(lambda entry: convert(code, entry, result.dtype), x)
-        return _rows(widened, batch, _others(x, *summed, *batch), summed)
+    def lay_out(x: np.ndarray, summed: Sequence[int], batch: Sequence[int]) -> np.ndarray:
+        """Return x in the result's dtype, with the axes (batch, free, summed)."""
+        widened = map_entries(lambda entry: convert(code, entry, result.dtype), x)
+        return _merge_axes(widened, batch, _list_other_axes(x, *summed, *batch), summed)
 
-    def inner(row: np.ndarray, column: np.ndarray) -> Scalar:
+    def sum_products(row: np.ndarray, column: np.ndarray) -> Scalar:
         if not len(row):
-            return known(0, result.dtype)
+            return make_literal(0, result.dtype)
         total = apply(code, "mul", row[0], column[0])
         for x, y in zip(row[1:], column[1:], strict=True):
             total = multiply_add(code, total, x, y)
         return total
 
-    pairs = zip(*map(laid_out, (a, b), *dimension_numbers), strict=True)
-    products = (inner(x, y) for rows, columns in pairs for x in rows for y in columns)
-    return arranged(products, result.shape)
+    summed, batch = dimension_numbers  # Each has the axes of a, and then those of b.
+    pairs = zip(*map(lay_out, (a, b), summed, batch), strict=True)
+    products = (sum_products(x, y) for rows, columns in pairs for x in rows for y in columns)
+    return arrange(products, result.shape)
 
 
 def _bitcast(code: Body, result: Output, x: np.ndarray, **_: Any) -> np.ndarray:
-    """Between widths, the two words of a 64-bit entry lie along a last axis."""
-    bits = each(lambda entry: reinterpret(code, entry, unsigned(entry.dtype)), x)
+    """Return the same bits in a new dtype. A 64-bit entry's two words lie along a last axis."""
+    bits = map_entries(lambda entry: reinterpret(code, entry, get_unsigned(entry.dtype)), x)
     if x.ndim > len(result.shape):
-        bits = each(partial(joined, code), bits[..., 0], bits[..., 1])
+        bits = map_entries(partial(join_words, code), bits[..., 0], bits[..., 1])
     elif x.ndim < len(result.shape):
-        bits = each(partial(word, code), bits[..., None], np.arange(2))
-    return each(lambda entry: reinterpret(code, entry, result.dtype), bits)
+        bits = map_entries(partial(take_word, code), bits[..., None], np.arange(2))
+    return map_entries(lambda entry: reinterpret(code, entry, result.dtype), bits)
 
 
 def _threefry(code: Body, result: Output, *words: np.ndarray) -> list[np.ndarray]:
     call = "threefry({}, {}, {}, {})".format
-    pairs = each(lambda *four: code.define(U64, call(*four), _THREEFRY_COST), *words)
-    return [each(partial(word, code), pairs, number) for number in range(2)]
+    pairs = map_entries(lambda *four: code.define(U64, call(*four), _THREEFRY_COST), *words)
+    return [map_entries(partial(take_word, code), pairs, number) for number in range(2)]
 
 
-def _counters(code: Body, result: Output, **_: Any) -> list[np.ndarray]:
-    """The high and low words of each entry's number."""
+def _make_counters(code: Body, result: Output, **_: Any) -> list[np.ndarray]:
+    """Return the high and low words of each entry's number."""
     numbers = np.arange(prod(result.shape)).reshape(result.shape)
-    return [all_known(numbers >> 32, U32), all_known(numbers, U32)]
+    return [make_literals(numbers >> 32, U32), make_literals(numbers, U32)]
 
 
-_REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
-
-# These take arrays of scalars.
 RULES: dict[str, Rule] = {
     **{f"reduce_{name}": partial(_reduce, step) for name, step in _REDUCTIONS.items()},
     **{f"reduce_{name}": partial(_reduce, name) for name in ("and", "or", "xor")},
     **{f"cum{name}": partial(_accumulate, step) for name, step in _REDUCTIONS.items()},
-    "argmax": partial(_position, ">="),
-    "argmin": partial(_position, "<="),
+    "argmax": partial(_find_extreme, ">="),
+    "argmin": partial(_find_extreme, "<="),
     "bitcast_convert_type": _bitcast,
     "concatenate": lambda code, _, *parts, dimension: np.concatenate(parts, dimension),
     "dot_general": _dot,
-    "empty": lambda code, result, **_: all_known(np.zeros(result.shape), result.dtype),
+    "empty": lambda code, result, **_: make_literals(np.zeros(result.shape), result.dtype),
     "iota": _iota,
-    "iota_2x32_shape": _counters,
+    "iota_2x32_shape": _make_counters,
     "pad": _pad,
     "random_unwrap": _bitcast,
     "random_wrap": _bitcast,
@@ -232,58 +246,56 @@ RULES: dict[str, Rule] = {
 }
 
 
-# SECTION: Reads and updates at indices that may be known only at run time.
+# Reads and updates at indices that may be known only at run time
 #
-# An array in memory is read where it lies. One in registers is read by comparing the index with each
-# position, since indexing it would move it to slow memory.
-
-Combine = Callable[[Scalar, Scalar], Scalar]
-_Mode = lax.GatherScatterMode
+# An array in memory is read where it lies. One in registers is read by comparing the index with
+# each position, since indexing it would move it to slow memory.
 
 
-def _clamped(code: Body, start: Scalar, last: int) -> Scalar:
+def _clamp(code: Body, start: Scalar, last: int) -> Scalar:
     if last == 0:
-        return known(0, start.dtype)
+        return make_literal(0, start.dtype)
     if start.dtype.kind == "i":
-        start = apply(code, "max", start, known(0, start.dtype))
-    return apply(code, "min", start, known(last, start.dtype))
+        start = apply(code, "max", start, make_literal(0, start.dtype))
+    return apply(code, "min", start, make_literal(last, start.dtype))
 
 
-def _inside(
+def _clamp_window(
     code: Body, shape: Sequence[int], starts: Sequence[Scalar], sizes: Sequence[int]
 ) -> list[Scalar]:
-    """The nearest starts that keep a window inside the array."""
-    return [_clamped(code, x, n - size) for x, n, size in zip(starts, shape, sizes, strict=True)]
+    """Return the nearest starts that keep a window inside the array."""
+    return [_clamp(code, x, n - size) for x, n, size in zip(starts, shape, sizes, strict=True)]
 
 
-def _all_equal(code: Body, these: Sequence[Scalar], those: Sequence[Scalar]) -> Scalar:
+def _compare_all(code: Body, these: Sequence[Scalar], those: Sequence[Scalar]) -> Scalar:
     tests = [apply(code, "eq", a, b) for a, b in zip(these, those, strict=True) if a.text != b.text]
-    return reduce(partial(apply, code, "and"), tests) if tests else known(True, BOOL)
+    return reduce(partial(apply, code, "and"), tests) if tests else make_literal(True, BOOL)
 
 
-def window(code: Body, x: Value, starts: Sequence[Scalar], sizes: Sequence[int]) -> Value:
-    """A window whose starts keep it inside the array."""
+def read_window(code: Body, x: Value, starts: Sequence[Scalar], sizes: Sequence[int]) -> Value:
+    """Return a window whose starts keep it inside the array."""
 
-    def part(x: Value, axis: int, first: int) -> Any:
-        return sliced(x, {axis: slice(first, first + sizes[axis])})
+    def cut(x: Value, axis: int, first: int) -> Any:
+        return slice_axes(x, {axis: slice(first, first + sizes[axis])})
 
+    # The known starts go first, which leaves fewer entries to choose among.
     for axis, start in enumerate(starts):
         if start.value is not None:
-            x = part(x, axis, int(start.value))
+            x = cut(x, axis, int(start.value))
     for axis, start in enumerate(starts):
         if start.value is not None:
             continue
         if isinstance(x, Memory):
-            x = part(code.advanced(x, axis, start), axis, 0)
+            x = cut(code.advance(x, axis, start), axis, 0)
         else:
-            cases = [part(x, axis, k) for k in range(x.shape[axis] - sizes[axis] + 1)]
+            cases = [cut(x, axis, k) for k in range(x.shape[axis] - sizes[axis] + 1)]
             choices = np.stack(cases, -1).reshape(-1, len(cases))
             x = np.array([select(code, start, *row) for row in choices]).reshape(cases[0].shape)
     return x
 
 
-def _part(x: Any, leading: Sequence[int | slice]) -> Any:
-    """A view of the array, even where it has one entry."""
+def _view(x: Any, leading: Sequence[int | slice]) -> Any:
+    """Return a view of the array, even where it has one entry."""
     return x[(*leading, ...)]
 
 
@@ -291,46 +303,49 @@ def _update(
     code: Body, x: np.ndarray, starts: Sequence[Scalar], update: np.ndarray, combine: Combine
 ) -> None:
     """Combine a window of `x` with the update, in place. One that sticks out is dropped."""
+    # Each place where the window may be is updated on the condition that it is there.
     firsts = [
         [k for k in range(n - size + 1) if start.value is None or start.value == k]
         for start, n, size in zip(starts, x.shape, update.shape, strict=True)
     ]
     for corner in product(*firsts):
-        place = [known(k, start.dtype) for k, start in zip(corner, starts, strict=True)]
-        here = _all_equal(code, starts, place)
-        part = _part(x, [slice(k, k + n) for k, n in zip(corner, update.shape, strict=True)])
-        part[...] = each(partial(select, code), here, part, each(combine, part, update))
+        place = [make_literal(k, start.dtype) for k, start in zip(corner, starts, strict=True)]
+        is_here = _compare_all(code, starts, place)
+        part = _view(x, [slice(k, k + n) for k, n in zip(corner, update.shape, strict=True)])
+        part[...] = map_entries(
+            partial(select, code), is_here, part, map_entries(combine, part, update)
+        )
 
 
-def _scalars(code: Body, starts: Sequence[Value]) -> list[Scalar]:
-    return [code.entries(start).item() for start in starts]
+def _load_starts(code: Body, starts: Sequence[Value]) -> list[Scalar]:
+    return [code.load(start).item() for start in starts]
 
 
 def _dynamic_slice(code: Body, result: Output, x: Value, *starts: Value, **_: Any) -> Value:
-    inside = _inside(code, x.shape, _scalars(code, starts), result.shape)
-    return window(code, x, inside, result.shape)
+    inside = _clamp_window(code, x.shape, _load_starts(code, starts), result.shape)
+    return read_window(code, x, inside, result.shape)
 
 
 def _dynamic_update_slice(
     code: Body, result: Output, x: Value, update: Value, *starts: Value
 ) -> np.ndarray:
-    updated = code.entries(x).copy()
-    inside = _inside(code, x.shape, _scalars(code, starts), update.shape)
-    _update(code, updated, inside, code.entries(update), lambda old, new: new)
+    updated = code.load(x).copy()
+    inside = _clamp_window(code, x.shape, _load_starts(code, starts), update.shape)
+    _update(code, updated, inside, code.load(update), lambda old, new: new)
     return updated
 
 
-def _windows(
+def _find_windows(
     rank: int, indices: np.ndarray, indexed: Sequence[int], batching: dict[int, int]
 ) -> Iterator[tuple[tuple[int, ...], list[Scalar]]]:
-    """The place of each index vector of a gather or a scatter, and where its window starts."""
+    """Yield the place of each index vector of a gather or scatter, and its window's starts."""
     for at in np.ndindex(indices.shape[:-1]):
-        starts = {axis: known(at[source], I32) for axis, source in batching.items()}
+        starts = {axis: make_literal(at[source], I32) for axis, source in batching.items()}
         starts |= zip(indexed, indices[at], strict=True)
-        yield at, [starts.get(axis) or known(0, I32) for axis in range(rank)]
+        yield at, [starts.get(axis) or make_literal(0, I32) for axis in range(rank)]
 
 
-def _windows_last(x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+def _move_axes_last(x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     return np.moveaxis(x, axes, range(-len(axes), 0))
 
 
@@ -352,21 +367,25 @@ def _gather(
     batching = dict(zip(axes.operand_batching_dims, axes.start_indices_batching_dims, strict=True))
     kept = [result.shape[axis] for axis in axes.offset_dims]
     gathered = np.empty(result.shape, object)
-    by_index = _windows_last(gathered, axes.offset_dims)
-    for at, starts in _windows(len(x.shape), code.entries(indices), axes.start_index_map, batching):
-        inside = _inside(code, x.shape, starts, slice_sizes)
-        found = code.entries(reshaped(code, window(code, x, inside, slice_sizes), kept))
+    by_index = _move_axes_last(gathered, axes.offset_dims)
+    for at, starts in _find_windows(
+        len(x.shape), code.load(indices), axes.start_index_map, batching
+    ):
+        inside = _clamp_window(code, x.shape, starts, slice_sizes)
+        entries = code.load(reshape(code, read_window(code, x, inside, slice_sizes), kept))
         if mode == _Mode.FILL_OR_DROP:
-            fits = _all_equal(code, starts, inside)
-            found = each(partial(select, code), fits, _filler(fill_value, result.dtype), found)
-        _part(by_index, at)[...] = found
+            fits = _compare_all(code, starts, inside)
+            entries = map_entries(
+                partial(select, code), fits, _make_filler(fill_value, result.dtype), entries
+            )
+        _view(by_index, at)[...] = entries
     return gathered
 
 
-def _filler(fill_value: Any, dtype: np.dtype) -> Scalar:
+def _make_filler(fill_value: Any, dtype: np.dtype) -> Scalar:
     if not isinstance(fill_value, int | float | np.generic | np.ndarray):
         raise Unsupported("it fills a gather with a key, which the kernel cannot write")
-    return known(fill_value, dtype)
+    return make_literal(fill_value, dtype)
 
 
 def scatter(
@@ -380,22 +399,22 @@ def scatter(
     mode: lax.GatherScatterMode,
     **_: Any,
 ) -> np.ndarray:
+    """Return a copy of x in which each window is combined with its update, in their order."""
     axes = dimension_numbers
     batching = dict(
         zip(axes.operand_batching_dims, axes.scatter_indices_batching_dims, strict=True)
     )
-    by_index = _windows_last(updates, axes.update_window_dims)
+    by_index = _move_axes_last(updates, axes.update_window_dims)
     updated = x.copy()
-    for at, starts in _windows(x.ndim, indices, axes.scatter_dims_to_operand_dims, batching):
-        update = np.expand_dims(_part(by_index, at), (*axes.inserted_window_dims, *batching))
-        if mode == _Mode.CLIP:
-            starts = _inside(code, x.shape, starts, update.shape)
+    for at, given in _find_windows(x.ndim, indices, axes.scatter_dims_to_operand_dims, batching):
+        update = np.expand_dims(_view(by_index, at), (*axes.inserted_window_dims, *batching))
+        starts = _clamp_window(code, x.shape, given, update.shape) if mode == _Mode.CLIP else given
         _update(code, updated, starts, update, combine)
     return updated
 
 
 # These take arrays of scalars or arrays in memory.
-RULES_INDEXING: dict[str, Rule] = {
+INDEXING_RULES: dict[str, Rule] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
     "gather": _gather,

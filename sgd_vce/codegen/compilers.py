@@ -1,4 +1,8 @@
-"""TODO"""
+"""Compile a kernel's text, and have XLA launch it.
+
+For an NVIDIA card, the run-time compiler NVRTC makes PTX, the card's portable assembly. For a CPU,
+the host's C++ compiler makes a library, so that the same text can be tested with no card.
+"""
 
 import ctypes
 import hashlib
@@ -21,7 +25,8 @@ import numpy as np
 from .program import Program
 from .values import Unsupported
 
-# SECTION: Compiles a kernel's text with NVRTC, and has XLA launch it on an NVIDIA card.
+# From a program and the shapes of its results to the function that launches it.
+Launcher = Callable[[Program, Sequence[jax.ShapeDtypeStruct]], Callable]
 
 # XLA's own name, not a promise of JAX's. `jax.export` must be told to allow it.
 TARGET = "__gpu$xla.gpu.ptx"
@@ -33,23 +38,39 @@ _WITHOUT_A_CARD = 75  # the oldest that CUDA 13 takes
 # A second entry in each kernel's PTX. Launching it makes the driver load the whole text.
 _PROBE = "\n.visible .entry probe(.param .u64 unused) { ret; }\n"
 
+_HANDLER = (files(__package__) / "handler.h").read_text()
+# With no fused multiply-adds, the results do not depend on the host's processor.
+_HOST_FLAGS = (
+    "-std=c++17",
+    "-O1",
+    "-w",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-shared",
+    "-fPIC",
+)
+_compiling = threading.Lock()  # XLA refuses a second handler of one name.
 
-def launcher(program: Program, results: Sequence[jax.ShapeDtypeStruct]) -> Callable[..., Any]:
-    """The function that launches the program. Raises `Unsupported` if a card cannot take it."""
+
+# On a card
+
+
+def prepare_on_card(program: Program, results: Sequence[jax.ShapeDtypeStruct]) -> Callable:
+    """Return the function that launches the program, or raise `Unsupported` if a card cannot."""
     ptx = portable_ptx(program.source.text, _architecture()) + _PROBE
     # XLA gives the PTX to the driver only at the first launch, when it is too late to fall back.
     cards = _local_cards()
     if cards:
         _check_driver_loads(ptx, cards[0])
-    blocks = -(-program.threads // program.block)
-    return _bind_entry(ptx, "run", results, blocks, program.block)
+    groups = -(-program.threads // program.block)
+    return _bind_entry(ptx, "run", results, groups, program.block)
 
 
 def _bind_entry(
-    ptx: str, name: str, results: Sequence[jax.ShapeDtypeStruct], blocks: int, threads: int
-) -> Callable[..., Any]:
-    """The function that launches one entry of the PTX, with `threads` in each of its `blocks`."""
-    sizes = {"grid_x": blocks, "block_x": threads}
+    ptx: str, name: str, results: Sequence[jax.ShapeDtypeStruct], groups: int, threads: int
+) -> Callable:
+    """Return the function that launches one entry of the PTX, in `groups` groups of `threads`."""
+    sizes = {"grid_x": groups, "block_x": threads}
     sizes |= {"grid_y": 1, "grid_z": 1, "block_y": 1, "block_z": 1, "shared_mem_bytes": 0}
     return partial(
         jax.ffi.ffi_call(TARGET, results),
@@ -62,7 +83,7 @@ def _bind_entry(
 
 @lru_cache(maxsize=64)
 def _check_driver_loads(ptx: str, card: Any) -> None:
-    """Raises `Unsupported` if the card's driver refuses the PTX."""
+    """Raise `Unsupported` if the card's driver refuses the PTX."""
 
     def launch_probe() -> None:
         probe = _bind_entry(ptx, "probe", [jax.ShapeDtypeStruct((1,), np.int32)], 1, 1)
@@ -79,7 +100,7 @@ def _check_driver_loads(ptx: str, card: Any) -> None:
 
 
 def portable_ptx(text: str, architecture: int) -> str:
-    """PTX that every driver for this architecture takes, from CUDA 12 on.
+    """Return PTX that every driver for this architecture takes, from CUDA 12 on.
 
     A driver refuses PTX that declares a later version than its own, and pip installs the latest
     NVRTC whatever the driver. A kernel uses nothing recent, so it declares only the version that
@@ -109,7 +130,7 @@ def compile_cuda(text: str, architecture: str, kind: Literal["ptx", "cubin"]) ->
     except (ImportError, RuntimeError) as error:
         raise Unsupported(f"NVRTC is missing, which sgd-vce[cuda] installs ({error})") from error
 
-    def fetched(what: str) -> bytes:
+    def fetch(what: str) -> bytes:
         _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
         buffer = bytearray(size)
         getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
@@ -121,15 +142,15 @@ def compile_cuda(text: str, architecture: str, kind: Literal["ptx", "cubin"]) ->
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = fetched("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise Unsupported(f"NVRTC failed with {status.name}: {log[:1000]}")
-        return fetched("PTX").rstrip(b"\0") if kind == "ptx" else fetched("CUBIN")
+        return fetch("PTX").rstrip(b"\0") if kind == "ptx" else fetch("CUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def _local_cards() -> list[Any]:
-    """This machine's NVIDIA cards. There are none where a program is only compiled for one."""
+    """Return this machine's NVIDIA cards. There may be none, if a program is only compiled."""
     try:
         return jax.local_devices(backend="cuda")
     except RuntimeError:
@@ -137,31 +158,37 @@ def _local_cards() -> list[Any]:
 
 
 def _architecture() -> int:
-    """The latest that all this machine's cards run."""
+    """Return the latest architecture that all this machine's cards run."""
     oldest = min((round(10 * float(card.compute_capability)) for card in _local_cards()), default=0)
     return max((x for x in _ARCHITECTURES if x <= oldest), default=_WITHOUT_A_CARD)
 
 
-# SECTION: Runs a kernel's text on a CPU, through the host's C++ compiler, so that it can be tested.
-
-_HANDLER = (files(__package__) / "handler.h").read_text()
-_FLAGS = ("-std=c++17", "-O1", "-w", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC")
-_compiling = threading.Lock()  # XLA refuses a second handler of one name.
+# On the host
 
 
-def launcher_host(program: Program, results: Sequence[jax.ShapeDtypeStruct]) -> Callable[..., Any]:
+def prepare_on_host(program: Program, results: Sequence[jax.ShapeDtypeStruct]) -> Callable:
+    """Return the function that runs the program's threads one after another on the CPU."""
     with _compiling:
         return jax.ffi.ffi_call(_target(program.source.text), results)
 
 
 @cache
 def _target(text: str) -> str:
-    """Compile and register a handler. Its name is its text's hash, as JAX's disk cache needs."""
+    """Compile the kernel for the host, register it with XLA, and return its name."""
     whole = text + _HANDLER
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     with tempfile.TemporaryDirectory() as folder:  # Only this user can write there.
         library = str(Path(folder, "kernel.so"))
-        command = [*compiler, *_FLAGS, "-I", jax.ffi.include_dir(), "-xc++", "-", "-o", library]
+        command = [
+            *compiler,
+            *_HOST_FLAGS,
+            "-I",
+            jax.ffi.include_dir(),
+            "-xc++",
+            "-",
+            "-o",
+            library,
+        ]
         try:
             subprocess.run(command, input=whole, capture_output=True, text=True, check=True)
             handler = ctypes.CDLL(library).handler
@@ -169,6 +196,7 @@ def _target(text: str) -> str:
             raise Unsupported(f"the C++ compiler failed: {error.stderr[:1000]}") from error
         except OSError as error:
             raise Unsupported(f"the kernel could not be built on this host: {error}") from error
+    # JAX's disk cache sees only the name, so that must tell kernels apart.
     name = f"sgd_vce_kernel_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
     return name

@@ -1,7 +1,12 @@
-"""TODO"""
+"""`per_thread`: a `vmap` that runs a whole function, loops included, as one kernel.
+
+It binds a JAX primitive, whose rules are here. Each private name of JAX's is imported in the
+function that uses it, so that this module loads without them.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -14,47 +19,175 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arrays import Array, Tree
-from ..core.jax_internals import (
-    ArrayMapping,
-    Primitive,
-    SdyShardingRule,
-    ad,
-    batching,
-    custom_partitioning,
-    equations_of,
-    is_partitioned,
-    jvp_jaxpr,
-    mlir,
-    prim_requires_devices_during_lowering,
-    without_constants,
-    xla,
-)
-from . import compilers as cuda
-from . import compilers as host
-from .compilers import compile_cuda
-from .program import Grouping, Program
+from ..core.jax_internals import ClosedJaxpr, Primitive, ad, batching, equations_of, mlir, xla
+from .compilers import Launcher, compile_cuda, prepare_on_card, prepare_on_host
+from .program import Bundling, Program
 from .values import KernelWarning, Unsupported, is_key
 
-# SECTION: Share a launch among the devices of a mesh. Left alone, XLA would run all of it on each.
+__all__ = ["KernelWarning", "Unsupported", "compile_cuda", "per_thread", "sources_of"]
 
 # For each axis of an array, the axis of the grid that it runs along, or None.
-GridAxes = tuple[int | None, ...]
+_GridAxes = tuple[int | None, ...]
+
+_per_thread = Primitive("per_thread")
+_per_thread.multiple_results = True
 
 
-def mesh_launcher(
-    launcher: Callable[..., Any], program: Program, results: Sequence[jax.ShapeDtypeStruct]
-) -> Callable[..., Any]:
-    """`launcher(program, results)`, for a program that spans several devices."""
+def per_thread(function: Callable[[Tree, Tree], Tree], shared: Tree, own: Tree) -> Tree:
+    """Return `jax.vmap(function, (None, -1), -1)(shared, own)`, with a thread for each member.
+
+    It works under `jit`, `vmap`, `jvp` and `shard_map`, but not in reverse mode. On a CPU the
+    host's C++ compiler takes the same text. Where a kernel fails later than this call, XLA does
+    the work instead, with a `KernelWarning`.
+
+    Args:
+        function: Of `shared` and one thread's part of `own`. Arrays that it closes over are passed
+            like `shared`. Python's own numbers are written into the text.
+        shared: Arrays that all the threads read. They stay in memory, so a large one costs
+            nothing if it is only sliced or indexed.
+        own: Arrays with the threads on their last axis, such as a simulation's paths.
+
+    Returns:
+        The results of `function`, with the threads on their last axis.
+
+    Raises:
+        Unsupported: The results depend on something that a kernel cannot do, or are too wide.
+    """
+    counts = {jnp.shape(leaf)[-1:] for leaf in jax.tree.leaves(own)}
+    if len(counts) != 1 or () in counts:
+        raise ValueError("own must hold arrays whose last axes, the paths, have one length")
+
+    def get_shape(leaf: Array, axes: slice) -> jax.ShapeDtypeStruct:
+        aval = jax.typeof(leaf)
+        return jax.ShapeDtypeStruct(aval.shape[axes], aval.dtype, weak_type=aval.weak_type)
+
+    shapes = (
+        jax.tree.map(partial(get_shape, axes=slice(None)), shared),
+        jax.tree.map(partial(get_shape, axes=slice(-1)), own),
+    )
+    closed, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+    common = [*closed.consts, *jax.tree.leaves(shared)]
+    separate = jax.tree.leaves(own)
+    varies = ((False,),) * len(common) + ((True,),) * len(separate)
+    program = Program(_lift_constants(closed), counts.pop(), varies)
+    _ = program.source  # Refuse now, while the caller can choose another way.
+    leaves = _per_thread.bind(*common, *separate, program=program)
+    return jax.tree.unflatten(jax.tree.structure(results), leaves)
+
+
+def _lift_constants(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Return the same trace, which takes its constants as its first arguments."""
+    try:
+        from jax._src.interpreters.partial_eval import convert_constvars_jaxpr
+    except ImportError as error:
+        raise Unsupported(f"this version of JAX lacks a function ({error})") from error
+    return ClosedJaxpr(convert_constvars_jaxpr(closed.jaxpr), ())
+
+
+def sources_of(jaxpr: Any) -> list[str]:
+    """Return the text of every kernel in an open or closed jaxpr, in its calls and loops too."""
+    equations = equations_of(getattr(jaxpr, "jaxpr", jaxpr))
+    return [x.params["program"].source.text for x in equations if x.primitive is _per_thread]
+
+
+# The primitive's rules
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence, *, program: Program) -> tuple:
+    """Return the results and their tangents, from one kernel that computes both."""
+    from jax._src.interpreters.ad import jvp_jaxpr
+
+    moving = [not isinstance(x, ad.Zero) and x.dtype != jax.dtypes.float0 for x in tangents]
+    jaxpr, has_tangent = jvp_jaxpr(program.jaxpr, moving, False)
+    varies = (*program.varies, *compress(program.varies, moving))
+    both = replace(program, jaxpr=jaxpr, varies=varies)
+    outputs = _per_thread.bind(*primals, *compress(tangents, moving), program=both)
+    results = outputs[: len(has_tangent)]
+    rest = iter(outputs[len(results) :])
+    return results, [
+        next(rest) if nonzero else ad.Zero(jax.typeof(x).to_tangent_aval())
+        for x, nonzero in zip(results, has_tangent, strict=True)
+    ]
+
+
+def _vmap(operands: Sequence[Array], axes: Sequence[int | None], *, program: Program) -> tuple:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    bundling = Bundling(program, [axis is not None for axis in axes], size)
+    bundles = [
+        x if axis is None else bundling.split(x, axis, varies)
+        for x, axis, varies in zip(operands, axes, program.varies, strict=True)
+    ]
+    results = _per_thread.bind(*bundles, program=bundling.program)
+    result_axes = [0 if x else None for x in bundling.results]
+    return list(map(bundling.merge, results, bundling.results)), result_axes
+
+
+def _as_numbers(x: Array) -> Array:
+    return jax.random.key_data(x) if is_key(x.dtype) else jnp.asarray(x)
+
+
+def _launch(launcher: Launcher, *operands: Array, program: Program) -> list[Array]:
+    """Launch the kernel. Keys cross to it and back as their words."""
+    source = program.source
+    if not (program.threads and any(source.writes)):  # There is nothing to compute.
+        return program.run_by_xla(*operands)
+    shapes = [jax.eval_shape(_as_numbers, x) for x in program.results]
+    launch = launcher(program, list(compress(shapes, source.writes)))
+    inputs = [*compress(operands, source.reads), *source.constants]
+    written = iter(launch(*map(_as_numbers, inputs)))
+    results = [
+        next(written) if writes else jnp.zeros(x.shape, x.dtype)
+        for x, writes in zip(shapes, source.writes, strict=True)
+    ]
+    return [
+        jax.random.wrap_key_data(x, dtype=aval.dtype) if is_key(aval.dtype) else x
+        for x, aval in zip(results, program.results, strict=True)
+    ]
+
+
+def _launch_or_fall_back(launcher: Launcher, *operands: Array, program: Program) -> list[Array]:
+    try:
+        return _launch(launcher, *operands, program=program)
+    except Unsupported as reason:
+        warnings.warn(f"running without a kernel, because {reason}", KernelWarning, stacklevel=2)
+        return program.run_by_xla(*operands)
+
+
+def _lower(launcher: Launcher, context: Any, *operands: Any, program: Program) -> Any:
+    """Lower the primitive for the platform that `launcher` serves."""
+    if _is_partitioned(context):
+        launcher = partial(_prepare_on_mesh, launcher)
+    rule = mlir.lower_fun(partial(_launch_or_fall_back, launcher))
+    return rule(context, *operands, program=program)
+
+
+def _refuse_device(*_: Any) -> Any:
+    raise Unsupported("the device is neither an NVIDIA card nor a CPU")
+
+
+# Sharing a launch among the devices of a mesh. Left alone, XLA would run all of it on each.
+
+
+def _is_partitioned(context: Any) -> bool:
+    """Whether XLA will divide what is being lowered among a mesh's devices, by Shardy's rules."""
+    mesh = getattr(context.module_context.axis_context, "abstract_mesh", None)
+    return mesh is not None and mesh.size > 1 and jax.config.jax_use_shardy_partitioner
+
+
+def _prepare_on_mesh(launcher: Launcher, program: Program, results: Sequence) -> Callable:
+    """Return `launcher(program, results)`, for a program that spans several devices."""
     return partial(_launch_on_mesh, launcher, program, results)
 
 
 def _launch_on_mesh(
-    launcher: Callable[..., Any],
+    launcher: Launcher,
     program: Program,
     results: Sequence[jax.ShapeDtypeStruct],
     *inputs: Array,
 ) -> list[Array]:
-    """The kernel's results, of which each device computes its own part of the grid."""
+    """Return the kernel's results, for which each device computes its part of the grid."""
+    from jax.experimental.custom_partitioning import custom_partitioning
+
     # The devices' kernels are written only once XLA compiles. Without this unused operand, JAX's
     # disk cache could not tell two programs apart by their kernels.
     digest = np.frombuffer(sha256(program.source.text.encode()).digest(), np.uint32)
@@ -65,56 +198,57 @@ def _launch_on_mesh(
         return list(launcher(part, shapes)(*inputs))
 
     def partition(mesh: jax.sharding.Mesh, _inputs: Any, proposed: Sequence) -> tuple:
+        """Return one device's launch, and the shardings that follow from XLA's proposal."""
         grid, mesh_axes = _divide_grid(program.grid, result_axes[0], proposed[0].sharding)
 
-        def sharding_of(axes: GridAxes) -> jax.NamedSharding:
+        def make_sharding(axes: _GridAxes) -> jax.NamedSharding:
             return jax.NamedSharding(mesh, jax.P(*(mesh_axes.get(axis) for axis in axes)))
 
-        shardings = [sharding_of(axes) for axes in result_axes]
+        shardings = [make_sharding(axes) for axes in result_axes]
         shapes = [
             jax.ShapeDtypeStruct(sharding.shard_shape(x.shape), x.dtype)
             for x, sharding in zip(results, shardings, strict=True)
         ]
         launch_part = partial(launch, replace(program, grid=grid), shapes)
-        return mesh, launch_part, shardings, tuple(map(sharding_of, input_axes))
+        return mesh, launch_part, shardings, tuple(map(make_sharding, input_axes))
 
     shared = custom_partitioning(lambda *operands: launch(program, results, *operands))
     shared.def_partition(partition, sharding_rule=_write_rule(input_axes, result_axes))
     return shared(jnp.asarray(digest), *inputs)
 
 
-def _find_input_axes(program: Program, inputs: Sequence[Array]) -> list[GridAxes]:
-    """The grid's axes in each operand that the kernel reads, and then in each constant."""
+def _find_input_axes(program: Program, inputs: Sequence[Array]) -> list[_GridAxes]:
+    """Return the grid's axes in each operand that the kernel reads, and then in each constant."""
     operands = zip(program.jaxpr.in_avals, program.varies, strict=True)
     leading = [_place_axes(*operand) for operand in compress(operands, program.source.reads)]
     leading += [()] * len(program.source.constants)
     return [_pad_axes(axes, x.ndim) for axes, x in zip(leading, inputs, strict=True)]
 
 
-def _find_result_axes(program: Program, results: Sequence[Any]) -> list[GridAxes]:
-    """The grid's axes in each result that the kernel writes."""
+def _find_result_axes(program: Program, results: Sequence[Any]) -> list[_GridAxes]:
+    """Return the grid's axes in each result that the kernel writes."""
     everywhere = [True] * len(program.grid)
     avals = compress(program.jaxpr.out_avals, program.source.writes)
     leading = [_place_axes(aval, everywhere) for aval in avals]
     return [_pad_axes(axes, x.ndim) for axes, x in zip(leading, results, strict=True)]
 
 
-def _place_axes(aval: Any, varies: Sequence[bool]) -> GridAxes:
-    """The groups, a thread's own axes and the paths, as `Program` lays them out."""
-    *groups, paths = range(len(varies))
-    axes = (*compress(groups, varies), *[None] * aval.ndim)
-    return (*axes, paths) if varies[paths] else axes
+def _place_axes(aval: Any, varies: Sequence[bool]) -> _GridAxes:
+    """Return the grid's axes in one array, as `Program` lays them out."""
+    *front, last = range(len(varies))
+    axes = (*compress(front, varies), *[None] * aval.ndim)
+    return (*axes, last) if varies[last] else axes
 
 
-def _pad_axes(axes: GridAxes, ndim: int) -> GridAxes:
-    """`axes`, and None for each later axis, such as that of a key's words."""
+def _pad_axes(axes: _GridAxes, ndim: int) -> _GridAxes:
+    """Return `axes`, and None for each later axis, such as that of a key's words."""
     return (*axes, *[None] * (ndim - len(axes)))
 
 
 def _divide_grid(
-    grid: tuple[int, ...], axes: GridAxes, sharding: jax.NamedSharding
+    grid: tuple[int, ...], axes: _GridAxes, sharding: jax.NamedSharding
 ) -> tuple[tuple[int, ...], dict[int | None, Any]]:
-    """One device's grid, and the mesh's axes for each divided axis, from one result's sharding."""
+    """Return one device's grid, and the mesh's axes for each divided axis."""
     lengths = list(grid)
     mesh_axes: dict[int | None, Any] = {}
     for axis, names in zip(axes, sharding.spec, strict=False):
@@ -129,8 +263,10 @@ def _divide_grid(
     return tuple(lengths), mesh_axes
 
 
-def _write_rule(inputs: list[GridAxes], results: list[GridAxes]) -> SdyShardingRule:
-    """The rule that tells XLA to divide all arrays alike along the grid, and along nothing else."""
+def _write_rule(inputs: list[_GridAxes], results: list[_GridAxes]) -> Any:
+    """Return the rule by which XLA divides all arrays alike along the grid, and only there."""
+    from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
+
     mappings = []
     whole: list[str] = []  # a name for each axis that no device may divide
     for axes in [*inputs, *results]:
@@ -149,138 +285,19 @@ def _write_rule(inputs: list[GridAxes], results: list[GridAxes]) -> SdyShardingR
     )
 
 
-# SECTION: `per_thread`: a `vmap` over paths that runs a whole function, loops included, as one kernel.
+def _register_rules() -> None:
+    _per_thread.def_impl(partial(xla.apply_primitive, _per_thread))
+    _per_thread.def_abstract_eval(lambda *operands, program: program.results)
+    ad.primitive_jvps[_per_thread] = _jvp
+    batching.primitive_batchers[_per_thread] = _vmap
+    mlir.register_lowering(_per_thread, partial(_lower, _refuse_device))
+    mlir.register_lowering(_per_thread, partial(_lower, prepare_on_host), "cpu")
+    mlir.register_lowering(_per_thread, partial(_lower, prepare_on_card), "cuda")
+    # `custom_partitioning` must be told the devices, so only a launch on a mesh needs this.
+    with suppress(ImportError):
+        from jax._src.dispatch import prim_requires_devices_during_lowering
 
-__all__ = ["KernelWarning", "Unsupported", "compile_cuda", "per_thread", "sources_of"]
-
-_per_thread = Primitive("per_thread")
-_per_thread.multiple_results = True
-
-
-def per_thread(function: Callable[[Tree, Tree], Tree], shared: Tree, own: Tree) -> Tree:
-    """`jax.vmap(function, (None, -1), -1)(shared, own)`, with a thread for each path.
-
-    It works under `jit`, `vmap`, `jvp` and `shard_map`, but not in reverse mode. On a CPU the
-    host's C++ compiler takes the same text. Where a kernel fails later than this call, XLA does
-    the work instead, with a `KernelWarning`.
-
-    Args:
-        function: Of `shared` and one path's part of `own`. Arrays that it closes over are passed
-            like `shared`. Python's own numbers are written into the text.
-        shared: Arrays that all the paths read. They stay in memory, so a large one costs nothing
-            if it is only sliced or indexed.
-        own: Arrays with the paths on their last axis.
-
-    Returns:
-        The results of `function`, with the paths on their last axis.
-
-    Raises:
-        Unsupported: The results depend on something that a kernel cannot do, or are too wide.
-    """
-    counts = {jnp.shape(leaf)[-1:] for leaf in jax.tree.leaves(own)}
-    if len(counts) != 1 or () in counts:
-        raise ValueError("own must hold arrays whose last axes, the paths, have one length")
-
-    def shape_of(leaf: Array, axes: slice) -> jax.ShapeDtypeStruct:
-        aval = jax.typeof(leaf)
-        return jax.ShapeDtypeStruct(aval.shape[axes], aval.dtype, weak_type=aval.weak_type)
-
-    shapes = (
-        jax.tree.map(partial(shape_of, axes=slice(None)), shared),
-        jax.tree.map(partial(shape_of, axes=slice(-1)), own),
-    )
-    closed, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
-    common, each = [*closed.consts, *jax.tree.leaves(shared)], jax.tree.leaves(own)
-    varies = ((False,),) * len(common) + ((True,),) * len(each)
-    program = Program(without_constants(closed), counts.pop(), varies)
-    _ = program.source  # Refuse now, while the caller can choose another way.
-    leaves = _per_thread.bind(*common, *each, program=program)
-    return jax.tree.unflatten(jax.tree.structure(results), leaves)
+        prim_requires_devices_during_lowering.add(_per_thread)
 
 
-def sources_of(jaxpr: Any) -> list[str]:
-    """The text of every kernel in an open or a closed jaxpr, inside its calls and loops too."""
-    equations = equations_of(getattr(jaxpr, "jaxpr", jaxpr))
-    return [x.params["program"].source.text for x in equations if x.primitive is _per_thread]
-
-
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, program: Program) -> tuple:
-    moving = [not isinstance(x, ad.Zero) and x.dtype != jax.dtypes.float0 for x in tangents]
-    jaxpr, moved = jvp_jaxpr(program.jaxpr, moving, False)
-    varies = (*program.varies, *compress(program.varies, moving))
-    both = replace(program, jaxpr=jaxpr, varies=varies)
-    found = _per_thread.bind(*primals, *compress(tangents, moving), program=both)
-    results, rest = found[: len(moved)], iter(found[len(moved) :])
-    return results, [
-        next(rest) if nonzero else ad.Zero(jax.typeof(x).to_tangent_aval())
-        for x, nonzero in zip(results, moved, strict=True)
-    ]
-
-
-def _vmap(operands: Sequence[Array], axes: Sequence[int | None], *, program: Program) -> tuple:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    batch = Grouping(program, [axis is not None for axis in axes], size)
-    laid_out = [
-        x if axis is None else batch.split(x, axis, varies)
-        for x, axis, varies in zip(operands, axes, program.varies, strict=True)
-    ]
-    found = _per_thread.bind(*laid_out, program=batch.program)
-    return list(map(batch.merge, found, batch.results)), [0 if x else None for x in batch.results]
-
-
-def _as_numbers(x: Array) -> Array:
-    return jax.random.key_data(x) if is_key(x.dtype) else jnp.asarray(x)
-
-
-def _launch(launcher: Callable[..., Any], *operands: Array, program: Program) -> list[Array]:
-    """Launch the kernel. Keys cross to it and back as their words."""
-    source = program.source
-    if not (program.threads and any(source.writes)):
-        return program.by_xla(*operands)
-    shapes = [jax.eval_shape(_as_numbers, x) for x in program.results]
-    launch = launcher(program, list(compress(shapes, source.writes)))
-    inputs = [*compress(operands, source.reads), *source.constants]
-    written = iter(launch(*map(_as_numbers, inputs)))
-    results = [
-        next(written) if writes else jnp.zeros(x.shape, x.dtype)
-        for x, writes in zip(shapes, source.writes, strict=True)
-    ]
-    return [
-        jax.random.wrap_key_data(x, dtype=aval.dtype) if is_key(aval.dtype) else x
-        for x, aval in zip(results, program.results, strict=True)
-    ]
-
-
-def _launch_or_fall_back(
-    launcher: Callable[..., Any], *operands: Array, program: Program
-) -> list[Array]:
-    try:
-        return _launch(launcher, *operands, program=program)
-    except Unsupported as reason:
-        warnings.warn(f"running without a kernel, because {reason}", KernelWarning, stacklevel=2)
-        return program.by_xla(*operands)
-
-
-def _lower(launcher: Callable[..., Any], context: Any, *operands: Any, program: Program) -> Any:
-    """The primitive's rule for lowering to one platform."""
-    if is_partitioned(context):
-        launcher = partial(mesh_launcher, launcher)
-    rule = mlir.lower_fun(partial(_launch_or_fall_back, launcher))
-    return rule(context, *operands, program=program)
-
-
-def _no_launcher(*_: Any) -> Any:
-    raise Unsupported("the device is neither an NVIDIA card nor a CPU")
-
-
-_per_thread.def_impl(partial(xla.apply_primitive, _per_thread))
-_per_thread.def_abstract_eval(lambda *operands, program: program.results)
-ad.primitive_jvps[_per_thread] = _jvp
-batching.primitive_batchers[_per_thread] = _vmap
-prim_requires_devices_during_lowering.add(_per_thread)  # as `custom_partitioning` does
-for _platform, _launcher in (
-    (None, _no_launcher),
-    ("cpu", host.launcher_host),
-    ("cuda", cuda.launcher),
-):
-    mlir.register_lowering(_per_thread, partial(_lower, _launcher), _platform)
+_register_rules()

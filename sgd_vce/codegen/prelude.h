@@ -7,10 +7,11 @@ typedef unsigned long long u64;
 typedef float f32;
 typedef double f64;
 
+// The first branch is for a card. The second gives the same names on a host.
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
 // Without the 1, the assembler saves registers at the cost of instructions, or of spills.
-#define KERNEL(block) extern "C" __global__ void __launch_bounds__(block, 1)
+#define KERNEL(group_size) extern "C" __global__ void __launch_bounds__(group_size, 1)
 #define EACH_THREAD(T, count) T thread = (T)blockIdx.x * blockDim.x + threadIdx.x; if (thread < count)
 // XLA aligns its buffers. A compiler that knows so loads four numbers at a time.
 #define ALIGNED(pointer) __builtin_assume_aligned(pointer, 16)
@@ -22,12 +23,13 @@ typedef double f64;
 
 // These hide from the optimiser what it would make slower.
 INLINE u64 wide_product(u32 a, u32 b) { u64 c; asm("mul.wide.u32 %0, %1, %2;" : "=l"(c) : "r"(a), "r"(b)); return c; }
+// The optimiser cannot see through this, so it keeps x in a register and does not compute it again.
 INLINE u32 kept(u32 x) { asm volatile("" : "+r"(x)); return x; }
-// The top bit of the multiprocessor's number. The assembler must read that again each time.
+// Always 0: the top bit of the multiprocessor's number. The assembler must read that again each time.
 INLINE u32 unknown_zero() { u32 x; asm volatile("mov.u32 %0, %%smid;" : "=r"(x)); return x >> 31; }
 #else
 #define INLINE static inline
-#define KERNEL(block) static void
+#define KERNEL(group_size) static void
 #define EACH_THREAD(T, count) for (T thread = 0; thread < count; thread++)
 #define ALIGNED(pointer) pointer
 #define MATH(name) __builtin_##name
@@ -71,7 +73,7 @@ template <class To, class From> INLINE To bit_cast(From x) {
 INLINE u32 low(u64 x) { return x; }
 INLINE u32 high(u64 x) { return x >> 32; }
 
-// A NaN wins.
+// The maximum and the minimum, in which a NaN wins.
 template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> INLINE T smaller(T a, T b) { return a < b || a != a ? a : b; }
 #if __CUDA_ARCH__ >= 800
@@ -79,6 +81,7 @@ INLINE f32 larger(f32 a, f32 b) { f32 c; asm("max.NaN.f32 %0, %1, %2;" : "=f"(c)
 INLINE f32 smaller(f32 a, f32 b) { f32 c; asm("min.NaN.f32 %0, %1, %2;" : "=f"(c) : "f"(a), "f"(b)); return c; }
 #endif
 
+// A float as an integer: NaN gives 0, and one that is out of range gives the nearer end.
 template <class To, class From> INLINE To saturated(From x, To least, To most) {
   return x != x ? 0 : x <= (From)least ? least : x >= (From)most ? most : (To)x;
 }

@@ -1,5 +1,10 @@
-"""TODO"""
+"""The C for JAX's elementwise primitives, with XLA's results at the edges.
 
+A primitive that JAX itself defines by others, such as a random one, has no C. `expand` traces its
+definition, and the kernel is written from that.
+"""
+
+import sys
 from collections.abc import Callable
 from functools import partial, reduce
 from math import prod
@@ -9,15 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import random as extend_random
 
-from ..core.arrays import Array
-from ..core.jax_internals import ClosedJaxpr, JaxprEqn, gamma_sampler, threefry_prng_impl
-from .values import BOOL, C_TYPES, F32, U32, U64, Body, Scalar, Unsupported, known
+from ..core.jax_internals import ClosedJaxpr, JaxprEqn
+from .values import BOOL, C_TYPES, F32, U32, U64, Body, Scalar, Unsupported, make_literal
 
-# SECTION: JAX's elementwise primitives on scalars, with XLA's results at the edges.
-
-# Templates, by the kinds of dtype that they serve. T is the C type, U and S its unsigned and signed
-# twins, N its bits, and f the suffix of its functions. Signed overflow wraps, by way of U.
+# Each primitive has templates, by the kinds of dtype that they serve: b for bool, f for floats,
+# and i and u for signed and unsigned integers. In a template, T is the C type, U and S its unsigned
+# and signed twins, N its bits, and f its functions' suffix. Signed overflow wraps, by way of U.
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _LIBRARY = (
     *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cbrt", "cos", "cosh", "erf", "erfc"),
@@ -35,13 +39,10 @@ _CALLS = {
 }
 _TESTS = {
     **{name: {"biuf": f"{{0}} {sign} {{1}}"} for name, sign in _COMPARISONS.items()},
-    **{
-        f"{name}_to": {
-            "f": f"rank({{0}}) {_COMPARISONS[name]} rank({{1}})",
-            "biu": f"{{0}} {_COMPARISONS[name]} {{1}}",
-        }
-        for name in ("eq", "le", "lt")
-    },
+    # These three put floats in a total order, NaN included.
+    "eq_to": {"f": "rank({0}) == rank({1})", "biu": "{0} == {1}"},
+    "le_to": {"f": "rank({0}) <= rank({1})", "biu": "{0} <= {1}"},
+    "lt_to": {"f": "rank({0}) < rank({1})", "biu": "{0} < {1}"},
     "is_finite": {"f": "MATH(fabs{f})({0}) < {infinity}"},
 }
 _TEMPLATES = {
@@ -89,8 +90,8 @@ _FIELDS = {
         "U": f"u{8 * dtype.itemsize}",
         "S": f"i{8 * dtype.itemsize}",
         "N": 8 * dtype.itemsize,
-        "f": "f" * (dtype == F32),
-        "infinity": known(np.inf, dtype) if dtype.kind == "f" else None,
+        "f": "f" if dtype == F32 else "",
+        "infinity": make_literal(np.inf, dtype) if dtype.kind == "f" else None,
     }
     for dtype, name in C_TYPES.items()
 }
@@ -110,6 +111,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "neg": np.negative,
     "abs": np.abs,
     "sign": np.sign,
+    # XLA rounds a quotient towards 0, and makes it all ones if the divisor is 0.
     "div": lambda a, b: (a - np.fmod(a, b)) // b if b else ~b,
     "rem": lambda a, b: np.fmod(a, b) if b else a,
     "max": np.maximum,
@@ -128,12 +130,14 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 
 
 def apply(code: Body, name: str, *operands: Scalar) -> Scalar:
+    """Return the result of the primitive `name`, which has a template, on scalars."""
     dtype = operands[0].dtype
     result = BOOL if name in _TESTS else dtype
     if dtype.kind != "f" and name in _FOLDS and all(x.value is not None for x in operands):
-        return known(_FOLDS[name](*(x.value for x in operands)), result)
+        return make_literal(_FOLDS[name](*(x.value for x in operands)), result)
     if (name, dtype) == ("mul", U32) and any(map(_is_multiplier, operands)):
-        return _product_word(code, 0, *sorted(operands, key=_is_multiplier))
+        x, multiplier = sorted(operands, key=_is_multiplier)
+        return _multiply_wide(code, 0, x, multiplier)
     template = _BY_KIND.get((name, dtype.kind))
     if template is None:
         raise Unsupported(f"it uses the primitive {name} on {dtype}, which the kernel cannot write")
@@ -144,25 +148,29 @@ def apply(code: Body, name: str, *operands: Scalar) -> Scalar:
 
 
 def _is_multiplier(x: Scalar) -> bool:
-    """Whether it is large enough to be a generator's, and so no index's stride."""
+    """Whether x is a constant so large that it is no index's stride, as in a random generator."""
     return x.value is not None and x.value >= 2**31
 
 
-def _product_word(code: Body, number: int, x: Scalar, multiplier: Scalar) -> Scalar:
-    """A word of a 64-bit product. The card finds both in one instruction, if it is asked so."""
+def _multiply_wide(code: Body, number: int, x: Scalar, multiplier: Scalar) -> Scalar:
+    """Return word `number` of a 64-bit product: 0 for the low word, and 1 for the high."""
+    # Written so, a product whose two words are both used takes one instruction.
     if x.value is not None:
-        return known(np.uint64(x.value) * np.uint64(multiplier.value) >> 32 * number, U32)
-    return word(code, code.define(U64, f"wide_product({x}, {multiplier})"), number)
+        return make_literal(np.uint64(x.value) * np.uint64(multiplier.value) >> 32 * number, U32)
+    return take_word(code, code.define(U64, f"wide_product({x}, {multiplier})"), number)
 
 
 def convert(code: Body, x: Scalar, dtype: np.dtype) -> Scalar:
     if x.dtype == dtype:
         return x
-    if x.dtype.kind == "f" and dtype.kind in "iu":
-        least, most = known(np.iinfo(dtype).min, dtype), known(np.iinfo(dtype).max, dtype)
+    if x.dtype.kind == "f" and dtype.kind in "iu":  # C leaves NaN and overflow undefined.
+        least, most = (
+            make_literal(np.iinfo(dtype).min, dtype),
+            make_literal(np.iinfo(dtype).max, dtype),
+        )
         return code.define(dtype, f"saturated({x}, {least}, {most})")
     if x.value is not None:
-        return known(x.value, dtype)
+        return make_literal(x.value, dtype)
     return code.define(dtype, f"({C_TYPES[dtype]}){x}")
 
 
@@ -171,7 +179,7 @@ def reinterpret(code: Body, x: Scalar, dtype: np.dtype) -> Scalar:
 
 
 def select(code: Body, which: Scalar, *cases: Scalar) -> Scalar:
-    """`lax.select_n`: the case that a boolean or an integer numbers."""
+    """Return the case that a boolean or an integer numbers, as `lax.select_n` does."""
     if which.value is not None:
         return cases[min(max(int(which.value), 0), len(cases) - 1)]
     chosen = cases[0]
@@ -188,40 +196,43 @@ def multiply_add(code: Body, total: Scalar, a: Scalar, b: Scalar) -> Scalar:
     return apply(code, "add", total, apply(code, "mul", a, b))
 
 
-def joined(code: Body, low: Scalar, high: Scalar) -> Scalar:
+def join_words(code: Body, low: Scalar, high: Scalar) -> Scalar:
     return code.define(U64, f"(u64){high} << 32 | {low}", 0)
 
 
-def word(code: Body, pair: Scalar, number: int) -> Scalar:
+def take_word(code: Body, pair: Scalar, number: int) -> Scalar:
     return code.define(U32, f"{('low', 'high')[number]}({pair})", 0)
 
 
-def _power(code: Body, x: Scalar, y: int) -> Scalar:
+def _raise_to(code: Body, x: Scalar, y: int) -> Scalar:
+    """Return x to the integer power y, by repeated squaring."""
     if y < 0:
-        return apply(code, "div", known(1, x.dtype), _power(code, x, -y))
+        return apply(code, "div", make_literal(1, x.dtype), _raise_to(code, x, -y))
     if y < 2:
-        return x if y else known(1, x.dtype)
-    even = _power(code, apply(code, "mul", x, x), y // 2)
+        return x if y else make_literal(1, x.dtype)
+    even = _raise_to(code, apply(code, "mul", x, x), y // 2)
     return apply(code, "mul", x, even) if y % 2 else even
 
 
-def scalar_function(
+def find_scalar_function(
     code: Body, name: str, params: dict[str, Any], dtype: np.dtype
 ) -> Callable[..., Scalar] | None:
-    """What a primitive with results of this dtype does to each entry, if it is elementwise."""
+    """Return what a primitive with results of this dtype does to each entry, if elementwise."""
     match name:
         case "convert_element_type":
             return lambda x: convert(code, x, dtype)
         case "select_n":
-            return lambda *operands: select(code, *operands)
+            return partial(select, code)
         case "mul":  # Its result may be wider than its operands.
             return lambda *pair: apply(code, name, *(convert(code, x, dtype) for x in pair))
         case "clamp":
             return lambda low, x, high: apply(code, "min", apply(code, "max", x, low), high)
         case "integer_pow" | "square":
-            return lambda x: _power(code, x, params.get("y", 2))
+            return lambda x: _raise_to(code, x, params.get("y", 2))
+        # JAX lacks the next two. A caller may define primitives of these names, to reach the
+        # card's wide product and its fast, approximate functions.
         case "high_word":
-            return lambda x: _product_word(code, 1, x, known(params["multiplier"], U32))
+            return lambda x: _multiply_wide(code, 1, x, make_literal(params["multiplier"], U32))
         case "approximate":
             return lambda x: code.define(F32, f"approximate_{params['function']}({x})")
         case "round":
@@ -229,52 +240,25 @@ def scalar_function(
             name = "round_away" if away else "round_to_even"
         case "add_any":
             name = "add"
-    return (lambda *operands: apply(code, name, *operands)) if name in _TEMPLATES else None
+    return partial(apply, code, name) if name in _TEMPLATES else None
 
 
-# SECTION: Primitives that JAX itself defines by others. The kernel is written from JAX's definitions.
+# Primitives that JAX defines by others
 
 _as_keys = partial(jax.random.wrap_key_data, impl="threefry2x32")
 
 
-def _over(rank: int, function: Callable[..., Array]) -> Callable[..., Array]:
-    return jax.vmap(_over(rank - 1, function)) if rank else function
+def expand(equation: JaxprEqn) -> ClosedJaxpr | None:
+    """Return the trace of the equation's definition, if it has one."""
+    definition = _find_definition(equation)
+    if definition is None:
+        return None
+    with equation.ctx.manager:  # It holds `jax_threefry_partitionable`.
+        trace = jax.make_jaxpr(lambda *operands: definition(*operands, **equation.params))
+        return trace(*(operand.aval for operand in equation.invars))
 
 
-def _seed(seeds: Array, **_: Any) -> Array:
-    return _as_keys(_over(seeds.ndim, threefry_prng_impl.seed)(seeds))
-
-
-def _split(keys: Array, *, shape: tuple[int, ...], **_: Any) -> Array:
-    split = _over(keys.ndim, lambda key: threefry_prng_impl.split(key, shape))
-    return _as_keys(split(jax.random.key_data(keys)))
-
-
-def _fold_in(keys: Array, numbers: Array) -> Array:
-    shape = jnp.broadcast_shapes(keys.shape, numbers.shape)
-    words = jnp.broadcast_to(jax.random.key_data(keys), (*shape, 2))
-    fold_in = _over(len(shape), threefry_prng_impl.fold_in)
-    return _as_keys(fold_in(words, jnp.broadcast_to(numbers, shape)))
-
-
-def _bits(keys: Array, *, bit_width: int, shape: tuple[int, ...], **_: Any) -> Array:
-    bits = _over(keys.ndim, lambda key: threefry_prng_impl.random_bits(key, bit_width, shape))
-    return bits(jax.random.key_data(keys))
-
-
-def _gamma(keys: Array, a: Array, *, log_space: bool, **_: Any) -> Array:
-    """Each variate has a key of its own."""
-    each = _split(keys, shape=(prod(a.shape[keys.ndim :]),))
-    sample = jax.vmap(partial(gamma_sampler(), log_space=log_space))
-    return sample(each.ravel(), a.ravel()).reshape(a.shape)
-
-
-def _polynomial(x: Array, *coefficients: Array, **_: Any) -> Array:
-    shape = jnp.broadcast_shapes(x.shape, *(each.shape for each in coefficients))
-    return jnp.broadcast_to(reduce(lambda total, each: total * x + each, coefficients[::-1]), shape)
-
-
-def _definition(equation: JaxprEqn) -> Callable[..., Any] | None:
+def _find_definition(equation: JaxprEqn) -> Callable | None:
     match equation.primitive.name:
         case "random_seed":
             return _seed
@@ -283,21 +267,54 @@ def _definition(equation: JaxprEqn) -> Callable[..., Any] | None:
         case "random_fold_in":
             return _fold_in
         case "random_bits" if len(equation.outvars) == 1 and not equation.params.get("order"):
-            return _bits
-        case "random_gamma" if gamma_sampler():
-            return _gamma
+            return _draw_bits
+        case "random_gamma" if _find_gamma_sampler():
+            return _draw_gamma
         case "polynomial":
-            return _polynomial
+            return _evaluate_polynomial
         case "call_hi_primitive":
             return equation.primitive.to_lojax
     return None
 
 
-def expansion(equation: JaxprEqn) -> ClosedJaxpr | None:
-    """The trace of the equation's definition, if it has one."""
-    definition = _definition(equation)
-    if definition is None:
-        return None
-    with equation.ctx.manager:  # It holds `jax_threefry_partitionable`.
-        trace = jax.make_jaxpr(lambda *operands: definition(*operands, **equation.params))
-        return trace(*(operand.aval for operand in equation.invars))
+def _map_axes(rank: int, function: Callable) -> Callable:
+    """Return the function, mapped over its arguments' first `rank` axes."""
+    return jax.vmap(_map_axes(rank - 1, function)) if rank else function
+
+
+def _seed(seeds: jax.Array, **_: Any) -> jax.Array:
+    return _as_keys(_map_axes(seeds.ndim, extend_random.threefry_prng_impl.seed)(seeds))
+
+
+def _split(keys: jax.Array, *, shape: tuple[int, ...], **_: Any) -> jax.Array:
+    split = _map_axes(keys.ndim, lambda key: extend_random.threefry_prng_impl.split(key, shape))
+    return _as_keys(split(jax.random.key_data(keys)))
+
+
+def _fold_in(keys: jax.Array, numbers: jax.Array) -> jax.Array:
+    shape = jnp.broadcast_shapes(keys.shape, numbers.shape)
+    words = jnp.broadcast_to(jax.random.key_data(keys), (*shape, 2))
+    fold_in = _map_axes(len(shape), extend_random.threefry_prng_impl.fold_in)
+    return _as_keys(fold_in(words, jnp.broadcast_to(numbers, shape)))
+
+
+def _draw_bits(keys: jax.Array, *, bit_width: int, shape: tuple[int, ...], **_: Any) -> jax.Array:
+    draw = extend_random.threefry_prng_impl.random_bits
+    return _map_axes(keys.ndim, lambda key: draw(key, bit_width, shape))(jax.random.key_data(keys))
+
+
+def _draw_gamma(keys: jax.Array, a: jax.Array, *, log_space: bool, **_: Any) -> jax.Array:
+    key_per_variate = _split(keys, shape=(prod(a.shape[keys.ndim :]),))
+    sample = jax.vmap(partial(_find_gamma_sampler(), log_space=log_space))
+    return sample(key_per_variate.ravel(), a.ravel()).reshape(a.shape)
+
+
+def _find_gamma_sampler() -> Any:
+    """Return JAX's private function of (key, a, log_space) for one gamma variate, or None."""
+    return getattr(sys.modules[jax.random.gamma.__module__], "_gamma_one", None)
+
+
+def _evaluate_polynomial(x: jax.Array, *coefficients: jax.Array, **_: Any) -> jax.Array:
+    """Return the polynomial's value by Horner's rule. The constant term comes first."""
+    shape = jnp.broadcast_shapes(x.shape, *(c.shape for c in coefficients))
+    return jnp.broadcast_to(reduce(lambda total, c: total * x + c, coefficients[::-1]), shape)

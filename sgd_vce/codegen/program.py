@@ -1,4 +1,8 @@
-"""TODO"""
+"""A function of one thread, the grid that it runs on, and the kernel's text for the two together.
+
+Under `vmap`, a thread takes a bundle of the batch's members, and does their common work once.
+`Bundling` chooses how many.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,22 +17,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arrays import Array
-from ..core.jax_internals import ClosedJaxpr, Jaxpr, Literal, ShapedArray, is_batched, jaxpr_as_fun
+from ..core.jax_internals import ClosedJaxpr, Jaxpr, Literal, ShapedArray, jaxpr_as_fun
 from .values import (
     C_TYPES,
     MOST_BUFFERS,
     Body,
     Memory,
     Unsupported,
-    held_as,
+    compute_strides,
+    get_entry_type,
     require_at_most,
-    strides_of,
 )
-from .writer import Writer, live
-
-# SECTION: A function of one thread, the grid that it runs on, and the text of the two together.
+from .writer import Writer, prune
 
 FULL_CARD = 2**15  # threads that keep a card busy
+_WIDEST_BUNDLE = 8
+_REGISTERS = 200  # of a thread's 255. The rest are for intermediate results.
 _PRELUDE = (files(__package__) / "prelude.h").read_text()
 
 
@@ -56,12 +60,14 @@ class _Buffer(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
-    """`jaxpr` for each thread of a grid.
+    """A `jaxpr` that each thread of a grid runs.
 
-    The grid's last axis is the paths, and each `vmap` puts an axis of groups in front. `varies`
-    says, for each operand, along which of these axes it varies. An operand has the groups that it
-    varies along, then its shape in `jaxpr`, then the paths if it varies along them. A result has
-    them all.
+    The grid's last axis is the one that `per_thread` maps over, and each `vmap` puts an axis of
+    bundles in front. `varies` says, for each operand, along which of these axes it varies.
+
+    An operand's axes are the front ones that it varies along, then its axes in `jaxpr`, and then
+    the grid's last if it varies along that. So neighbouring threads read neighbouring addresses.
+    A result has all of the grid's axes, in the same order.
     """
 
     jaxpr: ClosedJaxpr
@@ -77,19 +83,20 @@ class Program:
 
     @property
     def block(self) -> int:
-        """Threads in a block. Small blocks spread a small grid over all the multiprocessors."""
+        """The size of a thread group, which CUDA calls a block."""
+        # Small groups spread a small grid over all the multiprocessors.
         return 32 if self.threads < FULL_CARD else 128
 
     @property
     def results(self) -> list[ShapedArray]:
-        *groups, paths = self.grid
+        *front, last = self.grid
         return [
-            ShapedArray((*groups, *x.shape, paths), x.dtype, weak_type=x.weak_type)
+            ShapedArray((*front, *x.shape, last), x.dtype, weak_type=x.weak_type)
             for x in self.jaxpr.out_avals
         ]
 
-    def by_xla(self, *operands: Array) -> list[Array]:
-        """The same results with no kernel."""
+    def run_by_xla(self, *operands: Array) -> list[Array]:
+        """Return the same results with no kernel, from one `vmap` for each axis of the grid."""
         function = jaxpr_as_fun(self.jaxpr)
         for axis in reversed(range(len(self.grid))):
             position = -1 if axis == len(self.grid) - 1 else 0
@@ -99,55 +106,64 @@ class Program:
 
     @cached_property
     def source(self) -> KernelText:
-        """Raises `Unsupported` if the kernel cannot be written."""
+        """The kernel's text. It raises `Unsupported` if that cannot be written."""
         if self.jaxpr.effects:
             raise Unsupported("it has an effect, such as printing, which the kernel cannot write")
         writes = [x.size > 0 for x in self.jaxpr.out_avals]
-        code, part = Body(), live(self.jaxpr, writes)
-        operands = zip(self.jaxpr.in_avals, self.varies, part.needs, strict=True)
-        inputs = [
-            self._buffer(f"in{k}", x, varies) if needed else None
-            for k, (x, varies, needed) in enumerate(operands)
-        ]
+        trace = prune(self.jaxpr, writes)
+        inputs = {
+            k: self._make_buffer(f"in{k}", aval, self.varies[k])
+            for k, aval in enumerate(self.jaxpr.in_avals)
+            if trace.needs[k]
+        }
+        everywhere = [True] * len(self.grid)
         outputs = {
-            k: self._buffer(f"out{k}", aval, (True,) * len(self.grid))._replace(qualifier="")
+            k: self._make_buffer(f"out{k}", aval, everywhere)._replace(qualifier="")
             for k, aval in enumerate(self.jaxpr.out_avals)
             if writes[k]
         }
-        writer = Writer(code, _find_destinations(part.jaxpr, outputs))
-        with np.errstate(all="ignore"):  # Folded integers wrap.
-            results = writer.trace(part, [x and x.view for x in inputs])
 
-        reads = [x is not None and x.view.size > 0 for x in inputs]
-        constants = [(value, view) for value, view in writer.constants.values() if view.size]
-        buffers = [x for x in compress(inputs, reads) if x] + [_Buffer(x) for _, x in constants]
+        code = Body()
+        writer = Writer(code, _find_destinations(trace.jaxpr, outputs))
+        operands = [inputs[k].view if k in inputs else None for k in range(len(self.varies))]
+        with np.errstate(all="ignore"):  # Folded integers wrap.
+            results = writer.write(trace, operands)
         for k, output in outputs.items():
-            buffers.append(output)
-            already_stored = isinstance(results[k], Memory) and results[k] == output.view
-            if not already_stored:
+            is_stored = isinstance(results[k], Memory) and results[k] == output.view  # by a scan
+            if not is_stored:
                 code.store(output.view, results[k])
+
+        # Empty arrays are not passed.
+        reads = [view is not None and view.size > 0 for view in operands]
+        constants = [(value, view) for value, view in writer.constants.values() if view.size]
+        buffers = [buffer for k, buffer in inputs.items() if reads[k]]
+        buffers += [_Buffer(view) for _, view in constants]
+        buffers += outputs.values()
         require_at_most(MOST_BUFFERS, len(buffers), "it reads and writes {} arrays")
-        text = self._text(buffers, code.text)
+        text = self._write_text(buffers, code.text)
         return KernelText(text, reads, [value for value, _ in constants], writes, code.registers)
 
-    def _buffer(self, name: str, aval: Any, varies: Sequence[bool]) -> _Buffer:
-        paths = self.grid[-1] if varies[-1] else 1
-        groups = list(compress(self.grid[:-1], varies))
-        strides = (*strides_of(groups, aval.size * paths), 1)
+    def _make_buffer(self, name: str, aval: Any, varies: Sequence[bool]) -> _Buffer:
+        """Return an argument, with the C that finds a thread's part from its place in the grid."""
+        spacing = self.grid[-1] if varies[-1] else 1  # between a thread's entries
+        front = list(compress(self.grid[:-1], varies))
+        strides = (*compute_strides(front, aval.size * spacing), 1)
         axes = compress(range(len(self.grid)), varies)
         start = "".join(f" + at{axis} * {n}" for axis, n in zip(axes, strides, strict=False))
-        view = Memory(name, held_as(aval.dtype), aval.shape, strides_of(aval.shape, paths))
+        view = Memory(
+            name, get_entry_type(aval.dtype), aval.shape, compute_strides(aval.shape, spacing)
+        )
         return _Buffer(view, start)
 
-    def _text(self, buffers: Sequence[_Buffer], body: str) -> str:
+    def _write_text(self, buffers: Sequence[_Buffer], body: str) -> str:
         parameters, pointers = [], []
         for view, start, qualifier in buffers:
-            kind, name = f"{qualifier}{C_TYPES[view.dtype]}*", view.pointer
-            parameters.append(f"{kind} __restrict__ {name}_")
-            pointers.append(f"  {kind} {name} = ({kind})ALIGNED({name}_){start};")
+            c_type, name = f"{qualifier}{C_TYPES[view.dtype]}*", view.pointer
+            parameters.append(f"{c_type} __restrict__ {name}_")
+            pointers.append(f"  {c_type} {name} = ({c_type})ALIGNED({name}_){start};")
         places = [
             f"  i64 at{axis} = thread / {stride} % {self.grid[axis]};"
-            for axis, stride in enumerate(strides_of(self.grid))
+            for axis, stride in enumerate(compute_strides(self.grid))
         ]
         lines = [
             _PRELUDE,
@@ -163,7 +179,7 @@ class Program:
 
 
 def _find_destinations(jaxpr: Jaxpr, outputs: dict[int, _Buffer]) -> dict[Any, Memory]:
-    """For each variable that is a result, or is transposed into one, its view of that result."""
+    """Return a view of a result for each variable that is one, or is transposed into one."""
     destinations: dict[Any, Memory] = {
         jaxpr.outvars[k]: output.view
         for k, output in outputs.items()
@@ -180,93 +196,103 @@ def _find_destinations(jaxpr: Jaxpr, outputs: dict[int, _Buffer]) -> dict[Any, M
     return destinations
 
 
-# SECTION: `vmap` of a kernel. A thread takes a group of the batch, and does its common work once.
+class Bundling:
+    """How `vmap` splits a batch of `size` members into bundles, one for each thread.
 
-LARGEST_GROUP = 8
-_REGISTERS = 200  # of a thread's 255. The rest are for a step's own working.
-
-
-class Grouping:
-    """How a batch is split into `groups` of `width`, and the `program` that runs them.
-
-    `batched` says which operands have the batch, and `results` which results do.
+    Attributes:
+        single: the program for one member.
+        results: which results have the batch, as `batched` says which operands do.
+        count: how many bundles there are.
+        width: the members in each. The last bundle is padded.
+        program: the program for the bundles.
     """
 
     def __init__(self, single: Program, batched: Sequence[bool], size: int) -> None:
-        self.single, self.batched, self.size = single, batched, size
-        width = max(min(size, LARGEST_GROUP), 1)
-        whole, differ = _vmapped(single.jaxpr, batched, width)
+        self.single = single
+        self.size = size
+        widest = max(min(size, _WIDEST_BUNDLE), 1)
+        widest_trace, differ = _trace_bundle(single.jaxpr, batched, widest)
         self.results = [x or size == 0 for x in differ]  # No thread is there to find a common one.
-        # Splitting a batch of tangents would repeat the work of their primal.
-        common = compress(whole.out_avals, [not x for x in differ])
+
+        # Narrow the bundles until there are enough to fill a card. But a small batch with a common
+        # float is likely to be of tangents, and splitting it would repeat the work of their primal.
+        width = widest
+        common = compress(widest_trace.out_avals, [not x for x in differ])
         if size > width or not any(jnp.issubdtype(x.dtype, jnp.floating) for x in common):
-            groups_to_fill = -(-FULL_CARD // max(single.threads, 1))
-            width = min(width, max(size // groups_to_fill, 1))
-        # A batch that is a multiple of LARGEST_GROUP for each card then divides among the cards.
-        while size % LARGEST_GROUP == 0 and size % width:
+            enough = -(-FULL_CARD // max(single.threads, 1))
+            width = min(width, max(size // enough, 1))
+        # A batch that is a multiple of _WIDEST_BUNDLE for each card then divides among the cards.
+        while size % _WIDEST_BUNDLE == 0 and size % width:
             width -= 1
+
+        # Halve the width until a bundle fits in a thread's registers.
         while True:
-            self.groups = -(-size // width)
-            self.width = -(-size // self.groups) if size else 1  # the least padding
+            self.count = -(-size // width)
+            self.width = -(-size // self.count) if size else 1  # the least padding
             if self.width == 1:
-                self.program = self._on_grid(single.jaxpr)
-                return
-            same = self.width == min(size, LARGEST_GROUP)
-            jaxpr = whole if same else _vmapped(single.jaxpr, batched, self.width)[0]
-            self.program = self._on_grid(jaxpr)
-            if _fits(self.program):
+                jaxpr = single.jaxpr
+            elif self.width == widest:
+                jaxpr = widest_trace
+            else:
+                jaxpr, _ = _trace_bundle(single.jaxpr, batched, self.width)
+            varies = tuple((x, *rest) for x, rest in zip(batched, single.varies, strict=True))
+            self.program = Program(jaxpr, (self.count, *single.grid), varies)
+            if self.width == 1 or _fits_in_registers(self.program):
                 return
             width = -(-self.width // 2)
-
-    def _on_grid(self, jaxpr: ClosedJaxpr) -> Program:
-        varies = tuple((x, *rest) for x, rest in zip(self.batched, self.single.varies, strict=True))
-        return Program(jaxpr, (self.groups, *self.single.grid), varies)
 
     def split(self, operand: Array, axis: int, varies: Sequence[bool]) -> Array:
         """Lay a batched operand out for the program."""
         operand = jnp.moveaxis(operand, axis, 0)
-        if self.groups * self.width > self.size:  # Zeros might never leave a loop. Copies do.
-            operand = operand[np.minimum(np.arange(self.groups * self.width), self.size - 1)]
+        if self.count * self.width > self.size:  # Zeros might never leave a loop. Copies do.
+            operand = operand[np.minimum(np.arange(self.count * self.width), self.size - 1)]
         if self.width == 1:
             return operand
-        grouped = operand.reshape(self.groups, self.width, *operand.shape[1:])
-        return jnp.moveaxis(grouped, 1, 1 + sum(varies[:-1]))
+        bundles = operand.reshape(self.count, self.width, *operand.shape[1:])
+        # The members' axis belongs to a thread, so it goes after the grid's front axes.
+        return jnp.moveaxis(bundles, 1, 1 + sum(varies[:-1]))
 
     def merge(self, result: Array, batched: bool) -> Array:
-        """A result of the program, with the batch in front if it has one."""
+        """Return a result of the program, with the batch in front if it has one."""
         if not batched:
             return result[0]
         if self.width == 1:
             return result
-        grouped = jnp.moveaxis(result, len(self.single.grid), 1)
-        return grouped.reshape(self.groups * self.width, *grouped.shape[2:])[: self.size]
+        bundles = jnp.moveaxis(result, len(self.single.grid), 1)
+        return bundles.reshape(self.count * self.width, *bundles.shape[2:])[: self.size]
 
 
-def _fits(program: Program) -> bool:
+def _fits_in_registers(program: Program) -> bool:
     try:
         return program.source.registers <= _REGISTERS
     except Unsupported:
         return False
 
 
-def _vmapped(
+def _trace_bundle(
     jaxpr: ClosedJaxpr, batched: Sequence[bool], width: int
 ) -> tuple[ClosedJaxpr, list[bool]]:
-    """The trace for a group, and which of its results differ within the group."""
+    """Return the trace for a bundle, and which of its results differ between the members."""
     differ: list[bool] = []
 
-    def member(*operands: Array) -> tuple[list[Array], list[Array]]:
+    # `vmap` would broadcast the common results, so they are returned apart.
+    def run_member(*operands: Array) -> tuple[list, list]:
         results = jaxpr_as_fun(jaxpr)(*operands)
-        differ.extend(map(is_batched, results))
+        differ.extend(map(_is_batched, results))
         return list(compress(results, differ)), list(compress(results, [not x for x in differ]))
 
-    def group(*operands: Array) -> list[Array]:
+    def run_bundle(*operands: Array) -> list[Array]:
         axes = tuple(0 if x else None for x in batched)
-        own, common = map(iter, jax.vmap(member, axes, (0, None))(*operands))
-        return [next(own if x else common) for x in differ]
+        separate, common = map(iter, jax.vmap(run_member, axes, (0, None))(*operands))
+        return [next(separate if x else common) for x in differ]
 
-    shapes = [
-        jax.ShapeDtypeStruct((width,) * has + x.shape, x.dtype, weak_type=x.weak_type)
-        for x, has in zip(jaxpr.in_avals, batched, strict=True)
-    ]
-    return jax.make_jaxpr(group)(*shapes), differ
+    shapes = []
+    for aval, has_batch in zip(jaxpr.in_avals, batched, strict=True):
+        shape = (width, *aval.shape) if has_batch else aval.shape
+        shapes.append(jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type))
+    return jax.make_jaxpr(run_bundle)(*shapes), differ
+
+
+def _is_batched(value: Any) -> bool:
+    """Whether a value inside `vmap`, with no other transformation within, varies over the batch."""
+    return getattr(value, "batch_dim", None) is not None  # a private attribute of JAX's tracer

@@ -1,15 +1,15 @@
-"""TODO"""
+"""Walk a trace and write each equation that matters, with its calls, branches and loops."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core.jax_internals import Jaxpr, JaxprEqn, Literal
 from . import arrays
-from . import arrays as indexing
-from .primitives import apply, expansion, scalar_function, select
+from .primitives import apply, expand, find_scalar_function, select
 from .values import (
     I32,
     Body,
@@ -17,22 +17,26 @@ from .values import (
     Scalar,
     Unsupported,
     Value,
-    all_known,
-    arranged,
-    each,
-    held_as,
-    known,
+    arrange,
+    compute_strides,
+    get_entry_type,
+    make_literal,
+    make_literals,
+    map_entries,
     require_few_entries,
-    strides_of,
 )
 
-# SECTION: The part of a trace that its results depend on. JAX's own pruning stops at a `while`.
+# A value for each operand or result. One that nothing needs is None.
+Values = Sequence[Any]
 
-CALLS = {"closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
-IDENTITIES = {
-    *("copy", "device_put", "in_one_pass", "name", "optimization_barrier", "pvary"),
-    *("random_clone", "reshard", "sharding_constraint", "stop_gradient"),
-}
+_CALLS = {"closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
+# For one thread, these return their operands.
+_IDENTITIES = {"copy", "device_put", "in_one_pass", "name", "optimization_barrier", "pvary"}
+_IDENTITIES |= {"random_clone", "reshard", "sharding_constraint", "stop_gradient"}
+_MOST_UNROLLED = 4  # turns of a scan. The limit on operations does not count these copies.
+
+
+# Pruning. JAX's stops at a `while`, so this finds what the results depend on inside loops too.
 
 
 class LiveEquation(NamedTuple):
@@ -44,92 +48,85 @@ class LiveEquation(NamedTuple):
 
 
 class Live(NamedTuple):
-    """A trace's steps towards the results that are `wanted`, and the inputs that it `needs`."""
+    """A trace's equations towards the results that are `wanted`, and the inputs that it `needs`."""
 
     jaxpr: Jaxpr
-    constants: dict[Any, Any]
-    steps: list[LiveEquation]
+    constants: dict
+    equations: list[LiveEquation]
     needs: list[bool]
     wanted: Sequence[bool]
 
 
-def live(trace: Any, wanted: Sequence[bool] | None = None) -> Live:
-    """Prune an open or a closed jaxpr. All its results are wanted by default."""
+def prune(trace: Any, wanted: Sequence[bool] | None = None) -> Live:
+    """Return the part of an open or closed jaxpr that gives the `wanted` results, or all."""
     jaxpr = getattr(trace, "jaxpr", trace)
-    wanted = [True] * len(jaxpr.outvars) if wanted is None else wanted
-    needed, steps = _variables(jaxpr.outvars, wanted), []
+    if wanted is None:
+        wanted = [True] * len(jaxpr.outvars)
+    needed = _pick_variables(jaxpr.outvars, wanted)
+    kept = []
     for equation in reversed(jaxpr.eqns):
         used = [variable in needed for variable in equation.outvars]
         if any(used):
-            steps.append(_step(equation, used))
-            needed |= _variables(equation.invars, steps[-1].needs)
-    constants = zip(jaxpr.constvars, getattr(trace, "consts", ()), strict=True)
-    return Live(
-        jaxpr,
-        {variable: value for variable, value in constants if variable in needed},
-        steps[::-1],
-        [variable in needed for variable in jaxpr.invars],
-        wanted,
-    )
+            kept.append(_prune_equation(equation, used))
+            needed |= _pick_variables(equation.invars, kept[-1].needs)
+    pairs = zip(jaxpr.constvars, getattr(trace, "consts", ()), strict=True)
+    constants = {variable: value for variable, value in pairs if variable in needed}
+    return Live(jaxpr, constants, kept[::-1], [x in needed for x in jaxpr.invars], wanted)
 
 
-def scan_layout(equation: JaxprEqn) -> tuple[int, int]:
-    """How many operands of a scan are constant, and how many carried. The others lose an axis."""
-    body = equation.params["jaxpr"]
-
-    def whole(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
-
-    carried = whole(equation.outvars, body.out_avals)
-    return whole(equation.invars, body.in_avals) - carried, carried
-
-
-def _variables(atoms: Sequence[Any], chosen: Sequence[bool]) -> set[Any]:
-    return {x for x, keep in zip(atoms, chosen, strict=True) if keep and not isinstance(x, Literal)}
-
-
-def _either(*masks: Sequence[bool]) -> list[bool]:
-    return [any(column) for column in zip(*masks, strict=True)]
-
-
-def _loop_body(trace: Any, first: int, carried: list[bool], stacked: list[bool]) -> Live:
-    """A carried value matters if it is wanted, or if one that matters is computed from it."""
-    body = live(trace, carried + stacked)
-    more = _either(carried, body.needs[first : first + len(carried)])
-    return body if more == carried else _loop_body(trace, first, more, stacked)
-
-
-def _step(equation: JaxprEqn, used: list[bool]) -> LiveEquation:
+def _prune_equation(equation: JaxprEqn, used: list[bool]) -> LiveEquation:
     name, params = equation.primitive.name, equation.params
-    if name in IDENTITIES:
+    if name in _IDENTITIES:
         return LiveEquation(equation, used)
-    if name in CALLS:
-        called = live(params.get("jaxpr") or params["call_jaxpr"], used)
+    if name in _CALLS:
+        called = prune(params.get("jaxpr") or params["call_jaxpr"], used)
         return LiveEquation(equation, called.needs, [called])
-    if name == "cond":
-        branches = [live(branch, used) for branch in params["branches"]]
-        return LiveEquation(equation, [True, *_either(*(x.needs for x in branches))], branches)
-    if name == "while":
-        test = live(params["cond_jaxpr"])
+    if name == "cond":  # Its first operand picks the branch.
+        branches = [prune(branch, used) for branch in params["branches"]]
+        return LiveEquation(equation, [True, *_unite(*(x.needs for x in branches))], branches)
+    if name == "while":  # Its operands are m constants of the test, n of the body, and the state.
         m, n = params["cond_nconsts"], params["body_nconsts"]
-        body = _loop_body(params["body_jaxpr"], n, _either(used, test.needs[m:]), [])
-        return LiveEquation(
-            equation, [*test.needs[:m], *body.needs[:n], *body.wanted], [test, body]
-        )
-    if name == "scan":
+        test = prune(params["cond_jaxpr"])
+        body = _prune_loop(params["body_jaxpr"], n, _unite(used, test.needs[m:]), [])
+        needs = [*test.needs[:m], *body.needs[:n], *body.wanted]
+        return LiveEquation(equation, needs, [test, body])
+    if name == "scan":  # Its operands are n constants, the state, and the scanned arrays.
         n, carried = scan_layout(equation)
-        body = _loop_body(params["jaxpr"], n, used[:carried], used[carried:])
+        body = _prune_loop(params["jaxpr"], n, used[:carried], used[carried:])
         needs = [*body.needs[:n], *body.wanted[:carried], *body.needs[n + carried :]]
         return LiveEquation(equation, needs, [body])
     return LiveEquation(equation, [True] * len(equation.invars))
 
 
-# SECTION: Walks a trace and writes each equation, with its calls, branches and loops.
+def _prune_loop(trace: Any, first: int, carried: list[bool], stacked: list[bool]) -> Live:
+    """Return a loop's pruned body, whose state starts at the input `first`."""
+    # A carried value matters if it is wanted, or if one that matters is computed from it.
+    body = prune(trace, carried + stacked)
+    more = _unite(carried, body.needs[first : first + len(carried)])
+    return body if more == carried else _prune_loop(trace, first, more, stacked)
 
-# A value for each operand or result. One that nothing needs is None.
-Values = Sequence[Any]
 
-_MOST_UNROLLED = 4  # The limit on operations does not count these copies.
+def scan_layout(equation: JaxprEqn) -> tuple[int, int]:
+    """Return how many operands of a scan are constant, and how many are carried."""
+    body = equation.params["jaxpr"]
+
+    # The scanned operands and the stacked results have one axis fewer inside the body.
+    def count_whole(outer: Sequence, inner: Sequence) -> int:
+        return sum(a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
+
+    carried = count_whole(equation.outvars, body.out_avals)
+    return count_whole(equation.invars, body.in_avals) - carried, carried
+
+
+def _pick_variables(atoms: Sequence, chosen: Sequence[bool]) -> set:
+    return {x for x in compress(atoms, chosen) if not isinstance(x, Literal)}
+
+
+def _unite(*masks: Sequence[bool]) -> list[bool]:
+    return list(map(any, zip(*masks, strict=True)))
+
+
+# Writing
 
 
 class Writer:
@@ -138,7 +135,8 @@ class Writer:
     Attributes:
         destinations: Where in the kernel's results some variables of the outermost trace belong.
             A scan stores its stacked outputs there as it goes, so they take no registers.
-        constants: The arrays that inner calls close over. They too are passed in memory.
+        constants: By id, each array that an inner call closes over, with its view. These too are
+            passed in memory.
     """
 
     def __init__(self, code: Body, destinations: dict[Any, Memory]) -> None:
@@ -146,175 +144,194 @@ class Writer:
         self.destinations = destinations
         self.constants: dict[int, tuple[Any, Memory]] = {}
 
-    def trace(self, part: Live, operands: Values) -> Values:
-        values = dict(zip(part.jaxpr.invars, operands, strict=True))
-        values |= {x: self._constant(value, x.aval) for x, value in part.constants.items()}
+    def write(self, trace: Live, operands: Values) -> Values:
+        """Write a pruned trace on these operands, and return its results."""
+        values = dict(zip(trace.jaxpr.invars, operands, strict=True))
+        values |= {x: self._add_constant(value, x.aval) for x, value in trace.constants.items()}
 
-        def read(atoms: Sequence[Any], chosen: Sequence[bool]) -> Iterator[Any]:
+        def read(atoms: Sequence, chosen: Sequence[bool]) -> Iterator:
             for atom, needed in zip(atoms, chosen, strict=True):
                 if not needed:
                     yield None
                 elif not isinstance(atom, Literal):
                     yield values[atom]
+                elif atom.aval.shape:
+                    yield self._add_constant(atom.val, atom.aval)
                 else:
-                    yield self._literal(atom.val, atom.aval)
+                    yield make_literals(atom.val, get_entry_type(atom.aval.dtype))
 
-        for step in part.steps:
-            results = self._step(step, list(read(step.equation.invars, step.needs)))
-            values.update(zip(step.equation.outvars, results, strict=True))
-        return list(read(part.jaxpr.outvars, part.wanted))
+        for equation, needs, inner in trace.equations:
+            results = self._write_equation(equation, inner, list(read(equation.invars, needs)))
+            values.update(zip(equation.outvars, results, strict=True))
+        return list(read(trace.jaxpr.outvars, trace.wanted))
 
-    def _literal(self, value: Any, aval: Any) -> Value:
-        return self._constant(value, aval) if aval.shape else all_known(value, held_as(aval.dtype))
-
-    def _constant(self, value: Any, aval: Any) -> Memory:
-        pointer = f"constant{len(self.constants)}"
-        memory = Memory(pointer, held_as(aval.dtype), aval.shape, strides_of(aval.shape))
+    def _add_constant(self, value: Any, aval: Any) -> Memory:
+        """Return the view of the argument in which the kernel gets this array."""
+        name = f"constant{len(self.constants)}"
+        memory = Memory(name, get_entry_type(aval.dtype), aval.shape, compute_strides(aval.shape))
         return self.constants.setdefault(id(value), (value, memory))[1]
 
-    def _step(self, step: LiveEquation, operands: Values) -> Values:
-        equation, name = step.equation, step.equation.primitive.name
-        if name in IDENTITIES:
+    def _write_equation(self, equation: Any, inner: Sequence[Live], operands: Values) -> Values:
+        name = equation.primitive.name
+        if name in _IDENTITIES:
             return operands
-        if name in CALLS:
-            return self.trace(step.inner[0], operands)
-        if name in ("cond", "scan", "while"):
-            return getattr(self, f"_{name}")(equation, operands, *step.inner)
+        if name in _CALLS:
+            return self.write(inner[0], operands)
+        if name == "cond":
+            return self._write_cond(equation, operands, inner)
+        if name == "while":
+            return self._write_while(equation, operands, *inner)
+        if name == "scan":
+            return self._write_scan(equation, operands, *inner)
         aval = equation.outvars[0].aval
-        result = arrays.Output(aval.shape, held_as(aval.dtype))
-        if definition := expansion(equation):
+        result = arrays.Output(aval.shape, get_entry_type(aval.dtype))
+        definition = expand(equation)
+        if definition:
             for operand in equation.invars:
-                held_as(operand.aval.dtype)  # JAX has other kinds of key.
-            return self.trace(live(definition), operands)
-        found = self._primitive(equation, result, operands)
-        return found if isinstance(found, list) else [found]
+                get_entry_type(operand.aval.dtype)  # It refuses JAX's other kinds of key.
+            return self.write(prune(definition), operands)
+        values = self._write_primitive(equation, result, operands)
+        return values if isinstance(values, list) else [values]
 
-    def _primitive(self, equation: Any, result: arrays.Output, operands: Values) -> Any:
+    def _write_primitive(self, equation: Any, result: arrays.Output, operands: Values) -> Any:
+        """Return the value, or the list of values, from the primitive's rule."""
         code, name, params = self.code, equation.primitive.name, equation.params
         if name == "convert_element_type" and equation.invars[0].aval.dtype == result.dtype:
             return operands[0]
         if not any(x.aval.size for x in equation.outvars):
             return [np.empty(x.aval.shape, object) for x in equation.outvars]
-        stays_in_memory = name in arrays.VIEWS or name == "dynamic_slice"
-        if not (stays_in_memory and isinstance(operands[0], Memory)):
+        is_view = name in arrays.VIEWS or name == "dynamic_slice"
+        if not (is_view and isinstance(operands[0], Memory)):
             require_few_entries(equation.outvars[0].aval.size)
-        if rule := arrays.VIEWS.get(name) or indexing.RULES_INDEXING.get(name):
+        rule = arrays.VIEWS.get(name) or arrays.INDEXING_RULES.get(name)
+        if rule:
             return rule(code, result, *operands, **params)
-        entries = map(code.entries, operands)
-        if rule := arrays.RULES.get(name):
-            return rule(code, result, *entries, **params)
-        if function := scalar_function(code, name, params, result.dtype):
-            return each(function, *entries)
+
+        # The remaining rules take their operands in registers.
+        entries = map(code.load, operands)
+        if name in arrays.RULES:
+            return arrays.RULES[name](code, result, *entries, **params)
+        function = find_scalar_function(code, name, params, result.dtype)
+        if function:
+            return map_entries(function, *entries)
         if name.startswith("scatter"):
-            return indexing.scatter(code, self._combination(params), *entries, **params)
+            return arrays.scatter(code, self._make_combine(params), *entries, **params)
         if name == "platform_index":  # The host stands in for a card, so it takes the same branch.
             fits = [names is None or "cuda" in names for names in params["platforms"]]
             if any(fits):
-                return all_known(fits.index(True), result.dtype)
+                return make_literals(fits.index(True), result.dtype)
         raise Unsupported(f"it uses the primitive {name}, which the kernel cannot write")
 
-    def _combination(self, params: dict[str, Any]) -> indexing.Combine:
-        """How a scatter makes an entry from the old one and the update."""
+    def _make_combine(self, params: dict) -> arrays.Combine:
+        """Return the function by which a scatter makes an entry from the old one and the update."""
         if params["update_jaxpr"] is None:
             return lambda old, new: new
         if params["update_consts"]:
             raise Unsupported("it scatters a closure, which the kernel cannot write")
-        part = live(params["update_jaxpr"])
-        return lambda *pair: self._flat(self.trace(part, [np.asarray(x) for x in pair]))[0]
+        update = prune(params["update_jaxpr"])
+        return lambda *pair: self._flatten(self.write(update, list(map(np.asarray, pair))))[0]
 
-    def _flat(self, values: Values) -> list[Scalar]:
-        return [x for value in values if value is not None for x in self.code.entries(value).flat]
-
-    def _carry(self, starts: Values) -> Values:
-        variables = iter(self.code.carried(self._flat(starts)))
-        return [
-            None if x is None else arranged((next(variables) for _ in range(x.size)), x.shape)
-            for x in starts
-        ]
-
-    def _assign(self, variables: Values, values: Values) -> None:
-        self.code.assign(self._flat(variables), self._flat(values))
-
-    def _cond(self, equation: Any, operands: Values, *branches: Live) -> Values:
-        code, (which,), last = self.code, self._flat(operands[:1]), len(branches) - 1
+    def _write_cond(self, equation: Any, operands: Values, branches: Sequence[Live]) -> Values:
+        code = self.code
+        index, *arguments = operands
+        which = code.load(index).item()
+        last = len(branches) - 1  # XLA takes the last branch for an index that is out of range.
         if which.value is not None:
             number = int(which.value) if 0 <= which.value < last else last
-            return self.trace(branches[number], operands[1:])
+            return self.write(branches[number], arguments)
 
-        def declared(aval: Any) -> np.ndarray:
+        def declare(aval: Any) -> np.ndarray:
             require_few_entries(aval.size)
-            dtype = held_as(aval.dtype)
-            return arranged((code.variable(dtype) for _ in range(aval.size)), aval.shape)
+            dtype = get_entry_type(aval.dtype)
+            return arrange((code.declare(dtype) for _ in range(aval.size)), aval.shape)
 
         wanted = zip(equation.outvars, branches[0].wanted, strict=True)
-        results = [declared(x.aval) if keep else None for x, keep in wanted]
-        with code.block(f"switch ({which})"):
+        results = [declare(x.aval) if keep else None for x, keep in wanted]
+        with code.open_scope(f"switch ({which})"):
             for number, branch in enumerate(branches):
-                with code.block(f"case {number}:" if number < last else "default:"):
-                    self._assign(results, self.trace(branch, operands[1:]))
-                    code.line("break;")
+                with code.open_scope(f"case {number}:" if number < last else "default:"):
+                    self._assign(results, self.write(branch, arguments))
+                    code.write("break;")
         return results
 
-    def _while(self, equation: Any, operands: Values, test: Live, body: Live) -> Values:
-        code, m = self.code, equation.params["cond_nconsts"]
+    def _write_while(self, equation: Any, operands: Values, test: Live, body: Live) -> Values:
+        code = self.code
+        # The test's constants end at m, and the body's at n.
+        m = equation.params["cond_nconsts"]
         n = m + equation.params["body_nconsts"]
-        state = self._carry(operands[n:])
-        with code.block("#pragma unroll 1\nwhile (true)"):
-            going = code.entries(self.trace(test, [*operands[:m], *state])[0])
+        state = self._declare_state(operands[n:])
+        with code.open_scope("#pragma unroll 1\nwhile (true)"):
+            going = code.load(self.write(test, [*operands[:m], *state])[0])
             any_going = reduce(partial(apply, code, "or"), going.flat) if going.size else "false"
-            code.line(f"if (!{any_going}) break;")
-            new = self.trace(body, [*operands[m:n], *state])
+            code.write(f"if (!{any_going}) break;")
+            new = self.write(body, [*operands[m:n], *state])
             if going.ndim:  # Under `vmap`, those that have finished wait for the others.
-                new = [self._where(going, *pair) for pair in zip(state, new, strict=True)]
+                new = [self._update_where(going, *pair) for pair in zip(state, new, strict=True)]
             self._assign(state, new)
         return state
 
-    def _where(self, going: np.ndarray, old: Any, new: Any) -> Any:
+    def _update_where(self, going: np.ndarray, old: Any, new: Any) -> Any:
         if old is None:
             return None
         going = going.reshape(going.shape + (1,) * (old.ndim - going.ndim))
-        return each(partial(select, self.code), going, old, self.code.entries(new))
+        return map_entries(partial(select, self.code), going, old, self.code.load(new))
 
-    def _scan(self, equation: Any, operands: Values, body: Live) -> Values:
+    def _write_scan(self, equation: Any, operands: Values, body: Live) -> Values:
+        """Write a scan as a loop if all that it indexes is in memory, or else turn by turn."""
         code, params = self.code, equation.params
         n, carried = scan_layout(equation)
         fixed, state, scanned = operands[:n], operands[n : n + carried], operands[n + carried :]
-        length, order = params["length"], -1 if params["reverse"] else 1
+        length = params["length"]
 
-        def turn(index: Scalar, state: Values) -> Values:
-            rows = [None if x is None else self._row(x, index) for x in scanned]
-            return self.trace(body, [*fixed, *state, *rows])
+        def write_turn(index: Scalar, state: Values) -> tuple[Values, Values]:
+            """Return the next state, and a row of each stacked result."""
+            rows = [None if x is None else self._read_row(x, index) for x in scanned]
+            results = self.write(body, [*fixed, *state, *rows])
+            return results[:carried], results[carried:]
 
         stacked = list(zip(equation.outvars[carried:], body.wanted[carried:], strict=True))
-        stored = [self.destinations.get(x) for x, _ in stacked]
         writes_registers = any(keep and x not in self.destinations for x, keep in stacked)
         reads_registers = any(isinstance(x, np.ndarray) for x in scanned)
         if length > 1 and not (writes_registers or reads_registers):
-            state = self._carry(state)
-            count = code.variable(I32)
+            stored = [self.destinations.get(x) for x, _ in stacked]
+            state = self._declare_state(state)
+            count = code.declare(I32)
             pragma = f"#pragma unroll {min(params['unroll'] or length, _MOST_UNROLLED)}"
-            with code.block(f"{pragma}\nfor ({count} = 0; {count} < {length}; {count}++)"):
-                index = count if order == 1 else apply(code, "sub", known(length - 1, I32), count)
-                results = turn(index, state)
-                for memory, row in zip(stored, results[carried:], strict=True):
+            with code.open_scope(f"{pragma}\nfor ({count} = 0; {count} < {length}; {count}++)"):
+                index = count
+                if params["reverse"]:
+                    index = apply(code, "sub", make_literal(length - 1, I32), count)
+                new, rows = write_turn(index, state)
+                for memory, row in zip(stored, rows, strict=True):
                     if memory is not None:
                         code.store_row(memory, index, row)
-                self._assign(state, results[:carried])
+                self._assign(state, new)
             return [*state, *stored]
 
         # Registers cannot be indexed, so each turn is written out.
         require_few_entries(max((x.aval.size for x, keep in stacked if keep), default=0))
         stacks: Values = [np.empty(x.aval.shape, object) if keep else None for x, keep in stacked]
-        for k in range(length)[::order]:
-            code.spend(1)
-            results = turn(known(k, I32), state)
-            state = results[:carried]
-            for stack, row in zip(stacks, results[carried:], strict=True):
+        for k in reversed(range(length)) if params["reverse"] else range(length):
+            code.spend(1)  # A long scan must meet the limit, even if its turns write nothing.
+            state, rows = write_turn(make_literal(k, I32), state)
+            for stack, row in zip(stacks, rows, strict=True):
                 if stack is not None:
-                    stack[k, ...] = code.entries(row)
+                    stack[k, ...] = code.load(row)
         return [*state, *stacks]
 
-    def _row(self, x: Any, index: Scalar) -> Any:
-        starts = [index, *[known(0, I32)] * (len(x.shape) - 1)]
-        row = indexing.window(self.code, x, starts, (1, *x.shape[1:]))
-        return arrays.reshaped(self.code, row, x.shape[1:])
+    def _read_row(self, x: Value, index: Scalar) -> Value:
+        shape = x.shape[1:]
+        starts = [index] + [make_literal(0, I32)] * len(shape)
+        row = arrays.read_window(self.code, x, starts, (1, *shape))
+        return arrays.reshape(self.code, row, shape)
+
+    def _flatten(self, values: Values) -> list[Scalar]:
+        return [x for value in values if value is not None for x in self.code.load(value).flat]
+
+    def _declare_state(self, starts: Values) -> Values:
+        """Return a loop's variables, in the shapes of the values that they start with."""
+        variables = iter(self.code.declare_carried(self._flatten(starts)))
+        return [None if x is None else arrange(islice(variables, x.size), x.shape) for x in starts]
+
+    def _assign(self, variables: Values, values: Values) -> None:
+        self.code.assign(self._flatten(variables), self._flatten(values))

@@ -1,4 +1,8 @@
-"""TODO"""
+"""Array types, small helpers for arrays and pytrees, and the precision of a computation.
+
+Concrete numbers stay NumPy float64 until a computation casts them. So 0.6 is never frozen at
+float32 precision, and building a problem compiles nothing.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,10 +20,12 @@ from jaxtyping import PyTree as PyTree
 
 from .jax_internals import Tracer, under_transformation
 
-# SECTION: The array types of public signatures. They document shapes, and are never checked at run time.
-#
-# p is the size of θ, and q that of ε. A name that ends in "Like" also takes numbers and lists.
+Array: TypeAlias = jax.Array | np.ndarray
+Number: TypeAlias = Array | float  # where a Python number will do too
+Tree = TypeVar("Tree")
 
+# The array types of public signatures. They document shapes, and are never checked at run time.
+# p is the size of θ, and q that of ε. A name that ends in "Like" also takes numbers and lists.
 NDArray: TypeAlias = np.ndarray | jax.Array
 
 # What a user's method receives or returns on one path.
@@ -36,15 +42,7 @@ Key: TypeAlias = Shaped[NDArray, " *words"]
 # An array or a table, a dict of columns, a tuple such as (X, y), or an iterator of such chunks.
 Data: TypeAlias = Shaped[NDArray, "rows ..."] | Mapping | tuple | Iterable
 
-
-# SECTION: Array helpers shared by the model, the engine and the theory.
-
-# Concrete numbers stay NumPy float64 until a computation casts them, so 0.6 is never frozen at
-# float32 precision and building a problem compiles nothing.
-Array: TypeAlias = jax.Array | np.ndarray
-Number: TypeAlias = Array | float  # where a Python number will do too
-Tree = TypeVar("Tree")
-
+FLOAT64 = np.dtype(np.float64)
 _LARGEST_UNROLLED_PRODUCT = 8
 
 
@@ -55,7 +53,7 @@ def is_traced(tree: PyTree) -> bool:
 
 
 def namespace(tree: PyTree) -> ModuleType:
-    """`jax.numpy` for traced values; else NumPy, which has float64 whatever JAX's setting."""
+    """Return `jax.numpy` for traced values, or else NumPy, which always has float64."""
     return jnp if is_traced(tree) else np
 
 
@@ -64,7 +62,10 @@ def to_numpy(tree: Tree) -> Tree:
 
 
 def where_it_lies(function: Callable, static: tuple[int, ...] = ()) -> Callable:
-    """Run in NumPy if the first argument is on the host, as a new shape then compiles nothing."""
+    """Return a function that is jitted if its first argument is a JAX array, and else runs as is.
+
+    On the host it then runs in NumPy, where a new shape compiles nothing.
+    """
     jitted = jax.jit(function, static_argnums=static)
 
     @wraps(function)
@@ -79,13 +80,13 @@ def size_in_bytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def by_row(values: Array, array: Array) -> Array:
-    """One value for each row of the array, or one for all, in a shape that broadcasts with it."""
+def by_row(values: Number, array: Array) -> Array:
+    """Reshape one value for each row of the array, or one for all, to broadcast with it."""
     return namespace(values).asarray(values).reshape((-1,) + (1,) * (array.ndim - 1))
 
 
 def make_unrelated(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Fixed numbers from 1 to 2, so that no simple pattern cancels in a sum weighted by them."""
+    """Return fixed weights from 1 to 2, under which no simple pattern of terms cancels."""
     return np.random.default_rng(0).uniform(1, 2, shape).astype(dtype)
 
 
@@ -95,7 +96,7 @@ def as_matrix(matrix: Array, rows: int, columns: int) -> Array:
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
-    """matrix @ vector, where a scalar stands for that multiple of the identity."""
+    """Return matrix @ vector, where a scalar stands for that multiple of the identity."""
     if matrix.ndim == 0:
         return matrix * vector
     if max(matrix.shape) > _LARGEST_UNROLLED_PRODUCT:
@@ -106,7 +107,7 @@ def matvec(matrix: Array, vector: Array) -> Array:
 
 
 def copy_with(module: Tree, /, **changes: Any) -> Tree:
-    """A shallow copy with some fields changed. Unlike `dataclasses.replace`, it runs no checks."""
+    """Return a shallow copy with new fields. Unlike `dataclasses.replace`, it runs no checks."""
     duplicate = object.__new__(type(module))
     vars(duplicate).update(vars(module), **changes)
     return duplicate
@@ -129,18 +130,18 @@ class Printed(Module):
         return eqx.tree_pformat(self, short_arrays=False)
 
 
-# SECTION: The precision of a computation.
-
-FLOAT64 = np.dtype(np.float64)
+# Precision and device
 
 
 def default_dtype() -> np.dtype:
+    """Return float64 if JAX's x64 setting is on, or else float32."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
 @contextmanager
 def precision(dtype: np.dtype) -> Iterator[None]:
     """Make `dtype` available, and keep accelerators from rounding matrix products below it."""
+    # A user's x64 is never switched off.
     x64 = dtype == np.float64 or default_dtype() == np.float64
     with jax.enable_x64(x64), jax.default_matmul_precision("highest"):
         yield
@@ -163,7 +164,7 @@ def on_host() -> Iterator[None]:
 
 @cache
 def _warn_of_hidden_cpu(platforms: str) -> None:
-    """Warn once. JAX has started its platforms by now, so the CPU cannot be added."""
+    # The cache makes it warn once. JAX has started its platforms by now, so none can be added.
     warnings.warn(
         f"JAX_PLATFORMS is {platforms!r}, which hides the CPU, so fits, the theory and the search "
         f"for θ* run on the accelerator, far more slowly; set JAX_PLATFORMS={platforms},cpu",
@@ -176,8 +177,8 @@ def cast(tree: Tree, dtype: np.dtype) -> Tree:
     """Convert every floating-point leaf to `dtype`."""
 
     def convert(leaf: Any) -> Any:
-        inexact = isinstance(leaf, float) or eqx.is_inexact_array(leaf)
+        is_float = isinstance(leaf, float) or eqx.is_inexact_array(leaf)
         # A copy, as JAX remembers a NumPy array at the precision in which it first met it.
-        return namespace(leaf).array(leaf, dtype) if inexact else leaf
+        return namespace(leaf).array(leaf, dtype) if is_float else leaf
 
     return jax.tree.map(convert, tree)

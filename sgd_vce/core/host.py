@@ -1,4 +1,7 @@
-"""TODO"""
+"""The host: the cores and the memory that this process may use, and a progress bar.
+
+A scheduler or a container may allow less than the machine has, through a cgroup or `ulimit`.
+"""
 
 import math
 import os
@@ -13,9 +16,8 @@ import psutil
 from rich.console import Console
 from rich.progress import Progress
 
-# SECTION: The cores and the memory that this process may use, which a scheduler or a container limits.
-
-_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
 # The files of the limit and the usage, and the prefix in memory.stat, for cgroup v2 and v1.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
@@ -24,76 +26,81 @@ _MEMORY_FILES = (
 
 
 def cores() -> int:
-    """How many threads can run at once: the least of the affinity and every CPU quota."""
+    """Return how many threads can run at once: the least of the affinity and every CPU quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([allowed or 1, *_list_cpu_quotas(_text(_MEMBERSHIP))])
+    return min([allowed or 1, *_list_cpu_quotas(_read_text(_MEMBERSHIP))])
 
 
 def available_memory() -> int:
-    """The bytes that can still be allocated: the least that the machine or any limit leaves."""
-    return max(min([psutil.virtual_memory().available, *_cgroup_room(), *_rlimit_room()]), 0)
+    """Return the bytes that can still be allocated, within the machine and within every limit."""
+    rooms = [psutil.virtual_memory().available, *_find_cgroup_room(), *_find_rlimit_room()]
+    return max(min(rooms), 0)
 
 
+# The quotas take longer to read than a small run does, so they are read once for each `membership`.
 @lru_cache(maxsize=1)
 def _list_cpu_quotas(membership: str) -> list[int]:
-    """They take longer to read than a small run does, so they are read once for each cgroup."""
-    return list(_cpu_quotas())
-
-
-def _cpu_quotas() -> Iterator[int]:
-    for group in _groups("cpu"):
-        match _words(group, "cpu.max") or _words(group, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+    quotas = []
+    for group in _find_cgroups("cpu"):
+        version_2 = _read_words(group, "cpu.max")
+        match version_2 or _read_words(group, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():  # No limit is "max" or "-1".
-                yield math.ceil(int(quota) / int(period))
+                quotas.append(math.ceil(int(quota) / int(period)))
+    return quotas
 
 
-def _cgroup_room() -> Iterator[int]:
-    for group in _groups("memory"):
-        for *files, prefix in _MEMORY_FILES:
-            match _words(group, *files):
+def _find_cgroup_room() -> Iterator[int]:
+    """Yield the bytes that each cgroup's limit leaves."""
+    for group in _find_cgroups("memory"):
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            match _read_words(group, limit_file, usage_file):
                 case [limit, used] if limit.isdigit():
-                    # The usage includes cached files, which the kernel drops before it kills.
-                    words = _words(group, "memory.stat")
+                    # The usage includes cached files, which Linux drops before it kills.
+                    words = _read_words(group, "memory.stat")
                     stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-                    cached = sum(stat.get(f"{prefix}{x}_file", 0) for x in ("active", "inactive"))
-                    yield int(limit) - int(used) + cached
+                    files = sum(stat.get(f"{prefix}{x}_file", 0) for x in ("active", "inactive"))
+                    yield int(limit) - int(used) + files
 
 
-def _rlimit_room() -> Iterator[int]:
-    """What `ulimit -v` and `ulimit -d` leave. macOS and Windows enforce neither."""
-    if hasattr(psutil, "RLIMIT_AS"):
+def _find_rlimit_room() -> Iterator[int]:
+    """Yield the bytes that `ulimit -v` and `ulimit -d` leave."""
+    if hasattr(psutil, "RLIMIT_AS"):  # macOS and Windows enforce neither.
         process = psutil.Process()
         for kind, usage in (psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data"):
-            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+            limit, _ = process.rlimit(kind)
+            if limit != psutil.RLIM_INFINITY:
                 yield limit - getattr(process.memory_info(), usage)
 
 
-def _groups(controller: str) -> Iterator[Path]:
-    """The process's cgroup and those above it. A container shows its own group at the top."""
-    for line in _text(_MEMBERSHIP).splitlines():
+def _find_cgroups(controller: str) -> Iterator[Path]:
+    """Yield the process's cgroup and those above it. A container shows its group at the top."""
+    for line in _read_text(_MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
+        # Version 2 names no controllers, and has one tree for them all.
         if not controllers or controller in controllers.split(","):
-            top, own = _CGROUPS / controller if controllers else _CGROUPS, Path(path.lstrip("/"))
-            yield from (top / group for group in (own, *own.parents))
+            top = _CGROUPS / controller if controllers else _CGROUPS
+            innermost = Path(path.lstrip("/"))
+            yield from (top / group for group in (innermost, *innermost.parents))
 
 
-def _words(group: Path, *names: str) -> list[str]:
-    return [word for name in names for word in _text(group / name).split()]
+def _read_words(group: Path, *names: str) -> list[str]:
+    return [word for name in names for word in _read_text(group / name).split()]
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         return path.read_text()
     except OSError:
         return ""
 
 
-# SECTION: A progress bar with the time left, on standard error.
-
-
 class Meter:
+    """A progress bar with the time left, on standard error."""
+
     def __init__(self, bar: Progress, description: str, quiet: bool) -> None:
-        self.bar, self.task, self.quiet = bar, bar.add_task(description, total=None), quiet
+        self.bar = bar
+        self.task = bar.add_task(description, total=None)
+        self.quiet = quiet
 
     def begin(self, description: str, total: float) -> None:
         self.bar.reset(self.task, description=description, total=total)
@@ -111,7 +118,7 @@ class Meter:
 
 @contextmanager
 def metering(description: str, shown: bool | None = None) -> Iterator[Meter]:
-    """By default it shows on a terminal, and in a notebook that has widgets."""
+    """Yield a `Meter`. By default it shows on a terminal, and in a notebook that has widgets."""
     console = Console(stderr=True, force_terminal=shown or None)
     quiet = shown is False
     if shown is None:

@@ -1,4 +1,8 @@
-"""TODO"""
+"""Turn what a user passes into the leaves of a model, or say what is wrong with it.
+
+A check takes the argument's name first, for its message. A traced value is checked only for its
+shape. The last few functions go the other way, and format numbers for people and for programs.
+"""
 
 import json
 import math
@@ -15,8 +19,6 @@ from .arrays import Array, is_traced
 from .functions import ANY_SIZE, Function, Overridable, pinned
 from .host import available_memory
 from .jax_internals import under_transformation
-
-# SECTION: Turn what a user passes into leaves of a model, or say what is wrong with it.
 
 # Relative slack for a matrix that was computed in float32, or typed to seven digits.
 ROUNDING = 1e-6
@@ -37,6 +39,7 @@ class Component(Overridable):
     """A part of a problem: a pytree whose numbers are its leaves."""
 
     def sizes(self) -> list[Size]:
+        """Return what this part's arguments say about the problem's dimensions."""
         return []
 
     def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
@@ -44,27 +47,28 @@ class Component(Overridable):
         self._rehearse_times(t)
 
     def _rehearse_times(self, t: Array) -> None:
-        """The same for the functions of time, which need no sizes."""
+        """Call the functions of time, which can be pinned before any size is known."""
 
     def _pin_times(self) -> None:
-        """For the `__check_init__` of a part that has such functions."""
-        own = pinned(self, lambda part, dtype: part._rehearse_times(jnp.ones((), dtype)), ANY_SIZE)
-        vars(self).update(vars(own))
+        """Pin the functions of time in place. A part that has some calls it in `__check_init__`."""
+        copy = pinned(self, lambda part, dtype: part._rehearse_times(jnp.ones((), dtype)), ANY_SIZE)
+        vars(self).update(vars(copy))
 
 
 def derived(**options: Any) -> Any:
-    """A static field that follows from the others, and so is no part of a description."""
+    """Return a static field that follows from the others, and so is no part of a description."""
     return eqx.field(static=True, repr=False, metadata={"derived": True}, **options)
 
 
 def sizes_of(name: str, array: Array | None, dimensions: str) -> list[Size]:
-    """What an array's axes say about `dimensions`. A scalar fits any size."""
+    """Return what an array's axes say about `dimensions`. A scalar fits any size."""
     shape = () if array is None else array.shape
     source = f"{name} has shape {shape}"
-    return [Size(*pair, source) for pair in zip(dimensions, shape, strict=False)]
+    return [Size(letter, n, source) for letter, n in zip(dimensions, shape, strict=False)]
 
 
 def agreed_size(sizes: Iterable[Size], dimension: str, default: int) -> int:
+    """Return the size that all claims give a dimension, or `default` if there is no claim."""
     claims = [size for size in sizes if size.dimension == dimension]
     for claim in claims:
         if claim.value != claims[0].value:
@@ -76,17 +80,17 @@ def agreed_size(sizes: Iterable[Size], dimension: str, default: int) -> int:
 
 
 def brief(value: Any) -> str:
-    """A value as it fits in a one-line message."""
+    """Return a value as it fits in a one-line message."""
     return reprlib.repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
 
 
 def numbers(name: str, value: Any, *ranks: int) -> Array:
-    """A finite array of one of the given ranks."""
+    """Return a finite array of one of the given ranks."""
     expected = " or ".join(_RANK_NAMES[rank] for rank in ranks)
     if isinstance(value, bool):
         raise ValueError(f"{name} is {value}; give {expected}")
     if is_traced(value):
-        array: Array = jnp.asarray(value) * 1.0
+        array: Array = jnp.asarray(value) * 1.0  # Integers become floats.
     else:
         try:
             array = np.asarray(value).astype(np.float64, casting="same_kind")
@@ -116,14 +120,17 @@ def scalar(name: str, value: Any, *, above: float = -np.inf, least: float = -np.
 
 
 def symmetric(name: str, value: Any) -> Array:
-    """A number or a symmetric matrix."""
+    """Return a number or a symmetric matrix."""
     matrix = numbers(name, value, 0, 2)
     if matrix.shape != matrix.shape[::-1]:
         raise ValueError(f"{name} has shape {matrix.shape}; give a number or a square matrix")
     if matrix.ndim and not is_traced(matrix):
+        # The slack follows each entry's row and column, so the coordinates' units do not matter.
         diagonal = np.sqrt(abs(np.diag(matrix)))
-        scale = np.maximum(np.outer(diagonal, diagonal), abs(matrix))
-        for i, j in np.argwhere(abs(matrix - matrix.T) > ROUNDING * scale)[:1]:
+        scale = np.maximum(np.outer(diagonal, diagonal), np.abs(matrix))
+        unequal = np.argwhere(abs(matrix - matrix.T) > ROUNDING * scale)
+        if len(unequal):
+            i, j = unequal[0]
             raise ValueError(
                 f"{name} is not symmetric: {name}[{i}][{j}] is {matrix[i, j]:.8g} and "
                 f"{name}[{j}][{i}] is {matrix[j, i]:.8g}; make them equal"
@@ -132,8 +139,8 @@ def symmetric(name: str, value: Any) -> Array:
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
-    """An integer in a range. A float such as 1e6 counts if it is whole."""
-    if type(value) is int and least <= value <= most:
+    """Return an integer in a range. A float such as 1e6 counts if it is whole."""
+    if type(value) is int and least <= value <= most:  # the usual case, taken quickly
         return value
     if is_traced(value):
         raise ValueError(f"{name} is traced, but it sets a size; pass it as a static argument")
@@ -146,7 +153,8 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
 def check_parts(owner: Any, *expected: tuple[str, type, str]) -> None:
     """Refuse a part of the wrong class. Each entry is a field, its class and an example."""
     for name, kind, example in expected:
-        if not isinstance(value := getattr(owner, name), kind):
+        value = getattr(owner, name)
+        if not isinstance(value, kind):
             raise ValueError(f"{name} is {brief(value)}; give one such as {example}")
 
 
@@ -157,7 +165,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def function(name: str, value: Any) -> Callable:
-    """A callable as a pytree, for its owner to pin. A pytree keeps its numbers as leaves."""
+    """Return a callable as a pytree, for its owner to pin. Its numbers, if any, stay leaves."""
     if not callable(value):
         raise ValueError(f"{name} is {brief(value)}; give a function")
     return Function.of(value)
@@ -168,7 +176,7 @@ def optional_function(name: str, value: Any) -> Callable | None:
 
 
 def returned(name: str, value: Any, dtype: Any) -> Array:
-    """The result of a user's function, as an array."""
+    """Return the result of a user's function, as an array."""
     try:
         return jnp.asarray(value, dtype)
     except (TypeError, ValueError):
@@ -184,7 +192,7 @@ def check_output(name: str, output: Any, *shapes: tuple[int, ...]) -> None:
 
 
 def failure(call: Callable) -> Exception | None:
-    """What a user's code raises when it is traced, if anything."""
+    """Return what a user's code raises when it is traced, if anything."""
     try:
         with np.errstate(all="ignore"):
             jax.eval_shape(call)
@@ -198,7 +206,8 @@ def check_memory(needed: int, cause: str, remedy: str) -> None:
     if needed < _ALWAYS_FITS:  # Reading the limits takes longer than a small run.
         return
     available = available_memory()
-    if under_transformation() and (device := jax.local_devices()[0].memory_stats()):
+    if under_transformation():
+        device = jax.local_devices()[0].memory_stats() or {}  # A CPU gives None.
         available = device.get("bytes_limit", available)
     if needed > available:
         raise ValueError(
@@ -207,18 +216,20 @@ def check_memory(needed: int, cause: str, remedy: str) -> None:
         )
 
 
-# SECTION: Numbers as people and programs read them.
+# Formatting numbers
 
 
 def with_error(value: float, se: float) -> str:
-    """A value and its standard error, both rounded to the error's second digit."""
+    """Return a value and its standard error, both rounded to the error's second digit."""
     if not math.isfinite(value):
         return "n/a"
     if not 0 < se < math.inf:
         return f"{value:.6g} ± {'0' if se == 0 else 'n/a'}"
     exponent = math.floor(math.log10(max(abs(value), se)))
-    exponent = 0 if -3 < exponent < 5 else exponent
+    if -3 < exponent < 5:  # Such a number reads better with no power of ten.
+        exponent = 0
     value, se = value / 10**exponent, se / 10**exponent
+    # The places are negative if the error is 100 or more. The format's z turns -0 into 0.
     places = min(1 - math.floor(math.log10(se)), 9)
     pair = " ± ".join(f"{round(float(x), places):z.{max(places, 0)}f}" for x in (value, se))
     return f"({pair})e{exponent}" if exponent else pair
@@ -229,15 +240,15 @@ def number(value: float | None, digits: int = 4) -> str:
 
 
 def strict_json(document: dict[str, Any]) -> str:
-    """NaN and inf become null."""
-    return json.dumps(_plain(document), allow_nan=False)
+    """Return the document as strict JSON, in which NaN and inf are null."""
+    return json.dumps(_as_json_value(document), allow_nan=False)
 
 
-def _plain(value: Any) -> Any:
+def _as_json_value(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _plain(entry) for name, entry in value.items()}
+        return {name: _as_json_value(entry) for name, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(entry) for entry in value]
+        return [_as_json_value(entry) for entry in value]
     if isinstance(value, float | np.number | np.bool | np.ndarray):
         return np.where(np.isfinite(np.asarray(value)), value, np.array(None)).tolist()
     return value

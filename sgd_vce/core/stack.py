@@ -20,16 +20,16 @@ class CellBatch(NamedTuple):
     varied: tuple[int, ...]  # the positions of the leaves that have that axis
 
     def map(self, function: Callable, in_axes: tuple = (), out_axes: PyTree = 0) -> Callable:
-        """`function(cell, *arguments)`, as a function of `Stack.gather`'s leaves and arguments."""
+        """Map `function(cell, *arguments)` over the cells, which come as `Stack.gather`'s list."""
 
-        def of_leaves(leaves: list[Array], *arguments: PyTree) -> PyTree:
+        def call_on_leaves(leaves: list[Array], *arguments: PyTree) -> PyTree:
             return function(self.structure.unflatten(leaves), *arguments)
 
         if self.size == 1:
-            return of_leaves
+            return call_on_leaves
         # What the cells share is not mapped, so the work that rests on it is done once.
         axes = [0 if k in self.varied else None for k in range(self.structure.num_leaves)]
-        return jax.vmap(of_leaves, (axes, *in_axes), out_axes, axis_size=self.size)
+        return jax.vmap(call_on_leaves, (axes, *in_axes), out_axes, axis_size=self.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,50 +49,55 @@ class Stack(Generic[Tree]):
 
     @cached_property
     def signature(self) -> Hashable:
-        """Equal for two stacks if one compiled program serves both."""
+        """A key that is equal for two stacks if one compiled program serves both."""
         return structure_of(self.example)
 
     @cached_property
-    def _flat(self) -> tuple[list[Array], Any]:
-        return jax.tree.flatten(self.example)
+    def _leaves(self) -> list[Array]:
+        return jax.tree.leaves(self.example)
+
+    @cached_property
+    def _structure(self) -> Any:
+        return jax.tree.structure(self.example)
 
     def batch(self, size: int, varied: tuple[int, ...]) -> CellBatch:
-        return CellBatch(self._flat[1], size, varied if size > 1 else ())
+        return CellBatch(self._structure, size, varied if size > 1 else ())
 
     def take(self, cells: np.ndarray) -> "Stack[Tree]":
-        """The cells with these indices."""
+        """Return the cells with these indices."""
         columns = {k: (table, rows[cells]) for k, (table, rows) in self.columns.items()}
         return replace(self, count=len(cells), columns=columns)
 
     def cell(self, index: int) -> Tree:
         if not self.columns:
             return self.example
-        return self._flat[1].unflatten(self.gather(index, self.batch(1, ())))
+        return self._structure.unflatten(self.gather(index, self.batch(1, ())))
 
     def list_cells(self, first: int, size: int) -> np.ndarray:
-        """`size` indices from `first` on. Past the last cell, they repeat it."""
+        """Return `size` indices from `first` on. Past the last cell, they repeat it."""
         return np.minimum(first + np.arange(size), self.count - 1)
 
     def gather(self, first: int, batch: CellBatch) -> list[Array]:
-        """The leaves of a program's cells, from `first` on."""
-        leaves = list(self._flat[0])
+        """Return the leaves of a program's cells, from `first` on."""
+        leaves = list(self._leaves)
         if batch.size == 1:
             for k, (table, rows) in self.columns.items():
-                leaves[k] = table[rows[first], ...]
+                leaves[k] = table[rows[first], ...]  # The dots keep a number an array.
             return leaves
         cells = self.list_cells(first, batch.size)
         for k in batch.varied:
             if k in self.columns:
                 table, rows = self.columns[k]
                 leaves[k] = table[rows[cells]]
-            else:
+            else:  # The program also serves a stack in which this leaf differs.
                 leaves[k] = np.repeat(leaves[k][None], batch.size, axis=0)
         return leaves
 
     def column(self, select: Callable[[Tree], Array]) -> Array:
-        """One leaf's value in each cell, along a leading axis."""
-        for k in self._find_varied(select):
-            table, rows = self.columns[k]
+        """Return one leaf's value in each cell, along a leading axis."""
+        varied = self._find_varied(select)
+        if varied:
+            table, rows = self.columns[varied[0]]
             return table[rows]
         leaf = select(self.example)
         return namespace(leaf).asarray(leaf)[None].repeat(self.count, axis=0)
@@ -100,29 +105,30 @@ class Stack(Generic[Tree]):
     def with_column(
         self, select: Callable[[Tree], Array], table: np.ndarray, rows: np.ndarray
     ) -> "Stack[Tree]":
-        """With the values `table[rows]` in one leaf, in that leaf's precision."""
-        (k,) = self._find(select)
-        column = table.astype(self._flat[0][k].dtype), rows
+        """Return a stack with the values `table[rows]` in one leaf, in that leaf's precision."""
+        (k,) = self._find_positions(select)
+        column = table.astype(self._leaves[k].dtype), rows
         return replace(self, columns=self.columns | {k: column})
 
     def group(self, select: Callable[[Tree], PyTree]) -> list[np.ndarray]:
-        """The cells' indices, in groups that agree on the selected part."""
+        """Return the cells' indices, in groups that agree on the selected part."""
         rows = [self.columns[k][1] for k in self._find_varied(select)]
         return group_equal(*rows) if rows else [np.arange(self.count)]
 
-    def _find(self, select: Callable[[Tree], PyTree]) -> list[int]:
-        """The positions of the selected leaves."""
-        structure = self._flat[1]
-        return jax.tree.leaves(select(structure.unflatten(range(structure.num_leaves))))
+    def _find_positions(self, select: Callable[[Tree], PyTree]) -> list[int]:
+        """Return the positions of the selected leaves."""
+        return jax.tree.leaves(select(self._structure.unflatten(range(len(self._leaves)))))
 
     def _find_varied(self, select: Callable[[Tree], PyTree]) -> list[int]:
-        return [k for k in self._find(select) if k in self.columns] if self.columns else []
+        return (
+            [k for k in self._find_positions(select) if k in self.columns] if self.columns else []
+        )
 
 
 def stack_leaves(example: Tree, trees: Sequence[list], choices: np.ndarray) -> Stack[Tree]:
-    """The stack whose cell k has the leaves `trees[choices[k]]`. `example` is one of the trees.
+    """Return the stack whose cell k has the leaves `trees[choices[k]]`.
 
-    Equal leaves must be one object.
+    `example` is one of the trees. Equal leaves must be one object.
     """
     columns = {}
     for k, leaves in enumerate(zip(*trees, strict=True)):
@@ -135,7 +141,7 @@ def stack_leaves(example: Tree, trees: Sequence[list], choices: np.ndarray) -> S
 
 
 def group_equal(*keys: np.ndarray) -> list[np.ndarray]:
-    """The indices at which all the keys are equal, in the order of each group's first index."""
+    """Return the groups of indices at which all keys are equal, in order of their first index."""
     order = np.lexsort(keys)
     changes = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
     groups = np.split(order, np.flatnonzero(changes) + 1) if len(order) else []

@@ -1,6 +1,8 @@
-"""Compensated sums."""
+"""Compensated sums, and a test for updates that should have used one."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +33,7 @@ class Sum(NamedTuple):
         return Sum(value, term - (value - self.value))
 
     def distance_to(self, x: Array) -> Array:
+        """Return x minus the sum, with the part that rounding dropped."""
         return (x - self.value) - self.lost
 
 
@@ -39,26 +42,29 @@ def piles_up_rounding(update: Callable, carried: PyTree, *others: PyTree) -> boo
 
     A tuple that holds a `Sum` is taken to look after its own rounding.
     """
+    nodes = jax.tree.leaves(carried, _is_compensated)
+    is_plain = [not _is_compensated(node) for node in nodes for _ in jax.tree.leaves(node)]
+    # JAX would remember the trace of `update` itself, but a new `partial` is new to it.
+    return _does_round(jax.make_jaxpr(partial(update))(carried, *others).jaxpr, is_plain)
 
-    def is_careful(node: PyTree) -> bool:
-        return isinstance(node, tuple) and any(isinstance(x, Sum) for x in (node, *node))
 
-    def rounds(jaxpr: Any, fed: list[bool]) -> bool:
-        reached = {x for x, is_fed in zip(jaxpr.invars, fed, strict=False) if is_fed}
-        for equation in jaxpr.eqns:
-            read = [not isinstance(x, Literal) and x in reached for x in equation.invars]
-            floats = [x for x in equation.outvars if jnp.issubdtype(x.aval.dtype, jnp.floating)]
-            if any(read) and floats:
-                name, inner = equation.primitive.name, equation.params.get("jaxpr")
-                if (
-                    rounds(getattr(inner, "jaxpr", inner), read)
-                    if name in ("jit", "pjit")
-                    else name not in _EXACT
-                ):
-                    return True
-                reached.update(floats)
-        return False
+def _is_compensated(node: PyTree) -> bool:
+    return isinstance(node, tuple) and any(isinstance(x, Sum) for x in (node, *node))
 
-    nodes = jax.tree.leaves(carried, is_careful)
-    plain = [not is_careful(node) for node in nodes for _ in jax.tree.leaves(node)]
-    return rounds(jax.make_jaxpr(lambda *x: update(*x))(carried, *others).jaxpr, plain)
+
+def _does_round(jaxpr: Any, is_followed: list[bool]) -> bool:
+    """Whether a float that comes from the marked inputs goes through an operation that rounds."""
+    reached = set(compress(jaxpr.invars, is_followed))
+    for equation in jaxpr.eqns:
+        reads = [not isinstance(x, Literal) and x in reached for x in equation.invars]
+        floats = [x for x in equation.outvars if jnp.issubdtype(x.aval.dtype, jnp.floating)]
+        if not (any(reads) and floats):
+            continue
+        if equation.primitive.name in ("jit", "pjit"):
+            inner = equation.params["jaxpr"]
+            if _does_round(getattr(inner, "jaxpr", inner), reads):
+                return True
+        elif equation.primitive.name not in _EXACT:
+            return True
+        reached.update(floats)
+    return False

@@ -1,4 +1,18 @@
-"""TODO"""
+"""Record what a user's function computes, so that a later change to its variables cannot matter.
+
+A Python function is more than its text. It also reads globals, closures and attributes, which may
+change after a model is built. JAX knows a function by its identity, so it would then reuse a
+program that was compiled with the old values. This file has the tools with which `functions.py`
+prevents that; read that file's docstring first.
+
+- A `Trace` is the jaxpr of a function for arguments of given shapes, with a digest. It can be run
+  in the function's place. Equal digests mean equal computations, in any process.
+- A `Snapshot` is a copy of a function, which later assignments to its outer variables do not reach.
+  It serves for shapes that are traced only later. It never decides whether two functions are the
+  same; their traces do.
+- `make_unseen` gives a copy that JAX has never met, so that tracing really runs the Python.
+- `make_cache` gives a cache that does not keep old traces, and the arrays in them, alive for ever.
+"""
 
 import copy
 import re
@@ -9,14 +23,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from hashlib import sha256
 from pathlib import Path
-from types import (
-    CellType,
-    CodeType,
-    FunctionType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -34,185 +41,391 @@ from .jax_internals import (
     Tracer,
     eval_jaxpr,
     forget_arguments,
-    jitted_like,
+    get_source_file,
+    jit_like,
     register_cache,
-    source_file,
 )
 
-# SECTION: Keep caches from holding on to the large arrays, or tables, that users' functions read.
-#
-# A table is part of its function's trace, and so of the key and the program of every cache that the
-# function has passed through. JAX cannot drop single entries, so the package's caches are all emptied
-# whenever enough new tables have come. JAX also remembers what it has traced a plain function with,
-# so give `eval_shape` and `make_jaxpr` a new `partial` or closure.
+# Raise it with any change to what `Trace.operations` or `Trace.constants` hold. Stored sweeps of
+# another scheme are then compared by their probes.
+DIGEST_SCHEME = 1
 
-_SMALLEST_TABLE, _BUDGET = 2**12, 2**23  # bytes
+_SMALLEST_TABLE = 2**12  # bytes
+_TABLE_BUDGET = 2**23  # bytes of new tables, after which the caches are emptied
 
-JITTED: Any = type(jax.jit(lambda: None))
+_JITTED: Any = type(jax.jit(lambda: None))
+_JAX_FOLDER = str(Path(jax.__file__).parent) + "/"
+_LIBRARY_FOLDERS = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_READ_BY_PYTHON = "__builtins__", "__name__", "__package__", "__spec__"  # globals
 
-
-class Table:
-    """Stands for one table. Each trace that reads the table holds it."""
-
-
-_tables: WeakValueDictionary[bytes, Table] = WeakValueDictionary()
-_caches: list[Any] = []
-_new_bytes = 0
+# One copy of a data set serves every trace that reads it.
+_constants: WeakValueDictionary[tuple, np.ndarray] = WeakValueDictionary()
+_format_aval = lru_cache(maxsize=1024)(str)  # JAX is slow to print a shape.
 
 
-def make_cache(function: Callable, size: int) -> Callable:
-    """`function` with an LRU cache, which is emptied here and by `jax.clear_caches`."""
-    cache = lru_cache(maxsize=size)(function)
-    _caches.append(cache)
-    register_cache(cache)
-    return cache
+# Traces
 
 
-def count_table(digest: bytes, size: int) -> Table | None:
-    """Count an array of `size` bytes, unless it is small or some trace holds it already."""
-    global _new_bytes
-    if size < _SMALLEST_TABLE:
-        return None
-    table = _tables.get(digest)
-    if table is None:
-        table = _tables[digest] = Table()
-        _new_bytes += size
-    if _new_bytes > _BUDGET:
-        _new_bytes = 0
-        _empty_caches()
-    return table
+class Skeleton(NamedTuple):
+    """A pytree without its numbers. Its `repr` is part of stored digests."""
+
+    structure: Any
+    slots: tuple  # the leaves, with None where a number was
+
+    @classmethod
+    def split(cls, tree: PyTree, is_number: Callable[[Any], bool]) -> tuple["Skeleton", list]:
+        """Return the tree's skeleton and its numbers."""
+        leaves, structure = jax.tree.flatten(tree)
+        slots = tuple(None if is_number(leaf) else leaf for leaf in leaves)
+        return cls(structure, slots), list(filter(is_number, leaves))
+
+    def fill(self, numbers: Sequence) -> PyTree:
+        rest = iter(numbers)
+        return self.structure.unflatten(next(rest) if x is None else x for x in self.slots)
+
+    def make_blank(self) -> PyTree:
+        """Return the tree, with `...` for each number."""
+        return self.fill([...] * len(self.slots))
+
+    @classmethod
+    def from_blank(cls, tree: PyTree) -> "Skeleton":
+        return cls.split(tree, lambda leaf: leaf is ...)[0]
+
+    def __reduce__(self) -> tuple:
+        # The structure of an equinox module does not survive pickling, but the module does.
+        return Skeleton.from_blank, (self.make_blank(),)
 
 
-def _empty_caches() -> None:
-    """The user's own compiled functions stay."""
-    forget_arguments()
-    for cache in _caches:
-        cache.cache_clear()
-    modules = [module for name, module in sys.modules.copy().items() if name.startswith("sgd_vce.")]
-    for module in modules:
-        for value in list(vars(module).values()):
-            function: Any = (
-                value if isinstance(value, JITTED) else getattr(value, "__wrapped__", None)
-            )
-            if isinstance(function, JITTED):
-                function.clear_cache()
+class Signature(NamedTuple):
+    """The calls that one trace serves."""
+
+    function: Any
+    dtype: np.dtype  # the precision of the call
+    x64: bool
+    shapes: tuple  # the shape and the dtype of each number in the arguments
+    arguments: Skeleton  # of the pair (positional arguments, keywords)
 
 
-# SECTION: Copies of a user's functions, which later assignments to their outer variables do not reach.
-#
-# Nothing here decides whether two functions are the same. Their traces do.
+class Trace:
+    """A function at one signature, as it was at one moment. Calling it runs the recorded jaxpr.
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_READ_BY_PYTHON = "__builtins__", "__name__", "__package__", "__spec__"
+    Attributes:
+        program: the jaxpr. It is None after pickling.
+        operations: a digest of all but the floating-point constants. It ignores the names of the
+            user's variables and functions, but not the names in the result.
+        constants: those constants.
+        digest: a digest of both. It is the same in any process with the same libraries.
+        held: the tracers and callbacks in the jaxpr, of which only the identity is known.
+        is_frozen: whether the jaxpr is beyond the reach of all that the user may change.
+    """
+
+    def __init__(self, signature: Signature, weak: Sequence[bool]) -> None:
+        """Trace the function. `weak` says which of the arguments' numbers have a weak type."""
+        self.signature = signature
+        self.weak = weak
+        shapes = [
+            jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak)
+            for (shape, dtype), is_weak in zip(signature.shapes, weak, strict=True)
+        ]
+
+        # A new function each time, as JAX would remember the trace of an old one.
+        def call_flat(*numbers: Array) -> list[Array]:
+            arguments, keywords = signature.arguments.fill(numbers)
+            result = make_unseen(signature.function)(*arguments, **keywords)
+            self.result, outputs = Skeleton.split(result, eqx.is_array_like)
+            return outputs
+
+        with jax.enable_x64(signature.x64), jax.default_matmul_precision("highest"):
+            closed = jax.make_jaxpr(call_flat)(*shapes)
+            self.program: Any = ClosedJaxpr(closed.jaxpr, list(map(_copy_constant, closed.consts)))
+            listing = _Listing(self.program)
+            # A custom rule is not in the jaxpr. Only a trace of the derivative shows what it does.
+            if listing.has_custom_derivative:
+                with suppress(Exception):  # It may have no derivative, and need none.
+                    listing.add_jaxpr(jax.make_jaxpr(self._pull_back)(*shapes))
+
+        nesting = re.sub(r" at 0x\w+", "", repr(self.result))  # An address differs in each process.
+        self.operations = sha256("\n".join([*listing.lines, nesting]).encode()).hexdigest()
+        self.digest = sha256(self.operations.encode() + listing.float_hash.digest()).hexdigest()
+        self.constants = listing.constants
+        self.held = listing.held
+        self.tables = listing.tables  # They count as known for as long as this trace lives.
+        self.is_frozen = not (listing.has_custom_derivative or listing.shares_memory)
+
+    @property
+    def key(self) -> tuple:
+        """A key that is equal for two traces only if one's compiled program serves the other."""
+        return self.digest, *map(id, self.held)
+
+    def __call__(self, numbers: Sequence[Array]) -> PyTree:
+        return self.result.fill(self._evaluate(numbers))
+
+    def is_current(self) -> bool:
+        """Whether the Python function still computes what this trace does."""
+        return Trace(self.signature, self.weak).digest == self.digest
+
+    def _evaluate(self, numbers: Sequence[Array]) -> list[Array]:
+        return eval_jaxpr(self.program.jaxpr, self.program.consts, *numbers)
+
+    def _pull_back(self, *numbers: Array) -> PyTree:
+        """Run the trace's reverse-mode derivative, with its outputs as the cotangents."""
+
+        def map_floats(floats: list) -> list[Array]:
+            outputs = map(jnp.asarray, self._evaluate(eqx.combine(floats, list(numbers))))
+            return list(filter(eqx.is_inexact_array, outputs))
+
+        outputs, pull = jax.vjp(map_floats, eqx.filter(list(numbers), eqx.is_inexact_array))
+        return pull(outputs)
+
+    def __getstate__(self) -> dict:
+        # A jaxpr cannot be pickled. The digest still tells whether the function has changed.
+        return vars(self) | {"program": None, "held": [object() for _ in self.held]}
 
 
-class Frozen:
-    """`value`, with its functions' closures and globals as they are now. It copies no data."""
+def _copy_constant(constant: Any) -> Any:
+    """Return a private copy of a NumPy array, since the user may change theirs in place."""
+    if not isinstance(constant, np.ndarray):
+        return constant
+    aval = jax.typeof(constant)
+    key = str(aval), aval.weak_type, _hash(constant)
+    private = _constants.get(key)
+    if private is None:
+        private = _constants[key] = constant.copy()
+    return private
+
+
+def _hash(array: np.ndarray) -> bytes:
+    return sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
+
+
+class _Listing:
+    """A jaxpr as lines of text, with its variables numbered in order and its floats set aside.
+
+    Stored folders hold digests of the lines, so any change to them needs a new `DIGEST_SCHEME`.
+    """
+
+    def __init__(self, program: ClosedJaxpr) -> None:
+        self.lines: list[str] = []
+        self.constants: list[np.ndarray] = []  # the floating-point ones
+        self.float_hash = sha256()  # of those constants
+        self.tables: list[_Table | None] = []
+        self.held: list = []  # tracers and callbacks
+        self.has_custom_derivative = False  # JAX runs such a rule later, as Python.
+        self.shares_memory = False  # with a NumPy array that an inner `jit` reads
+        self.add_jaxpr(program, outermost=True)
+
+    def add_jaxpr(self, program: Any, outermost: bool = False) -> None:
+        """Add the lines of an open or a closed jaxpr."""
+        jaxpr = getattr(program, "jaxpr", program)
+        consts = getattr(program, "consts", ())
+        numbering: dict[Any, int] = {}
+
+        def name(atom: Any) -> str:
+            if isinstance(atom, Literal):
+                return f"{self._add_constant(atom.val)}:{_format_aval(atom.aval)}"
+            return f"%{numbering.setdefault(atom, len(numbering))}:{_format_aval(atom.aval)}"
+
+        # Only the outermost constants are private copies.
+        self.shares_memory |= not outermost and any(isinstance(x, np.ndarray) for x in consts)
+        inputs = *map(self._add_constant, consts), *map(name, (*jaxpr.constvars, *jaxpr.invars))
+        self.lines.append(f"given {inputs}")
+        for equation in jaxpr.eqns:
+            operands = [*map(name, equation.invars), *map(name, equation.outvars)]
+            self.lines.append(f"{equation.primitive.name} {operands} {self._add_params(equation)}")
+        self.lines.append(f"return {list(map(name, jaxpr.outvars))}")
+
+    # Each of the next three records what it meets, and returns the text that stands for it.
+
+    def _add_params(self, equation: JaxprEqn) -> list[str]:
+        params = equation.params
+        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            called = params["call_jaxpr"]
+            params = {"call_jaxpr": called}  # The others are Python functions.
+            # JAX's rules, such as that of `relu`, read nothing of the user's.
+            self.has_custom_derivative |= not get_source_file(called).startswith(_JAX_FOLDER)
+        return [f"{key}={self._add_param(params[key])}" for key in sorted(params) if key != "name"]
+
+    def _add_param(self, value: Any) -> str:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            self.add_jaxpr(value)
+            return "jaxpr"
+        if isinstance(value, tuple | list):
+            return str(list(map(self._add_param, value)))
+        if isinstance(value, np.ndarray):
+            return self._add_constant(value)
+        if (callable(value) and not isinstance(value, type)) or " at 0x" in repr(value):
+            self.held.append(value)
+            return "object"
+        return repr(value)
+
+    def _add_constant(self, value: Any) -> str:
+        if isinstance(value, Tracer):
+            self.held.append(value)
+            return "traced"
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            with jax.ensure_compile_time_eval():
+                value = jax.random.key_data(value)
+        array = np.asarray(value)
+        digest = _hash(array)
+        self.tables.append(_count_table(digest, array.nbytes))
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            return digest.hex()
+        # Floats stay out of the text, so that a stored sweep can compare them up to rounding.
+        self.constants.append(array)
+        self.float_hash.update(digest)
+        return "float"
+
+
+# Copies of functions
+
+
+class Snapshot:
+    """A copy of a value in which functions keep today's closures and globals. No data is copied.
+
+    Attributes:
+        value: the copy.
+        variables: the values that were found in closures and globals.
+        copies: by the id of each object that was met, that object and its copy. Holding the object
+            keeps its id from being used again.
+    """
 
     def __init__(self, value: Any) -> None:
-        self.copies: dict[int, tuple[Any, Any]] = {}  # Holding the original keeps its id in use.
-        self.variables: list[Any] = []  # the values that it found in closures and globals
+        self.copies: dict[int, tuple] = {}
+        self.variables: list = []
         self.value = self._copy(value)
 
     def _copy(self, value: Any) -> Any:
+        """Return the value's one copy, which is the value itself if nothing in it needs copying."""
         if value is None or isinstance(value, int | float | str):
             return value
         if id(value) not in self.copies:
             self.copies[id(value)] = value, value  # A cycle leads back to the original.
-            self.copies[id(value)] = value, self._rebuilt(value)
+            self.copies[id(value)] = value, self._rebuild(value)
         return self.copies[id(value)][1]
 
-    def _rebuilt(self, value: Any) -> Any:
+    def _share(self, original: Any, duplicate: Any) -> Any:
+        """Return the original's earlier copy, or else record and return this one."""
+        return self.copies.setdefault(id(original), (original, duplicate))[1]
+
+    def _rebuild(self, value: Any) -> Any:
         if isinstance(value, FunctionType):
-            own = _is_users(value.__globals__.get("__name__"))
-            return self._function(value, own) if own or value.__closure__ else value
+            is_users = _is_users_module(value.__globals__.get("__name__"))
+            # A library's function may wrap a user's, as the result of `jax.grad` does.
+            return self._copy_function(value, is_users) if is_users or value.__closure__ else value
         if isinstance(value, MethodType):
             return MethodType(self._copy(value.__func__), self._copy(value.__self__))
         if type(value) in (partial, jax.tree_util.Partial):
-            keywords = value.keywords | self._changes(value.keywords)
+            keywords = value.keywords | self._find_changes(value.keywords)
             return type(value)(*map(self._copy, (value.func, *value.args)), **keywords)
-        if isinstance(value, JITTED | jax.custom_jvp | jax.custom_vjp):
-            if not _is_users(getattr(value, "__module__", None)):
+        if isinstance(value, _JITTED | jax.custom_jvp | jax.custom_vjp):
+            if not _is_users_module(getattr(value, "__module__", None)):
                 return value
-            if isinstance(value, JITTED):
-                return jitted_like(value, self._copy(vars(value)["__wrapped__"]))
-            return self._object(value, copy_with)
+            if isinstance(value, _JITTED):
+                return jit_like(value, self._copy(value.__wrapped__))
+            return self._copy_object(value, copy_with)
         if isinstance(value, eqx.Module):
-            return self._object(value, copy_with)
+            return self._copy_object(value, copy_with)
         return value
 
-    def _changes(self, variables: dict) -> dict:
+    def _find_changes(self, variables: dict) -> dict:
+        """Return the copies of those values that need one."""
         copies = {name: self._copy(value) for name, value in variables.items()}
         return {name: value for name, value in copies.items() if value is not variables[name]}
 
-    def _object(self, value: Any, duplicate: Callable) -> Any:
-        if changes := self._changes(getattr(value, "__dict__", {})):
+    def _copy_object(self, value: Any, duplicate: Callable) -> Any:
+        changes = self._find_changes(getattr(value, "__dict__", {}))
+        if changes:
             value = duplicate(value)
             vars(value).update(changes)
         return value
 
-    def _function(self, function: FunctionType, own: bool) -> FunctionType:
-        """Functions that shared a variable still share it."""
+    def _copy_function(self, function: FunctionType, with_globals: bool) -> FunctionType:
+        """Return a copy of the function. Functions that shared a variable still share it."""
         code, scope = function.__code__, function.__globals__
-        if own:
-            scope = self.copies.setdefault(id(scope), (scope, _Globals(scope)))[1]
-        cells = {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if name == "__class__":  # `super()` needs the class itself.
-                continue
-            with suppress(ValueError):  # not assigned yet
-                cells[id(cell)] = self.copies.setdefault(
-                    id(cell), (cell, CellType(cell.cell_contents))
-                )
-        closure = tuple(cells.get(id(cell), (None, cell))[1] for cell in function.__closure__ or ())
-        new = FunctionType(code, scope, function.__name__, None, closure)
+        if with_globals:
+            scope = self._share(scope, _Globals(scope))
+        old_cells = function.__closure__ or ()
+        cells = tuple(map(self._share_cell, code.co_freevars, old_cells))
+
+        # The copy is recorded before its variables are filled, since they may lead back to it.
+        new = FunctionType(code, scope, function.__name__, None, cells)
         self.copies[id(function)] = function, new
         vars(new).update(vars(function))
-        new.__defaults__ = function.__defaults__ and tuple(map(self._copy, function.__defaults__))
+        if function.__defaults__:
+            new.__defaults__ = tuple(map(self._copy, function.__defaults__))
         keywords = function.__kwdefaults__
-        new.__kwdefaults__ = keywords and keywords | self._changes(keywords)
-        for old, cell in cells.values():
-            cell.cell_contents = self._variable(old.cell_contents)
-        for name in _names(code) if own else ():
-            if name in function.__globals__:
-                scope[name] = self._variable(function.__globals__[name])
+        if keywords:
+            new.__kwdefaults__ = keywords | self._find_changes(keywords)
+        for old, cell in zip(old_cells, cells, strict=True):
+            if cell is not old:
+                cell.cell_contents = self._copy_variable(old.cell_contents)
+        if with_globals:
+            for name in _find_names(code):
+                if name in function.__globals__:
+                    scope[name] = self._copy_variable(function.__globals__[name])
         return new
 
-    def _variable(self, value: Any) -> Any:
+    def _share_cell(self, name: str, cell: CellType) -> CellType:
+        """Return the one copy of a closure's variable, or the variable itself if it must stay."""
+        if name != "__class__":  # `super()` needs the class itself.
+            with suppress(ValueError):  # The variable is not assigned yet.
+                return self._share(cell, CellType(cell.cell_contents))
+        return cell
+
+    def _copy_variable(self, value: Any) -> Any:
         self.variables.append(value)
         return self._copy(value)
 
 
-class _Unmet(Frozen):
-    """It also looks into containers and the user's objects, and views each NumPy array anew."""
+def make_unseen(value: Any) -> Any:
+    """Return an equal value, whose functions and NumPy arrays JAX has never met.
 
-    def _rebuilt(self, value: Any) -> Any:
+    JAX remembers the trace of a function that it has jitted or scanned. It remembers a NumPy array
+    with the numbers and the precision that it had when it was first converted.
+    """
+    return _UnseenCopy(value).value
+
+
+def make_helpers_unseen(module: eqx.Module) -> Any:
+    """Return an equal module, in which JAX has never met the jitted members of its class."""
+    return _UnseenCopy(None).bind_helpers(module)
+
+
+class _UnseenCopy(Snapshot):
+    """A snapshot that also enters containers and users' objects, and views NumPy arrays anew."""
+
+    def _rebuild(self, value: Any) -> Any:
         if type(value) is np.ndarray:
             return value.view()
         if type(value) is dict:
-            return value | changes if (changes := self._changes(value)) else value
-        if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
-            if not self._changes(dict(enumerate(value))):
+            changes = self._find_changes(value)
+            return value | changes if changes else value
+        is_named_tuple = isinstance(value, tuple) and hasattr(value, "_make")
+        if type(value) in (tuple, list) or is_named_tuple:
+            if not self._find_changes(dict(enumerate(value))):
                 return value
             return getattr(value, "_make", type(value))(map(self._copy, value))
         if isinstance(value, ModuleType):
-            own = _is_users(value.__name__)
-            return self._object(value, lambda x: SimpleNamespace(**vars(x))) if own else value
+            if not _is_users_module(value.__name__):
+                return value
+            return self._copy_object(value, lambda module: SimpleNamespace(**vars(module)))
         if isinstance(value, staticmethod | classmethod):
             return type(value)(self._copy(value.__func__))
         if isinstance(value, type):
             helpers = self._find_helpers(value)
             return _ClassView(value, helpers) if helpers else value
-        if isinstance(value, SimpleNamespace) or _is_users(type(value).__module__):
+        if isinstance(value, SimpleNamespace) or _is_users_module(type(value).__module__):
             with suppress(TypeError):  # It cannot be copied.
                 duplicate = copy_with if isinstance(value, eqx.Module) else copy.copy
-                return self.bind_helpers(self._object(value, duplicate))
-        return super()._rebuilt(value)
+                return self.bind_helpers(self._copy_object(value, duplicate))
+        return super()._rebuild(value)
 
     def _find_helpers(self, cls: type) -> dict[str, Any]:
-        """Copies of those members of a user's class that lead to a jitted function."""
-        bases = [base for base in reversed(cls.__mro__) if _is_users(base.__module__)]
-        members = {name: member for base in bases for name, member in vars(base).items()}
+        """Return copies of those members of a user's class that lead to a jitted function."""
+        members: dict[str, Any] = {}
+        for base in reversed(cls.__mro__):
+            if _is_users_module(base.__module__):
+                members.update(vars(base))
         return {
             name: self._copy(member)
             for name, member in members.items()
@@ -220,11 +433,11 @@ class _Unmet(Frozen):
         }
 
     def bind_helpers(self, value: Any) -> Any:
-        """The object, with such copies in front of its class's own."""
+        """Return the object, with such copies as attributes that hide its class's members."""
         helpers = self._find_helpers(type(value)) if hasattr(value, "__dict__") else {}
         if helpers:
             value = copy_with(value)
-            vars(value).update({k: _bind(x, value, type(value)) for k, x in helpers.items()})
+            vars(value).update(_bind(helpers, value, type(value)))
         return value
 
 
@@ -233,7 +446,7 @@ class _ClassView:
 
     def __init__(self, cls: type, members: dict[str, Any]) -> None:
         self._cls = cls
-        vars(self).update({name: _bind(member, None, cls) for name, member in members.items()})
+        vars(self).update(_bind(members, None, cls))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cls, name)
@@ -245,32 +458,8 @@ class _ClassView:
         return isinstance(value, self._cls)
 
 
-def _bind(member: Any, instance: Any, cls: type) -> Any:
-    return member.__get__(instance, cls) if hasattr(member, "__get__") else member
-
-
-def _leads_to_jit(member: Any) -> bool:
-    if not callable(member) or isinstance(member, type):
-        return False
-    return any(isinstance(original, JITTED) for original, _ in Frozen(member).copies.values())
-
-
-def new_to_jax(value: Any) -> Any:
-    """An equal value, whose functions and NumPy arrays JAX has never met.
-
-    JAX remembers the trace of a function that it has jitted or scanned. It remembers a NumPy array
-    with the numbers and the precision that it had when it was first converted.
-    """
-    return _Unmet(value).value
-
-
-def with_new_helpers(module: eqx.Module) -> Any:
-    """An equal module, in which JAX has never met the jitted members of its class."""
-    return _Unmet(None).bind_helpers(module)
-
-
 class _Globals(dict):
-    """A name that had no value at the time of the copy is looked up when it is used."""
+    """A copy's globals. A name with no value at the time of the copy is looked up on use."""
 
     def __init__(self, live: dict[str, Any]) -> None:
         super().__init__({name: live[name] for name in _READ_BY_PYTHON if name in live})
@@ -280,212 +469,88 @@ class _Globals(dict):
         return self.live[name]
 
 
-def _is_users(module: str | None) -> bool:
+def _bind(members: dict, instance: Any, cls: type) -> dict:
+    """Return a class's members as Python gives them when they are looked up on `instance`."""
+    return {
+        name: member.__get__(instance, cls) if hasattr(member, "__get__") else member
+        for name, member in members.items()
+    }
+
+
+def _leads_to_jit(member: Any) -> bool:
+    if not callable(member) or isinstance(member, type):
+        return False
+    return any(isinstance(original, _JITTED) for original, _ in Snapshot(member).copies.values())
+
+
+def _is_users_module(module: str | None) -> bool:
+    """Whether a module is neither this package, nor Python's, nor an installed library's."""
     name = module or ""
+    if name.partition(".")[0] in (*sys.builtin_module_names, "sgd_vce"):
+        return False
     file = getattr(sys.modules.get(name), "__file__", None) or ""
-    package = name.partition(".")[0]
-    return not (package in (*sys.builtin_module_names, "sgd_vce") or file.startswith(_LIBRARIES))
+    return not file.startswith(_LIBRARY_FOLDERS)
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def _find_names(code: CodeType) -> Iterator[str]:
+    """Yield the names that may be globals, in the code and in the functions that it defines."""
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names(inner)
+            yield from _find_names(inner)
 
 
-# SECTION: What a function computes for arguments of given shapes: its jaxpr, and digests of that.
-
-# Raise it with any change to what `Trace.operations` or `Trace.constants` hold. Stored sweeps of
-# another scheme are then compared by their probes.
-DIGEST_SCHEME = 1
-
-_JAX = str(Path(jax.__file__).parent) + "/"
-# One copy of a data set serves every trace that reads it.
-_constants: WeakValueDictionary[tuple, np.ndarray] = WeakValueDictionary()
-_text = lru_cache(maxsize=1024)(str)  # JAX is slow to print a shape.
+# Caches that let go of tables
+#
+# A table is a large array that a user's function reads. It is part of the function's trace, and so
+# of the key and the program of every cache that the function has passed through. JAX cannot drop
+# single entries, so the package's caches are all emptied whenever enough new tables have come. JAX
+# also remembers what it has traced a plain function with, so give `eval_shape` and `make_jaxpr` a
+# new `partial` or closure.
 
 
-class Skeleton(NamedTuple):
-    """A pytree without its numbers."""
-
-    structure: Any
-    slots: tuple  # None where a number was
-
-    @classmethod
-    def split(cls, tree: PyTree, is_number: Callable[[Any], bool]) -> tuple["Skeleton", list]:
-        leaves, structure = jax.tree.flatten(tree)
-        slots = tuple(None if is_number(leaf) else leaf for leaf in leaves)
-        return cls(structure, slots), list(filter(is_number, leaves))
-
-    def filled(self, numbers: Sequence) -> PyTree:
-        rest = iter(numbers)
-        return self.structure.unflatten(next(rest) if x is None else x for x in self.slots)
-
-    def blank(self) -> PyTree:
-        """The tree, with `...` for each number."""
-        return self.filled([...] * len(self.slots))
-
-    @classmethod
-    def of_blank(cls, tree: PyTree) -> "Skeleton":
-        return cls.split(tree, lambda leaf: leaf is ...)[0]
-
-    def __reduce__(self) -> tuple:
-        """The structure of an equinox module does not survive pickling, but the module does."""
-        return Skeleton.of_blank, (self.blank(),)
+class _Table:
+    """A token for one table. Each trace that reads the table holds it."""
 
 
-class Signature(NamedTuple):
-    """The calls that one trace serves."""
-
-    function: Any
-    dtype: np.dtype  # the precision of the call
-    x64: bool
-    shapes: tuple[tuple[tuple[int, ...], Any], ...]  # with their dtypes
-    arguments: Skeleton
+_tables: WeakValueDictionary[bytes, _Table] = WeakValueDictionary()
+_caches: list = []
+_new_bytes = 0
 
 
-class Trace:
-    """A function at one signature, as it was at one moment.
-
-    Attributes:
-        operations: a digest of all but the floating-point constants. Its only names are those
-            in the result.
-        constants: those constants.
-        digest: of both. It is the same in any process with the same libraries.
-        key: equal for two traces only if one's compiled program serves the other.
-    """
-
-    def __init__(self, signature: Signature, weak: Sequence[bool]) -> None:
-        self.signature, self.weak = signature, weak
-        shapes = [
-            jax.ShapeDtypeStruct(*pair, weak_type=is_weak)
-            for pair, is_weak in zip(signature.shapes, weak, strict=True)
-        ]
-
-        # A new function each time, as JAX would remember the trace of an old one.
-        def flat(*numbers: Array) -> list[Array]:
-            arguments, keywords = signature.arguments.filled(numbers)
-            result = new_to_jax(signature.function)(*arguments, **keywords)
-            self.result, outputs = Skeleton.split(result, eqx.is_array_like)
-            return outputs
-
-        with jax.enable_x64(signature.x64), jax.default_matmul_precision("highest"):
-            traced = jax.make_jaxpr(flat)(*shapes)
-            self.program: Any = ClosedJaxpr(traced.jaxpr, list(map(_kept, traced.consts)))
-            reader = _Reader(self.program)
-            if reader.has_own_derivative:
-                with suppress(Exception):  # It may have no derivative, and need none.
-                    reader.read(jax.make_jaxpr(self._pull_back)(*shapes))
-        nesting = re.sub(r" at 0x\w+", "", repr(self.result))  # An address differs in each process.
-        self.operations = sha256("\n".join([*reader.lines, nesting]).encode()).hexdigest()
-        self.constants, self.held, self.tables = reader.constants, reader.held, reader.tables
-        self.digest = sha256(self.operations.encode() + reader.values.digest()).hexdigest()
-        self.is_frozen = not (reader.has_own_derivative or reader.shares_memory)
-
-    @property
-    def key(self) -> tuple:
-        return self.digest, *map(id, self.held)
-
-    def __call__(self, numbers: Sequence[Array]) -> PyTree:
-        return self.result.filled(self._outputs(numbers))
-
-    def is_current(self) -> bool:
-        """Whether the function still computes this."""
-        return Trace(self.signature, self.weak).digest == self.digest
-
-    def _outputs(self, numbers: Sequence[Array]) -> list[Array]:
-        return eval_jaxpr(self.program.jaxpr, self.program.consts, *numbers)
-
-    def _pull_back(self, *numbers: Array) -> PyTree:
-        def of_floats(floats: list) -> list[Array]:
-            outputs = map(jnp.asarray, self._outputs(eqx.combine(floats, list(numbers))))
-            return list(filter(eqx.is_inexact_array, outputs))
-
-        outputs, pull = jax.vjp(of_floats, eqx.filter(list(numbers), eqx.is_inexact_array))
-        return pull(outputs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A jaxpr cannot be pickled. The digest still tells whether the function has changed."""
-        return vars(self) | {"program": None, "held": [object() for _ in self.held]}
+def make_cache(function: Callable, size: int) -> Callable:
+    """Return `function` with an LRU cache, which new tables and `jax.clear_caches` empty."""
+    cache = lru_cache(maxsize=size)(function)
+    _caches.append(cache)
+    register_cache(cache)
+    return cache
 
 
-def _kept(constant: Any) -> Any:
-    """Out of reach of the user, who may change a NumPy array in place."""
-    if not isinstance(constant, np.ndarray):
-        return constant
-    key = str(jax.typeof(constant)), jax.typeof(constant).weak_type, _hash(constant)
-    if (kept := _constants.get(key)) is None:
-        kept = _constants[key] = constant.copy()
-    return kept
+def _count_table(digest: bytes, size: int) -> _Table | None:
+    """Return the token of an array of `size` bytes, or None if it is small. Count it if new."""
+    global _new_bytes
+    if size < _SMALLEST_TABLE:
+        return None
+    table = _tables.get(digest)
+    if table is None:
+        table = _tables[digest] = _Table()
+        _new_bytes += size
+    if _new_bytes > _TABLE_BUDGET:
+        _new_bytes = 0
+        _empty_caches()
+    return table
 
 
-def _hash(array: np.ndarray) -> bytes:
-    return sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
-
-
-class _Reader:
-    """Writes out a jaxpr, with its variables numbered in order."""
-
-    def __init__(self, program: ClosedJaxpr) -> None:
-        self.lines: list[str] = []
-        self.constants: list[np.ndarray] = []
-        self.values = sha256()
-        self.tables: list[Table | None] = []
-        self.held: list[Any] = []  # tracers and callbacks, of which only the identity is known
-        self.has_own_derivative = False  # JAX runs such a rule later, as Python
-        self.shares_memory = False  # with a NumPy array that an inner `jit` reads
-        self.read(program, outermost=True)
-
-    def read(self, program: Any, outermost: bool = False) -> None:
-        jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
-        numbers: dict[Any, int] = {}
-
-        def name(variable: Any) -> str:
-            if isinstance(variable, Literal):
-                return f"{self._constant(variable.val)}:{_text(variable.aval)}"
-            return f"%{numbers.setdefault(variable, len(numbers))}:{_text(variable.aval)}"
-
-        self.shares_memory |= not outermost and any(isinstance(x, np.ndarray) for x in consts)
-        inputs = *map(self._constant, consts), *map(name, (*jaxpr.constvars, *jaxpr.invars))
-        self.lines.append(f"given {inputs}")
-        for equation in jaxpr.eqns:
-            operands = [*map(name, equation.invars), *map(name, equation.outvars)]
-            self.lines.append(f"{equation.primitive.name} {operands} {self._settings(equation)}")
-        self.lines.append(f"return {list(map(name, jaxpr.outvars))}")
-
-    def _settings(self, equation: JaxprEqn) -> list[str]:
-        settings = equation.params
-        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            settings = {"call_jaxpr": settings["call_jaxpr"]}
-            self.has_own_derivative |= not source_file(settings["call_jaxpr"]).startswith(_JAX)
-        return [f"{k}={self._setting(settings[k])}" for k in sorted(settings) if k != "name"]
-
-    def _setting(self, value: Any) -> str:
-        if isinstance(value, Jaxpr | ClosedJaxpr):
-            self.read(value)
-            return "jaxpr"
-        if isinstance(value, tuple | list):
-            return str(list(map(self._setting, value)))
-        if isinstance(value, np.ndarray):
-            return self._constant(value)
-        if (callable(value) and not isinstance(value, type)) or " at 0x" in repr(value):
-            self.held.append(value)
-            return "object"
-        return repr(value)
-
-    def _constant(self, value: Any) -> str:
-        if isinstance(value, Tracer):
-            self.held.append(value)
-            return "traced"
-        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-            with jax.ensure_compile_time_eval():
-                value = jax.random.key_data(value)
-        array = np.asarray(value)
-        digest = _hash(array)
-        self.tables.append(count_table(digest, array.nbytes))
-        if not jnp.issubdtype(array.dtype, jnp.floating):
-            return digest.hex()
-        self.constants.append(array)
-        self.values.update(digest)
-        return "float"
+def _empty_caches() -> None:
+    """Empty the package's caches and those of its jitted functions. The user's programs stay."""
+    forget_arguments()
+    for cache in _caches:
+        cache.cache_clear()
+    # Both loops are over copies, since another thread may import meanwhile.
+    modules = [module for name, module in sys.modules.copy().items() if name.startswith("sgd_vce.")]
+    for module in modules:
+        for value in list(vars(module).values()):
+            if isinstance(value, _JITTED):
+                value.clear_cache()
+            elif isinstance(getattr(value, "__wrapped__", None), _JITTED):
+                value.__wrapped__.clear_cache()

@@ -1,4 +1,8 @@
-"""TODO"""
+"""Two changes to what XLA compiles for a CPU: one for speed, and one against a hang.
+
+`in_one_pass` makes XLA compute several arrays in one loop. `prevent_lapack_deadlock` splits large
+batches of matrices on JAX 0.10. Each has its reasons above its code.
+"""
 
 import math
 import threading
@@ -16,42 +20,42 @@ from jax import lax
 from .arrays import Array, Tree
 from .jax_internals import Primitive, ad, batching, cpu_lowering_rules, mlir
 
-# SECTION: Make XLA:CPU compute several arrays in one loop.
+# Computing several arrays in one loop
 #
-# It emits a loop for each output and repeats the work that the outputs share, so the four words of a
-# Philox call would cost four calls. A variadic `reduce` is the one operation whose outputs it fills
-# together. `optimization_barrier` does not have this effect.
+# XLA:CPU emits a loop for each output and repeats the work that the outputs share, so the four
+# words of a Philox call would cost four calls. A variadic `reduce` is the one operation whose
+# outputs it fills together. `optimization_barrier` does not have this effect.
+
+_FUSED_DTYPES = jnp.uint32, jnp.int32, jnp.float32, jnp.float64
 
 _in_one_pass = Primitive("in_one_pass")
 _in_one_pass.multiple_results = True
 
 
 def in_one_pass(tree: Tree) -> Tree:
-    """The identity. On a CPU, leaves of one shape and dtype are computed in one loop."""
+    """Return the tree unchanged. A CPU computes leaves of one shape and dtype in one loop."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=lambda leaf: isinstance(leaf, ad.Zero))
-    chosen = [k for k, leaf in enumerate(leaves) if _fuses(leaf)]
+    chosen = [k for k, leaf in enumerate(leaves) if _can_fuse(leaf)]
     fused = dict(zip(chosen, _in_one_pass.bind(*(leaves[k] for k in chosen)), strict=True))
     return jax.tree.unflatten(structure, [fused.get(k, leaf) for k, leaf in enumerate(leaves)])
 
 
-def _fuses(leaf: Any) -> bool:
-    return not isinstance(leaf, ad.Zero) and leaf.dtype in (
-        jnp.uint32,
-        jnp.int32,
-        jnp.float32,
-        jnp.float64,
-    )
+def _can_fuse(leaf: Any) -> bool:
+    return not isinstance(leaf, ad.Zero) and leaf.dtype in _FUSED_DTYPES
 
 
-def _fused(*arrays: Array) -> list[Array]:
+def _fuse(*arrays: Array) -> list[Array]:
+    """Return the same arrays, with those of one shape and dtype as the results of one `reduce`."""
     groups = defaultdict[tuple, dict](dict)
     for k, array in enumerate(arrays):
         groups[array.shape, array.dtype][k] = array
-    fused = {k: x for group in groups.values() for k, x in _reduced(group).items()}
+    fused = {}
+    for group in groups.values():
+        fused.update(_pass_through_reduce(group))
     return [fused[k] for k in range(len(arrays))]
 
 
-def _reduced(arrays: dict[int, Array]) -> dict[int, Array]:
+def _pass_through_reduce(arrays: dict[int, Array]) -> dict[int, Array]:
     """Stack each array on zeros, and add the two layers together again."""
     zeros = {k: np.array(-0.0).astype(x.dtype) for k, x in arrays.items()}  # −0 + (−0) is −0.
     # XLA fuses a square root or a division into a `pad`, but not into a broadcast.
@@ -74,17 +78,17 @@ ad.primitive_transposes[_in_one_pass] = lambda cotangents, *arrays: [
 ]
 batching.primitive_batchers[_in_one_pass] = lambda arrays, axes: (_in_one_pass.bind(*arrays), axes)
 mlir.register_lowering(_in_one_pass, lambda context, *arrays: arrays)
-mlir.register_lowering(_in_one_pass, mlir.lower_fun(_fused), platform="cpu")
+mlir.register_lowering(_in_one_pass, mlir.lower_fun(_fuse), platform="cpu")
 
 
-# SECTION: Keep batched LAPACK calls from hanging on JAX 0.10, the last release for Python 3.11.
+# Keeping batched LAPACK calls from hanging on JAX 0.10, the last release for Python 3.11
 #
 # XLA runs a CPU program on a pool with one thread for each core. In jaxlib 0.10, a LAPACK call on a
-# large batch queues parts of the batch on that same pool, and blocks its thread until they are done.
-# Once every thread of the pool is inside such a call, none is left to do the parts.
+# large batch queues parts of the batch on that same pool, and blocks its thread until they are
+# done. Once every thread of the pool is inside such a call, none is left to do the parts.
 #
-# A small batch, or a single matrix, stays on the calling thread. So a large batch is lowered here as
-# a loop over small ones. From 0.11 on, jaxlib itself keeps every batch on the calling thread.
+# A small batch, or a single matrix, stays on the calling thread. So a large batch is lowered here
+# as a loop over small ones. From 0.11 on, jaxlib itself keeps every batch on the calling thread.
 
 # jaxlib queues a batch if it estimates this many operations or more.
 _QUEUED_OPERATIONS = 200_000
@@ -131,7 +135,7 @@ def prevent_lapack_deadlock() -> None:
 def _lower(
     primitive: Primitive, jax_rule: Callable, context: Any, *operands: Any, **params: Any
 ) -> Sequence:
-    """The results of `jax_rule`, from a loop over small batches if the whole would be queued."""
+    """Lower by `jax_rule`, inside a loop over small batches if the whole would be queued."""
     if not all(map(_can_be_sliced, context.avals_in)):
         return jax_rule(context, *operands, **params)
 
@@ -157,20 +161,20 @@ def _can_be_sliced(aval: Any) -> bool:
 
 
 def _map_in_batches(
-    routine: Callable, batch_shape: tuple[int, ...], most: int, *operands: Array
+    routine: Callable, batch_shape: tuple[int, ...], most: int, *operands: jax.Array
 ) -> Any:
-    """The results of `routine` on the whole batch, from equal parts of at most `most` matrices."""
+    """Return `routine`'s results on the whole batch, from equal parts of up to `most` matrices."""
     count = math.prod(batch_shape)
     parts = math.ceil(count / most)
     size = math.ceil(count / parts)
 
-    def split(operand: Array) -> Array:
+    def split(operand: jax.Array) -> Array:
         flat = lax.collapse(operand, 0, len(batch_shape))
         spare = flat[: parts * size - count]  # They fill up the last part.
         return lax.concatenate([flat, spare], 0).reshape(parts, size, *flat.shape[1:])
 
-    def join(result: Array) -> Array:
+    def join(result: jax.Array) -> Array:
         return lax.collapse(result, 0, 2)[:count].reshape(batch_shape + result.shape[2:])
 
-    results = lax.map(lambda part: routine(*part), [split(operand) for operand in operands])
+    results = lax.map(lambda part: routine(*part), list(map(split, operands)))
     return jax.tree.map(join, results)

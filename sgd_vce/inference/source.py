@@ -15,7 +15,6 @@ from scipy import special
 from ..core import inputs
 from ..core.arrays import Array, PyTree
 from ..core.functions import in_python, renewed, traces_of
-from ..core.jax_internals import checkify
 from ..model.plug_in import PlugInModel, pinned_for
 from . import rows
 from . import rows as tables
@@ -107,7 +106,9 @@ def _gradient(model: PlugInModel, theta: Array, row: PyTree) -> Array:
 
 
 @jax.jit
-def _index_errors(model: PlugInModel, theta: Array, block: PyTree) -> checkify.Error:
+def _index_errors(model: PlugInModel, theta: Array, block: PyTree) -> PyTree:
+    from jax.experimental import checkify
+
     checked = checkify.checkify(lambda row: _gradient(model, theta, row), checkify.index_checks)
     return jax.vmap(checked)(block)[0]
 
