@@ -150,6 +150,7 @@ class Writer:
         values |= {x: self._add_constant(value, x.aval) for x, value in trace.constants.items()}
 
         def read(atoms: Sequence, chosen: Sequence[bool]) -> Iterator:
+            atom: Any  # JAX types a literal's `aval` too loosely.
             for atom, needed in zip(atoms, chosen, strict=True):
                 if not needed:
                     yield None
