@@ -287,7 +287,7 @@ def read_window(code: Body, x: Value, starts: Sequence[Scalar], sizes: Sequence[
             continue
         if isinstance(x, Memory):
             x = cut(code.advance(x, axis, start), axis, 0)
-        else:
+        else:  # Each entry is selected from those that it would be for each possible start.
             cases = [cut(x, axis, k) for k in range(x.shape[axis] - sizes[axis] + 1)]
             choices = np.stack(cases, -1).reshape(-1, len(cases))
             x = np.array([select(code, start, *row) for row in choices]).reshape(cases[0].shape)
@@ -312,9 +312,8 @@ def _update(
         place = [make_literal(k, start.dtype) for k, start in zip(corner, starts, strict=True)]
         is_here = _compare_all(code, starts, place)
         part = _view(x, [slice(k, k + n) for k, n in zip(corner, update.shape, strict=True)])
-        part[...] = map_entries(
-            partial(select, code), is_here, part, map_entries(combine, part, update)
-        )
+        combined = map_entries(combine, part, update)
+        part[...] = map_entries(partial(select, code), is_here, part, combined)
 
 
 def _load_starts(code: Body, starts: Sequence[Value]) -> list[Scalar]:
@@ -338,7 +337,11 @@ def _dynamic_update_slice(
 def _find_windows(
     rank: int, indices: np.ndarray, indexed: Sequence[int], batching: dict[int, int]
 ) -> Iterator[tuple[tuple[int, ...], list[Scalar]]]:
-    """Yield the place of each index vector of a gather or scatter, and its window's starts."""
+    """Yield the place of each index vector of a gather or scatter, and its window's starts.
+
+    A vector has the starts along the axes `indexed`. Along an axis in `batching`, the start is the
+    vector's place along the matching axis of `indices`. Along any other axis it is 0.
+    """
     for at in np.ndindex(indices.shape[:-1]):
         starts = {axis: make_literal(at[source], I32) for axis, source in batching.items()}
         starts |= zip(indexed, indices[at], strict=True)
@@ -361,23 +364,22 @@ def _gather(
     fill_value: Any,
     **_: Any,
 ) -> Value:
+    """Return a window of x for each index vector. One that sticks out is moved in, or filled."""
     if mode not in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
         raise Unsupported(f"it gathers in the mode {mode.name}, which the kernel cannot write")
     axes = dimension_numbers
     batching = dict(zip(axes.operand_batching_dims, axes.start_indices_batching_dims, strict=True))
-    kept = [result.shape[axis] for axis in axes.offset_dims]
+    kept = [result.shape[axis] for axis in axes.offset_dims]  # a window's shape in the result
     gathered = np.empty(result.shape, object)
-    by_index = _move_axes_last(gathered, axes.offset_dims)
-    for at, starts in _find_windows(
-        len(x.shape), code.load(indices), axes.start_index_map, batching
-    ):
+    by_index = _move_axes_last(gathered, axes.offset_dims)  # a view, which fills `gathered`
+    windows = _find_windows(len(x.shape), code.load(indices), axes.start_index_map, batching)
+    for at, starts in windows:
         inside = _clamp_window(code, x.shape, starts, slice_sizes)
         entries = code.load(reshape(code, read_window(code, x, inside, slice_sizes), kept))
         if mode == _Mode.FILL_OR_DROP:
             fits = _compare_all(code, starts, inside)
-            entries = map_entries(
-                partial(select, code), fits, _make_filler(fill_value, result.dtype), entries
-            )
+            filler = _make_filler(fill_value, result.dtype)
+            entries = map_entries(partial(select, code), fits, filler, entries)
         _view(by_index, at)[...] = entries
     return gathered
 

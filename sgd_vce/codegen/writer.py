@@ -150,21 +150,24 @@ class Writer:
         values |= {x: self._add_constant(value, x.aval) for x, value in trace.constants.items()}
 
         def read(atoms: Sequence, chosen: Sequence[bool]) -> Iterator:
-            atom: Any  # JAX types a literal's `aval` too loosely.
             for atom, needed in zip(atoms, chosen, strict=True):
                 if not needed:
                     yield None
                 elif not isinstance(atom, Literal):
                     yield values[atom]
-                elif atom.aval.shape:
-                    yield self._add_constant(atom.val, atom.aval)
                 else:
-                    yield make_literals(atom.val, get_entry_type(atom.aval.dtype))
+                    yield self._read_literal(atom.val, atom.aval)
 
         for equation, needs, inner in trace.equations:
             results = self._write_equation(equation, inner, list(read(equation.invars, needs)))
             values.update(zip(equation.outvars, results, strict=True))
         return list(read(trace.jaxpr.outvars, trace.wanted))
+
+    def _read_literal(self, value: Any, aval: Any) -> Value:
+        """Return a number as a literal in the text, and an array as an argument of the kernel."""
+        if aval.shape:
+            return self._add_constant(value, aval)
+        return make_literals(value, get_entry_type(aval.dtype))
 
     def _add_constant(self, value: Any, aval: Any) -> Memory:
         """Return the view of the argument in which the kernel gets this array."""
