@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -127,14 +128,25 @@ def test_their_numbers_are_swept_and_stored(tmp_path):
         stored(method=optax.scale_by_adam(b2=0.98))
 
 
-def test_a_subclass_of_a_step_size_keeps_its_own_fields_third():
+@pytest.mark.compat
+def test_a_subclass_of_a_step_size_takes_its_fields_by_name():
     class Floored(vce.StepSize):
-        floor: float
+        floor: float = eqx.field(kw_only=True)
 
         def __call__(self, t):
             return super().__call__(t) + self.floor
 
-    assert_close(Floored(1.0, 0.5, 0.25, offset=3)(1.0), 0.75)
+    class Positional(vce.StepSize):
+        floor: float = 0.0
+
+    class Constructed(Positional):
+        def __init__(self, D, alpha, floor):
+            super().__init__(D, alpha, floor=floor)
+
+    assert_close(Floored(1.0, 0.5, 3, floor=0.25)(1.0), 0.75)
+    with pytest.raises(ValueError, match="Positional's field floor comes after offset"):
+        Positional(1.0, 0.5, 0.25)
+    assert Constructed(1.0, 0.5, 0.25).floor == 0.25
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,22 @@ import jax.scipy.special
 import numpy as np
 from scipy import special
 
-from ..core.arrays import Array, as_matrix, is_traced, namespace
-from . import ready_made
+from ..core.arrays import Array, Number, as_matrix, is_traced, namespace
 from .plug_in import PlugInModel
+from .ready_made import (
+    AggregatedLinear,
+    AggregatedLogistic,
+    CentredRegression,
+    LeastSquares,
+    Logistic,
+    Quantile,
+)
 from .rows import GaussianRows, LinearRows, LogisticRows, Rows
 
 # The trapezoid rule for a standard normal. A sigmoid is right to 1e-7 up to a slope of 40.
 _NODES = np.linspace(-8, 8, 513)
-_WEIGHTS = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
+_WEIGHTS = np.exp(-(_NODES**2) / 2)
+_WEIGHTS /= _WEIGHTS.sum()
 
 
 class Solution(NamedTuple):
@@ -21,101 +29,107 @@ class Solution(NamedTuple):
 
     theta: Array
     nu: Array
-    H: Array
-    M: Array
-    S: Array
-    Q: Array
-    C0: Array
+    H: Array  # the slope of the mean gradient in θ
+    M: Array  # and in ν
+    S: Array  # the covariance of a row's gradient
+    Q: Array  # that of its statistic
+    C0: Array  # and that between the two
     variance: Array | None = None  # of each coordinate of `theta`, if that was estimated
 
 
-def closed_form(model: PlugInModel, rows: Rows) -> Solution | None:
-    """A subclass may compute something else, so only the classes themselves match."""
-    pair = type(model), type(rows)
-    if not isinstance(rows, GaussianRows):
-        return None
-    if pair in ((ready_made.LeastSquares, LinearRows), (ready_made.Logistic, LogisticRows)):
-        return _regression(_Design.of(rows))
-    if pair in (
-        (ready_made.AggregatedLinear, LinearRows),
-        (ready_made.AggregatedLogistic, LogisticRows),
-    ):
-        return _aggregated(_Design.of(rows))
-    if pair == (ready_made.CentredRegression, LinearRows) and not rows.intercept:
-        return _centred(_Design.of(rows))
-    if pair == (ready_made.Quantile, LinearRows):
-        return _quantile(_Design.of(rows), model.tau)  # type: ignore[attr-defined]
+def find_closed_form(model: PlugInModel, rows: Rows) -> Solution | None:
+    """Return the solution, or None if this model on these rows has no closed form."""
+    # A subclass may compute something else, so only the classes themselves match.
+    if type(rows) is LinearRows:
+        if type(model) is LeastSquares:
+            return _solve_regression(rows)
+        if type(model) is AggregatedLinear:
+            return _solve_aggregated(rows)
+        if type(model) is CentredRegression and not rows.intercept:
+            return _solve_centred(rows)
+        if type(model) is Quantile:
+            return _solve_quantile(rows, model.tau)
+    if type(rows) is LogisticRows:
+        if type(model) is Logistic:
+            return _solve_regression(rows)
+        if type(model) is AggregatedLogistic:
+            return _solve_aggregated(rows)
     return None
 
 
-class _Design(NamedTuple):
-    """x = mean + along · z + the rest, where z ~ N(0, 1) decides x·θ, apart from the rest."""
+class _Features:
+    """The law of x, split so that a mean over x and y is a sum over the nodes of one normal.
 
-    rows: GaussianRows
-    mean: Array
-    along: Array
-    rest: Array  # its covariance
-    index: Array  # x·θ at each node of z
+    x = mean + along · z + the rest, where z ~ N(0, 1) decides x·θ and is independent of the rest.
+    """
 
-    @classmethod
-    def of(cls, rows: GaussianRows) -> "_Design":
-        xp, theta, size = namespace(rows), rows.theta, rows.features
-        cov = xp.pad(as_matrix(rows.cov, size, size), (int(rows.intercept), 0))
-        mean, variance = np.eye(len(theta))[0] * rows.intercept, theta @ cov @ theta
+    def __init__(self, rows: GaussianRows) -> None:
+        xp, theta = namespace(rows), rows.theta
+        # An intercept is a first entry with the mean 1 and no variance.
+        cov = xp.pad(as_matrix(rows.cov, rows.features, rows.features), (int(rows.intercept), 0))
+        self.mean = np.eye(len(theta))[0] if rows.intercept else np.zeros(len(theta))
+        variance = theta @ cov @ theta
         spread = xp.sqrt(xp.where(variance > 0, variance, 1))
-        along, index = cov @ theta / spread, mean @ theta + variance / spread * _NODES
-        return cls(rows, mean, along, cov - xp.outer(along, along), index)
+        along = cov @ theta / spread
+        self.rest_cov = cov - xp.outer(along, along)
 
-    def vector(self, weight: Array) -> Array:
-        """E[weight · x], for a weight that is given at the nodes."""
-        return (_WEIGHTS * weight) @ self._points()
+        # At each node: the mean of x, and the mean and the variance of y.
+        self.points = self.mean[None] + _NODES[:, None] * along[None]
+        predictor = self.mean @ theta + variance / spread * _NODES
+        self.label_mean, self.label_variance = rows.label_moments(predictor)
+        # The loss that matches the rows has this second derivative in x·θ.
+        self.curvature = self.label_variance if isinstance(rows, LogisticRows) else 1
 
-    def matrix(self, weight: Array) -> Array:
-        """E[weight · x xᵀ]."""
-        points, weights = self._points(), _WEIGHTS * weight
-        return points.T @ (weights[:, None] * points) + weights.sum() * self.rest
+    def first_moment(self, weight: Array) -> Array:
+        """Return E[weight · x], for a weight that is given at the nodes."""
+        return (_WEIGHTS * weight) @ self.points
 
-    def curvature(self) -> Array:
-        """H for the loss that matches the rows."""
-        logistic = isinstance(self.rows, LogisticRows)
-        return self.matrix(self.rows.label_moments(self.index)[1] if logistic else 1)
-
-    def _points(self) -> Array:
-        return self.mean[None] + _NODES[:, None] * self.along[None]
-
-
-def _without_nuisance(theta: Array, H: Array, S: Array) -> Solution:
-    none = np.zeros((len(theta), 1))
-    return Solution(theta, none[0], H, none, S, none[:1], none)
+    def second_moment(self, weight: Number = 1) -> Array:
+        """Return E[weight · x xᵀ], for a weight that is given at the nodes."""
+        weights = _WEIGHTS * weight
+        return self.points.T @ (weights[:, None] * self.points) + weights.sum() * self.rest_cov
 
 
-def _regression(x: _Design) -> Solution:
-    variance = x.rows.label_moments(x.index)[1]
-    return _without_nuisance(x.rows.theta, x.curvature(), x.matrix(variance))
+def _solve_regression(rows: GaussianRows) -> Solution:
+    x = _Features(rows)
+    return _pad_solution(
+        rows.theta, H=x.second_moment(x.curvature), S=x.second_moment(x.label_variance)
+    )
 
 
-def _aggregated(x: _Design) -> Solution:
-    mean, variance = x.rows.label_moments(x.index)
-    nu = x.vector(mean)
-    S = x.matrix(mean**2) - namespace(nu).outer(nu, nu)
-    return Solution(x.rows.theta, nu, x.curvature(), -np.eye(len(nu)), S, S + x.matrix(variance), S)
+def _solve_aggregated(rows: GaussianRows) -> Solution:
+    x = _Features(rows)
+    nu = x.first_moment(x.label_mean)
+    # The gradient's noise is that of x · E[y | x]. The statistic x · y has the label's on top.
+    S = x.second_moment(x.label_mean**2) - namespace(nu).outer(nu, nu)
+    Q = S + x.second_moment(x.label_variance)
+    return Solution(rows.theta, nu, x.second_moment(x.curvature), -np.eye(len(nu)), S, Q, C0=S)
 
 
-def _centred(x: _Design) -> Solution:
-    xp, slopes, cov = namespace(x), x.rows.theta, x.matrix(1)
-    first = np.eye(len(slopes) + 1)[0]
-    H, M = xp.pad(cov, (1, 0)) + np.outer(first, first), -xp.outer(first, slopes)
-    S = x.rows.label_moments(0.0)[1] * H
-    return Solution(xp.pad(slopes, (1, 0)), np.zeros(len(slopes)), H, M, S, cov, 0 * M)
+def _solve_centred(rows: LinearRows) -> Solution:
+    xp, slopes = namespace(rows), rows.theta
+    cov = _Features(rows).second_moment()
+    # The model puts an intercept before the slopes. Its true value is 0, as is the mean of x.
+    intercept = np.eye(len(slopes) + 1)[0]
+    H = xp.pad(cov, (1, 0)) + np.outer(intercept, intercept)
+    M = -xp.outer(intercept, slopes)
+    S = rows.noise**2 * H
+    return Solution(xp.pad(slopes, (1, 0)), np.zeros(len(slopes)), H, M, S, Q=cov, C0=0 * M)
 
 
-def _quantile(x: _Design, tau: Array) -> Solution | None:
-    """With no intercept to take up the shift, only the median is linear in x."""
-    rows, xp = x.rows, namespace((x, tau))
-    assert isinstance(rows, LinearRows)
+def _solve_quantile(rows: LinearRows, tau: Array) -> Solution | None:
+    # With no intercept to take up the shift, only the median is linear in x.
     if not rows.intercept and (is_traced(tau) or tau != 0.5):
         return None
-    z = (jax.scipy.special if is_traced(tau) else special).ndtri(tau)
-    density = xp.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5 / rows.noise
+    x = _Features(rows)
+    z = jax.scipy.special.ndtri(tau) if is_traced(tau) else special.ndtri(tau)
+    density = namespace((rows, tau)).exp(-(z**2) / 2) / (2 * np.pi) ** 0.5 / rows.noise
     theta = rows.theta + x.mean * rows.noise * z
-    return _without_nuisance(theta, density * x.matrix(1), tau * (1 - tau) * x.matrix(1))
+    moment = x.second_moment()
+    return _pad_solution(theta, H=density * moment, S=tau * (1 - tau) * moment)
+
+
+def _pad_solution(theta: Array, H: Array, S: Array) -> Solution:
+    """Return the solution of a model with no nuisance, which has zeros for all that concerns ν."""
+    zeros = np.zeros((len(theta), 1))
+    return Solution(theta, nu=zeros[0], H=H, M=zeros, S=S, Q=zeros[:1], C0=zeros)

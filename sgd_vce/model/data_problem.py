@@ -11,26 +11,27 @@ import numpy as np
 from ..core import inputs
 from ..core.arrays import Array, PyTree, VectorLike, cast, copy_with, default_dtype
 from ..core.functions import in_python, pinned
-from ..core.inputs import Component, Size, agreed_size, sizes_of
+from ..core.inputs import Size, agreed_size, sizes_of
 from .closed_forms import Solution
 from .errors import ErrorProcess, NoError
 from .gains import CustomGain, HarmonicGain, PowerGain, RunningMean, check_tracking_gain
 from .methods import Method, Projection, as_method, as_projection
+from .parts import find_index_error
 from .plug_in import PlugInModel
-from .problem import Problem, as_start
+from .problem import AbstractProblem, Problem
 from .rows import GaussianRows, Rows
 from .schedules import Schedule, as_schedule
-from .starts import RandomStart
+from .starts import RandomStart, as_start
 
 _MOST_ROWS = 2**20  # in a minibatch
 
 
-def _truth(value: Any) -> Array | Solution | None:
-    """A stored sweep may hold a whole solution, about which its paths are measured."""
+def _as_truth(value: Any) -> Array | Solution | None:
+    # A stored sweep may hold a whole solution, about which its paths are measured.
     return value if isinstance(value, Solution) else inputs.optional_vector("truth", value)
 
 
-class DataProblem(Component):
+class DataProblem(AbstractProblem):
     """SGD for a plug-in model, on rows that the engine draws.
 
     A step takes θ_t to θ_{t+1} with g(θ_t, ν_t, row_{t+1}), and then moves ν towards that row's
@@ -76,7 +77,7 @@ class DataProblem(Component):
         static=True,
         kw_only=True,
     )
-    truth: VectorLike | Solution | None = eqx.field(default=None, converter=_truth, kw_only=True)
+    truth: VectorLike | Solution | None = eqx.field(default=None, converter=_as_truth, kw_only=True)
     dimensions: tuple[int, int] = inputs.derived(default=None, init=False)
 
     def __check_init__(self) -> None:
@@ -88,51 +89,45 @@ class DataProblem(Component):
         )
         if self.has_nuisance:
             check_tracking_gain(self.error)
-        fields = vars(self)
+
+        # The rows give the shapes that the model needs, and the model gives those of the rest.
+        fields = vars(self)  # The module is frozen by now.
         fields["rows"] = pinned(self.rows, lambda rows, dtype: rows.rehearsed(dtype), "rows")
-        row = jax.eval_shape(lambda: self.rows.rehearsed(default_dtype()))
+        row = self.rows.trace_row()
         if not jax.tree.leaves(row):
             raise ValueError("rows gives an empty row; make it return a number or an array")
         self.model.check(self.rows.examples(row))
-        p = self._size_of_theta(row)
-        fields["model"] = _pinned_model(self.model, p, row)
-        q = _size_of_nuisance(self.model, p, row)
+
+        p = self._find_p(row)
+        sizes = p, str(jax.tree.map(np.shape, row))
+        fields["model"] = pinned(
+            self.model, lambda model, dtype: _rehearse(cast(model, dtype), p, row, dtype), sizes
+        )
+        q = _find_q(self.model, p, row)
         if self.has_nuisance:
-            own = Size("q", q, f"the model's statistic has {q} entries")
-            agreed_size([own, *sizes_of("error.initial", self.error.z0, "q")], "q", q)  # type: ignore[attr-defined]
+            of_model = Size("q", q, f"the model's statistic has {q} entries")
+            of_gain = sizes_of("error.initial", self.error.z0, "q")  # type: ignore[attr-defined]
+            agreed_size([of_model, *of_gain], "q", q)
         fields["dimensions"] = p, q
+        self._pin_parts(("step_size", "theta1", "method", "project"), p, q)
 
-        def rehearse(part: Component, dtype: np.dtype) -> None:
-            part._rehearse(*(jnp.ones(shape, dtype) for shape in ((), p, q)))
-
-        for name in "step_size", "theta1", "method", "project":
-            fields[name] = pinned(fields[name], rehearse, (p, q))
-        self.method.check_fits(p)
-
-    def _size_of_theta(self, row: PyTree) -> int:
-        theta1: Array = self.theta1
-        random = isinstance(theta1, RandomStart)
-        sizes = theta1.sizes() if random else sizes_of("theta1", theta1, "p")
-        sizes += sizes_of("truth", getattr(self.truth, "theta", self.truth), "p")
+    def _find_p(self, row: PyTree) -> int:
+        """Return the size of θ on which `theta1`, `truth` and the model agree."""
+        truth: Any = getattr(self.truth, "theta", self.truth)  # an array, or None
+        sizes = self._list_start_sizes() + sizes_of("truth", truth, "p")
         columns = [f"x{j}" for j in range(jax.tree.leaves(row)[0].size)]
-        if names := self.model.coefficients(columns):
+        names = self.model.coefficients(columns)
+        if names:
             sizes.append(Size("p", len(names), f"the model has {len(names)} coefficients on rows"))
-        return agreed_size(sizes, "p", len(columns) if isinstance(self.rows, GaussianRows) else 1)
+        default = len(columns) if isinstance(self.rows, GaussianRows) else 1
+        return agreed_size(sizes, "p", default)
 
     @property
     def has_nuisance(self) -> bool:
         return self.model.statistic is not None
 
-    @property
-    def p(self) -> int:
-        return self.dimensions[0]
-
-    @property
-    def q(self) -> int:
-        return self.dimensions[1]
-
     def centred_error(self, nu: Array, M: Array) -> ErrorProcess:
-        """The gain as the error b_t = M (ν_t − ν*), given ν*."""
+        """Return the gain as the error b_t = M (ν_t − ν*), given ν*."""
         return centred_gain(self.error, nu, M) if self.has_nuisance else NoError()
 
 
@@ -140,13 +135,15 @@ AnyProblem = Problem | DataProblem
 
 
 def centred_gain(gain: Any, nu: Array, M: Array) -> ErrorProcess:
-    """A user's own constructor may not take the fields, so they are set in a copy."""
+    """Return a copy of the gain with the loading M, whose z is measured from ν* = `nu`."""
+    # A user's constructor may not take these fields, so it is not called.
     gain = eqx.tree_at(lambda gain: gain.loading, gain, M)
     if starts_from_origin(gain):
         return copy_with(gain, _origin=nu)
     if type(gain) in (RunningMean, PowerGain):  # γ_1 = 1, so they forget their start.
         return gain
-    return copy_with(gain, initial=(0.0 if gain.initial is None else gain.initial) - nu)
+    initial = 0.0 if gain.initial is None else gain.initial
+    return copy_with(gain, initial=initial - nu)
 
 
 def starts_from_origin(gain: Any) -> bool:
@@ -155,40 +152,31 @@ def starts_from_origin(gain: Any) -> bool:
     return not is_built_in and type(gain).z0 not in (HarmonicGain.z0, CustomGain.z0)
 
 
-def _arguments(p: int, row: PyTree, dtype: Any) -> tuple[Array, PyTree]:
-    """A θ and a row of ones."""
-    return jnp.ones(p, dtype), cast(jax.tree.map(jnp.ones_like, row), dtype)
+def _rehearse(model: PlugInModel, p: int, shapes: PyTree, dtype: np.dtype) -> Array:
+    """Call the model as a run would, on a θ and a row of ones, and return that row's statistic."""
+    theta = jnp.ones(p, dtype)
+    row = cast(jax.tree.map(jnp.ones_like, shapes), dtype)
+    nu = model.phi(row, dtype, theta)
+    model.g(theta, nu, row)
+    model.residual(theta, nu, row)
+    model.smoothed(theta, nu, row, theta[0])
+    return nu
 
 
-def _pinned_model(model: PlugInModel, p: int, shapes: PyTree) -> PlugInModel:
-    def rehearse(model: PlugInModel, dtype: np.dtype) -> None:
-        model, (theta, row) = cast(model, dtype), _arguments(p, shapes, dtype)
-        nu = model.phi(row, dtype, theta)
-        model.g(theta, nu, row), model.residual(theta, nu, row)
-        model.smoothed(theta, nu, row, theta[0])
+def _find_q(model: PlugInModel, p: int, shapes: PyTree) -> int:
+    """Return the size of the nuisance, or refuse a model that does not fit the rows."""
 
-    return pinned(model, rehearse, (p, str(jax.tree.map(np.shape, shapes))))
-
-
-def _size_of_nuisance(model: PlugInModel, p: int, shapes: PyTree) -> int:
-    """It traces the model, and so refuses one that does not fit the rows."""
-
-    def nuisance() -> Array:
-        theta, row = _arguments(p, shapes, default_dtype())
-        nu = model.phi(row, theta.dtype, theta)
-        model.g(theta, nu, row), model.smoothed(theta, nu, row, theta[0])
-        return nu
-
-    def with_numpy() -> None:
-        """JAX would clamp an index past the end."""
-        theta, row = np.ones(p), jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-        nu = model.nuisance(model.phi(row, float, theta), row, theta)
-        in_python(model.gradient or model.loss, theta, nu, row)
+    def call_with_numpy() -> None:
+        theta = np.ones(p)
+        row = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        nuisance = model.nuisance(model.phi(row, float, theta), row, theta)
+        in_python(model.gradient or model.loss, theta, nuisance, row)
 
     try:
-        if isinstance(error := inputs.failure(with_numpy), IndexError) and "bounds" in str(error):
-            raise error
-        return jax.eval_shape(nuisance).size
+        index_error = find_index_error(call_with_numpy)
+        if index_error:
+            raise index_error
+        return jax.eval_shape(lambda: _rehearse(model, p, shapes, default_dtype())).size
     except (TypeError, AttributeError, IndexError, KeyError, ValueError) as error:
         raise ValueError(
             f"the model does not fit the rows ({type(error).__name__}: "

@@ -12,9 +12,21 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ..core import inputs
-from ..core.arrays import Array, Key, NDArray, PyTree, Scalar, ScalarLike, Vector, cast, matvec
+from ..core.arrays import (
+    Array,
+    Key,
+    NDArray,
+    Number,
+    PyTree,
+    Scalar,
+    ScalarLike,
+    Vector,
+    cast,
+    matvec,
+)
 from ..core.inputs import Size, sizes_of
 from .parts import Part, describes
+from .rng import make_fixed_key
 
 # What the simulation calls to get b_t.
 BEHAVIOUR = ("init", "step", "reserve", "load", "remainder_at")
@@ -48,9 +60,10 @@ class WeightLimits(NamedTuple):
     hypotheses: tuple[Hypothesis, ...] = ()
 
 
-def _loading(value: Any) -> Array:
-    left_out = value is None or value is NO_LOADING
-    return NO_LOADING if left_out else inputs.numbers("loading", value, 0, 2)
+def _as_loading(value: Any) -> Array:
+    if value is None or value is NO_LOADING:
+        return NO_LOADING
+    return inputs.numbers("loading", value, 0, 2)
 
 
 class ErrorProcess(Part):
@@ -65,7 +78,7 @@ class ErrorProcess(Part):
         remainder: a function of t that returns δ_t, a number or of shape (p,). By default 0.
     """
 
-    loading: Float[NDArray, "#p #r"] = eqx.field(default=None, converter=_loading, kw_only=True)
+    loading: Float[NDArray, "#p #r"] = eqx.field(default=None, converter=_as_loading, kw_only=True)
     remainder: Callable | None = eqx.field(
         default=None, converter=partial(inputs.optional_function, "remainder"), kw_only=True
     )
@@ -127,6 +140,7 @@ class ErrorProcess(Part):
 
     @property
     def grows(self) -> bool:
+        """Whether the state grows with time."""
         return type(self).reserve is not ErrorProcess.reserve
 
     @describes(*BEHAVIOUR)
@@ -135,8 +149,8 @@ class ErrorProcess(Part):
         return False
 
     @describes(*BEHAVIOUR, "gain_at", "scale_at")
-    def power_law(self) -> tuple[Array, Array] | None:
-        """(a, ρ) for a gain with γ_t = a · t^−ρ for all t > 1, and m_t = 1."""
+    def power_law(self) -> tuple[Number, Number] | None:
+        """Return (a, ρ) for a gain with γ_t = a · t^−ρ for all t > 1 and m_t = 1, or else None."""
         return None
 
     @describes(*BEHAVIOUR, "gain_at", "scale_at", "weight")
@@ -152,17 +166,17 @@ class ErrorProcess(Part):
         return None
 
     def remainder_at(self, t: Array, p: int) -> Array:
-        """δ_t."""
+        """Return δ_t, as a number or of shape (p,)."""
         delta = 0.0 if self.remainder is None else self.remainder(t)
         delta = inputs.returned("error.remainder", delta, t.dtype)
         inputs.check_output("error.remainder", delta, (), (p,))
         return delta
 
     def load(self, signal: Array, t: Array, p: int) -> Array:
-        """b_t, given signal_t."""
+        """Return b_t, given signal_t."""
         signal = jnp.atleast_1d(inputs.returned("error.step", signal, t.dtype))
-        expected = self.loading.shape[1:] or (p,)
-        if signal.shape != expected:
+        size = self.loading.shape[1] if self.loading.ndim else p
+        if signal.shape != (size,):
             raise ValueError(
                 f"error gives a signal of shape {signal.shape}, but θ has {p} entries; "
                 f"give error.loading as a {p}×{signal.size} matrix"
@@ -174,16 +188,16 @@ class ErrorProcess(Part):
         return sizes_of("error.loading", self.loading, "p")
 
     def default_q(self, p: int) -> int:
-        """The size of ε where nothing else states it."""
+        """Return the size that ε has if nothing else states it."""
         return self.loading.shape[1] if self.loading.ndim else p
 
-    def _rehearse_times(self, t: Array) -> None:
+    def _rehearse_times(self, t: Scalar) -> None:
         if self.remainder is not None:
             self.remainder(t)
 
-    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+    def _rehearse(self, t: Scalar, theta: Vector, eps: Vector) -> None:
         self._rehearse_times(t)
-        key = jax.random.key(0, impl="threefry2x32")
+        key = make_fixed_key()
         state = self.init(eps, theta, key)
         for _ in range(2):  # The first step may change the state's type.
             state, signal = self.step(state, t, eps, theta, key)
@@ -211,7 +225,7 @@ class NoError(ErrorProcess):
     def is_linear(self) -> bool:
         return True
 
-    def weight_limits(self, alpha: Array) -> WeightLimits:
+    def weight_limits(self, alpha: ScalarLike) -> WeightLimits:
         return WeightLimits(square=0.0, mean=0.0)
 
 
@@ -234,18 +248,19 @@ class Weights(ErrorProcess):
 
     _pinned_methods: ClassVar[tuple[str, ...]] = *ErrorProcess._pinned_methods, "weight"
 
-    def _rehearse_times(self, t: Array) -> None:
+    def _rehearse_times(self, t: Scalar) -> None:
         super()._rehearse_times(t)
         self.weight(t, t)
 
     def weight(self, t: Array, s: Array) -> Array:
+        """Return W(t, s), as a number or a matrix."""
         weight = inputs.returned("error.W", self.W(t, s), t.dtype)
         if weight.ndim not in (0, 2):
             raise ValueError(f"error.W returns shape {weight.shape}; return a number or a matrix")
         return weight
 
     def init(self, eps: Array, theta: Array, key: Array) -> Array:
-        return eps[None]
+        return eps[None]  # The state has a row for each ε_s.
 
     def is_linear(self) -> bool:
         return True
@@ -253,16 +268,16 @@ class Weights(ErrorProcess):
     def reserve(self, state: Array, steps: int) -> Array:
         return jnp.pad(state, ((0, steps), (0, 0)))
 
-    def step(self, state: Array, t: Array, eps: Array, theta: Array, key: Array) -> PyTree:
+    def step(self, state: jax.Array, t: Array, eps: Array, theta: Array, key: Array) -> PyTree:
         history = state.at[t.astype(jnp.int32) - 1].set(eps)
         # Rows past t are still zero. W is never asked about them, as it may be undefined there.
         s = jnp.minimum(jnp.arange(1, len(history) + 1, dtype=t.dtype), t)
         weights = jax.vmap(self.weight, (None, 0))(t, s)
-        return history, jnp.einsum(
-            "s,sq->q" if weights.ndim == 1 else "srq,sq->r", weights, history
-        )
+        product = "s,sq->q" if weights.ndim == 1 else "srq,sq->r"
+        return history, jnp.einsum(product, weights, history)
 
     def sizes(self) -> list[Size]:
         weight = jax.eval_shape(lambda: self.weight(jnp.ones(()), jnp.ones(())))
-        signal = "r" if self.loading.ndim else "p"
-        return sizes_of("error.W(t, s)", weight, signal + "q") + super().sizes()
+        # With a number for a loading, the signal has θ's size.
+        dimensions = "rq" if self.loading.ndim else "pq"
+        return sizes_of("error.W(t, s)", weight, dimensions) + super().sizes()

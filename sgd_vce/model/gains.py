@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array, Scalar, ScalarLike, VectorLike, copy_with
+from ..core.arrays import Array, Key, Number, Scalar, ScalarLike, Vector, VectorLike, copy_with
 from ..core.inputs import Size, sizes_of
 from ..core.sums import Sum
 from .errors import BEHAVIOUR, ErrorProcess, Hypothesis, WeightLimits
 from .parts import are_smooth, describes, named
 
-_initial = partial(inputs.optional_vector, "initial")
+_as_initial = partial(inputs.optional_vector, "initial")
 
 
 def _is_smooth_law(error: "GainProcess") -> bool:
@@ -43,16 +43,17 @@ class GainProcess(ErrorProcess):
     """
 
     # Where the gain tracks a nuisance, z is ν − ν*. This is ν*, unless `z0` allows for it already.
+    # The converter makes equinox put the field in every instance, whatever its constructor.
     _origin: Array | None = eqx.field(default=None, init=False, repr=False, converter=lambda x: x)
 
     _pinned_methods: ClassVar[tuple[str, ...]] = (
         *ErrorProcess._pinned_methods,
-        *("gain_at", "scale_at", "z0", "power_law", "harmonic_rate"),
+        "gain_at",
+        "scale_at",
+        "z0",
+        "power_law",
+        "harmonic_rate",
     )
-
-    def _rehearse_times(self, t: Array) -> None:
-        super()._rehearse_times(t)
-        self.gain_at(t), self.scale_at(t), self.z0, self.power_law(), self.harmonic_rate()
 
     @abstractmethod
     def gain_at(self, t: Scalar) -> Scalar:
@@ -78,6 +79,7 @@ class GainProcess(ErrorProcess):
 
     @property
     def z0(self) -> Array | None:
+        """z_0, or None for 0."""
         return None
 
     @property
@@ -91,8 +93,8 @@ class GainProcess(ErrorProcess):
         return True
 
     @describes(*BEHAVIOUR, "gain_at", "scale_at")
-    def harmonic_rate(self) -> Array | None:
-        """c if γ_t = c/t from t = 1 on, and m_t = 1."""
+    def harmonic_rate(self) -> Number | None:
+        """Return c if γ_t = c/t from t = 1 on and m_t = 1, and otherwise None."""
         return None
 
     @describes(*BEHAVIOUR, "gain_at", "scale_at", otherwise=_is_smooth_law)
@@ -107,14 +109,22 @@ class GainProcess(ErrorProcess):
     def init(self, eps: Array, theta: Array, key: Array) -> Sum:
         return Sum.of(eps if self._start is None else eps + self._start)
 
-    def step(self, state: Sum, t: Array, eps: Array, theta: Array, key: Array) -> tuple[Sum, Array]:
+    def step(self, state: Sum, t: Scalar, eps: Vector, theta: Vector, key: Key) -> tuple:
+        # Late increments are far smaller than z, so the sum is compensated.
         z = state.add(self.gain_at(t) * (eps - state.value))
         return z, self.scale_at(t) * z.value
 
     def sizes(self) -> list[Size]:
-        return sizes_of("error.loading", self.loading, "pq") + sizes_of(
-            "error.initial", self.z0, "q"
-        )
+        of_loading = sizes_of("error.loading", self.loading, "pq")
+        return of_loading + sizes_of("error.initial", self.z0, "q")
+
+    def _rehearse_times(self, t: Scalar) -> None:
+        super()._rehearse_times(t)
+        self.gain_at(t)
+        self.scale_at(t)
+        _ = self.z0  # A subclass may compute it.
+        self.power_law()
+        self.harmonic_rate()
 
 
 class RunningMean(GainProcess):
@@ -126,16 +136,16 @@ class RunningMean(GainProcess):
         remainder: a function of t that returns δ_t, a number or of shape (p,). By default 0.
     """
 
-    def gain_at(self, t: Array) -> Array:
+    def gain_at(self, t: Scalar) -> Scalar:
         return 1 / t
 
-    def power_law(self) -> tuple[Array, Array]:
+    def power_law(self) -> tuple[Number, Number]:
         return 1.0, 1.0
 
-    def harmonic_rate(self) -> Array:
+    def harmonic_rate(self) -> Number:
         return 1.0
 
-    def weight_limits(self, alpha: Array) -> WeightLimits:
+    def weight_limits(self, alpha: ScalarLike) -> WeightLimits:
         return WeightLimits(square=2.0, mean=1.0)
 
 
@@ -154,25 +164,26 @@ class HarmonicGain(GainProcess):
     """
 
     c: ScalarLike = eqx.field(converter=partial(inputs.scalar, "c", least=0))
-    initial: VectorLike | None = eqx.field(default=None, converter=_initial)
+    initial: VectorLike | None = eqx.field(default=None, converter=_as_initial)
 
     @property
     def z0(self) -> Array | None:
         return self.initial
 
-    def gain_at(self, t: Array) -> Array:
+    def gain_at(self, t: Scalar) -> Scalar:
         return self.c / t
 
-    def power_law(self) -> tuple[Array, Array]:
+    def power_law(self) -> tuple[Number, Number]:
         return self.c, 1.0
 
-    def harmonic_rate(self) -> Array:
+    def harmonic_rate(self) -> Number:
         return self.c
 
-    def weight_limits(self, alpha: Array) -> WeightLimits:
-        admissible = self.c > 0.5
-        square = 2 * self.c / jnp.where(admissible, 2 * self.c - 1, 1)
-        return WeightLimits(square, 1.0, (Hypothesis("c > 1/2", admissible),))
+    def weight_limits(self, alpha: ScalarLike) -> WeightLimits:
+        has_limit = self.c > 0.5
+        # The `where` keeps a division by 0 out of the result and its derivative.
+        square = 2 * self.c / jnp.where(has_limit, 2 * self.c - 1, 1)
+        return WeightLimits(square, 1.0, (Hypothesis("c > 1/2", has_limit),))
 
 
 class PowerGain(GainProcess):
@@ -192,23 +203,23 @@ class PowerGain(GainProcess):
     a: ScalarLike = eqx.field(converter=partial(inputs.scalar, "a", least=0))
     rho: ScalarLike = eqx.field(converter=partial(inputs.scalar, "rho"))
 
-    def gain_at(self, t: Array) -> Array:
+    def gain_at(self, t: Scalar) -> Scalar:
         return jnp.where(t == 1, 1, self.a * t**-self.rho)
 
-    def power_law(self) -> tuple[Array, Array]:
+    def power_law(self) -> tuple[Number, Number]:
         return self.a, self.rho
 
-    def weight_limits(self, alpha: Array) -> WeightLimits:
+    def weight_limits(self, alpha: ScalarLike) -> WeightLimits:
         # At ρ = 1 it is the harmonic gain c = a, but for its first value, which the limits forget.
-        harmonic = (self.rho == 1) & (self.a > 0.5)
-        square = jnp.where(harmonic, 2 * self.a / jnp.where(harmonic, 2 * self.a - 1, 1), 1)
+        is_harmonic = (self.rho == 1) & (self.a > 0.5)
+        square = jnp.where(is_harmonic, 2 * self.a / jnp.where(is_harmonic, 2 * self.a - 1, 1), 1)
         # The slack keeps a point on the line from passing because 2α − 1 rounds down.
-        above_line = self.rho > 2 * alpha - 1 + inputs.ROUNDING
-        in_range = (self.rho > 0.5) & (self.rho < 1)
+        is_above_line = self.rho > 2 * alpha - 1 + inputs.ROUNDING
+        is_in_range = (self.rho > 0.5) & (self.rho < 1)
         hypotheses = (
             Hypothesis("a > 0", self.a > 0),
-            Hypothesis("1/2 < rho < 1 (or rho = 1 with a > 1/2)", in_range | harmonic),
-            Hypothesis("rho > 2 alpha - 1", above_line | (harmonic & (alpha < 1))),
+            Hypothesis("1/2 < rho < 1 (or rho = 1 with a > 1/2)", is_in_range | is_harmonic),
+            Hypothesis("rho > 2 alpha - 1", is_above_line | (is_harmonic & (alpha < 1))),
         )
         return WeightLimits(square, 1.0, hypotheses)
 
@@ -229,16 +240,17 @@ class BuiltInGain(GainProcess):
     def z0(self) -> Array:
         return self.initial
 
-    def gain_at(self, t: Array) -> Array:
+    def gain_at(self, t: Scalar) -> Scalar:
         return jnp.where(self.is_harmonic, self.c / t, jnp.where(t == 1, 1, self.a * t**-self.rho))
 
 
 def as_built_in_gain(error: ErrorProcess, q: int) -> ErrorProcess:
-    """The same error as a `BuiltInGain`. Any other, and any subclass, comes back as it is."""
-    if type(error) not in (RunningMean, HarmonicGain, PowerGain):
+    """Return one of the three built-in gains as a `BuiltInGain`, and any other error as it is."""
+    if type(error) not in (RunningMean, HarmonicGain, PowerGain):  # A subclass may differ.
         return error
     assert isinstance(error, GainProcess)
     dtype = error.loading.dtype
+    # A number that this gain lacks is 1, which makes the running mean a harmonic gain.
     c, a, rho = (np.asarray(getattr(error, name, 1), dtype) for name in ("c", "a", "rho"))
     initial = np.full(q, 0 if error.z0 is None else error.z0, dtype)
     gain = BuiltInGain(np.array(type(error) is not PowerGain), c, a, rho, initial)
@@ -264,40 +276,42 @@ class CustomGain(GainProcess):
     scale: Callable | None = eqx.field(
         default=None, converter=partial(inputs.optional_function, "scale")
     )
-    initial: VectorLike | None = eqx.field(default=None, converter=_initial)
+    initial: VectorLike | None = eqx.field(default=None, converter=_as_initial)
 
     @property
     def z0(self) -> Array | None:
         return self.initial
 
-    def gain_at(self, t: Array) -> Array:
+    def gain_at(self, t: Scalar) -> Scalar:
         return _evaluate("error.gain", self.gain, t)
 
-    def scale_at(self, t: Array) -> Array:
-        return (
-            super().scale_at(t) if self.scale is None else _evaluate("error.scale", self.scale, t)
-        )
+    def scale_at(self, t: Scalar) -> Scalar:
+        if self.scale is None:
+            return super().scale_at(t)
+        return _evaluate("error.scale", self.scale, t)
 
     def is_smooth(self) -> bool:
         return are_smooth(self.gain, self.scale, self.remainder)
 
 
 def check_gain(error: object) -> None:
+    """Refuse an error that is not a gain."""
     if not isinstance(error, GainProcess):
         raise ValueError(f"error is {inputs.brief(error)}; give a gain, such as RunningMean()")
 
 
 def check_tracking_gain(error: Any) -> None:
-    """ν_t estimates ν* only as a plain weighted mean."""
+    """Refuse an error that is not a plain weighted mean, as ν_t would not estimate ν*."""
     check_gain(error)
     if not error.is_linear():
         raise ValueError(f"error is {named(error)}; give a plain gain to track a nuisance")
-    plain = type(error).scale_at in (GainProcess.scale_at, CustomGain.scale_at)
-    if error.remainder or not plain or (isinstance(error, CustomGain) and error.scale):
+    overrides_scale = type(error).scale_at not in (GainProcess.scale_at, CustomGain.scale_at)
+    if error.remainder or overrides_scale or (isinstance(error, CustomGain) and error.scale):
         raise ValueError("error has a scale or a remainder; give a plain gain to track a nuisance")
 
 
-def _evaluate(name: str, schedule: Callable, t: Array) -> Array:
-    value = inputs.returned(name, schedule(t), t.dtype)
+def _evaluate(name: str, function: Callable, t: Scalar) -> Scalar:
+    """Return `function(t)`, or refuse it if it is not one number."""
+    value = inputs.returned(name, function(t), t.dtype)
     inputs.check_output(name, value, ())
     return value

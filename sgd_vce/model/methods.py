@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree, ScalarLike, Vector, cast, is_traced
+from ..core.arrays import Array, Number, PyTree, Scalar, ScalarLike, Vector, cast, is_traced
 from ..core.cache import cached
 from ..core.inputs import Component
 from ..core.jax_internals import under_transformation
@@ -56,14 +56,14 @@ class Method(Part):
         return False
 
     @describes("init", "direction")
-    def momentum(self) -> Array | None:
-        """β if the direction is m ← βm + (1 − β) · gradient, from m = 0."""
+    def momentum(self) -> Number | None:
+        """Return β if the direction is m ← βm + (1 − β) · gradient from m = 0, or else None."""
         return None
 
     def check_fits(self, p: int) -> None:
         """Refuse a method that cannot step a vector of p entries."""
 
-    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+    def _rehearse(self, t: Scalar, theta: Vector, eps: Vector) -> None:
         state = self.init(theta)
         for _ in range(2):  # The first step may change the state's type.
             state = cast(jax.tree.map(jnp.asarray, state), t.dtype)
@@ -73,17 +73,18 @@ class Method(Part):
 class SGD(Method):
     """The default method, whose direction is the noisy gradient itself."""
 
-    def direction(self, gradient: Array, state: None, theta: Array) -> tuple[Array, None]:
+    def direction(self, gradient: Vector, state: None, theta: Vector) -> tuple:
         return gradient, state
 
     def is_plain(self) -> bool:
         return True
 
-    def momentum(self) -> Array:
+    def momentum(self) -> Number:
         return 0.0
 
 
 def decay_rate(name: str, value: Any) -> Array:
+    """Return an argument as a number of at least 0 and below 1, or raise."""
     rate = inputs.scalar(name, value, least=0)
     if not is_traced(rate) and rate >= 1:
         raise ValueError(f"{name} is {rate:g}; give a number below 1")
@@ -105,11 +106,11 @@ class Momentum(Method):
     def init(self, theta: Array) -> Array:
         return jnp.zeros_like(theta)
 
-    def direction(self, gradient: Array, state: Array, theta: Array) -> tuple[Array, Array]:
+    def direction(self, gradient: Vector, state: Vector, theta: Vector) -> tuple:
         average = self.beta * state + (1 - self.beta) * gradient
         return average, average
 
-    def momentum(self) -> Array:
+    def momentum(self) -> Number:
         return self.beta
 
 
@@ -122,15 +123,16 @@ class OptaxMethod(Method):
     def init(self, theta: Array) -> PyTree:
         return self.start(theta)
 
-    def direction(self, gradient: Array, state: PyTree, theta: Array) -> tuple[Array, PyTree]:
+    def direction(self, gradient: Vector, state: PyTree, theta: Vector) -> tuple:
         # The engine carries floats in the run's precision, but optax may have chosen another.
         chosen = jax.eval_shape(lambda: self.start(theta))
         state = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, chosen)
         return self.update(gradient, state, theta)
 
     def check_fits(self, p: int) -> None:
-        ones = partial(jnp.ones, p)
-        if error := inputs.failure(lambda: self.direction(ones(), self.init(ones()), ones())):
+        ones = partial(jnp.ones, p)  # It is called only under tracing, and so compiles nothing.
+        error = inputs.failure(lambda: self.direction(ones(), self.init(ones()), ones()))
+        if error:
             raise ValueError(
                 f"method cannot update θ from its gradient alone ({str(error).splitlines()[0]}); "
                 "give a transformation such as optax.scale_by_adam()"
@@ -138,7 +140,7 @@ class OptaxMethod(Method):
         state = jax.tree.leaves(jax.eval_shape(lambda: self.init(ones())))
         if any(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in state):
             raise ValueError("method holds a key, which all paths would share; put it in the noise")
-        if not under_transformation() and _climbs(self, np.ones(p)):
+        if not under_transformation() and _is_climbing(self, np.ones(p)):
             raise ValueError(
                 "method turns the gradient round, as optax.adam(rate) does, so θ − η_t · direction "
                 "would climb; give it without the learning rate, as optax.scale_by_adam()"
@@ -146,23 +148,29 @@ class OptaxMethod(Method):
 
 
 @cached
-def _climbs(method: Method, gradient: Array) -> bool:
-    def total(gradient: Array) -> Array:
-        """Of a few directions, since a rate may warm up from 0."""
+def _is_climbing(method: Method, gradient: Array) -> bool:
+    """Whether the method's direction falls when the gradient rises."""
+
+    def sum_directions(gradient: Vector) -> Scalar:
         theta = jnp.ones_like(gradient)
 
-        def step(state: PyTree, _: None) -> tuple[PyTree, Array]:
-            return method.direction(gradient, state, theta)[::-1]
+        def step(state: PyTree, _: None) -> tuple:
+            direction, state = method.direction(gradient, state, theta)
+            return state, direction
 
-        return jax.lax.scan(step, method.init(theta), length=16)[1].sum()
+        # It takes a few steps, since a rate may warm up from 0.
+        _, directions = jax.lax.scan(step, method.init(theta), length=16)
+        return directions.sum()
 
-    return bool(jax.jit(lambda g: total(g) < total(-g))(gradient))
+    return bool(jax.jit(lambda g: sum_directions(g) < sum_directions(-g))(gradient))
 
 
 def as_method(value: Any) -> Method:
-    """The converter of a problem's `method`."""
-    if value is None or isinstance(value, Method):
-        return SGD() if value is None else value
+    """Return a problem's `method` as a `Method`."""
+    if value is None:
+        return SGD()
+    if isinstance(value, Method):
+        return value
     if not all(callable(getattr(value, name, None)) for name in ("init", "update")):
         raise ValueError(
             f"method is {inputs.brief(value)}; give one such as Momentum(0.9) or "
@@ -181,10 +189,10 @@ class Projection(Component):
         inputs.check_output("project", projected, theta.shape)
         return projected
 
-    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+    def _rehearse(self, t: Scalar, theta: Vector, eps: Vector) -> None:
         self(theta)
 
 
 def as_projection(value: Any) -> Projection | None:
-    """The converter of a problem's `project`."""
+    """Return a problem's `project` as a `Projection`, or None."""
     return value if value is None or isinstance(value, Projection) else Projection(value)

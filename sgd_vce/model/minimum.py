@@ -1,4 +1,7 @@
-"""TODO"""
+"""The minimizer θ*, solved for or checked, and the Hessian there.
+
+Two probes of the gradient around θ* are here too: whether it is right, and how fine it is.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +17,7 @@ from ..core.arrays import (
     FLOAT64,
     Array,
     NDArray,
+    Number,
     cast,
     default_dtype,
     is_traced,
@@ -24,135 +28,31 @@ from ..core.arrays import (
 from ..core.cache import cached
 from ..core.inputs import brief
 from ..core.jax_internals import under_transformation
+from . import newton
 from .data_problem import AnyProblem, DataProblem
 from .objectives import AbstractObjective, CentredObjective
 from .parts import named
+from .problem import first_guess
 from .solution import solution_of, truth_of
-from .starts import first_guess_of
 
-# SECTION: Probes of an objective's gradient around θ*: whether it is right, and how fine it is.
+_MINIMIZER_TOLERANCE = 1e-4  # how far a minimizer may be from the true one, relative to 1 + |θ*|
 
+# A user's gradient is compared with autodiff along rays from θ*, at radii that halve.
 _DIRECTIONS, _RADII = 32, 12
-_TOLERANCE = 1e-3
+_GRADIENT_TOLERANCE = 1e-3
 _NEAREST = 1e-3  # relative to |θ*|. Any nearer, float32 constants would show as a mismatch.
+
+# The search for the gradient's resolution starts from this step, and widens it so many times.
 _FINEST, _WIDENINGS = 1e-12, 36
-
-
-def check_gradient(objective: AbstractObjective, minimizer: Array, reach: Array) -> Array:
-    """Compare a given gradient with autodiff, on all sides of θ* and as far out as `reach`.
-
-    Returns:
-        Whether it is right, which is False only under tracing.
-
-    Raises:
-        ValueError: if it is wrong.
-    """
-    if not objective.has_own_gradient:
-        return np.True_
-    dtype = minimizer.dtype if under_transformation() else FLOAT64
-    with on_host(), precision(dtype):
-        found = _worst_mismatch(*cast((objective, minimizer, reach), dtype))
-    if is_traced(found):
-        return ~found[0]
-    wrong, theta, given, exact = jax.device_get(found)
-    if wrong:
-        raise ValueError(
-            f"objective.gradient is not the gradient of fn in {named(objective)}: at "
-            f"{brief(theta)} it is {brief(given)}, and autodiff gives {brief(exact)}; "
-            "correct it or leave it out"
-        )
-    return np.True_
-
-
-@cached
-@jax.jit
-def _worst_mismatch(objective: AbstractObjective, minimizer: Array, reach: Array) -> tuple:
-    objective, minimizer, reach = lax.stop_gradient((objective, minimizer, reach))
-    directions = _directions(len(minimizer)).astype(minimizer.dtype)
-
-    def both(deviation: Array) -> tuple[Array, Array, Array]:
-        theta = minimizer + deviation
-        given = objective.grad_near(minimizer, theta - minimizer)
-        return theta, given, jax.grad(objective.__call__)(theta)
-
-    def shell(radius: Array) -> tuple[Array, Array, Array]:
-        return jax.vmap(both)(directions * jnp.maximum(radius, _NEAREST * abs(minimizer))[None])
-
-    theta, given, exact = lax.map(shell, reach * 0.5 ** jnp.arange(_RADII, dtype=reach.dtype))
-    # Each coordinate is judged on its own scale, so that a steep one cannot hide a flat one.
-    sizes = jnp.where(jnp.isfinite(exact), abs(exact), 0).max(axis=1, keepdims=True)
-    rounding = 100 * jnp.finfo(sizes.dtype).eps * (1 + sizes.max())
-    allowed = _TOLERANCE * (sizes + _TOLERANCE * sizes.max(axis=0, keepdims=True)) + rounding
-    excess = jnp.nan_to_num(abs(given - exact) / allowed, posinf=0).max(axis=2)
-    worst = jnp.unravel_index(excess.argmax(), excess.shape)
-    return excess.max() > 1, theta[worst], given[worst], exact[worst]
-
-
-def _directions(p: int) -> np.ndarray:
-    """Both ways along random directions and near some axes, with lengths from 1/2 to 1."""
-    rng = np.random.default_rng(0)
-    axes = rng.permutation(p)[:_DIRECTIONS, None] == np.arange(p)
-    # Exactly on an axis, the other coordinates could sit on a kink.
-    rays = np.vstack([rng.normal(size=(_DIRECTIONS, p)), axes + 1e-3 * rng.normal(size=axes.shape)])
-    rays *= rng.uniform(0.5, 1, (len(rays), 1)) / np.linalg.norm(rays, axis=1, keepdims=True)
-    return np.vstack([rays, -rays])
-
-
-def spacing(minimizer: Array) -> Array:
-    """About the gap between neighbouring floats at θ*, in each coordinate."""
-    return np.finfo(minimizer.dtype).eps * abs(minimizer)
-
-
-def resolution(objective: AbstractObjective, minimizer: Array) -> Array:
-    """About the least change of each coordinate that the gradient follows, in θ*'s precision.
-
-    It exceeds the spacing at θ* where F adds large numbers of its own to θ.
-    """
-    if objective.is_centred():
-        return np.zeros(minimizer.shape, minimizer.dtype)
-    with on_host(), precision(minimizer.dtype):
-        found = _resolution(objective, minimizer)
-    return namespace(found).asarray(found)
-
-
-@cached
-@jax.jit
-def _resolution(objective: AbstractObjective, minimizer: Array) -> Array:
-    objective, minimizer = lax.stop_gradient((objective, minimizer))
-    axes = jnp.eye(len(minimizer), dtype=minimizer.dtype)
-
-    def follows(axis: Array, step: Array) -> Array:
-        """Whether a difference has the slope that autodiff gives. It stays off a kink at θ*."""
-        low, high = (minimizer + k * step * axis for k in (4, 5))
-        ends = jax.vmap(objective.grad)(jnp.stack([low, high]))
-        slope = jax.jvp(jax.grad(objective.__call__), [(low + high) / 2], [high - low])[1] @ axis
-        return ~(abs((ends[1] - ends[0]) @ axis - slope) > abs(slope) / 2)
-
-    def widen(carry: tuple) -> tuple:
-        steps, coarse, count = carry
-        coarse &= ~jax.vmap(follows)(axes, steps)
-        return jnp.where(coarse, 4 * steps, steps), coarse, count + 1
-
-    least = spacing(minimizer)
-    first = jnp.maximum(2 * least, _FINEST)
-    start = first, jnp.ones(len(minimizer), bool), 0
-    steps, coarse, _ = lax.while_loop(lambda x: x[1].any() & (x[2] < _WIDENINGS), widen, start)
-    # If no step is followed, the cause is not rounding.
-    return jnp.where((steps > first) & ~coarse, steps / 4, least)
-
-
-# SECTION: The minimizer θ*, solved for or checked, and the Hessian there.
-
-_MAX_NEWTON_STEPS = 200
-_MAX_HALVINGS = 60
-_TOLERANCE_MINIMUM = 1e-4  # how far a minimizer may be from the true one, relative to 1 + |θ*|
 
 
 class NoMinimizerError(ValueError):
     """Newton's method found no minimizer."""
 
 
-class _Finding(NamedTuple):
+class _Candidate(NamedTuple):
+    """Where Newton's method stopped."""
+
     theta: Array
     gradient: Array
     is_minimum: Array
@@ -174,23 +74,30 @@ def minimizer(problem: AnyProblem, dtype: DTypeLike | None = None) -> Float[NDAr
     dtype = default_dtype() if dtype is None else np.dtype(dtype)
     if isinstance(problem, DataProblem):
         return cast(truth_of(problem), dtype)
+
     objective, p = problem.objective, problem.p
-    working = dtype if under_transformation() else np.dtype(np.float64)
-    with precision(working):
-        centre = objective.known_minimizer()
-    if centre is not None:
-        return namespace(centre).broadcast_to(cast(centre, dtype), p)
-    stated = _stated_minimizer(objective)
+    working_dtype = dtype if under_transformation() else FLOAT64
+    with precision(working_dtype):
+        known = objective.known_minimizer()
+    if known is not None:
+        return namespace(known).broadcast_to(cast(known, dtype), p)
+
+    # A stated minimizer is polished too: its rounding would pass for the iterates' bias.
+    stated = _get_stated_minimizer(objective)
     guess = first_guess(problem) if stated is None else stated
-    with on_host(), precision(working):
-        found = _find(*cast((objective, guess), working), p)
-    found = found if is_traced(found) else jax.device_get(found)
-    right = check_gradient(objective, found.theta, _reach(found.theta, first_guess(problem)))
-    if is_traced(found):
-        return jnp.where(found.is_minimum & right, found.theta, jnp.nan)
-    if found.is_minimum:
-        return found.theta.astype(dtype)
-    where = f"{brief(found.theta)}, where the gradient is {brief(found.gradient)}"
+    with on_host(), precision(working_dtype):
+        candidate = _search(cast(objective, working_dtype), cast(guess, working_dtype), p)
+    if not is_traced(candidate):
+        candidate = jax.device_get(candidate)
+
+    reach = _estimate_reach(candidate.theta, first_guess(problem))
+    has_right_gradient = check_gradient(objective, candidate.theta, reach)
+    if is_traced(candidate):
+        return jnp.where(candidate.is_minimum & has_right_gradient, candidate.theta, jnp.nan)
+    if candidate.is_minimum:
+        return candidate.theta.astype(dtype)
+
+    where = f"{brief(candidate.theta)}, where the gradient is {brief(candidate.gradient)}"
     if stated is not None:
         raise ValueError(
             f"objective.minimizer is {brief(guess)}, but Newton's method goes on to {where}; "
@@ -228,88 +135,180 @@ def hessian(problem: AnyProblem) -> Float[NDArray, "p p"]:
 
 @jax.jit
 def hessian_at(objective: AbstractObjective, theta: Array) -> Array:
+    """Return ∇²F(θ), from a compiled program."""
     return objective.hessian_at(theta)
 
 
-def _stated_minimizer(objective: AbstractObjective) -> Array | None:
-    """In a changed `Quadratic` or `LogCosh`, `minimizer` is a mere parameter of F."""
+def _get_stated_minimizer(objective: AbstractObjective) -> Array | None:
+    """Return the θ* that the user claims, if any."""
+    # In a subclass that changes a `Quadratic` or a `LogCosh`, `minimizer` is a mere parameter of F.
     return None if isinstance(objective, CentredObjective) else objective.minimizer
 
 
-def _reach(theta: Array, start: Array) -> Array:
-    """How far from θ* any run goes. One that goes further checks the gradient there too."""
+def _estimate_reach(theta: Array, start: Number) -> Array:
+    """Return how far from θ* every run goes."""
+    # A run that goes further checks the gradient there too.
     xp = namespace((theta, start))
-    return xp.maximum(xp.linalg.norm(start - theta), 0.1 * (1 + abs(theta).max()))
-
-
-def first_guess(problem: AnyProblem) -> Array:
-    return first_guess_of(problem.theta1)
+    return xp.maximum(xp.linalg.norm(start - theta), 0.1 * (1 + xp.abs(theta).max()))
 
 
 @cached
 @partial(jax.jit, static_argnames="p")
-def _find(objective: AbstractObjective, guess: Array, p: int) -> _Finding:
-    """A given minimizer is polished too: its rounding would pass for the iterates' bias."""
+def _search(objective: AbstractObjective, guess: Array, p: int) -> _Candidate:
+    """Run Newton's method from `guess`, and return where it stops."""
+    gradient_at = partial(objective.grad)  # JAX hashes this, and a module's method has no hash.
+    minimize = partial(newton.minimize, objective, gradient_at, partial(hessian_at, objective))
     # The derivative of θ* comes from the implicit function theorem, not from the iteration.
     theta = lax.custom_root(
-        lambda theta: objective.grad(theta),  # A method of a module cannot be hashed.
+        gradient_at,
         jnp.broadcast_to(guess, p),
-        solve=lambda _, start: _newton(objective, start),
+        solve=lambda _, start: minimize(start),
         tangent_solve=lambda linear, y: jnp.linalg.solve(jax.jacobian(linear)(y), y),
     )
     return _judge(objective, lax.stop_gradient(theta))._replace(theta=theta)
 
 
-def _newton(objective: AbstractObjective, start: Array) -> Array:
-    eps = jnp.finfo(start.dtype).eps
-
-    def improve(carry: tuple) -> tuple:
-        theta, _, count = carry
-        value, gradient = objective(theta), objective.grad(theta)
-        curvatures, axes = jnp.linalg.eigh(hessian_at(objective, theta))
-        # The floor bounds the step where F is flat; the absolute value turns it downhill.
-        floor = jnp.linalg.norm(gradient) / (1e3 * (1 + jnp.linalg.norm(theta)))
-        step = -axes @ (gradient @ axes / jnp.maximum(abs(curvatures), floor + eps**4))
-
-        def too_long(halvings: Array) -> Array:
-            trial = theta + step * 0.5**halvings
-            change = objective(trial) - value
-            falls = change < 1e-4 * gradient @ (trial - theta)
-            # Near θ* the change in F drowns in rounding, but its slope does not.
-            still_falling = (objective.grad(trial) @ step <= 0) & (change <= eps**0.5 * abs(value))
-            return ~(falls | still_falling) & (halvings < _MAX_HALVINGS)
-
-        halvings = lax.while_loop(too_long, lambda halvings: halvings + 1, jnp.zeros_like(value))
-        # Autodiff may give NaN at the minimizer itself, as for a squared norm.
-        return theta + jnp.nan_to_num(step) * 0.5**halvings, theta, count + 1
-
-    def moving(carry: tuple) -> Array:
-        theta, previous, count = carry
-        return (abs(theta - previous) > eps * abs(theta) + eps**2).any() & (
-            count < _MAX_NEWTON_STEPS
-        )
-
-    return lax.while_loop(moving, improve, (start, start + jnp.inf, 0))[0]
-
-
-def _judge(objective: AbstractObjective, theta: Array) -> _Finding:
+def _judge(objective: AbstractObjective, theta: jax.Array) -> _Candidate:
+    """Return θ with its gradient, and with whether it is a minimum."""
     gradient = objective.grad(theta)
     curvatures, axes = jnp.linalg.eigh(jnp.nan_to_num(hessian_at(objective, theta)))
     scale = 1 + abs(theta).max()
     # A flat direction needs a longer probe before its slope shows above rounding.
     condition = abs(curvatures).max() / abs(curvatures)
     rounding = 8 * jnp.finfo(theta.dtype).eps * jnp.nan_to_num(condition)
-    reach = scale * jnp.clip(rounding, _TOLERANCE_MINIMUM, 100 * _TOLERANCE_MINIMUM)
+    reach = scale * jnp.clip(rounding, _MINIMIZER_TOLERANCE, 100 * _MINIMIZER_TOLERANCE)
 
-    def slopes(side: int) -> Array:
+    def rises(side: int) -> jax.Array:
         probes = theta[None] + side * reach[:, None] * axes.T
-        return side * (jax.vmap(objective.grad)(probes) * axes.T).sum(axis=1)
+        slopes = (jax.vmap(objective.grad)(probes) * axes.T).sum(axis=1)
+        return side * slopes > 0
 
     # F must rise both ways along each principal axis. A zero gradient would not do: it also
     # occurs at a saddle, and by underflow where F has no minimum.
-    is_minimum = ((slopes(1) > 0) & (slopes(-1) > 0)).all()
-    # The user may have chosen a saddle or a flat spot.
-    if (stated := _stated_minimizer(objective)) is not None:
+    is_minimum = (rises(1) & rises(-1)).all()
+    stated = _get_stated_minimizer(objective)
+    if stated is not None:
+        # The user may have chosen a saddle or a flat spot, but the search must have stayed there.
         is_minimum |= (abs(gradient @ axes) <= reach * abs(curvatures)).all()
-        is_minimum &= (abs(theta - stated) <= 10 * _TOLERANCE_MINIMUM * (1 + abs(theta))).all()
-    return _Finding(theta, gradient, is_minimum)
+        is_minimum &= (abs(theta - stated) <= 10 * _MINIMIZER_TOLERANCE * (1 + abs(theta))).all()
+    return _Candidate(theta, gradient, is_minimum)
+
+
+# Whether the gradient is right
+
+
+def check_gradient(objective: AbstractObjective, minimizer: Array, reach: Array) -> Array | np.bool:
+    """Compare a user's gradient with autodiff, on all sides of θ* and as far out as `reach`.
+
+    Returns:
+        Whether it is right, which is False only under tracing.
+
+    Raises:
+        ValueError: if it is wrong.
+    """
+    if not objective.has_own_gradient:
+        return np.True_
+    dtype = minimizer.dtype if under_transformation() else FLOAT64
+    with on_host(), precision(dtype):
+        mismatch = _find_worst_mismatch(*cast((objective, minimizer, reach), dtype))
+    is_wrong, theta, given, exact = mismatch if is_traced(mismatch) else jax.device_get(mismatch)
+    if not is_traced(mismatch) and is_wrong:
+        raise ValueError(
+            f"objective.gradient is not the gradient of fn in {named(objective)}: at "
+            f"{brief(theta)} it is {brief(given)}, and autodiff gives {brief(exact)}; "
+            "correct it or leave it out"
+        )
+    return ~is_wrong
+
+
+@cached
+@jax.jit
+def _find_worst_mismatch(objective: AbstractObjective, minimizer: jax.Array, reach: Array) -> tuple:
+    """Return whether the gradient is wrong, the θ where it is worst, and both gradients there."""
+    objective, minimizer, reach = lax.stop_gradient((objective, minimizer, reach))
+    directions = _make_directions(len(minimizer)).astype(minimizer.dtype)
+
+    def probe(deviation: Array) -> tuple:
+        theta = minimizer + deviation
+        # The sum was rounded, and both gradients must be taken at the same point.
+        given = objective.grad_near(minimizer, theta - minimizer)
+        return theta, given, jax.grad(objective.__call__)(theta)
+
+    def probe_shell(radius: Array) -> tuple:
+        return jax.vmap(probe)(directions * jnp.maximum(radius, _NEAREST * abs(minimizer))[None])
+
+    # The axes of these three are (radius, direction, coordinate).
+    theta, given, exact = lax.map(probe_shell, reach * 0.5 ** jnp.arange(_RADII, dtype=reach.dtype))
+    # Each coordinate is judged on its own scale, so that a steep one cannot hide a flat one.
+    sizes = jnp.where(jnp.isfinite(exact), abs(exact), 0).max(axis=1, keepdims=True)
+    scales = sizes + _GRADIENT_TOLERANCE * sizes.max(axis=0, keepdims=True)
+    rounding = 100 * jnp.finfo(sizes.dtype).eps * (1 + sizes.max())
+    allowed = _GRADIENT_TOLERANCE * scales + rounding
+    excess = jnp.nan_to_num(abs(given - exact) / allowed, posinf=0).max(axis=2)
+    worst = jnp.unravel_index(excess.argmax(), excess.shape)
+    return excess.max() > 1, theta[worst], given[worst], exact[worst]
+
+
+def _make_directions(p: int) -> np.ndarray:
+    """Return rays of lengths 1/2 to 1, both ways along random directions and near some axes."""
+    rng = np.random.default_rng(0)
+    axes = rng.permutation(p)[:_DIRECTIONS, None] == np.arange(p)
+    # Exactly on an axis, the other coordinates could sit on a kink.
+    rays = np.vstack([rng.normal(size=(_DIRECTIONS, p)), axes + 1e-3 * rng.normal(size=axes.shape)])
+    rays *= rng.uniform(0.5, 1, (len(rays), 1)) / np.linalg.norm(rays, axis=1, keepdims=True)
+    return np.vstack([rays, -rays])
+
+
+# How fine the gradient is
+
+
+def spacing(minimizer: Array) -> Array:
+    """Return about the gap between neighbouring floats at θ*, in each coordinate."""
+    return np.finfo(minimizer.dtype).eps * abs(minimizer)  # type: ignore[operator]
+
+
+def resolution(objective: AbstractObjective, minimizer: Array) -> Array:
+    """Return about the least change of each coordinate that the gradient follows.
+
+    It is measured in θ*'s precision. It exceeds the spacing at θ* where F adds large numbers to θ.
+    """
+    if objective.is_centred():
+        return np.zeros(minimizer.shape, minimizer.dtype)
+    with on_host(), precision(minimizer.dtype):
+        steps = _measure_resolution(objective, minimizer)
+    return namespace(steps).asarray(steps)
+
+
+@cached
+@jax.jit
+def _measure_resolution(objective: AbstractObjective, minimizer: Array) -> Array:
+    """Widen a step along each axis until the gradient follows it, and return the step before."""
+    objective, minimizer = lax.stop_gradient((objective, minimizer))
+    axes = jnp.eye(len(minimizer), dtype=minimizer.dtype)
+
+    def is_followed(axis: Array, step: Array) -> jax.Array:
+        """Whether the gradient changes over the step by about what autodiff predicts."""
+        # The step is taken a little way out, as F may have a kink at θ*.
+        low = minimizer + 4 * step * axis
+        high = minimizer + 5 * step * axis
+        at_low, at_high = jax.vmap(objective.grad)(jnp.stack([low, high]))
+        _, tangent = jax.jvp(jax.grad(objective.__call__), [(low + high) / 2], [high - low])
+        predicted = tangent @ axis
+        # A NaN counts as followed.
+        return ~(abs((at_high - at_low) @ axis - predicted) > abs(predicted) / 2)
+
+    def is_unfinished(carry: tuple) -> Array:
+        _, is_coarse, count = carry
+        return is_coarse.any() & (count < _WIDENINGS)
+
+    def widen(carry: tuple) -> tuple:
+        steps, is_coarse, count = carry
+        is_coarse &= ~jax.vmap(is_followed)(axes, steps)
+        return jnp.where(is_coarse, 4 * steps, steps), is_coarse, count + 1
+
+    least = spacing(minimizer)
+    first = jnp.maximum(2 * least, _FINEST)
+    start = first, jnp.ones(len(minimizer), bool), 0
+    steps, is_coarse, _ = lax.while_loop(is_unfinished, widen, start)
+    # If no step is followed, the cause is not rounding.
+    return jnp.where((steps > first) & ~is_coarse, steps / 4, least)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
@@ -31,8 +31,10 @@ from .covariance import (
     nan_if_indefinite,
 )
 from .parts import Part, describes
+from .rng import make_fixed_key
 
 CHANNEL_XI, CHANNEL_EPS = 0, 1
+# What the simulation calls before `innovation`, and the covariances that the theory reads.
 _BEHAVIOUR = ("covariances", "prepare", "draw")
 
 
@@ -92,21 +94,24 @@ class Stream(Protocol):
 
 
 class _BlankStream(NamedTuple):
-    """One step's stream, for a rehearsal. Each method leaves another trace."""
+    """One step's stream for a rehearsal, with nothing random in it.
+
+    Each method and channel leaves another trace, so that a change of either shows in the digest.
+    """
 
     value: Array
 
-    def normal(self, channel: int, size: int) -> list[Array]:
+    def normal(self, channel: int, size: int) -> list[jax.Array]:
         return [jnp.full(size, self.value + channel, jnp.float32)]
 
-    def signs(self, channel: int, size: int) -> list[Array]:
+    def signs(self, channel: int, size: int) -> list[jax.Array]:
         return [jnp.sign(x) for x in self.normal(channel, size)]
 
-    def student_t(self, channel: int, size: int, df: Array) -> list[Array]:
+    def student_t(self, channel: int, size: int, df: ScalarLike) -> list[jax.Array]:
         return [x * jnp.asarray(df, x.dtype) for x in self.normal(channel, size)]
 
-    def keys(self, channel: int) -> list[Array]:
-        return [jax.random.key(channel, impl="threefry2x32")]
+    def keys(self, channel: int) -> list[Key]:
+        return [make_fixed_key(channel)]
 
 
 class Noise(Part):
@@ -125,9 +130,11 @@ class Noise(Part):
         ValueError: if the shapes disagree, or the joint covariance is not positive semidefinite.
     """
 
-    S: Array = 1.0
-    Q: Array = 1.0
-    C0: Array = 0.0
+    # They are arrays, or None if a `SampledNoise` states none. Type checkers would take a narrower
+    # type for that of a subclass's arguments, which may be numbers and lists.
+    S: Any = 1.0
+    Q: Any = 1.0
+    C0: Any = 0.0
 
     _pinned_methods: ClassVar[tuple[str, ...]] = "prepare", "draw", "innovation", "covariances"
 
@@ -135,6 +142,7 @@ class Noise(Part):
         self.S = covariance("S", S)
         self.Q = covariance("Q", Q)
         self.C0 = inputs.numbers("C0", C0, 0, 2)
+        # The problem is not known yet, so a size that is left open is taken to equal the other.
         sizes = self.sizes()
         p = agreed_size(sizes, "p", default=agreed_size(sizes, "q", default=1))
         q = agreed_size(sizes, "q", default=p)
@@ -154,10 +162,11 @@ class Noise(Part):
         )
 
     def sampled_sizes(self, theta: jax.ShapeDtypeStruct) -> list[Size]:
-        """The sizes that show only once p is known."""
+        """Return the sizes that show only once p is known."""
         return []
 
     def check_fits(self, p: int, q: int) -> None:
+        """Refuse a C0 that is a number other than 0, if p and q differ."""
         if p != q and np.shape(self.C0) == () and not is_traced(self.C0) and self.C0:
             raise ValueError(
                 f"C0 is the number {self.C0:g}, but ξ has {p} entries and ε has {q}; "
@@ -165,7 +174,7 @@ class Noise(Part):
             )
 
     def covariances(self, p: int, q: int) -> tuple[Array, Array, Array]:
-        """S, Q and C0 as matrices."""
+        """Return S, Q and C0 as matrices."""
         joint = nan_if_indefinite(joint_covariance(self.S, self.Q, self.C0, p, q))
         return joint[:p, :p], joint[p:, p:], joint[:p, p:]
 
@@ -179,8 +188,8 @@ class Noise(Part):
         """Whether `innovation` draws from one key. S, Q and C0 are then unchecked."""
         return False
 
-    def has_fourth_moments(self) -> Array:
-        """False if they are known to be infinite."""
+    def has_fourth_moments(self) -> Array | bool:
+        """Whether the fourth moments may be finite. Where that is unknown, it is True."""
         return True
 
     @abstractmethod
@@ -224,10 +233,11 @@ class Noise(Part):
             ξ_t, of shape (p,), and ε_t, of shape (q,).
         """
 
-    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+    def _rehearse(self, t: Scalar, theta: Vector, eps: Vector) -> None:
         p, q = len(theta), len(eps)
         prepared = cast(self.prepare(p, q), t.dtype)
-        self.innovation(prepared, self.draw(_BlankStream(t), p, q)[0], t, theta)
+        draws = self.draw(_BlankStream(t), p, q)
+        self.innovation(prepared, draws[0], t, theta)
         if self.S is not None:
             self.covariances(p, q)
 
@@ -268,17 +278,16 @@ class IndependentNoise(Noise):
         return True
 
     def prepare(self, p: int, q: int) -> JointFactor:
-        return JointFactor.of(self.S, self.Q, self.C0, p, q)
+        return JointFactor.from_covariances(self.S, self.Q, self.C0, p, q)
 
     def draw(self, stream: Stream, p: int, q: int) -> list[PyTree]:
         for_xi = self.unit_variates(stream, CHANNEL_XI, p)
         for_eps = self.unit_variates(stream, CHANNEL_EPS, q)
         return list(zip(for_xi, for_eps, strict=True))
 
-    def innovation(
-        self, prepared: JointFactor, draw: PyTree, t: Array, theta: Array
-    ) -> tuple[Array, Array]:
-        return prepared.correlate(*(variates.astype(theta.dtype) for variates in draw))
+    def innovation(self, prepared: JointFactor, draw: PyTree, t: Scalar, theta: Vector) -> tuple:
+        for_xi, for_eps = draw
+        return prepared.correlate(for_xi.astype(theta.dtype), for_eps.astype(theta.dtype))
 
 
 class GaussianNoise(IndependentNoise):
@@ -294,7 +303,7 @@ class GaussianNoise(IndependentNoise):
         ValueError: if the shapes disagree, or the joint covariance is not positive semidefinite.
     """
 
-    def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]:
+    def unit_variates(self, stream: Stream, channel: int, size: int) -> list[jax.Array]:
         return stream.normal(channel, size)
 
 
@@ -311,7 +320,7 @@ class RademacherNoise(IndependentNoise):
         ValueError: if the shapes disagree, or the joint covariance is not positive semidefinite.
     """
 
-    def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]:
+    def unit_variates(self, stream: Stream, channel: int, size: int) -> list[jax.Array]:
         return stream.signs(channel, size)
 
 
@@ -341,8 +350,8 @@ class StudentTNoise(IndependentNoise):
     def has_fourth_moments(self) -> Array:
         return self.df > 4
 
-    def unit_variates(self, stream: Stream, channel: int, size: int) -> list[Array]:
-        scale = jnp.sqrt(1 - 2 / self.df)
+    def unit_variates(self, stream: Stream, channel: int, size: int) -> list[jax.Array]:
+        scale = jnp.sqrt(1 - 2 / self.df)  # A t variate has the variance df / (df − 2).
         return [scale * variates for variates in stream.student_t(channel, size, self.df)]
 
 
@@ -390,18 +399,17 @@ class SampledNoise(Noise):
         return stream.keys(CHANNEL_XI)
 
     def sampled_sizes(self, theta: jax.ShapeDtypeStruct) -> list[Size]:
-        def sample(theta: Array) -> tuple[Array, Array]:
+        def sample(theta: Vector) -> tuple:
             return self.innovation(None, jax.random.key(0), jnp.ones((), theta.dtype), theta)
 
-        return sizes_of("the sampler's eps", jax.eval_shape(sample, theta)[1], "q")
+        _, eps = jax.eval_shape(sample, theta)
+        return sizes_of("the sampler's eps", eps, "q")
 
     def check_fits(self, p: int, q: int) -> None:
         if self.C0 is not None:
             super().check_fits(p, q)
 
-    def innovation(
-        self, prepared: None, draw: PyTree, t: Array, theta: Array
-    ) -> tuple[Array, Array]:
+    def innovation(self, prepared: None, draw: PyTree, t: Scalar, theta: Vector) -> tuple:
         pair = self.sampler(draw, t, theta)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ValueError("noise.sampler does not return a pair; make it return (xi, eps)")

@@ -22,9 +22,10 @@ from ..core.arrays import (
 )
 from ..core.functions import in_python
 from ..core.inputs import Size, sizes_of
-from .parts import Part, describes
+from .parts import Part, describes, find_index_error, is_users
 
-_ODD_SIZE = 1009
+_ODD_SIZE = 1009  # A function that takes a θ of this size takes any.
+# What the simulation calls to get F and its gradient.
 _BEHAVIOUR = ("__call__", "grad", "grad_near")
 
 
@@ -77,12 +78,12 @@ class AbstractObjective(Part):
         """
         return jax.grad(self.__call__)(theta)
 
-    def grad_near(self, minimizer: Array, deviation: Array) -> Array:
-        """∇F(θ* + e)."""
+    def grad_near(self, minimizer: Array, deviation: Vector) -> Array:
+        """Return ∇F(θ* + e), for the deviation e."""
         return self.grad(minimizer + deviation)
 
     def hessian_at(self, theta: Array) -> Array:
-        """∇²F(θ)."""
+        """Return ∇²F(θ)."""
         return jax.hessian(self.__call__)(theta)
 
     # A subclass that changes F gets these two back, and not the faster ones of its parent.
@@ -100,12 +101,12 @@ class AbstractObjective(Part):
 
     @describes(*_BEHAVIOUR)
     def known_minimizer(self) -> Array | None:
-        """θ*, if F is stationary there by construction."""
+        """Return θ* if F is stationary there by construction, and otherwise None."""
         return None
 
     @describes(*_BEHAVIOUR)
     def constant_hessian(self) -> Array | None:
-        """H, if F is quadratic."""
+        """Return H if F is quadratic, and otherwise None."""
         return None
 
     @describes(*_BEHAVIOUR)
@@ -116,18 +117,24 @@ class AbstractObjective(Part):
     @property
     def has_own_gradient(self) -> bool:
         """Whether the gradient was written by the user, and so may be wrong."""
-        methods = type(self).grad, type(self).grad_near
-        return not all(method.__module__.startswith("sgd_vce.") for method in methods)
+        return is_users(type(self).grad) or is_users(type(self).grad_near)
 
-    def check_fits(self, p: int, stated: bool) -> None:
-        """Refuse a size of θ that the shapes of the arguments do not rule out."""
+    def check_fits(self, p: int, is_stated: bool) -> None:
+        """Refuse a size of θ that F cannot take, although the shapes of the arguments allow it.
+
+        `is_stated` says whether some argument gave p, which is otherwise 1.
+        """
 
     def sizes(self) -> list[Size]:
         return sizes_of("objective.minimizer", self.minimizer, "p")
 
-    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
-        self(theta), self.curvature(), self.grad(theta), self.grad_near(theta, theta)
-        self.known_minimizer(), self.constant_hessian()
+    def _rehearse(self, t: Scalar, theta: Vector, eps: Vector) -> None:
+        self(theta)
+        self.curvature()
+        self.grad(theta)
+        self.grad_near(theta, theta)
+        self.known_minimizer()
+        self.constant_hessian()
 
 
 class CentredObjective(AbstractObjective):
@@ -141,13 +148,13 @@ class CentredObjective(AbstractObjective):
         self.minimizer = inputs.numbers("minimizer", 0.0 if minimizer is None else minimizer, 0, 1)
 
     @abstractmethod
-    def _slope(self, deviation: Array) -> Array:
-        """∇F(θ* + e)."""
+    def _slope(self, deviation: Vector) -> Vector:
+        """Return ∇F(θ* + e), for the deviation e."""
 
-    def grad(self, theta: Array) -> Array:
+    def grad(self, theta: Vector) -> Vector:
         return self._slope(theta - self.minimizer)
 
-    def grad_near(self, minimizer: Array, deviation: Array) -> Array:
+    def grad_near(self, minimizer: Array, deviation: Vector) -> Array:
         return self._slope(deviation)
 
     def known_minimizer(self) -> Array:
@@ -171,23 +178,23 @@ class Quadratic(CentredObjective):
         ValueError: if `H` is not symmetric, or a number is not finite.
     """
 
-    def __init__(
-        self, H: MatrixLike, minimizer: VectorLike | None = None
-    ) -> None:  # Type checkers would invent one.
+    # Without this, type checkers would make up a constructor from the fields.
+    def __init__(self, H: MatrixLike, minimizer: VectorLike | None = None) -> None:
         super().__init__(H, minimizer)
 
-    def __call__(self, theta: Array) -> Array:
+    def __call__(self, theta: Vector) -> Scalar:
         deviation = theta - self.minimizer
         return deviation @ matvec(self.H, deviation) / 2
 
-    def _slope(self, deviation: Array) -> Array:
+    def _slope(self, deviation: Vector) -> Vector:
         return matvec(self.H, deviation)
 
     def constant_hessian(self) -> Array:
         return self.H
 
     def curvature(self) -> Curvature:
-        return Curvature(*_extreme_eigenvalues(self.H), 0.0)
+        least, most = _extreme_eigenvalues(self.H)
+        return Curvature(mu=least, L=most, lipschitz=0.0)
 
 
 class LogCosh(CentredObjective):
@@ -210,17 +217,18 @@ class LogCosh(CentredObjective):
         super().__init__(H, minimizer)
         self.weight = inputs.scalar("weight", weight, least=0)
 
-    def __call__(self, theta: Array) -> Array:
+    def __call__(self, theta: Vector) -> Scalar:
         deviation = theta - self.minimizer
-        log_cosh = jnp.logaddexp(deviation, -deviation) - jnp.log(2)
+        log_cosh = jnp.logaddexp(deviation, -deviation) - jnp.log(2)  # `cosh` would overflow.
         return deviation @ matvec(self.H, deviation) / 2 + self.weight * log_cosh.sum()
 
-    def _slope(self, deviation: Array) -> Array:
+    def _slope(self, deviation: Vector) -> Vector:
         return matvec(self.H, deviation) + self.weight * jnp.tanh(deviation)
 
     def curvature(self) -> Curvature:
         least, most = _extreme_eigenvalues(self.H)
-        return Curvature(least, most + self.weight, self.weight * 4 / 27**0.5)
+        # The slope of tanh is from 0 to 1, and its second derivative is at most 4/√27.
+        return Curvature(mu=least, L=most + self.weight, lipschitz=self.weight * 4 / 27**0.5)
 
 
 class RidgeLogistic(AbstractObjective):
@@ -257,11 +265,11 @@ class RidgeLogistic(AbstractObjective):
             if not (set(labels) <= {0, 1} or set(labels) <= {-1, 1}):
                 raise ValueError(f"y holds {inputs.brief(labels)}; use 0 and 1, or -1 and 1")
 
-    def __call__(self, theta: Array) -> Array:
+    def __call__(self, theta: Vector) -> Scalar:
         margins = jnp.where(self.y > 0, 1, -1) * matvec(self.X, theta)
         return jax.nn.softplus(-margins).mean() + self.ridge * theta @ theta / 2
 
-    def grad(self, theta: Array) -> Array:
+    def grad(self, theta: Vector) -> Vector:
         residuals = jax.nn.sigmoid(matvec(self.X, theta)) - (self.y > 0)
         return matvec(self.X.T, residuals) / len(self.y) + self.ridge * theta
 
@@ -269,7 +277,7 @@ class RidgeLogistic(AbstractObjective):
         # The sigmoid's slope is at most 1/4, and its second derivative at most 1/√108.
         _, most = _extreme_eigenvalues(self.X.T @ self.X / len(self.X))
         cubes = (self.X**2).sum(axis=1) ** 1.5
-        return Curvature(self.ridge, self.ridge + most / 4, cubes.mean() / 108**0.5)
+        return Curvature(mu=self.ridge, L=self.ridge + most / 4, lipschitz=cubes.mean() / 108**0.5)
 
     def sizes(self) -> list[Size]:
         return sizes_of("objective.X", self.X, "np") + super().sizes()
@@ -306,12 +314,12 @@ class Objective(AbstractObjective):
         self.gradient = inputs.optional_function("gradient", gradient)
         self.minimizer = inputs.optional_vector("minimizer", minimizer)
 
-    def __call__(self, theta: Array) -> Array:
+    def __call__(self, theta: Vector) -> Scalar:
         value = inputs.returned("objective.fn", self.fn(theta), theta.dtype)
         inputs.check_output("objective.fn", value.squeeze(), ())
         return value.squeeze()
 
-    def grad(self, theta: Array) -> Array:
+    def grad(self, theta: Vector) -> Vector:
         if self.gradient is None:
             return super().grad(theta)
         gradient = inputs.returned("objective.gradient", self.gradient(theta), theta.dtype)
@@ -323,25 +331,25 @@ class Objective(AbstractObjective):
     def has_own_gradient(self) -> bool:
         return self.gradient is not None or super().has_own_gradient
 
-    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+    def _rehearse(self, t: Scalar, theta: Vector, eps: Vector) -> None:
         self.fn(theta)
         if self.gradient is not None:
             self.gradient(theta)
         if type(self) is not Objective:  # Autodiff would double the time to build a problem.
             super()._rehearse(t, theta, eps)
 
-    def check_fits(self, p: int, stated: bool) -> None:
-        """JAX would clamp an index and broadcast a constant, and so hide a θ that is too short."""
-        error = inputs.failure(lambda: in_python(self.fn, np.ones(p)))
-        if isinstance(error and (error.__cause__ or error), IndexError):
+    def check_fits(self, p: int, is_stated: bool) -> None:
+        # JAX would clamp an index and broadcast a constant, and so hide a θ that is too short.
+        error = find_index_error(lambda: in_python(self.fn, np.ones(p)), text="")
+        if error:
             raise ValueError(f"objective.fn reads past θ's {p} entries; lengthen theta1") from error
-        if not stated and inputs.failure(lambda: in_python(self.fn, jnp.ones(_ODD_SIZE))):
-            jax.eval_shape(
-                lambda: self(jnp.ones(p))
-            )  # If it fails at size p too, raise that error.
+        if not is_stated and inputs.failure(lambda: in_python(self.fn, jnp.ones(_ODD_SIZE))):
+            # If it fails at size p too, this raises that error.
+            jax.eval_shape(lambda: self(jnp.ones(p)))
             raise ValueError("objective.fn has a fixed size; give theta1 as a vector of that size")
 
 
 def _extreme_eigenvalues(matrix: Array) -> tuple[Array, Array]:
+    """Return the least and the largest eigenvalue of a symmetric matrix, or of a number."""
     eigenvalues = jnp.linalg.eigvalsh(jnp.atleast_2d(matrix))
     return eigenvalues[0], eigenvalues[-1]

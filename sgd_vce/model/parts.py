@@ -1,4 +1,9 @@
-"""TODO"""
+"""How a part of a problem says what it is, and a trial of a user's indices.
+
+The simulation calls a part's behaviour, such as a step size's `__call__`. The theory relies on
+closed forms, such as its `power_law()`. A subclass that overrides the behaviour must not inherit
+those, just as one that overrides `__eq__` does not inherit `__hash__`.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,20 +13,27 @@ from ..core.arrays import Array, Printed
 from ..core.functions import as_given
 from ..core.inputs import Component
 
-# SECTION: How a part of a problem says what it is.
-#
-# The simulation calls a part's behaviour, such as a step size's `__call__`. The theory relies on
-# closed forms, such as its `power_law()`. A subclass that overrides the behaviour must not inherit
-# those, just as one that overrides `__eq__` does not inherit `__hash__`.
-
-Method = TypeVar("Method", bound=Callable)
+_Method = TypeVar("_Method", bound=Callable)
 
 
-def _unknown(self: Any, *arguments: Any) -> None:
+class Part(Component):
+    """A component whose subclasses inherit only the closed forms that are still true."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        for name, (behaviour, otherwise) in _collect_closed_forms(cls).items():
+            # The closed form cannot know what these classes changed after it was written.
+            owner = _list_definers(cls, name)[0]
+            later = cls.__mro__[: cls.__mro__.index(owner)]
+            if any(_find_overrider(cls, method) in later for method in behaviour):
+                setattr(cls, name, otherwise)
+        super().__init_subclass__(**options)  # Last, as it wraps a mixin's methods in `cls`.
+
+
+def _return_none(self: Any, *arguments: Any) -> None:
     return None
 
 
-def describes(*behaviour: str, otherwise: Callable = _unknown) -> Callable[[Method], Method]:
+def describes(*behaviour: str, otherwise: Callable = _return_none) -> Callable[[_Method], _Method]:
     """Mark a method of a `Part` as a closed form of the methods named in `behaviour`.
 
     A subclass that overrides one of those gets `otherwise` in its place, which by default returns
@@ -35,48 +47,46 @@ def describes(*behaviour: str, otherwise: Callable = _unknown) -> Callable[[Meth
     return mark
 
 
-class Part(Component):
-    """A component whose subclasses inherit only the closed forms that are still true."""
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        for name, (behaviour, otherwise) in _closed_forms(cls).items():
-            stated = _definitions(cls, name)[0]
-            later = cls.__mro__[: cls.__mro__.index(stated)]
-            if any(_overrider(cls, method) in later for method in behaviour):
-                setattr(cls, name, otherwise)
-        super().__init_subclass__(**options)  # Last, as it wraps a mixin's methods in `cls`.
-
-
 def named(part: Part) -> str:
-    """For a message: the part's class, and the behaviour that a user's subclass overrides."""
+    """Return the part's class for a message, with the behaviour that a user's class overrides."""
     cls = type(part)
-    behaviour = {method for methods, _ in _closed_forms(cls).values() for method in methods}
-    changed = sorted(method for method in behaviour if _is_users_override(cls, method))
-    return cls.__name__ + (f" (it overrides {' and '.join(changed)})" if changed else "")
+    behaviour = {name for names, _ in _collect_closed_forms(cls).values() for name in names}
+    changed = sorted(
+        name for name in behaviour if _find_overrider(cls, name) and is_users(getattr(cls, name))
+    )
+    if not changed:
+        return cls.__name__
+    return f"{cls.__name__} (it overrides {' and '.join(changed)})"
 
 
-def _is_users_override(cls: type, name: str) -> bool:
-    overrides = _overrider(cls, name) is not None
-    return overrides and not getattr(cls, name).__module__.startswith("sgd_vce.")
+def is_users(method: Callable) -> bool:
+    """Whether a method was written outside this package."""
+    return not method.__module__.startswith("sgd_vce.")
 
 
-def _closed_forms(cls: type) -> dict[str, tuple]:
-    members = (pair for base in reversed(cls.__mro__) for pair in vars(base).items())
-    return {name: member.describes for name, member in members if hasattr(member, "describes")}
+def _collect_closed_forms(cls: type) -> dict[str, tuple]:
+    """Return the (behaviour, otherwise) of each closed form in a class or its bases, by name."""
+    return {
+        name: member.describes
+        for base in reversed(cls.__mro__)
+        for name, member in vars(base).items()
+        if hasattr(member, "describes")
+    }
 
 
-def _definitions(cls: type, name: str) -> list[type]:
-    """The classes that give the method a body, beginning with the one in force."""
-    defining = (base for base in cls.__mro__ if name in vars(base))
-    return [x for x in defining if not getattr(vars(x)[name], "__isabstractmethod__", False)]
+def _list_definers(cls: type, name: str) -> list[type]:
+    """Return the classes that give the method a body, beginning with the one in force."""
+    return [
+        base
+        for base in cls.__mro__
+        if name in vars(base) and not getattr(vars(base)[name], "__isabstractmethod__", False)
+    ]
 
 
-def _overrider(cls: type, name: str) -> type | None:
-    definitions = _definitions(cls, name)
-    return definitions[0] if len(definitions) > 1 else None
-
-
-# SECTION: A user's declaration that a function of time is smooth.
+def _find_overrider(cls: type, name: str) -> type | None:
+    """Return the class whose method is in force, or None if that replaces no other."""
+    definers = _list_definers(cls, name)
+    return definers[0] if len(definers) > 1 else None
 
 
 class Smooth(Printed):
@@ -104,5 +114,17 @@ class Smooth(Printed):
 
 
 def are_smooth(*functions: Any) -> bool:
-    """Whether each is declared smooth, or is None."""
+    """Whether every function is declared smooth, or is None."""
     return all(x is None or isinstance(as_given(x), Smooth) for x in functions)
+
+
+def find_index_error(call: Callable, text: str = "out of bounds") -> BaseException | None:
+    """Return the `IndexError` that `call` meets, if it meets one whose message has `text`.
+
+    JAX clamps an index past the end, so `call` must run the user's Python on NumPy arrays.
+    """
+    error = inputs.failure(call)
+    for suspect in error, getattr(error, "__cause__", None):
+        if isinstance(suspect, IndexError) and text in str(suspect):
+            return suspect
+    return None

@@ -10,7 +10,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, PyTree
+from ..core.arrays import FLOAT64, Array, Number, PyTree
 from ..core.functions import Overridable, pinned
 
 
@@ -55,21 +55,22 @@ class PlugInModel(Overridable):
         self.statistic_reads_theta = inputs.flag("statistic_reads_theta", statistic_reads_theta)
 
     def g(self, theta: Array, nu: Array, row: PyTree) -> Array:
-        """The gradient, for a nuisance laid out as a vector."""
+        """Return one row's gradient, for a nuisance that is laid out as a vector."""
         nuisance = self.nuisance(nu, row, theta)
         if self.gradient is None:
-            return jax.grad(self._loss)(theta, nuisance, row)
+            return jax.grad(self._evaluate_loss)(theta, nuisance, row)
         gradient = inputs.returned("gradient", self.gradient(theta, nuisance, row), theta.dtype)
         inputs.check_output("gradient", jnp.atleast_1d(gradient), theta.shape)
         return jnp.atleast_1d(gradient)
 
-    def smoothed(self, theta: Array, nu: Array, row: PyTree, bandwidth: Array) -> Array:
-        """What to differentiate for H and M. It is `g`, unless the model supplies its own H.
+    def smoothed(self, theta: Array, nu: Array, row: PyTree, bandwidth: Array | None) -> Array:
+        """Return what to differentiate for H and M. It is `g`, unless the model supplies its H.
 
         Only a model with a `residual` reads the bandwidth, which `kernel_bandwidth` gives.
         """
         if self.hessian is None:
             return self.g(theta, nu, row)
+        # This has the value of g and its slope in ν, but the slope in θ that the user gave.
         fixed = lax.stop_gradient(theta)
         H = self.hessian(fixed, self.nuisance(nu, row, fixed), row)
         H = jnp.atleast_2d(inputs.returned("hessian", H, theta.dtype))
@@ -77,20 +78,21 @@ class PlugInModel(Overridable):
         return self.g(fixed, nu, row) + H @ (theta - fixed)
 
     def residual(self, theta: Array, nu: Array, row: PyTree) -> Array | None:
-        """The number at whose change of sign `g` jumps, or None if `smoothed` uses no kernel."""
+        """Return the number at whose change of sign `g` jumps, or None if nothing is smoothed."""
         return None
 
     def phi(self, row: PyTree, dtype: Any, theta: Array | None = None) -> Array:
-        """The statistic as a vector. With none it is one zero, as a `Problem` has q ≥ 1."""
+        """Return one row's statistic as a vector, or one zero if the model has none."""
         if self.statistic is None:
-            return jnp.zeros(1, dtype)
-        return ravel_pytree(self._statistic(theta, row, dtype))[0]
+            return jnp.zeros(1, dtype)  # A `Problem` has q ≥ 1.
+        return ravel_pytree(self._evaluate_statistic(theta, row, dtype))[0]
 
     def nuisance(self, nu: Array, row: PyTree, theta: Array | None = None) -> PyTree:
-        """A vector, in the shape of the statistic."""
+        """Return the vector `nu` in the shape of the statistic, as the user's functions take it."""
         if self.statistic is None:
             return None
-        return ravel_pytree(self._statistic(theta, row, nu.dtype))[1](nu)
+        _, unravel = ravel_pytree(self._evaluate_statistic(theta, row, nu.dtype))
+        return unravel(nu)  # type: ignore[arg-type]  # It takes NumPy arrays too.
 
     def coefficients(self, columns: list[str]) -> list[str] | None:
         """Name θ's coordinates. A subclass may override it.
@@ -113,13 +115,13 @@ class PlugInModel(Overridable):
             ValueError: if they do not.
         """
 
-    def _loss(self, theta: Array, nuisance: PyTree, row: PyTree) -> Array:
+    def _evaluate_loss(self, theta: Array, nuisance: PyTree, row: PyTree) -> Array:
         assert self.loss is not None
         value = inputs.returned("loss", self.loss(theta, nuisance, row), theta.dtype).squeeze()
         inputs.check_output("loss", value, ())
         return value
 
-    def _statistic(self, theta: Array | None, row: PyTree, dtype: Any) -> PyTree:
+    def _evaluate_statistic(self, theta: Array | None, row: PyTree, dtype: Any) -> PyTree:
         assert self.statistic is not None
         if not self.statistic_reads_theta:
             statistic = self.statistic(row)
@@ -132,17 +134,18 @@ class PlugInModel(Overridable):
         return jax.tree.map(lambda x: inputs.returned("statistic", x, dtype), statistic)
 
 
-def kernel_bandwidth(spread: Array, n: Array) -> Array:
-    """For `smoothed` on n rows, whose residuals have the median absolute value `spread`."""
+def kernel_bandwidth(spread: Array, n: Number) -> Array:
+    """Return the bandwidth for n rows whose residuals have the median absolute value `spread`."""
     return spread * n**-0.2
 
 
 def pinned_for(model: PlugInModel, theta: Array, row: PyTree) -> PlugInModel:
-    """The model as it computes now, in float64, on a θ and a row of these shapes."""
+    """Return the model pinned to what it computes now, in float64, on such a θ and row."""
 
     def rehearse(model: PlugInModel, dtype: Any) -> None:
         nu = model.phi(row, float)
-        model.g(theta, nu, row), model.residual(theta, nu, row)
+        model.g(theta, nu, row)
+        model.residual(theta, nu, row)
         model.smoothed(theta, nu, row, jnp.ones(()))
 
     return pinned(model, rehearse, dtypes=[FLOAT64])

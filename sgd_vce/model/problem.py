@@ -1,5 +1,6 @@
 """A problem: θ_{t+1} = θ_t − η_t [∇F(θ_t) + ξ_{t+1} + b_t]."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array, VectorLike, default_dtype
+from ..core.arrays import Number, VectorLike, default_dtype
 from ..core.functions import pinned
 from ..core.inputs import Component, Size, agreed_size, sizes_of
 from ..core.tracing import make_cache
@@ -18,28 +19,47 @@ from .methods import Method, Projection, as_method, as_projection
 from .noise import Noise
 from .objectives import AbstractObjective
 from .schedules import Schedule, StepSize, as_schedule
-from .starts import RandomStart, SampledStart
+from .starts import GaussianStart, RandomStart, as_start
 
 
-def check_step_size(step_size: object) -> None:
-    if not isinstance(step_size, StepSize):
-        raise ValueError(f"step_size is {inputs.brief(step_size)}; give a StepSize(D, alpha)")
+class AbstractProblem(Component):
+    """What `Problem` and `DataProblem` share.
+
+    Each declares all its fields itself, as their order is that of its arguments and its leaves.
+    """
+
+    # An array or a `RandomStart`. Type checkers do not see the converter that makes it one.
+    theta1: eqx.AbstractVar[Any]
+    method: eqx.AbstractVar[Method]
+    dimensions: eqx.AbstractVar[tuple[int, int]]
+
+    @property
+    def p(self) -> int:
+        return self.dimensions[0]
+
+    @property
+    def q(self) -> int:
+        return self.dimensions[1]
+
+    def _list_start_sizes(self) -> list[Size]:
+        """Return what θ_1 says about p."""
+        if isinstance(self.theta1, RandomStart):
+            return self.theta1.sizes()
+        return sizes_of("theta1", self.theta1, "p")
+
+    def _pin_parts(self, names: Iterable[str], p: int, q: int) -> None:
+        """Pin the user's code in the named fields, and then check that the method fits."""
+
+        def rehearse(part: Component, dtype: np.dtype) -> None:
+            part._rehearse(jnp.ones((), dtype), jnp.ones(p, dtype), jnp.ones(q, dtype))
+
+        fields = vars(self)  # The module is frozen by now.
+        for name in names:
+            fields[name] = pinned(fields[name], rehearse, (p, q))
+        self.method.check_fits(p)
 
 
-def as_start(theta1: Any) -> Array | RandomStart:
-    """The converter of a problem's `theta1`."""
-    if isinstance(theta1, RandomStart):
-        return theta1
-    return SampledStart(theta1) if callable(theta1) else inputs.numbers("theta1", theta1, 0, 1)
-
-
-@partial(make_cache, size=32)
-def _dimensions_of(*structure_and_shapes: Any) -> list[tuple[int, int]]:
-    """A slot to keep them in. Asking the parts takes longer than most calls of the theory."""
-    return []
-
-
-class Problem(Component):
+class Problem(AbstractProblem):
     """The iteration θ_{t+1} = θ_t − η_t [∇F(θ_t) + ξ_{t+1} + b_t], with all its parts.
 
     Your functions are traced when the problem is built. A later change to a variable that they read
@@ -91,35 +111,49 @@ class Problem(Component):
         )
         p, q = self.dimensions
         self.noise.check_fits(p, q)
-        self.objective.check_fits(p, stated=any(size.dimension == "p" for size in self.sizes()))
-
-        def rehearse(part: Component, dtype: np.dtype) -> None:
-            part._rehearse(*(jnp.ones(shape, dtype) for shape in ((), p, q)))
-
-        vars(self).update({name: pinned(x, rehearse, (p, q)) for name, x in vars(self).items()})
-        self.method.check_fits(p)
+        is_stated = any(size.dimension == "p" for size in self.sizes())
+        self.objective.check_fits(p, is_stated)
+        self._pin_parts(vars(self), p, q)
 
     def sizes(self) -> list[Size]:
-        theta1: Array = self.theta1
-        random = isinstance(theta1, RandomStart)
-        start = theta1.sizes() if random else sizes_of("theta1", theta1, "p")
-        return start + self.objective.sizes() + self.noise.sizes() + self.error.sizes()
+        return (
+            self._list_start_sizes()
+            + self.objective.sizes()
+            + self.noise.sizes()
+            + self.error.sizes()
+        )
 
     @property
     def dimensions(self) -> tuple[int, int]:
         """(p, q): the sizes of θ and of ε."""
-        numbers, structure = jax.tree.flatten(self)
-        if not (known := _dimensions_of(structure, *(getattr(x, "shape", ()) for x in numbers))):
+        # Asking the parts takes longer than most calls of the theory, so the answer is cached.
+        # A field would be left stale by `eqx.tree_at`, which can give a part other shapes.
+        leaves, structure = jax.tree.flatten(self)
+        slot = _find_slot(structure, *(getattr(leaf, "shape", ()) for leaf in leaves))
+        if not slot:
             sizes = self.sizes()
             p = agreed_size(sizes, "p", default=1)
             sizes += self.noise.sampled_sizes(jax.ShapeDtypeStruct((p,), default_dtype()))
-            known.append((p, agreed_size(sizes, "q", default=self.error.default_q(p))))
-        return known[0]
+            q = agreed_size(sizes, "q", default=self.error.default_q(p))
+            slot.append((p, q))
+        return slot[0]
 
-    @property
-    def p(self) -> int:
-        return self.dimensions[0]
 
-    @property
-    def q(self) -> int:
-        return self.dimensions[1]
+@partial(make_cache, size=32)
+def _find_slot(*structure_and_shapes: Any) -> list:
+    """Return the list that keeps (p, q) for such problems. It is empty at first."""
+    return []
+
+
+def first_guess(problem: AbstractProblem) -> Number:
+    """Return the point where a search for θ* begins."""
+    start = problem.theta1
+    if isinstance(start, GaussianStart):
+        return start.mean
+    return 0.0 if isinstance(start, RandomStart) else start
+
+
+def check_step_size(step_size: object) -> None:
+    """Refuse anything but a `StepSize`."""
+    if not isinstance(step_size, StepSize):
+        raise ValueError(f"step_size is {inputs.brief(step_size)}; give a StepSize(D, alpha)")

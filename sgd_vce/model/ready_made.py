@@ -15,6 +15,8 @@ from .plug_in import PlugInModel
 
 
 class _Regression(PlugInModel):
+    """A model on rows (x, y), with a coefficient for each column of x."""
+
     def __init__(self, gradient: Callable, statistic: Callable | None = None) -> None:
         super().__init__(gradient, statistic)
 
@@ -22,8 +24,8 @@ class _Regression(PlugInModel):
         return columns
 
     def check(self, rows: PyTree) -> None:
-        pair = isinstance(rows, tuple) and len(rows) == 2
-        if not pair or rows[0].ndim > 2 or rows[1].size != len(rows[1]):
+        is_pair = isinstance(rows, tuple) and len(rows) == 2
+        if not is_pair or rows[0].ndim > 2 or rows[1].size != len(rows[1]):
             raise ValueError(
                 f"{type(self).__name__} needs a table and one column; give the data as (X, y)"
             )
@@ -55,8 +57,10 @@ class Poisson(_Regression):
 
     def check(self, rows: PyTree) -> None:
         super().check(rows)
-        for count in rows[1][rows[1] < 0][:1]:
-            raise ValueError(f"y holds the count {count:g}; give counts of 0 or more")
+        _, counts = rows
+        negative = counts[counts < 0]
+        if negative.size:
+            raise ValueError(f"y holds the count {negative[0]:g}; give counts of 0 or more")
 
 
 class Quantile(_Regression):
@@ -83,7 +87,9 @@ class Quantile(_Regression):
     def g(self, theta: Array, nu: Array, row: PyTree) -> Array:
         return _features(row) * ((self.residual(theta, nu, row) < 0) - self.tau)
 
-    def smoothed(self, theta: Array, nu: Array, row: PyTree, bandwidth: Array) -> Array:
+    def smoothed(self, theta: Array, nu: Array, row: PyTree, bandwidth: Array | None) -> Array:
+        assert bandwidth is not None
+        # The normal distribution function takes the place of the step in `g`.
         return _features(row) * (ndtr(-self.residual(theta, nu, row) / bandwidth) - self.tau)
 
     def residual(self, theta: Array, nu: Array, row: PyTree) -> Array:
@@ -118,15 +124,17 @@ class TD(PlugInModel):
         return self.statistic is not None
 
     def g(self, theta: Array, nu: Array, row: PyTree) -> Array:
-        x, reward = _features(row), _reward(row) - nu[0] if self.centred else _reward(row)
-        return x * (((x - self.discount * _last_part(row)) * theta).sum() - reward)
+        x = _features(row)
+        reward = _reward(row) - nu[0] if self.centred else _reward(row)
+        fall_in_value = ((x - self.discount * _last_part(row)) * theta).sum()
+        return x * (fall_in_value - reward)
 
     def coefficients(self, columns: list[str]) -> list[str]:
         return columns
 
     def check(self, rows: PyTree) -> None:
-        triple = isinstance(rows, tuple) and len(rows) == 3
-        if not triple or rows[0].shape != rows[2].shape or rows[1].size != len(rows[1]):
+        is_triple = isinstance(rows, tuple) and len(rows) == 3
+        if not is_triple or rows[0].shape != rows[2].shape or rows[1].size != len(rows[1]):
             raise ValueError(
                 "TD needs rows (features, reward, next features); give one reward, and features "
                 "of one size"
@@ -179,7 +187,7 @@ class ControlVariateMean(PlugInModel):
 
     @property
     def coefficient(self) -> Array:
-        return jax.tree.leaves(self)[0]
+        return jax.tree.leaves(self)[0]  # It is the one number in the gradient's `Partial`.
 
     def coefficients(self, columns: list[str]) -> list[str]:
         return ["mean"]
@@ -191,6 +199,7 @@ class ControlVariateMean(PlugInModel):
                 "ControlVariateMean needs one column and its controls; give the data as "
                 "(y, control) or (y, control, fresh)"
             )
+        # A coefficient that is a number has no shape, and fits any size.
         sizes = {part[0].size for part in parts[1:]} | set(np.shape(self.coefficient))
         if len(sizes) > 1:
             raise ValueError(
@@ -200,8 +209,26 @@ class ControlVariateMean(PlugInModel):
 
 
 def _check_labels(labels: Array) -> None:
-    for label in labels[(labels < 0) | (labels > 1)][:1]:
-        raise ValueError(f"y holds the label {label:g}; use 0 and 1")
+    wrong = labels[(labels < 0) | (labels > 1)]
+    if wrong.size:
+        raise ValueError(f"y holds the label {wrong[0]:g}; use 0 and 1")
+
+
+def _generalised_gradient(inverse_link: Callable, theta: Array, row: PyTree) -> Array:
+    """Return the gradient of a generalised linear model, on the row (x, y)."""
+    x = _features(row)
+    return x * (inverse_link((x * theta).sum()) - row[1].squeeze())
+
+
+def _aggregated_gradient(
+    inverse_link: Callable, theta: Array, nuisance: Array, row: PyTree
+) -> Array:
+    """Return the gradient of a generalised linear model, with ν in the place of x·y."""
+    x = _features(row)
+    return x * inverse_link((x * theta).sum()) - nuisance
+
+
+# The models' statistics and gradients. A sweep over models stores these names in its labels.
 
 
 def _features(row: PyTree) -> Array:
@@ -216,38 +243,28 @@ def _reward(row: PyTree) -> Array:
     return row[1].squeeze()
 
 
-def _generalised(link: Callable, theta: Array, row: PyTree) -> Array:
-    x = _features(row)
-    return x * (link((x * theta).sum()) - row[1].squeeze())
-
-
 def _least_squares(theta: Array, nuisance: None, row: PyTree) -> Array:
-    return _generalised(jnp.positive, theta, row)
+    return _generalised_gradient(jnp.positive, theta, row)
 
 
 def _logistic(theta: Array, nuisance: None, row: PyTree) -> Array:
-    return _generalised(jax.nn.sigmoid, theta, row)
+    return _generalised_gradient(jax.nn.sigmoid, theta, row)
 
 
 def _poisson(theta: Array, nuisance: None, row: PyTree) -> Array:
-    return _generalised(jnp.exp, theta, row)
+    return _generalised_gradient(jnp.exp, theta, row)
 
 
 def _label_moment(row: PyTree) -> Array:
     return _features(row) * row[1].squeeze()
 
 
-def _aggregated(link: Callable, theta: Array, nuisance: Array, row: PyTree) -> Array:
-    x = _features(row)
-    return x * link((x * theta).sum()) - nuisance
-
-
 def _aggregated_linear(theta: Array, nuisance: Array, row: PyTree) -> Array:
-    return _aggregated(jnp.positive, theta, nuisance, row)
+    return _aggregated_gradient(jnp.positive, theta, nuisance, row)
 
 
 def _aggregated_logistic(theta: Array, nuisance: Array, row: PyTree) -> Array:
-    return _aggregated(jax.nn.sigmoid, theta, nuisance, row)
+    return _aggregated_gradient(jax.nn.sigmoid, theta, nuisance, row)
 
 
 def _centred(theta: Array, nuisance: Array, row: PyTree) -> Array:

@@ -20,11 +20,19 @@ from ..core.arrays import Array, Key, PyTree, VectorLike, is_traced
 from ..core.functions import Function, in_python
 from ..core.jax_internals import Literal, get_opaque_trace_state
 
-_MOST_UNROLLED_CHOICES, _SUM_TOLERANCE = 64, 1e-4
+_MOST_UNROLLED_CHOICES = 64
+_SUM_TOLERANCE = 1e-4  # for probabilities
+# The primitives that take a row of a table, and change none of its values.
+_COPIES = "dynamic_slice", "gather", "squeeze", "slice", "convert_element_type", "device_put"
+
+
+def make_fixed_key(seed: int = 0) -> jax.Array:
+    """Return a key that is the same whatever JAX's default generator is."""
+    return jax.random.key(seed, impl="threefry2x32")
 
 
 class Counts(NamedTuple):
-    """How much one row takes."""
+    """How many normals, 32-bit words and keys one row takes."""
 
     normals: int = 0
     words: int = 0
@@ -40,7 +48,7 @@ class Variates(NamedTuple):
 
     @classmethod
     def from_key(cls, key: Array, counts: Counts, dtype: Any, *shape: int) -> "Variates":
-        """From JAX's generator, outside the engine. `shape` gives leading axes."""
+        """Draw them from JAX's generator, outside the engine. `shape` gives leading axes."""
         for_normals, for_words, for_keys = jax.random.split(key, 3)
         return cls(
             jax.random.normal(for_normals, (*shape, counts.normals), jnp.float32).astype(dtype),
@@ -60,7 +68,9 @@ class Rng:
     """
 
     def __init__(self, variates: Variates) -> None:
-        self._variates, self._used, self._level = variates, Counts(), get_opaque_trace_state()
+        self._variates = variates
+        self._used = Counts()
+        self._trace_state = get_opaque_trace_state()
 
     def normal(self, shape: int | tuple[int, ...] = ()) -> Float[jax.Array, " *shape"]:
         """Draw standard normals.
@@ -82,6 +92,7 @@ class Rng:
         Returns:
             An array of that shape.
         """
+        # An odd number is never 0, and the minimum keeps float32 from rounding up to 1.
         odd = lax.bitcast_convert_type((self._take("words", shape) >> 1) | 1, jnp.int32)
         below_one = jnp.minimum(odd.astype(jnp.float32) * 2.0**-31, 1 - 2.0**-24)
         return below_one.astype(self._variates.normals.dtype)
@@ -100,11 +111,16 @@ class Rng:
         """
         if not is_traced(n):
             n = inputs.whole_number("rng.integers' n", n, 1, 2**31 - 1)
-        # The high word of word · n. A remainder would favour the first numbers.
-        word, n = self._take("words", shape), jnp.asarray(n).astype(jnp.uint32)
-        (a, b), (c, d) = ((x >> 16, x & 0xFFFF) for x in (word, n))
-        middle = a * d + (b * d >> 16)
-        return (a * c + (middle >> 16) + (b * c + (middle & 0xFFFF) >> 16)).astype(jnp.int32)
+        word = self._take("words", shape)
+        count = jnp.asarray(n).astype(jnp.uint32)
+        # The result is the high word of word · n. A remainder would favour the first numbers.
+        # The product is made from halves of 16 bits, as JAX may have no 64-bit integers.
+        word_high, word_low = word >> 16, word & 0xFFFF
+        n_high, n_low = count >> 16, count & 0xFFFF
+        middle = word_high * n_low + ((word_low * n_low) >> 16)
+        high = word_high * n_high + (middle >> 16)
+        carry = (word_low * n_high + (middle & 0xFFFF)) >> 16
+        return (high + carry).astype(jnp.int32)
 
     def choice(self, probabilities: VectorLike) -> Int[jax.Array, ""]:
         """Draw an index.
@@ -121,6 +137,7 @@ class Rng:
         weights = jnp.asarray(probabilities, self._variates.normals.dtype)
         if weights.ndim != 1 or not weights.size:
             raise ValueError(f"rng.choice gets shape {weights.shape}; give a vector")
+        # The index is the number of running totals that are below a uniform draw.
         if len(weights) > _MOST_UNROLLED_CHOICES:
             totals = jnp.cumsum(weights)
             return (totals < self.uniform() * totals[-1]).sum(dtype=jnp.int32)
@@ -136,22 +153,26 @@ class Rng:
         Returns:
             A new key.
         """
-        number = self._advance("keys", 1)
-        return jax.random.fold_in(self._key(), number) if number else self._key()
+        number = self._reserve("keys", 1)
+        return jax.random.fold_in(self._get_key(), number) if number else self._get_key()
 
-    def _key(self) -> Array:
+    def _get_key(self) -> Key:
+        assert self._variates.key is not None
         return self._variates.key
 
-    def _take(self, kind: str, shape: Any) -> Array:
-        shape = tuple(shape) if np.iterable(shape) else (shape,)
-        shape = tuple(inputs.whole_number("a size given to rng", n, 1, 2**24) for n in shape)
-        return self._numbers(kind, self._advance(kind, prod(shape)), prod(shape)).reshape(shape)
+    def _take(self, kind: str, shape: Any) -> jax.Array:
+        """Return the next "normals" or "words", in that shape."""
+        sizes = shape if np.iterable(shape) else (shape,)
+        shape = tuple(inputs.whole_number("a size given to rng", n, 1, 2**24) for n in sizes)
+        count = prod(shape)
+        return self._get_numbers(kind, self._reserve(kind, count), count).reshape(shape)
 
-    def _numbers(self, kind: str, first: int, count: int) -> Array:
+    def _get_numbers(self, kind: str, first: int, count: int) -> jax.Array:
         return getattr(self._variates, kind)[first : first + count]
 
-    def _advance(self, kind: str, count: int) -> int:
-        if get_opaque_trace_state() != self._level:
+    def _reserve(self, kind: str, count: int) -> int:
+        """Mark `count` more of this kind as used, and return the position of the first."""
+        if get_opaque_trace_state() != self._trace_state:
             raise ValueError(
                 "rng is called inside jit, vmap or a lax loop, where it would repeat its numbers; "
                 "draw them first, as rng.normal(shape), and pass them in"
@@ -162,13 +183,16 @@ class Rng:
 
 
 class _Counter(Rng):
-    """It hands out zeros, and keeps the probabilities that it is given."""
+    """An `Rng` that hands out zeros, to count what a sampler takes.
+
+    It checks the probabilities that it is given, or keeps them if they are traced.
+    """
 
     def __init__(self) -> None:
         super().__init__(Variates(jnp.zeros(0), jnp.zeros(0, jnp.uint32), None))
         self.probabilities: list[Array] = []
 
-    def choice(self, probabilities: Any) -> Array:
+    def choice(self, probabilities: Any) -> jax.Array:
         index = super().choice(probabilities)
         if is_traced(probabilities):
             self.probabilities.append(jnp.asarray(probabilities))
@@ -176,34 +200,38 @@ class _Counter(Rng):
             _check_probabilities(np.asarray(probabilities))
         return index
 
-    def _key(self) -> Array:
-        return jax.random.key(0, impl="threefry2x32")
+    def _get_key(self) -> Key:
+        return make_fixed_key()
 
-    def _numbers(self, kind: str, first: int, count: int) -> Array:
+    def _get_numbers(self, kind: str, first: int, count: int) -> jax.Array:
         return jnp.zeros(count, getattr(self._variates, kind).dtype)
 
 
 class _Served(eqx.Module):
+    """A user's function of an `Rng`, which takes `Variates` too. Stored sweeps hold this name."""
+
     function: Callable
 
-    def __call__(self, given: Variates | Rng, *state: PyTree) -> PyTree:
-        return self.function(given if isinstance(given, Rng) else Rng(given), *state)
+    def __call__(self, source: Variates | Rng, *state: PyTree) -> PyTree:
+        rng = source if isinstance(source, Rng) else Rng(source)
+        return self.function(rng, *state)
 
 
-def served(name: str, function: Any) -> Callable:
-    """A user's function of an `Rng` as a pure one of `Variates`, which can be pinned."""
-    if isinstance(function, Function):
+def wrap_sampler(name: str, function: Any) -> Callable:
+    """Return a user's function of an `Rng` as a pure one of `Variates`, which can be pinned."""
+    if isinstance(function, Function):  # It is wrapped already, as in `dataclasses.replace`.
         return function
-    inputs.function(name, function)
+    inputs.function(name, function)  # This refuses what cannot be called.
     return Function.of(_Served(function))
 
 
-def counts_of(name: str, function: Callable, *state: PyTree) -> Counts:
-    """What a `served` function takes. A table of probabilities that it reads is checked too."""
+def count_variates(name: str, function: Callable, *state: PyTree) -> Counts:
+    """Return what a wrapped sampler takes, and check any table of probabilities that it reads."""
     counters = []
 
     def call(*state: PyTree) -> list[Array]:
-        counters.append(counter := _Counter())
+        counter = _Counter()  # An `Rng` must be made inside the trace that calls it.
+        counters.append(counter)
         in_python(function, counter, *state)
         return counter.probabilities
 
@@ -219,20 +247,23 @@ def counts_of(name: str, function: Callable, *state: PyTree) -> Counts:
             "normal, uniform, integers, choice and key"
         ) from error
     for output in trace.jaxpr.outvars:
-        if (table := _table_behind(trace, output)) is not None:
+        table = _find_table(trace, output)
+        if table is not None:
             _check_probabilities(np.asarray(table))
     return counters[0]._used
 
 
-def _table_behind(trace: Any, vector: Any) -> Array | None:
-    """The constant of which a vector is a row, as in `table[state]`, if it is one."""
+def _find_table(trace: Any, vector: Any) -> Array | None:
+    """Return the constant of which a traced vector is a row, as in `table[state]`, or None."""
     sources = {out: equation for equation in trace.jaxpr.eqns for out in equation.outvars}
-    length, moves = vector.aval.shape[-1:], ("dynamic_slice", "gather", "squeeze", "slice")
-    while not isinstance(vector, Literal) and (equation := sources.get(vector)):
-        name, vector = equation.primitive.name, equation.invars[0]
-        whole = tuple(equation.params.get("slice_sizes", length))[-1:] == length
-        copies = name in (*moves, "convert_element_type", "device_put")
-        if not (copies and whole and vector.aval.shape[-1:] == length):
+    length = vector.aval.shape[-1:]
+    # Follow the vector back, for as long as each operation only copies whole rows.
+    while not isinstance(vector, Literal) and vector in sources:
+        equation = sources[vector]
+        vector = equation.invars[0]
+        slice_sizes = tuple(equation.params.get("slice_sizes", length))
+        is_whole_row = slice_sizes[-1:] == vector.aval.shape[-1:] == length
+        if equation.primitive.name not in _COPIES or not is_whole_row:
             return None
     constants = dict(zip(trace.jaxpr.constvars, trace.consts, strict=True))
     table = vector.val if isinstance(vector, Literal) else constants.get(vector)
@@ -240,11 +271,15 @@ def _table_behind(trace: Any, vector: Any) -> Array | None:
 
 
 def _check_probabilities(table: np.ndarray) -> None:
-    wrong = ~(abs(table.sum(axis=-1) - 1) <= _SUM_TOLERANCE) | (table < 0).any(axis=-1)
-    for index in np.argwhere(wrong)[:1]:
-        row, where = table[*index], f" in row {index.tolist()} of their table" * (table.ndim > 1)
-        fault = f"include {row.min():.6g}" if row.min() < 0 else f"sum to {row.sum():.6g}"
-        raise ValueError(
-            f"rng.choice gets probabilities that {fault}{where}; "
-            "give numbers of at least 0 that sum to 1"
-        )
+    """Refuse a vector, or a table of them, that has a negative entry or does not sum to 1."""
+    is_right = (abs(table.sum(axis=-1) - 1) <= _SUM_TOLERANCE) & (table >= 0).all(axis=-1)
+    if is_right.all():
+        return
+    index = np.argwhere(~is_right)[0]
+    row = table[*index]
+    fault = f"include {row.min():.6g}" if row.min() < 0 else f"sum to {row.sum():.6g}"
+    where = f" in row {index.tolist()} of their table" if table.ndim > 1 else ""
+    raise ValueError(
+        f"rng.choice gets probabilities that {fault}{where}; "
+        "give numbers of at least 0 that sum to 1"
+    )

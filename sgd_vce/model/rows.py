@@ -16,13 +16,14 @@ from ..core.arrays import (
     PyTree,
     ScalarLike,
     VectorLike,
+    default_dtype,
     is_traced,
     matvec,
     namespace,
 )
 from ..core.inputs import Component
 from .covariance import cholesky, covariance
-from .rng import Counts, Rng, Variates, counts_of, served
+from .rng import Counts, Rng, Variates, count_variates, make_fixed_key, wrap_sampler
 
 
 class Rows(Component):
@@ -39,34 +40,39 @@ class Rows(Component):
 
     @property
     def independent(self) -> bool:
+        """Whether the rows are independent of each other."""
         return True
 
     def prepare(self) -> PyTree:
-        """Constants that `draw` needs, computed once for a run."""
+        """Return the constants that `draw` needs, computed once for a run."""
         return None
 
     def begin(self, key: Array, dtype: Any) -> PyTree:
-        """The state before the first row."""
+        """Return the state before the first row."""
         return None
 
     def draw(self, prepared: PyTree, variates: Variates, state: PyTree) -> tuple[PyTree, PyTree]:
-        """The new state, and a row. Its integers stay so, and all else has the run's precision."""
+        """Return the new state and a row, whose floats have the run's precision."""
         state, row = self._draw(prepared, variates, state)
-        return state, _in_precision("a row", row, variates.normals.dtype)
+        return state, _convert("a row", row, variates.normals.dtype)
 
     @abstractmethod
-    def _draw(
-        self, prepared: PyTree, variates: Variates, state: PyTree
-    ) -> tuple[PyTree, PyTree]: ...
+    def _draw(self, prepared: PyTree, variates: Variates, state: PyTree) -> tuple[PyTree, PyTree]:
+        """Return the new state and a row, in any precision."""
 
     def rehearsed(self, dtype: Any) -> PyTree:
-        """Call each function as a run would. Only the shapes of the row mean anything."""
-        key = jax.random.key(0, impl="threefry2x32")
+        """Call each function as a run would, and return a row. Only its shapes mean anything."""
+        key = make_fixed_key()
         variates = Variates.from_key(key, self.counts, dtype)
-        return self.draw(self.prepare(), variates, self.begin(key, dtype))[1]
+        _, row = self.draw(self.prepare(), variates, self.begin(key, dtype))
+        return row
+
+    def trace_row(self) -> PyTree:
+        """Return the shapes and the types of a row's parts."""
+        return jax.eval_shape(lambda: self.rehearsed(default_dtype()))
 
     def examples(self, row: PyTree) -> PyTree:
-        """Rows along a leading axis, for a model to check, given the shapes of one."""
+        """Return rows along a leading axis for a model to check, given the shapes of one."""
         return jax.tree.map(lambda part: np.zeros((1, *part.shape)), row)
 
 
@@ -78,19 +84,21 @@ class GaussianRows(Rows):
     intercept: bool = eqx.field(static=True)
 
     def __init__(self, theta: Any, cov: Any = 1.0, intercept: bool = False) -> None:
-        theta = inputs.numbers("theta", theta, 0, 1)
-        self.theta, self.cov = theta.reshape(-1), covariance("cov", cov)
+        self.theta = inputs.numbers("theta", theta, 0, 1).reshape(-1)
+        self.cov = covariance("cov", cov)
         self.intercept = inputs.flag("intercept", intercept)
-        if self.cov.shape not in ((), (size := self.features, size)):
+        size = self.features
+        if self.cov.shape not in ((), (size, size)):
+            where = " after the intercept" if self.intercept else ""
             raise ValueError(
-                f"cov has shape {self.cov.shape}, but theta has {size} entries"
-                f"{' after the intercept' * self.intercept}; give a {size}×{size} matrix"
+                f"cov has shape {self.cov.shape}, but theta has {size} entries{where}; "
+                f"give a {size}×{size} matrix"
             )
 
     @property
     def features(self) -> int:
         """How many entries of x are random."""
-        return len(self.theta) - self.intercept
+        return len(self.theta) - 1 if self.intercept else len(self.theta)
 
     def prepare(self) -> Array:
         return cholesky(self.cov)
@@ -98,16 +106,18 @@ class GaussianRows(Rows):
     def _draw(self, prepared: Array, variates: Variates, state: None) -> tuple[None, PyTree]:
         rng = Rng(variates)
         x = matvec(prepared, rng.normal(self.features)) if self.features else jnp.zeros(0)
-        x = jnp.pad(x, (1, 0), constant_values=1) if self.intercept else x
-        return None, (x, self._label(rng, (x * self.theta).sum()))
+        if self.intercept:
+            x = jnp.pad(x, (1, 0), constant_values=1)
+        y = self._draw_label(rng, (x * self.theta).sum())
+        return None, (x, y)
 
     @abstractmethod
-    def _label(self, rng: Rng, index: Array) -> Array:
-        """A y whose x·θ is `index`."""
+    def _draw_label(self, rng: Rng, predictor: Array) -> Array:
+        """Draw y, given the predictor x·θ."""
 
     @abstractmethod
-    def label_moments(self, index: Array) -> tuple[Array, Array]:
-        """The mean and the variance of such a y."""
+    def label_moments(self, predictor: Array) -> tuple[Array, Array]:
+        """Return the mean and the variance of y, given the predictor x·θ."""
 
 
 class LinearRows(GaussianRows):
@@ -139,14 +149,14 @@ class LinearRows(GaussianRows):
     def counts(self) -> Counts:
         return Counts(normals=self.features + 1)
 
-    def _label(self, rng: Rng, index: Array) -> Array:
-        return index + self.noise * rng.normal()
+    def _draw_label(self, rng: Rng, predictor: Array) -> Array:
+        return predictor + self.noise * rng.normal()
 
-    def label_moments(self, index: Array) -> tuple[Array, Array]:
-        return index, self.noise**2 + 0 * index
+    def label_moments(self, predictor: Array) -> tuple[Array, Array]:
+        return predictor, self.noise**2 + 0 * predictor
 
     def examples(self, row: PyTree) -> PyTree:
-        """A model of labels or counts does not fit, as y may be negative."""
+        # y may be negative, so a model of labels or counts must refuse these rows.
         return np.zeros((1, len(self.theta))), np.full(1, -1.0)
 
 
@@ -169,12 +179,13 @@ class LogisticRows(GaussianRows):
     def counts(self) -> Counts:
         return Counts(normals=self.features, words=1)
 
-    def _label(self, rng: Rng, index: Array) -> Array:
-        return rng.uniform() * (1 + jnp.exp(-index)) < 1
+    def _draw_label(self, rng: Rng, predictor: Array) -> Array:
+        # This is uniform < sigmoid(x·θ), with no division.
+        return rng.uniform() * (1 + jnp.exp(-predictor)) < 1
 
-    def label_moments(self, index: Array) -> tuple[Array, Array]:
-        slope = namespace(index).tanh(index / 2)
-        return (1 + slope) / 2, (1 - slope**2) / 4
+    def label_moments(self, predictor: Array) -> tuple[Array, Array]:
+        tanh = namespace(predictor).tanh(predictor / 2)  # It is 2 · sigmoid − 1.
+        return (1 + tanh) / 2, (1 - tanh**2) / 4
 
 
 class HeldRows(Rows):
@@ -187,10 +198,11 @@ class HeldRows(Rows):
         return Counts(words=1)
 
     def _draw(self, prepared: None, variates: Variates, state: None) -> tuple[None, PyTree]:
-        index = self._index(Rng(variates), len(jax.tree.leaves(self.data)[0]))
-        return None, jax.tree.map(lambda part: _entry(part, index), self.data)
+        index = self._index(Rng(variates), count_rows(self.data))
+        return None, jax.tree.map(lambda part: _look_up(part, index), self.data)
 
     def _index(self, rng: Rng, count: int) -> Array:
+        """Draw the number of a row. The rows of an old stored sweep override this."""
         return rng.integers(count)
 
     def examples(self, row: PyTree) -> PyTree:
@@ -211,8 +223,8 @@ class SampledRows(Rows):
     _counts: Counts = inputs.derived(init=False)
 
     def __init__(self, sampler: Callable) -> None:
-        self.sampler = served("sampler", sampler)
-        self._counts = counts_of("sampler", self.sampler)
+        self.sampler = wrap_sampler("sampler", sampler)
+        self._counts = count_variates("sampler", self.sampler)
 
     @property
     def counts(self) -> Counts:
@@ -235,14 +247,14 @@ class MarkovRows(Rows):
 
     start: PyTree
     step: Callable
-    _counts: tuple[Counts, Counts] = inputs.derived(init=False)
+    _counts: tuple[Counts, Counts] = inputs.derived(init=False)  # of `start`, and of `step`
 
     def __init__(self, start: PyTree | Callable, step: Callable) -> None:
-        self.start = served("start", start) if callable(start) else _state(start)
-        self.step = served("step", step)
-        for_start = counts_of("start", self.start) if callable(start) else Counts()
-        state = jax.eval_shape(lambda: self._first(jax.random.key(0), for_start, float))
-        self._counts = for_start, counts_of("step", self.step, state)
+        self.start = wrap_sampler("start", start) if callable(start) else _as_state(start)
+        self.step = wrap_sampler("step", step)
+        for_start = count_variates("start", self.start) if callable(start) else Counts()
+        state = jax.eval_shape(lambda: self._draw_start(jax.random.key(0), for_start, float))
+        self._counts = for_start, count_variates("step", self.step, state)
 
     @property
     def counts(self) -> Counts:
@@ -253,58 +265,70 @@ class MarkovRows(Rows):
         return False
 
     def begin(self, key: Array, dtype: Any) -> PyTree:
-        """With the types and shapes of the later states, as a start of 0 may stand for floats."""
-        first = self._first(key, self._counts[0], dtype)
+        start = self._draw_start(key, self._counts[0], dtype)
         variates = Variates.from_key(key, self.counts, dtype)
-        later = jax.eval_shape(lambda: self._stepped(variates, first)[0])
+        later = jax.eval_shape(lambda: self._take_step(variates, start)[0])
+
+        # The start takes the types and shapes of the later states, as 0 may stand for floats.
+        def widen(leaf: Array, like: Array) -> Array:
+            return jnp.broadcast_to(leaf, like.shape).astype(jnp.result_type(leaf, like))
+
         try:
-            return jax.tree.map(
-                lambda x, y: jnp.broadcast_to(x, y.shape).astype(jnp.result_type(x, y)),
-                *(first, later),
-            )
+            return jax.tree.map(widen, start, later)
         except ValueError:
-            shapes = (jax.tree.map(np.shape, state) for state in (later, first))
             raise ValueError(
-                "step returns a state of shape {}, but start has shape {}; make them agree".format(
-                    *shapes
-                )
+                f"step returns a state of shape {jax.tree.map(np.shape, later)}, but start has "
+                f"shape {jax.tree.map(np.shape, start)}; make them agree"
             ) from None
 
-    def _first(self, key: Array, counts: Counts, dtype: Any) -> PyTree:
-        drawn = callable(self.start)
-        start = self.start(Variates.from_key(key, counts, dtype)) if drawn else self.start
-        return _in_precision("start", start, dtype)
+    def _draw_start(self, key: Array, counts: Counts, dtype: Any) -> PyTree:
+        start = self.start
+        if callable(start):
+            start = start(Variates.from_key(key, counts, dtype))
+        return _convert("start", start, dtype)
 
-    def _stepped(self, variates: Variates, state: PyTree) -> tuple[PyTree, PyTree]:
+    def _take_step(self, variates: Variates, state: PyTree) -> tuple[PyTree, PyTree]:
         pair = self.step(variates, state)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ValueError("step does not return a pair; make it return (state, row)")
-        return _in_precision("the state", pair[0], variates.normals.dtype), pair[1]
+        state, row = pair
+        return _convert("the state", state, variates.normals.dtype), row
 
     def _draw(self, prepared: None, variates: Variates, state: PyTree) -> tuple[PyTree, PyTree]:
-        new, row = self._stepped(variates, state)
+        new, row = self._take_step(variates, state)
+        # A loop's state must keep its types.
         return jax.tree.map(lambda x, old: x.astype(old.dtype), new, state), row
 
 
-def _entry(table: Array, index: Array) -> Array:
+def count_rows(data: PyTree) -> int:
+    """Return the number of rows in arrays that have them on the first axis."""
+    return len(jax.tree.leaves(data)[0])
+
+
+def _look_up(table: Array, index: Array) -> Array:
+    """Return `table[index]`, without the cost of clamping or wrapping the index."""
     return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _state(start: Any) -> PyTree:
-    def leaf(value: Any) -> Array:
+def _as_state(start: Any) -> PyTree:
+    """Return a chain's fixed start as a pytree of arrays. A list counts as one array."""
+
+    def as_array(value: Any) -> Array:
         array = value if is_traced(value) else np.asarray(value)
         if array.dtype.kind not in "biuf":
             raise ValueError(f"start holds {inputs.brief(value)}; give numbers, or a function")
         return array.astype(np.int32) if array.dtype.kind in "iu" else array
 
-    return jax.tree.map(leaf, start, is_leaf=lambda node: isinstance(node, list))
+    return jax.tree.map(as_array, start, is_leaf=lambda node: isinstance(node, list))
 
 
-def _in_precision(name: str, tree: PyTree, dtype: Any) -> PyTree:
+def _convert(name: str, tree: PyTree, dtype: Any) -> PyTree:
+    """Return the tree with its integers as int32, and all its other numbers as `dtype`."""
+
     def convert(leaf: Any) -> Array:
         if not eqx.is_array_like(leaf):
             raise ValueError(f"{name} holds {inputs.brief(leaf)}; give numbers or arrays")
-        whole = jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
-        return jnp.asarray(leaf).astype(jnp.int32 if whole else dtype)
+        is_whole = jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
+        return jnp.asarray(leaf).astype(jnp.int32 if is_whole else dtype)
 
     return jax.tree.map(convert, tree)

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
-from inspect import get_annotations
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Int
 
 from ..core import inputs
-from ..core.arrays import Array, Scalar, ScalarLike
+from ..core.arrays import Number, Scalar, ScalarLike
 from .parts import Part, are_smooth, describes
 
 
@@ -51,8 +50,8 @@ class Schedule(Part):
         return self(jnp.asarray(count, float) + 1)
 
     @describes("__call__")
-    def power_law(self) -> tuple[Array, Array] | None:
-        """(D, α) if η_t = D · (t + offset)^−α at all times."""
+    def power_law(self) -> tuple[Number, Number] | None:
+        """Return (D, α) if η_t = D · (t + offset)^−α at all times, and otherwise None."""
         return None
 
     @describes("__call__", otherwise=_is_power_law)
@@ -64,15 +63,15 @@ class Schedule(Part):
         """
         return _is_power_law(self)
 
-    def _rehearse_times(self, t: Array) -> None:
-        self(t), self.power_law()
-
-
-_offset = partial(eqx.field, default=0.0, converter=partial(inputs.scalar, "offset", above=-1))
+    def _rehearse_times(self, t: Scalar) -> None:
+        self(t)
+        self.power_law()
 
 
 class StepSize(Schedule):
     """The step size η_t = D · (t + offset)^−α.
+
+    A subclass declares any field that it adds as `eqx.field(kw_only=True)`.
 
     Args:
         D: above 0.
@@ -89,15 +88,22 @@ class StepSize(Schedule):
 
     D: ScalarLike = eqx.field(converter=partial(inputs.scalar, "D", above=0))
     alpha: ScalarLike = eqx.field(converter=partial(inputs.scalar, "alpha"))
-    offset: ScalarLike = _offset()
+    offset: ScalarLike = eqx.field(
+        default=0.0, converter=partial(inputs.scalar, "offset", above=-1)
+    )
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        """A subclass's own fields come straight after D and α, so its offset is given by name."""
-        if "offset" not in (own := get_annotations(cls)):
-            cls.__annotations__, cls.offset = own | {"offset": Array}, _offset(kw_only=True)
-        super().__init_subclass__(**options)
+    def __check_init__(self) -> None:
+        # A subclass's field comes after `offset`, which would take the number that was meant for
+        # it. A constructor that the user wrote has its own order.
+        cls: Any = type(self)
+        *earlier, last = cls.__match_args__
+        if "offset" in earlier and cls.__dataclass_params__.init:
+            raise ValueError(
+                f"{cls.__name__}'s field {last} comes after offset, which is a StepSize's third "
+                "argument; declare it with eqx.field(kw_only=True), and give it by name"
+            )
 
-    def __call__(self, t: Array) -> Array:
+    def __call__(self, t: ScalarLike) -> Scalar:
         if eqx.is_array(t) and t.shape == () and t.dtype == jnp.int32:
             raise ValueError(
                 "t is an int32, as optax's count from 0 is, but a StepSize counts from t = 1; "
@@ -105,7 +111,7 @@ class StepSize(Schedule):
             )
         return self.D * (t + self.offset) ** -self.alpha
 
-    def power_law(self) -> tuple[Array, Array] | None:
+    def power_law(self) -> tuple[Number, Number] | None:
         return self.D, self.alpha
 
 
@@ -114,8 +120,8 @@ class StepFunction(Schedule):
 
     function: Callable = eqx.field(converter=partial(inputs.function, "step_size"))
 
-    def __call__(self, t: Array) -> Array:
-        t = jnp.asarray(t) * 1.0
+    def __call__(self, t: ScalarLike) -> Scalar:
+        t = jnp.asarray(t) * 1.0  # An integer becomes a float, and a float keeps its precision.
         eta = inputs.returned("step_size", self.function(t), t.dtype)
         inputs.check_output("step_size", eta, ())
         return eta
@@ -125,7 +131,7 @@ class StepFunction(Schedule):
 
 
 def as_schedule(value: Any) -> Schedule:
-    """The converter of a problem's `step_size`."""
+    """Return a problem's `step_size` as a `Schedule`."""
     if isinstance(value, Schedule):
         return value
     if not callable(value) or isinstance(value, type):

@@ -2,27 +2,24 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
 from ..core import inputs
-from ..core.arrays import Array, Key, MatrixLike, NDArray, Vector, VectorLike, matvec
+from ..core.arrays import Array, Key, MatrixLike, NDArray, Scalar, Vector, VectorLike, matvec
 from ..core.inputs import Size, sizes_of
 from .covariance import cholesky, covariance
 from .parts import Part, describes
+from .rng import make_fixed_key
 
 
 class RandomStart(Part):
     """The base class of random starting points θ_1. Subclass it, and write `sample`."""
 
     _pinned_methods: ClassVar = "sample", "moments"
-
-    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
-        self.sample(jax.random.key(0, impl="threefry2x32"), theta)
-        self.moments()
 
     @abstractmethod
     def sample(self, key: Key, normals: Vector) -> Vector:
@@ -46,6 +43,10 @@ class RandomStart(Part):
         """
         return None
 
+    def _rehearse(self, t: Scalar, theta: Vector, eps: Vector) -> None:
+        self.sample(make_fixed_key(), theta)
+        self.moments()
+
 
 class GaussianStart(RandomStart):
     """A random start θ_1 ~ N(mean, cov).
@@ -65,7 +66,7 @@ class GaussianStart(RandomStart):
         self.mean = inputs.numbers("mean", mean, 0, 1)
         self.cov = covariance("cov", cov)
 
-    def sample(self, key: Array, normals: Array) -> Array:
+    def sample(self, key: Key, normals: Vector) -> Vector:
         return self.mean + matvec(cholesky(self.cov), normals)
 
     def moments(self) -> tuple[Array, Array]:
@@ -90,12 +91,12 @@ class SampledStart(RandomStart):
     def __init__(self, sampler: Callable) -> None:
         self.sampler = inputs.function("sampler", sampler)
 
-    def __call__(self, key: Array) -> Array:
+    def __call__(self, key: Key) -> Vector:
         theta = jnp.atleast_1d(inputs.returned("theta1", self.sampler(key), None))
         inputs.check_output("theta1.sampler", theta, (theta.size,))
         return theta
 
-    def sample(self, key: Array, normals: Array) -> Array:
+    def sample(self, key: Key, normals: Vector) -> Vector:
         return self(key).astype(normals.dtype)
 
     def sizes(self) -> list[Size]:
@@ -103,8 +104,8 @@ class SampledStart(RandomStart):
         return sizes_of("the sampled theta1", theta, "p")
 
 
-def first_guess_of(start: Array | RandomStart) -> Array:
-    """Where a search for θ* begins."""
-    if isinstance(start, GaussianStart):
-        return start.mean
-    return 0.0 if isinstance(start, RandomStart) else start
+def as_start(theta1: Any) -> Array | RandomStart:
+    """Return a problem's `theta1` as an array or a `RandomStart`."""
+    if isinstance(theta1, RandomStart):
+        return theta1
+    return SampledStart(theta1) if callable(theta1) else inputs.numbers("theta1", theta1, 0, 1)
