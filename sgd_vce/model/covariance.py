@@ -1,5 +1,6 @@
 """Covariances that may be singular: their checks and their factors."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -107,7 +108,7 @@ def cholesky(matrix: Array) -> Array:
 
 def _factorise(matrix: Array, margin: float = 1) -> tuple[Array, Array]:
     """Return the factor of a traced matrix, and the entries that were dropped as zero."""
-    eliminate = partial(_eliminate, jnp.diag(matrix), margin=margin)
+    eliminate: Callable = partial(_eliminate, jnp.diag(matrix), margin=margin)
     _, (columns, dropped) = lax.scan(eliminate, matrix, jnp.arange(len(matrix)))
     return columns.T, dropped
 

@@ -11,14 +11,14 @@ import numpy as np
 from ..core import inputs
 from ..core.arrays import Array, PyTree, VectorLike, cast, copy_with, default_dtype
 from ..core.functions import in_python, pinned
-from ..core.inputs import Size, agreed_size, sizes_of
+from ..core.inputs import Component, Size, agreed_size, sizes_of
 from .closed_forms import Solution
 from .errors import ErrorProcess, NoError
 from .gains import CustomGain, HarmonicGain, PowerGain, RunningMean, check_tracking_gain
 from .methods import Method, Projection, as_method, as_projection
 from .parts import find_index_error
 from .plug_in import PlugInModel
-from .problem import AbstractProblem, Problem
+from .problem import Problem, ProblemBase
 from .rows import GaussianRows, Rows
 from .schedules import Schedule, as_schedule
 from .starts import RandomStart, as_start
@@ -31,7 +31,7 @@ def _as_truth(value: Any) -> Array | Solution | None:
     return value if isinstance(value, Solution) else inputs.optional_vector("truth", value)
 
 
-class DataProblem(AbstractProblem):
+class DataProblem(ProblemBase, Component):
     """SGD for a plug-in model, on rows that the engine draws.
 
     A step takes θ_t to θ_{t+1} with g(θ_t, ν_t, row_{t+1}), and then moves ν towards that row's

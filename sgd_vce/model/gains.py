@@ -168,10 +168,10 @@ class HarmonicGain(GainProcess):
 
     @property
     def z0(self) -> Array | None:
-        return self.initial
+        return self.initial  # type: ignore[return-value]  # The converter made it an array.
 
     def gain_at(self, t: Scalar) -> Scalar:
-        return self.c / t
+        return self.c / t  # type: ignore[return-value]
 
     def power_law(self) -> tuple[Number, Number]:
         return self.c, 1.0
@@ -280,7 +280,7 @@ class CustomGain(GainProcess):
 
     @property
     def z0(self) -> Array | None:
-        return self.initial
+        return self.initial  # type: ignore[return-value]  # The converter made it an array.
 
     def gain_at(self, t: Scalar) -> Scalar:
         return _evaluate("error.gain", self.gain, t)

@@ -154,7 +154,7 @@ def _is_climbing(method: Method, gradient: Array) -> bool:
     def sum_directions(gradient: Vector) -> Scalar:
         theta = jnp.ones_like(gradient)
 
-        def step(state: PyTree, _: None) -> tuple:
+        def step(state: PyTree, _: None) -> tuple[PyTree, Vector]:
             direction, state = method.direction(gradient, state, theta)
             return state, direction
 

@@ -264,7 +264,7 @@ def _make_directions(p: int) -> np.ndarray:
 
 def spacing(minimizer: Array) -> Array:
     """Return about the gap between neighbouring floats at θ*, in each coordinate."""
-    return np.finfo(minimizer.dtype).eps * abs(minimizer)  # type: ignore[operator]
+    return np.finfo(minimizer.dtype).eps * abs(minimizer)
 
 
 def resolution(objective: AbstractObjective, minimizer: Array) -> Array:

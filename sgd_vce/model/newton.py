@@ -5,9 +5,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from ..core import inputs
-from ..core.arrays import Array, Number
+from ..core.arrays import Array
 
 
 def minimize(
@@ -71,13 +72,13 @@ def jacobian(function: Callable, at: Array) -> jax.Array:
 
 
 def _iterate(
-    improve: Callable, start: jax.Array, rtol: Number, atol: Number, most_steps: int
+    improve: Callable, start: jax.Array, rtol: ArrayLike, atol: ArrayLike, most_steps: int
 ) -> jax.Array:
     """Apply `improve` until θ stops moving or the steps run out, and return the last θ."""
 
     def is_moving(carry: tuple) -> jax.Array:
         theta, previous, count = carry
-        has_moved = abs(theta - previous) > rtol * abs(theta) + atol
+        has_moved = abs(theta - previous) > abs(theta) * rtol + atol
         return has_moved.any() & (count < most_steps)
 
     def advance(carry: tuple) -> tuple:

@@ -78,9 +78,9 @@ class AbstractObjective(Part):
         """
         return jax.grad(self.__call__)(theta)
 
-    def grad_near(self, minimizer: Array, deviation: Vector) -> Array:
+    def grad_near(self, minimizer: Array, deviation: Array) -> Array:
         """Return ∇F(θ* + e), for the deviation e."""
-        return self.grad(minimizer + deviation)
+        return self.grad(minimizer + deviation)  # type: ignore[arg-type]
 
     def hessian_at(self, theta: Array) -> Array:
         """Return ∇²F(θ)."""
@@ -148,13 +148,13 @@ class CentredObjective(AbstractObjective):
         self.minimizer = inputs.numbers("minimizer", 0.0 if minimizer is None else minimizer, 0, 1)
 
     @abstractmethod
-    def _slope(self, deviation: Vector) -> Vector:
+    def _slope(self, deviation: Array) -> Array:
         """Return ∇F(θ* + e), for the deviation e."""
 
     def grad(self, theta: Vector) -> Vector:
-        return self._slope(theta - self.minimizer)
+        return self._slope(theta - self.minimizer)  # type: ignore[return-value]
 
-    def grad_near(self, minimizer: Array, deviation: Vector) -> Array:
+    def grad_near(self, minimizer: Array, deviation: Array) -> Array:
         return self._slope(deviation)
 
     def known_minimizer(self) -> Array:
@@ -186,7 +186,7 @@ class Quadratic(CentredObjective):
         deviation = theta - self.minimizer
         return deviation @ matvec(self.H, deviation) / 2
 
-    def _slope(self, deviation: Vector) -> Vector:
+    def _slope(self, deviation: Array) -> Array:
         return matvec(self.H, deviation)
 
     def constant_hessian(self) -> Array:
@@ -222,7 +222,7 @@ class LogCosh(CentredObjective):
         log_cosh = jnp.logaddexp(deviation, -deviation) - jnp.log(2)  # `cosh` would overflow.
         return deviation @ matvec(self.H, deviation) / 2 + self.weight * log_cosh.sum()
 
-    def _slope(self, deviation: Vector) -> Vector:
+    def _slope(self, deviation: Array) -> Array:
         return matvec(self.H, deviation) + self.weight * jnp.tanh(deviation)
 
     def curvature(self) -> Curvature:
@@ -271,7 +271,8 @@ class RidgeLogistic(AbstractObjective):
 
     def grad(self, theta: Vector) -> Vector:
         residuals = jax.nn.sigmoid(matvec(self.X, theta)) - (self.y > 0)
-        return matvec(self.X.T, residuals) / len(self.y) + self.ridge * theta
+        mean = matvec(self.X.T, residuals) / len(self.y)
+        return mean + self.ridge * theta  # type: ignore[return-value]
 
     def curvature(self) -> Curvature:
         # The sigmoid's slope is at most 1/4, and its second derivative at most 1/√108.

@@ -22,16 +22,16 @@ from .schedules import Schedule, StepSize, as_schedule
 from .starts import GaussianStart, RandomStart, as_start
 
 
-class AbstractProblem(Component):
+class ProblemBase:
     """What `Problem` and `DataProblem` share.
 
-    Each declares all its fields itself, as their order is that of its arguments and its leaves.
+    It is a plain class, so it adds no fields. Each problem declares all of those itself, as their
+    order is that of its arguments and of its leaves.
     """
 
-    # An array or a `RandomStart`. Type checkers do not see the converter that makes it one.
-    theta1: eqx.AbstractVar[Any]
-    method: eqx.AbstractVar[Method]
-    dimensions: eqx.AbstractVar[tuple[int, int]]
+    theta1: Any  # an array or a `RandomStart`; type checkers do not see the field's converter
+    method: Method
+    dimensions: tuple[int, int]
 
     @property
     def p(self) -> int:
@@ -59,7 +59,7 @@ class AbstractProblem(Component):
         self.method.check_fits(p)
 
 
-class Problem(AbstractProblem):
+class Problem(ProblemBase, Component):
     """The iteration θ_{t+1} = θ_t − η_t [∇F(θ_t) + ξ_{t+1} + b_t], with all its parts.
 
     Your functions are traced when the problem is built. A later change to a variable that they read
@@ -124,7 +124,7 @@ class Problem(AbstractProblem):
         )
 
     @property
-    def dimensions(self) -> tuple[int, int]:
+    def dimensions(self) -> tuple[int, int]:  # type: ignore[override]
         """(p, q): the sizes of θ and of ε."""
         # Asking the parts takes longer than most calls of the theory, so the answer is cached.
         # A field would be left stale by `eqx.tree_at`, which can give a part other shapes.
@@ -145,7 +145,7 @@ def _find_slot(*structure_and_shapes: Any) -> list:
     return []
 
 
-def first_guess(problem: AbstractProblem) -> Number:
+def first_guess(problem: ProblemBase) -> Number:
     """Return the point where a search for θ* begins."""
     start = problem.theta1
     if isinstance(start, GaussianStart):

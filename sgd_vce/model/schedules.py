@@ -104,12 +104,12 @@ class StepSize(Schedule):
             )
 
     def __call__(self, t: ScalarLike) -> Scalar:
-        if eqx.is_array(t) and t.shape == () and t.dtype == jnp.int32:
+        if getattr(t, "shape", None) == () and getattr(t, "dtype", None) == jnp.int32:
             raise ValueError(
                 "t is an int32, as optax's count from 0 is, but a StepSize counts from t = 1; "
                 "give optax step_size.schedule, or give t as a float"
             )
-        return self.D * (t + self.offset) ** -self.alpha
+        return self.D * (t + self.offset) ** -self.alpha  # type: ignore[return-value]
 
     def power_law(self) -> tuple[Number, Number] | None:
         return self.D, self.alpha

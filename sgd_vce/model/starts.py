@@ -67,7 +67,7 @@ class GaussianStart(RandomStart):
         self.cov = covariance("cov", cov)
 
     def sample(self, key: Key, normals: Vector) -> Vector:
-        return self.mean + matvec(cholesky(self.cov), normals)
+        return self.mean + matvec(cholesky(self.cov), normals)  # type: ignore[return-value]
 
     def moments(self) -> tuple[Array, Array]:
         return self.mean, self.cov
