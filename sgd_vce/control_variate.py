@@ -4,7 +4,6 @@ Each estimate is the twin's exact value plus the mean difference between a path 
 coefficient is 1, not fitted, so the estimates stay unbiased and their errors are plain ones.
 """
 
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,11 +11,9 @@ import jax
 import numpy as np
 
 from .core.arrays import (
-    FLOAT64,
     Array,
     by_row,
     cast,
-    default_dtype,
     is_traced,
     namespace,
     on_host,
@@ -25,12 +22,13 @@ from .core.arrays import (
     where_it_lies,
 )
 from .core.jax_internals import under_transformation
+from .engine.options import find_widest_dtype
 from .engine.results import History
 from .model.minimum import hessian, minimizer
 from .model.objectives import Quadratic
 from .model.parts import named
 from .model.problem import Problem
-from .statistics.moments import Estimate, root
+from .statistics.moments import Estimate, count_freedom, root
 from .theory.hypotheses import check_step
 from .theory.linear import check_start
 from .theory.moments import exact_moments
@@ -46,6 +44,7 @@ class Observed(NamedTuple):
 
 
 def check_linearisable(problem: Any) -> None:
+    """Refuse a problem whose linearised twin has no exact moments."""
     if not isinstance(problem, Problem):
         raise ValueError("control_variate needs a Problem, as a row's noise depends on θ; drop it")
     if not problem.noise.is_iid():
@@ -63,24 +62,22 @@ def check_linearisable(problem: Any) -> None:
 
 
 def linearised_twin(problem: Any) -> Problem:
+    """Return the problem with its objective replaced by the quadratic that fits it at θ*."""
     check_linearisable(problem)
-    with on_host(), _widest_precision():
+    with on_host(), precision(find_widest_dtype()):
         return replace(problem, objective=Quadratic(hessian(problem), minimizer(problem)))
 
 
-def known_moments(twin: Problem, times: np.ndarray, burn_in: int) -> dict[str, Array]:
-    with _widest_precision():
+def compute_twin_moments(twin: Problem, times: Array, burn_in: int) -> dict[str, Array]:
+    """Return the twin's exact values of the estimates in `CORRECTED`."""
+    with precision(find_widest_dtype()):
         moments = exact_moments(twin, times, burn_in)
     exact = {name: getattr(moments, name) for name in CORRECTED}
     return exact if under_transformation() else to_numpy(exact)
 
 
-def _widest_precision() -> AbstractContextManager:
-    return precision(default_dtype() if under_transformation() else FLOAT64)
-
-
 def subtract_twin(run: Observed, twin: Observed, exact: dict[str, Array], burn_in: int) -> History:
-    """The run's history, with the estimates in `CORRECTED` replaced by the better ones."""
+    """Return the run's history, with the estimates in `CORRECTED` replaced by the better ones."""
     history, dtype = run.history, run.errors.dtype
     with np.errstate(all="ignore"):
         averaged = (history.t - burn_in).astype(dtype)
@@ -90,6 +87,7 @@ def subtract_twin(run: Observed, twin: Observed, exact: dict[str, Array], burn_i
 
 @where_it_lies
 def _correct(run: Observed, twin: Observed, exact: dict, averaged: Array) -> dict[str, Array]:
+    """Return the better estimates, and their standard errors."""
     xp = namespace((run, twin, exact))
     # The NaN of an average in the burn-in must not reach a gradient.
     ours, twins = xp.nan_to_num(run.errors), xp.nan_to_num(twin.errors)
@@ -105,7 +103,8 @@ def _correct(run: Observed, twin: Observed, exact: dict, averaged: Array) -> dic
     }
     estimates = {}
     for name, (difference, se) in differences.items():
-        plain, plain_se = getattr(run.history, name), getattr(run.history, f"{name}_se")
+        plain = getattr(run.history, name)
+        plain_se = getattr(run.history, f"{name}_se")
         # A twin can overshoot where the problem does not. The plain estimate then stays.
         usable = xp.isfinite(plain + getattr(twin.history, name) + exact[name])
         estimates[name] = xp.where(usable, exact[name] + difference, plain).astype(ours.dtype)
@@ -114,30 +113,34 @@ def _correct(run: Observed, twin: Observed, exact: dict, averaged: Array) -> dic
 
 
 def _estimate_mean(samples: Array) -> Estimate:
-    """Over the paths, which are on the last axis."""
+    """Return the mean over the paths, which are on the last axis."""
     count = samples.shape[-1]
     scale, unit = _centre_and_scale(samples)
-    variance = (unit**2).sum(axis=-1) / (count - 1 or np.nan)
+    variance = (unit**2).sum(axis=-1) / count_freedom(count)
     return Estimate(samples.mean(axis=-1), by_row(scale, variance) * root(variance / count))
 
 
 def _estimate_covariance_gap(gap: Array, total: Array) -> Estimate:
-    """Cov(x) − Cov(y), the mean of (u vᵀ + v uᵀ) / 2 for u = x − y and v = x + y, centred."""
+    """Return Cov(x) − Cov(y), from the `gap` x − y and the `total` x + y."""
+    # With u and v for those two, centred, it is the mean of (u vᵀ + v uᵀ) / 2.
     count = gap.shape[-1]
-    (u_scale, u), (v_scale, v) = _centre_and_scale(gap), _centre_and_scale(total)
+    u_scale, u = _centre_and_scale(gap)
+    v_scale, v = _centre_and_scale(total)
     mean = (u @ v.mT + v @ u.mT) / (2 * count)
     square = (u**2 @ (v**2).mT + v**2 @ (u**2).mT + 2 * (u * v) @ (u * v).mT) / (4 * count)
     scale = by_row(u_scale * v_scale, mean)
-    freedom = count - 1 or np.nan
+    freedom = count_freedom(count)
     return Estimate(scale * mean * count / freedom, scale * root((square - mean**2) / freedom))
 
 
 def _centre_and_scale(x: Array) -> tuple[Array, Array]:
-    """Each row's largest distance from a mean, and the distances in that unit.
+    """Return each row's largest distance from a mean, and the distances in that unit.
 
     Their fourth powers then stay within float32's range.
     """
     centred = x - x.mean(axis=-1, keepdims=True)
-    scale = namespace(x).maximum(abs(centred).reshape(len(x), -1).max(axis=1), 1e-30)
-    scale = jax.lax.stop_gradient(scale) if is_traced(scale) else scale
+    xp = namespace(x)
+    scale = xp.maximum(xp.abs(centred).reshape(len(x), -1).max(axis=1), 1e-30)
+    if is_traced(scale):
+        scale = jax.lax.stop_gradient(scale)
     return scale, centred / by_row(scale, x)

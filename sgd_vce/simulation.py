@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from .control_variate import Observed, known_moments, linearised_twin, subtract_twin
+from .control_variate import Observed, compute_twin_moments, linearised_twin, subtract_twin
 from .core import inputs
 from .core.arrays import (
     Array,
@@ -26,10 +26,9 @@ from .core.arrays import (
 from .core.jax_internals import under_transformation
 from .core.stack import Stack
 from .engine import guards, options
-from .engine.backend import Choice
 from .engine.first_use import make_runner
 from .engine.guards import DivergenceWarning, explain_divergence, lacks_estimates
-from .engine.loop import start_paths, with_room
+from .engine.loop import Choice, start_paths, with_room
 from .engine.options import Placement, default_device
 from .engine.plan import Plan, measure_footprint, plan_one_cell
 from .engine.precision import Precision, choose_precision
@@ -118,19 +117,24 @@ def simulate(
         >>> print(f"{run.mse_average:.3f} ± {run.mse_average_se:.3f}")
         0.028 ± 0.002
     """
-    traced, placement = under_transformation(), Placement.of(devices, threads, tuned_for, backend)
+    traced = under_transformation()
+    placement = Placement.of(devices, threads, tuned_for, backend)
     steps = inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS)
     paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
     trajectories = inputs.whole_number("trajectories", trajectories, 0, paths)
+    # The control variate compares every path with its twin, at each save time.
     kept = paths if inputs.flag("control_variate", control_variate) else trajectories
     saves = SaveAt(options.save_times(save_at, 1, steps), np.uint32(burn_in), kept, centred=True)
-    words, coverage = key_words(key), Study.of(intervals, level, batch_size).statistics(problem)
-    own, function = own_statistics(statistic, (Errors(), *coverage))
-    statistics = (Errors(), *coverage, *own, Custom(accumulator, function))
+    words = key_words(key)
+    coverage = Study.of(intervals, level, batch_size).statistics(problem)
+    built_in = Errors(), *coverage
+    users, function = own_statistics(statistic, built_in)
+    statistics = *built_in, *users, Custom(accumulator, function)
     tier = choose_tier(problem, steps)
 
     def attempt(policy: Precision) -> _Outcome:
+        # All that can be refused is checked before θ* is sought, which may be slow.
         blank = Dynamics.blank(problem, words, policy.dtype, statistics)
         policy.check_horizon(blank, steps)
         plan = plan_one_cell(Stack(blank), saves, paths, tile, placement, traced)
@@ -174,11 +178,13 @@ def init(
     Raises:
         ValueError: if an argument is malformed, or the paths would not fit in memory.
     """
-    traced, placement = under_transformation(), Placement.of(backend="scan")
+    traced = under_transformation()
+    placement = Placement.of(backend="scan")  # No step is taken, so no kernel need be checked.
     paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
     saves = SaveAt(np.ones(1, np.uint32), np.uint32(burn_in), 0, centred=True)
-    words, policy = key_words(key), choose_precision(dtype, traced)
+    words = key_words(key)
+    policy = choose_precision(dtype, traced)
     coverage = Study.of(intervals, level, batch_size).statistics(problem)
     statistics = Errors(), *coverage, Custom(accumulator)
     blank = Dynamics.blank(problem, words, policy.dtype, statistics)
@@ -243,7 +249,8 @@ def advance(
         >>> run.history.t.tolist()
         [50, 100]
     """
-    traced, placement = under_transformation(), Placement.of(devices, threads, tuned_for, backend)
+    traced = under_transformation()
+    placement = Placement.of(devices, threads, tuned_for, backend)
     dtype = options.checked_dtype(state.dynamics.dtype, traced)
     paths = len(state.paths.index)
     steps = inputs.whole_number("steps", steps, state.t, inputs.MAX_STEPS)
@@ -258,22 +265,23 @@ def advance(
 
     def attempt(policy: Precision) -> _Outcome:
         is_kept = policy.dtype == dtype and tier == state.tier
-        now = state if is_kept else state.centre_again(policy.dtype, tier, traced)
-        cells = Stack(now.dynamics.measuring(statistics))
+        current = state if is_kept else state.centre_again(policy.dtype, tier, traced)
+        cells = Stack(current.dynamics.with_statistics(statistics))
         policy.check_horizon(cells.example, steps)
         plan = plan_one_cell(cells, saves, paths, tile, placement, traced)
         call = _Call(plan, policy, traced, trajectories, progress, tier)
-        # The paths' ν is measured from the old tier's ν*, and a narrower θ_1 may have been rounded.
+        # The paths start again if their ν is measured from the old tier's ν*, or if their θ_1 may
+        # have been rounded to float32.
         if tier != state.tier or (state.t == 1 and not is_kept):
             return call.run(cells, range(paths), 1, state.problem)
-        return call.run(cells, now.paths, state.t, state.problem)
+        return call.run(cells, current.paths, state.t, state.problem)
 
     policy = Precision(dtype, state.may_widen and not traced)
     return _deliver(policy.run(attempt), placement, traced)
 
 
 def _choose_later_tier(state: State, steps: int) -> Tier | None:
-    """The tier with which the state goes on to this horizon."""
+    """Return the tier with which the state goes on to this horizon."""
     if state.tier is None or steps <= state.tier.longest:
         return state.tier
     if not _has_given_truth(state.problem):
@@ -298,16 +306,16 @@ def _make_state(
     policy: Precision,
     tier: Tier | None,
 ) -> State:
-    """The state, which keeps the problem only if `advance` may need it."""
+    """Return the state, which keeps the problem only if `advance` may need it."""
     is_needed = policy.may_widen or (tier is not None and _has_given_truth(problem))
-    return State(
-        dynamics, paths, t, burn_in, problem if is_needed else None, policy.may_widen, tier
-    )
+    kept = problem if is_needed else None
+    return State(dynamics, paths, t, burn_in, kept, open_dtype=policy.may_widen, tier=tier)
 
 
 class _Outcome(NamedTuple):
     run: Run
-    lacking: Array  # whether it has a NaN that the burn-in does not account for
+    # Whether it has a NaN that the burn-in does not account for. A traced call cannot tell.
+    lacking: np.bool_ = np.False_
 
 
 class _Call(NamedTuple):
@@ -328,25 +336,26 @@ class _Call(NamedTuple):
         problem: AnyProblem | None,
         twin: Problem | None = None,
     ) -> _Outcome:
-        """From the paths at time `start`. A range stands for t = 1."""
+        """Run the paths from time `start`, and any twin beside them. A range stands for t = 1."""
         dynamics, save_at = cells.example, self.plan.save_at
         steps, burn_in = int(save_at.times[-1]), int(save_at.burn_in)
         self.policy.check_forecast(cells, steps, self.plan)
         if twin is not None:
-            exact = known_moments(twin, save_at.times, burn_in)
+            exact = compute_twin_moments(twin, save_at.times, burn_in)
             blank = Dynamics.blank(twin, dynamics.key, dynamics.dtype, (Errors(), Custom()))
             twins = Stack(blank.centred(twin, self.traced))
 
         # The NaN of a diverged path is reported once, and not by each NumPy operation.
         with precision(dynamics.dtype), np.errstate(all="ignore"):
-            progress = self.progress if twin is None else _halve(self.progress, 0)
+            progress = self.progress if twin is None else _report_as_half(self.progress, 0)
             final, observed, choice = self._observe(cells, paths, start, progress)
             history = observed.history
             if twin is not None:
                 footprint = measure_footprint(twins, save_at, steps)
                 second = self._replace(plan=self.plan._replace(footprint=footprint))
-                _, of_twin, _ = second._observe(twins, paths, start, _halve(self.progress, 1))
-                history = subtract_twin(observed, of_twin, exact, burn_in)
+                progress = _report_as_half(self.progress, 1)
+                _, twin_observed, _ = second._observe(twins, paths, start, progress)
+                history = subtract_twin(observed, twin_observed, exact, burn_in)
             history = guards.mask_unreliable(cells, history, burn_in)
             state = _make_state(dynamics, final, steps, burn_in, problem, self.policy, self.tier)
             outcome = self._summarise(state, history, observed.errors, choice)
@@ -357,7 +366,7 @@ class _Call(NamedTuple):
     def _observe(
         self, cells: Cells, paths: Paths | range, start: int, progress: Progress | None
     ) -> tuple[Paths, Observed, Choice]:
-        """The paths at the horizon, what was recorded of them, and the back end that ran."""
+        """Return the paths at the horizon, what was recorded of them, and the back end that ran."""
         dynamics, plan = cells.example, self.plan
         if isinstance(paths, Paths):
             paths = with_room(dynamics, paths, plan.room - dynamics.room_for(start))
@@ -372,9 +381,11 @@ class _Call(NamedTuple):
         return final, Observed(log.trajectories[0], history), choice
 
     def _summarise(self, state: State, history: History, errors: Array, choice: Choice) -> _Outcome:
+        """Return the `Run`, with each path's θ and θ̄ in place of their `errors`."""
         minimizer = state.dynamics.minimizer
-        xp, intact = namespace(history.estimates), history.diverged == 0
-        # Where the estimates are NaN, no path is better than they are.
+        xp = namespace(history.estimates)
+        # Where rounding made the estimates NaN, no path is better than they are.
+        intact = history.diverged == 0
         masked = Trajectories(
             xp.isnan(history.mse_last) & intact, xp.isnan(history.mse_average) & intact
         )
@@ -385,14 +396,25 @@ class _Call(NamedTuple):
             last, average, accumulated, rounded = _read_paths(
                 state.paths, minimizer, averaged, at_horizon
             )
+        # From (times, 2, p, paths) to (2, paths, times, p).
         kept = Trajectories(*errors[..., : self.trajectories].transpose(1, 3, 0, 2))
         if self.trajectories:
             kept, also_rounded = guards.add_minimizer(kept, minimizer, masked)
-            rounded = rounded | also_rounded if self.traced else rounded or also_rounded
-        name, diverged = choice.backend.name, state.paths.diverged
-        run = Run(last, average, diverged, accumulated, kept, history, state, name, choice.reason)
+            if not self.traced and not rounded:
+                rounded = also_rounded
+        run = Run(
+            last=last,
+            average=average,
+            diverged=state.paths.diverged,
+            accumulated=accumulated,
+            trajectories=kept,
+            history=history,
+            state=state,
+            backend=choice.backend.name,
+            backend_reason=choice.reason,
+        )
         if self.traced:
-            return _Outcome(run, None)
+            return _Outcome(run)
         lost_averages = masked.average & (history.t > state.burn_in) & (self.trajectories > 0)
         lacking = lacks_estimates(history, state.burn_in) | lost_averages
         return _Outcome(run, lacking.any() | bool(rounded))
@@ -402,7 +424,8 @@ class _Call(NamedTuple):
 def _read_paths(
     paths: Paths, minimizer: Array, averaged: float, masked: Trajectories
 ) -> tuple[Array, Array, PyTree, Array]:
-    """Each path's θ, θ̄ and accumulator, and whether rounding took the spread of the first two."""
+    """Return each path's θ, θ̄ and accumulator, and whether rounding took the spread of θ or θ̄."""
+    # These are trajectories of one save time.
     last = paths.iterate.deviation.value.T[:, None]
     average = paths.deviation_sum.value.T[:, None] / averaged
     final, rounded = guards.add_minimizer(Trajectories(last, average), minimizer, masked)
@@ -412,7 +435,7 @@ def _read_paths(
 
 
 def _deliver(outcome: _Outcome, placement: Placement, traced: bool) -> Run:
-    """Warn of what is NaN. The results become JAX arrays, unless that would round them."""
+    """Warn of what is NaN, and return the run as JAX arrays, unless that would round them."""
     run = outcome.run
     if traced:
         return run
@@ -433,6 +456,8 @@ def _deliver(outcome: _Outcome, placement: Placement, traced: bool) -> Run:
     return copy_with(results, state=run.state, history=copy_with(results.history, t=run.history.t))
 
 
-def _halve(progress: Progress | None, which: int) -> Progress | None:
+def _report_as_half(progress: Progress | None, which: int) -> Progress | None:
     """Report a run as the first or the second half of the work."""
-    return progress and (lambda done, total: progress(which * total + done, 2 * total))
+    if progress is None:
+        return None
+    return lambda done, total: progress(which * total + done, 2 * total)

@@ -1,4 +1,8 @@
-"""TODO"""
+"""Set unreliable results to NaN, and explain why results are NaN.
+
+A result is unreliable if rounding has shaped it, or if it is a standard error that does not exist.
+The likely reason for a NaN is that paths diverged, or that float32 could not resolve them.
+"""
 
 from dataclasses import replace
 from operator import attrgetter
@@ -13,10 +17,10 @@ from ..model.gains import GainProcess
 from ..model.minimum import spacing
 from ..model.objectives import CentredObjective
 from ..model.starts import RandomStart
-from .oracles import ObjectiveOracle
+from .oracles import Flag, ObjectiveOracle
 from .precision import (
     LAST_EXACT_TIME,
-    SHARE,
+    ROUNDING_SHARE,
     explain_long_horizon,
     find_blur,
     is_unresolved,
@@ -26,9 +30,8 @@ from .results import History, Run, Trajectories
 from .segments import LIMIT
 from .state import Cells, Dynamics
 
-# SECTION: Set to NaN what rounding has shaped, and the standard errors that do not exist.
-
 _REACH = 4  # root mean square errors: about as far from θ* as paths go
+_INSTABILITY = 1e4  # Steps that together magnify an error by this much explain a divergence.
 _SQUARES = "mse_last", "mse_average", "scaled_cov", "mse_error", "error_sum_cov"
 HEAVY_TAILS = (
     "the noise has no fourth moment, so the estimates of squares and covariances have no "
@@ -43,7 +46,7 @@ class HeavyTailWarning(RuntimeWarning):
 def mask_unreliable(
     cells: Cells, history: History, burn_in: int, keeps_theta: bool = False
 ) -> History:
-    """The history, with NaN for what is unreliable. It has a row for each cell and save time.
+    """Return the history, with NaN for what is unreliable. It has a row for each cell and time.
 
     `keeps_theta` is for estimates that were formed from θ itself, and not from θ − θ*.
 
@@ -59,16 +62,16 @@ def mask_unreliable(
 
     heavy = find_heavy_tails(cells).repeat(len(history.t) // cells.count)
     if is_traced(heavy) or heavy.any():
-        errors = {f"{name}_se": estimates[f"{name}_se"] for name in _SQUARES}
-        # The standard error of a constant is still 0.
-        estimates = estimates | {
-            name: undefined_where(by_row(heavy, se) & (se != 0), se) for name, se in errors.items()
-        }
+        estimates = dict(estimates)
+        for name in _SQUARES:
+            se = estimates[f"{name}_se"]
+            # The standard error of a constant is still 0.
+            estimates[f"{name}_se"] = undefined_where(by_row(heavy, se) & (se != 0), se)
     return history if estimates is history.estimates else replace(history, estimates=estimates)
 
 
 def find_heavy_tails(cells: Cells) -> Array:
-    """For each cell, whether its noise has no fourth moment."""
+    """Return, for each cell, whether its noise has no fourth moment."""
     if cells.count == 1:  # It may be traced.
         light = cells.cell(0).oracle.has_fourth_moments()
         return ~namespace(light).array([light])
@@ -79,7 +82,7 @@ def find_heavy_tails(cells: Cells) -> Array:
 
 
 def _find_unresolved(cells: Cells, history: History, burn_in: int, keeps_theta: bool) -> Array:
-    """For each row, whether rounding may have shaped its estimates."""
+    """Return, for each row, whether rounding may have shaped its estimates."""
     dynamics, t = cells.example, history.t
     if dynamics.dtype == FLOAT64:
         return np.zeros(len(t), bool)
@@ -89,6 +92,7 @@ def _find_unresolved(cells: Cells, history: History, burn_in: int, keeps_theta: 
     if not is_traced(blur) and not blur.any():
         return late
 
+    # The blur is compared with the root mean square errors of the last iterate and the average.
     xp = namespace((blur, history.estimates))
     last = xp.sqrt(abs(history.mse_last))
     variance = xp.diagonal(history.scaled_cov, axis1=1, axis2=2)
@@ -99,12 +103,15 @@ def _find_unresolved(cells: Cells, history: History, burn_in: int, keeps_theta: 
 
     # Only a random start is drawn as θ itself.
     gap = spacing(cells.column(lambda cell: cell.minimizer)).max(axis=1).repeat(saves)
-    coarse_start = (gap > SHARE * last) & isinstance(dynamics.theta1, RandomStart)
+    coarse_start = (gap > ROUNDING_SHARE * last) & isinstance(dynamics.theta1, RandomStart)
     return xp.where(t == 1, coarse_start, coarse) | late
 
 
-def _check_gradients(cells: Cells, history: History) -> Array:
-    """Whether the given gradients are right where the paths went. Unless traced, False raises."""
+def _check_gradients(cells: Cells, history: History) -> Flag:
+    """Return whether the given gradients are right where the paths went.
+
+    Unless the call is traced, a wrong one raises.
+    """
     xp = namespace(history.estimates)
     squares = xp.nan_to_num(abs(history.mse_last)).reshape(cells.count, -1).max(axis=1)
     diverged = history.diverged.reshape(cells.count, -1).any(axis=1)
@@ -123,7 +130,7 @@ def _check_gradients(cells: Cells, history: History) -> Array:
 def add_minimizer(
     errors: Trajectories, minimizer: Array, masked: Trajectories
 ) -> tuple[Trajectories, Array]:
-    """Each path's θ from its θ − θ*, and whether that rounded their spread away anywhere.
+    """Return each path's θ from its θ − θ*, and whether that rounded their spread away anywhere.
 
     They are NaN there, and at the save times that are `masked`.
     """
@@ -142,7 +149,7 @@ def add_minimizer(
     return Trajectories(last, average), last_rounded | average_rounded
 
 
-# SECTION: The likely reason why results are NaN: paths diverged, or float32 could not resolve them.
+# Why results are NaN
 
 
 class DivergenceWarning(RuntimeWarning):
@@ -168,6 +175,7 @@ def explain_divergence(run: Run) -> str | None:
         member = jax.tree.map(lambda x: x[first], run)
         return f"in member {first} of the batch, {explain_divergence(member)}"
     dynamics, history = to_numpy((run.state.dynamics, run.history))
+    # A traced call cannot raise for a wrong gradient, and sets everything to NaN in its place.
     if np.isnan(history.mse_last).all() and not history.diverged.any():
         farthest = np.sqrt(np.max(run.state.paths.peak))
         try:
@@ -182,8 +190,8 @@ def explain_divergence(run: Run) -> str | None:
     )
 
 
-def lacks_estimates(history: History, burn_in: int, horizon: Array = None) -> np.ndarray:
-    """For each row, whether it has a NaN that the burn-in does not account for.
+def lacks_estimates(history: History, burn_in: int, horizon: Array | None = None) -> np.ndarray:
+    """Return, for each row, whether it has a NaN that the burn-in does not account for.
 
     An average counts only at the horizon, by default the last time. Early ones may be lost to an
     overshoot that the later ones outgrow.
@@ -195,24 +203,26 @@ def lacks_estimates(history: History, burn_in: int, horizon: Array = None) -> np
 
 
 def _lacks_iterates(run: Run) -> np.ndarray:
-    """The same for each member of a batch, of its paths' own iterates."""
+    """Return, for each member of a batch, whether a path has a NaN outside the burn-in."""
 
     def has_nan(x: Array, *axes: int) -> np.ndarray:
         return np.asarray((x != x).any(axes))  # Paths on an accelerator stay there.
 
-    kept, averaged = run.trajectories, np.asarray(run.history.t) > run.state.burn_in
+    kept = run.trajectories
+    averaged = np.asarray(run.history.t) > run.state.burn_in
     rows = has_nan(kept.last, -3, -1) | (has_nan(kept.average, -3, -1) & averaged)
     final = has_nan(run.last, -2, -1) | (has_nan(run.average, -2, -1) & averaged[..., -1])
     return rows.any(axis=-1) | final
 
 
 def explain_estimates(dynamics: Dynamics, history: History, paths: int) -> str:
-    """Why one cell lacks estimates, with a remedy."""
-    counts, unresolved = history.diverged, np.isnan(history.mse_last)
+    """Return why one cell lacks estimates, with a remedy."""
+    counts = history.diverged
+    unresolved = np.isnan(history.mse_last)
     if counts.any():
         t = int(history.t[counts > 0][0])
         with precision(dynamics.dtype):
-            cause = _likely_cause(dynamics, t)
+            cause = _guess_cause(dynamics, t)
         return f"{counts[-1]} of {paths} paths diverged, the first by t = {t}: {cause}"
     if not unresolved.any():
         return (
@@ -225,25 +235,28 @@ def explain_estimates(dynamics: Dynamics, history: History, paths: int) -> str:
     blur = find_blur(Stack(dynamics), keeps_theta=True).max()
     return (
         f"float32 rounds θ by about {blur:.2g} near the minimizer, which at t = {t} is over "
-        f"{SHARE:.0%} of its error; use float64"
+        f"{ROUNDING_SHARE:.0%} of its error; use float64"
     )
 
 
-def _likely_cause(dynamics: Dynamics, t: int) -> str:
+def _guess_cause(dynamics: Dynamics, t: int) -> str:
+    """Return the likely reason why paths had diverged by time t, with a remedy."""
     oracle = dynamics.oracle
     times = np.geomspace(1, t, 256).round().astype(dynamics.dtype)
     gains, step_sizes, H = to_numpy(_sample_rates(dynamics, times))
-    if gains is not None and _amplification(times, 1 - gains) > 1e4:
+    if gains is not None and _amplification(times, 1 - gains) > _INSTABILITY:
         return f"the gain reaches {abs(gains).max():.3g}; keep it between 0 and 2"
 
-    H = H if H is not None and np.isfinite(H).all() else np.zeros((1, 1))
+    if H is None or not np.isfinite(H).all():
+        H = np.zeros((1, 1))  # which blames nothing on the curvature
     curvatures = np.sort(np.linalg.eigvals(H).real)
     if curvatures[0] < 0:
         return f"the Hessian has the eigenvalue {curvatures[0]:.3g}; make the objective convex"
     products = step_sizes * curvatures[-1]
     beta = dynamics.method.momentum()
+    # Heavy ball is stable while the step size times the curvature is under this.
     stable = np.inf if beta is None else 2 * (1 + float(beta)) / (1 - float(beta))
-    if _amplification(times, 1 - 2 * products / stable) > 1e4:
+    if _amplification(times, 1 - 2 * products / stable) > _INSTABILITY:
         return (
             f"the step size times the largest curvature reaches {products.max():.3g}, and the "
             f"iteration is unstable above {stable:.3g}; "
@@ -263,8 +276,8 @@ def _likely_cause(dynamics: Dynamics, t: int) -> str:
 
 
 @jax.jit
-def _sample_rates(dynamics: Dynamics, times: Array) -> tuple:
-    """The gains and the step sizes at these times, and H. Each is None if there is none."""
+def _sample_rates(dynamics: Dynamics, times: jax.Array) -> tuple:
+    """Return the gains and the step sizes at these times, and H. Each is None if there is none."""
     error = dynamics.oracle.error
     gains = jax.vmap(error.gain_at)(times) if isinstance(error, GainProcess) else None
     step_sizes = jax.vmap(dynamics.step_size.__call__)(times)
@@ -272,6 +285,6 @@ def _sample_rates(dynamics: Dynamics, times: Array) -> tuple:
 
 
 def _amplification(times: Array, factors: np.ndarray) -> float:
-    """Roughly the product of the factors above 1, given them at a sample of the times."""
+    """Return roughly the product of the factors above 1, given them at a sample of the times."""
     with np.errstate(over="ignore"):
         return np.prod(np.maximum(abs(factors), 1) ** np.diff(times, prepend=0))

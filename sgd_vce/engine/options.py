@@ -1,4 +1,4 @@
-"""TODO"""
+"""A simulation's options, which are checked before anything compiles, and where it executes."""
 
 from typing import Any, NamedTuple
 
@@ -6,18 +6,19 @@ import jax
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import default_dtype
+from ..core.arrays import FLOAT64, default_dtype
 from ..core.host import cores
-
-# SECTION: Check a simulation's options and its size, before anything compiles.
+from ..core.jax_internals import under_transformation
 
 MAX_PATHS = 2**31 - 1
+_MAX_THREADS = 2**16
 
 
 def checked_dtype(dtype: Any, traced: bool = False) -> np.dtype:
+    """Return the user's precision as a NumPy type. None stands for JAX's default."""
     if dtype is None:
         return default_dtype()
-    chosen = next((known for known in map(np.dtype, "fd") if _names(dtype, known)), None)
+    chosen = _find_float_type(dtype)
     if chosen is None:
         raise ValueError(f"dtype is {inputs.brief(dtype)}; give float32 or float64")
     if chosen.itemsize > default_dtype().itemsize and traced:
@@ -28,35 +29,37 @@ def checked_dtype(dtype: Any, traced: bool = False) -> np.dtype:
     return chosen
 
 
-def _names(dtype: Any, known: np.dtype) -> bool:
+def find_widest_dtype() -> np.dtype:
+    """Return float64, unless a caller's `jit`, `vmap` or `grad` would round it."""
+    return default_dtype() if under_transformation() else FLOAT64
+
+
+def _find_float_type(dtype: Any) -> np.dtype | None:
+    """Return float32 or float64, or None if `dtype` is anything else."""
     try:
-        return np.dtype(dtype) == known
+        chosen = np.dtype(dtype)
     except (TypeError, ValueError):
-        return False
+        return None
+    return np.dtype(chosen.type) if chosen in (np.float32, np.float64) else None
 
 
 def save_times(save_at: Any, start: int, steps: int) -> np.ndarray:
-    """Sorted times that end with `steps`. The default is 1, 2, 5, 10, 20, 50, …"""
+    """Return sorted times that end with `steps`. The default is 1, 2, 5, 10, 20, 50 and so on."""
     if save_at is None:
-        times = [
-            m * 10**k
-            for k in range(len(str(steps)))
-            for m in (1, 2, 5)
-            if start <= m * 10**k < steps
-        ]
+        round_times = (m * 10**k for k in range(len(str(steps))) for m in (1, 2, 5))
+        times = [t for t in round_times if start <= t < steps]
     else:
         listed = np.ravel(save_at).tolist() if hasattr(save_at, "shape") else save_at
-        listed = listed if np.iterable(listed) and not isinstance(listed, str) else [listed]
+        if isinstance(listed, str) or not np.iterable(listed):
+            listed = [listed]
         times = [inputs.whole_number("a time in save_at", t, start, steps) for t in listed]
+    # Only the theory goes beyond the 32 bits in which the engine counts.
     return np.array(sorted({*times, steps}), np.uint32 if steps <= inputs.MAX_STEPS else np.int64)
 
 
-# SECTION: Where and how a run executes. None of it changes the paths.
-
-_MAX_THREADS = 2**16
-
-
 class Placement(NamedTuple):
+    """Where and how a run executes. None of it changes the paths."""
+
     devices: tuple[Any, ...]
     threads: int  # for each device
     accelerated: bool  # whether loops and tiles are shaped for an accelerator
@@ -66,7 +69,8 @@ class Placement(NamedTuple):
     def of(
         cls, devices: Any = None, threads: Any = None, tuned_for: Any = None, backend: Any = None
     ) -> "Placement":
-        devices = _checked_devices(devices)
+        """Check the user's options, and fill in the defaults."""
+        devices = _list_devices(devices)
         on_cpu = devices[0].platform == "cpu"
         if tuned_for not in (None, "cpu", "accelerator"):
             raise ValueError(f"tuned_for is {inputs.brief(tuned_for)}; give cpu or accelerator")
@@ -100,11 +104,11 @@ class Placement(NamedTuple):
 
 
 def default_device() -> Any:
-    """Where JAX puts an array that is given no device."""
-    return _checked_devices(None)[0]
+    """Return the device on which JAX puts an array that is given none."""
+    return _list_devices(None)[0]
 
 
-def _checked_devices(devices: Any) -> tuple[Any, ...]:
+def _list_devices(devices: Any) -> tuple[Any, ...]:
     if devices is None:
         devices = jax.config.jax_default_device
     if devices is None or isinstance(devices, str):

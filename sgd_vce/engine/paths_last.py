@@ -6,60 +6,68 @@ one operation at a time, and only the uncommon operations go through `vmap`.
 """
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from ..codegen.primitives import ELEMENTWISE
 from ..core.arrays import Array, PyTree
-from ..core.jax_internals import JaxprEqn, Literal, evaluate
+from ..core.jax_internals import JaxprEqn, Literal, equations_of, evaluate
 
-_MOST_UNROLLED_TERMS, _MOST_UNROLLED_PRODUCTS = 32, 64
+_MOST_UNROLLED_TERMS = 32
+_MOST_UNROLLED_PRODUCTS = 64
+
+
+def map_over_paths(function: Callable, shared: tuple, per_path: tuple, on_cpu: bool) -> Callable:
+    """Return `function(*shared, *per_path)` for many paths, and for arguments shaped like these.
+
+    The arrays in `per_path` have the paths on their last axis. A result that is one of those
+    arrays comes back as that very array.
+    """
+    mapping = _Mapping(jax.tree.leaves(per_path)[0].shape[-1], on_cpu)
+    one_path = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), per_path)
+    trace, result = jax.make_jaxpr(function, return_shape=True)(*shared, *one_path)
+    has_paths = [False] * len(jax.tree.leaves(shared)) + [True] * len(jax.tree.leaves(per_path))
+    # For each result, the position of the argument that it is, or None.
+    positions = {id(x): k for k, x in enumerate(trace.jaxpr.invars) if has_paths[k]}
+    sources = [positions.get(id(x)) for x in trace.jaxpr.outvars]
+
+    @jax.jit
+    def compute_new(*leaves: Array) -> list[Array | None]:
+        values = mapping.run(trace, list(map(_Value, leaves, has_paths)))
+        return [
+            mapping.spread(value, out.shape) if source is None else None
+            for value, out, source in zip(values, trace.out_avals, sources, strict=True)
+        ]
+
+    def call(*arguments: PyTree) -> PyTree:
+        leaves = jax.tree.leaves(arguments)
+        pairs = zip(compute_new(*leaves), sources, strict=True)
+        results = [new if source is None else leaves[source] for new, source in pairs]
+        return jax.tree.unflatten(jax.tree.structure(result), results)
+
+    return call
+
+
+def list_arrays(jaxpr: Any) -> list[Any]:
+    """Return the shape and type of each array that the trace computes, in inner calls too."""
+    made = (x.aval for equation in equations_of(jaxpr) for x in equation.outvars)
+    return [aval for aval in made if hasattr(aval, "size")]
 
 
 class _Value(NamedTuple):
     array: Array
-    own: bool  # whether it has an axis of paths
-    factors: tuple[Array, ...] = ()  # if it is their product
-
-
-def for_each_path(function: Callable, shared: tuple, own: tuple, on_cpu: bool) -> Callable:
-    """`function(*shared, *own)` for arguments like these, where `own` have paths on the last axis.
-
-    A result that is one of its arguments comes back as that very array.
-    """
-    paths = jax.tree.leaves(own)[0].shape[-1]
-    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), own)
-    trace, result = jax.make_jaxpr(function, return_shape=True)(*shared, *one)
-    is_own = [False] * len(jax.tree.leaves(shared)) + [True] * len(jax.tree.leaves(own))
-    places = {id(x): k for k, x in enumerate(trace.jaxpr.invars) if is_own[k]}
-    sources = [places.get(id(x)) for x in trace.jaxpr.outvars]
-
-    @jax.jit
-    def computed(*leaves: Array) -> list[Array | None]:
-        mapping = _Mapping(paths, on_cpu)
-        values = zip(
-            mapping.run(trace, list(map(_Value, leaves, is_own))),
-            trace.out_avals,
-            sources,
-            strict=True,
-        )
-        return [mapping.spread(x, out.shape) if k is None else None for x, out, k in values]
-
-    def mapped(*arguments: PyTree) -> PyTree:
-        leaves = jax.tree.leaves(arguments)
-        pairs = zip(computed(*leaves), sources, strict=True)
-        results = [x if k is None else leaves[k] for x, k in pairs]
-        return jax.tree.unflatten(jax.tree.structure(result), results)
-
-    return mapped
+    has_paths: bool  # on its last axis
+    factors: tuple[Array, ...] = ()  # if it is their product, so that its sum can be multiply-adds
 
 
 class _Mapping(NamedTuple):
+    """Runs the trace of one path on so many."""
+
     paths: int
     on_cpu: bool
 
@@ -72,30 +80,43 @@ class _Mapping(NamedTuple):
             return _Value(atom.val, False) if isinstance(atom, Literal) else known[atom]
 
         for equation in jaxpr.eqns:
-            results = self._results(equation, list(map(read, equation.invars)))
+            results = self._run_equation(equation, list(map(read, equation.invars)))
             known.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _results(self, equation: Any, operands: list[_Value]) -> list[_Value]:
-        if not any(x.own for x in operands):
-            return [_Value(x, False) for x in _applied(equation)(*(x.array for x in operands))]
+    def spread(self, value: _Value, shape: tuple[int, ...]) -> Array:
+        """Return the value in that shape for each path. It is a scalar, or has the same rank."""
+        axes = range(_count_axes(value))
+        if value.has_paths:
+            return self._broadcast(value.array, (*shape, self.paths), axes)
+        return lax.broadcast_in_dim(value.array, (*shape, self.paths), axes)
+
+    def _run_equation(self, equation: Any, operands: list[_Value]) -> list[_Value]:
+        arrays = [x.array for x in operands]
+        if not any(x.has_paths for x in operands):
+            return [_Value(x, False) for x in _apply(equation, *arrays)]
         if equation.primitive.name in ("jit", "pjit"):
             return self.run(equation.params["jaxpr"], operands)
-        keyed = any(jnp.issubdtype(x.aval.dtype, jax.dtypes.extended) for x in equation.invars)
-        if not keyed and len(equation.outvars) == 1 and (found := self._rule(equation, operands)):
-            return [found]
-        mapped = jax.vmap(_applied(equation), [-1 if x.own else None for x in operands], -1)
-        return [_Value(x, True) for x in mapped(*(x.array for x in operands))]
+        has_keys = any(jnp.issubdtype(x.aval.dtype, jax.dtypes.extended) for x in equation.invars)
+        if not has_keys and len(equation.outvars) == 1:
+            result = self._apply_rule(equation, operands)
+            if result is not None:
+                return [result]
+        in_axes = [-1 if x.has_paths else None for x in operands]
+        return [_Value(x, True) for x in jax.vmap(partial(_apply, equation), in_axes, -1)(*arrays)]
 
-    def _rule(self, equation: Any, operands: list[_Value]) -> _Value | None:
-        name, settings, first = equation.primitive.name, equation.params, operands[0].array
-        result, shapes = equation.outvars[0].aval, [x.aval.shape for x in equation.invars]
+    def _apply_rule(self, equation: Any, operands: list[_Value]) -> _Value | None:
+        """Return the result of a common operation, or None if there is no rule for it."""
+        name, settings = equation.primitive.name, equation.params
+        first = operands[0].array
+        result = equation.outvars[0].aval
         shape = *result.shape, self.paths
         if name in ELEMENTWISE:
             parts = tuple(self.spread(x, result.shape) for x in operands)
             is_product = name == "mul" and all(x.dtype == result.dtype for x in parts)
             with equation.ctx.manager:
-                return _Value(equation.primitive.bind(*parts, **settings), True, parts * is_product)
+                array = equation.primitive.bind(*parts, **settings)
+            return _Value(array, True, parts if is_product else ())
         match name:
             case "broadcast_in_dim":
                 array = self._broadcast(first, shape, settings["broadcast_dimensions"])
@@ -104,74 +125,74 @@ class _Mapping(NamedTuple):
             case "transpose":
                 array = lax.transpose(first, (*settings["permutation"], result.ndim))
             case "concatenate":
-                array = lax.concatenate(
-                    list(map(self.spread, operands, shapes)), settings["dimension"]
-                )
-            case "pad" if not operands[1].own:
+                pieces = map(self.spread, operands, [x.aval.shape for x in equation.invars])
+                array = lax.concatenate(list(pieces), settings["dimension"])
+            case "pad" if not operands[1].has_paths:
                 array = lax.pad(first, operands[1].array, (*settings["padding_config"], (0, 0, 0)))
             case "reduce_sum":
-                array = _summed(operands[0].factors or (first,), settings["axes"])
-            case "dot_general" if not settings["dimension_numbers"][1][0]:
+                array = _sum_product(operands[0].factors or (first,), settings["axes"])
+            case "dot_general" if not settings["dimension_numbers"][1][0]:  # with no batch axes
                 a, b = (x._replace(array=x.array.astype(result.dtype)) for x in operands)
-                (of_a, of_b), _ = settings["dimension_numbers"]
-                array = self._dot(a, b, of_a, of_b, settings["precision"])
+                summed_a, summed_b = settings["dimension_numbers"][0]
+                array = self._dot(a, b, summed_a, summed_b, settings["precision"])
             case _:
                 return None
         return _Value(array, True)
 
-    def spread(self, value: _Value, shape: tuple[int, ...]) -> Array:
-        """In that shape for each path, from a scalar or an array of the same rank."""
-        axes = range(jnp.ndim(value.array) - value.own)
-        if value.own:
-            return self._broadcast(value.array, (*shape, self.paths), axes)
-        return lax.broadcast_in_dim(value.array, (*shape, self.paths), axes)
-
     def _broadcast(self, x: Array, shape: tuple[int, ...], axes: Any) -> Array:
-        """XLA:CPU would compute x again for each copy of it."""
-        x = lax.optimization_barrier(x) if self.on_cpu and prod(shape) > x.size else x
+        if self.on_cpu and prod(shape) > x.size:
+            # Otherwise XLA:CPU would compute x again for each copy of it.
+            x = lax.optimization_barrier(x)
         return lax.broadcast_in_dim(x, shape, (*axes, len(shape) - 1))
 
-    def _dot(self, a: _Value, b: _Value, of_a: Any, of_b: Any, precision: Any) -> Array:
-        """A library would take the paths in turn, unless they share a large matrix."""
-        pairs = (a, of_a), (b, of_b)
-        free = [[k for k in range(x.array.ndim - x.own) if k not in axes] for x, axes in pairs]
-        left, right = (
-            [x.array.shape[k] for k in axes] for x, axes in zip((a, b), free, strict=True)
-        )
-        summed = [a.array.shape[k] for k in of_a]
-        if not (a.own and b.own) and prod(summed + left + right) > _MOST_UNROLLED_PRODUCTS:
-            product = lax.dot_general(a.array, b.array, ((of_a, of_b), ((), ())), precision)
-            return jnp.moveaxis(product, len(left), -1) if a.own else product
-        shape, ends = (*summed, *left, *right), np.cumsum([len(summed), len(left), len(right)])
+    def _dot(self, a: _Value, b: _Value, summed_a: Any, summed_b: Any, precision: Any) -> Array:
+        """Return the product of a and b, contracted over these axes of each."""
+        free_a = [k for k in range(_count_axes(a)) if k not in summed_a]
+        free_b = [k for k in range(_count_axes(b)) if k not in summed_b]
+        summed = [a.array.shape[k] for k in summed_a]
+        left = [a.array.shape[k] for k in free_a]
+        right = [b.array.shape[k] for k in free_b]
+        shape = *summed, *left, *right
 
-        def aligned(x: _Value, order: list[int], absent: range) -> Array:
-            array = lax.transpose(x.array, order + [len(order)] * x.own)
-            return self.spread(_Value(jnp.expand_dims(array, absent), x.own), shape)
+        # A library would take the paths in turn, unless they share a large matrix.
+        if not (a.has_paths and b.has_paths) and prod(shape) > _MOST_UNROLLED_PRODUCTS:
+            product = lax.dot_general(a.array, b.array, ((summed_a, summed_b), ((), ())), precision)
+            return jnp.moveaxis(product, len(left), -1) if a.has_paths else product
 
+        def align(x: _Value, order: list[int], absent: range) -> Array:
+            """Return x in `shape`, with its axes in this order, and copied along the absent."""
+            array = lax.transpose(x.array, [*order, len(order)] if x.has_paths else order)
+            return self.spread(_Value(jnp.expand_dims(array, absent), x.has_paths), shape)
+
+        left_start, right_start = len(summed), len(summed + left)
         factors = (
-            aligned(a, [*of_a, *free[0]], range(ends[1], ends[2])),
-            aligned(b, [*of_b, *free[1]], range(ends[0], ends[1])),
+            align(a, [*summed_a, *free_a], range(right_start, len(shape))),
+            align(b, [*summed_b, *free_b], range(left_start, right_start)),
         )
-        return _summed(factors, tuple(range(ends[0])))
+        return _sum_product(factors, tuple(range(left_start)))
 
 
-def _applied(equation: JaxprEqn) -> Callable[..., list[Array]]:
-    def apply(*arrays: Array) -> list[Array]:
-        pairs = zip(equation.invars, arrays, strict=True)
-        known = {atom: x for atom, x in pairs if not isinstance(atom, Literal)}
-        return evaluate([equation], known, equation.outvars)
-
-    return apply
+def _count_axes(value: _Value) -> int:
+    """Return the rank of the value on one path."""
+    rank = jnp.ndim(value.array)
+    return rank - 1 if value.has_paths else rank
 
 
-def _summed(factors: tuple[Array, ...], axes: tuple[int, ...]) -> Array:
-    """The sum of a product. A short one is multiply-adds, which fuse with the code around them."""
+def _apply(equation: JaxprEqn, *arrays: Array) -> list[Array]:
+    pairs = zip(equation.invars, arrays, strict=True)
+    known = {atom: x for atom, x in pairs if not isinstance(atom, Literal)}
+    return evaluate([equation], known, equation.outvars)
+
+
+def _sum_product(factors: tuple[Array, ...], axes: tuple[int, ...]) -> Array:
+    """Return the product of the factors, summed over these axes."""
     first, *others = factors
     if len(axes) != 1 or not 0 < first.shape[axes[0]] <= _MOST_UNROLLED_TERMS:
         return lax.reduce_sum(prod(others, start=first), axes)
-    slices = (
-        [lax.index_in_dim(x, k, axes[0], keepdims=False) for x in factors]
-        for k in range(first.shape[axes[0]])
-    )
-    total, *terms = (prod(rest, start=x) for x, *rest in slices)
-    return sum(terms, total)
+    # A short sum is multiply-adds, which fuse with the code around them.
+    (axis,) = axes
+    terms = []
+    for k in range(first.shape[axis]):
+        head, *rest = (lax.index_in_dim(x, k, axis, keepdims=False) for x in factors)
+        terms.append(prod(rest, start=head))
+    return sum(terms[1:], terms[0])

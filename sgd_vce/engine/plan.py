@@ -1,6 +1,5 @@
 """The plan of a run: what it takes in memory, and how its cells and paths are cut into tiles."""
 
-from collections.abc import Iterator
 from functools import partial
 from math import ceil
 from typing import Any, NamedTuple
@@ -14,25 +13,28 @@ from ..core import inputs
 from ..core.arrays import Array, precision, size_in_bytes
 from ..core.cache import cached_by_structure
 from ..core.functions import codes_of
-from ..core.jax_internals import equations_of
 from . import options, step
-from .loop import blank_log, start_paths
+from .loop import make_blank_log, start_paths
 from .options import Placement
+from .paths_last import list_arrays
 from .random import BlockStream
 from .results import Log, SaveAt
 from .state import Cells, Dynamics, Iterate, Paths
 
-# A CPU tile's state, with the noise of a block, should stay in the L2 cache.
-_CPU_TILE_BYTES, _CPU_LEAST_LARGEST_TILE = 96 * 2**10, 256
+# A CPU tile's state, with the noise of a quad, should stay in the L2 cache.
+_CPU_TILE_BYTES = 96 * 2**10
+_CPU_LEAST_LARGEST_TILE = 256  # A tile may have this many paths even if they overflow that cache.
 _CPU_WIDE_STATE_BYTES = 2**14  # A path that carries matrices is slowed by memory, not by overhead.
 _ACCELERATOR_TILE_BYTES = 2**30
 # What an accelerator holds for a path, as a multiple of its state: the scan's noise, or the
 # kernel's states at 16 save times.
 _WORKING_STATES = 24
 # A tile's fixed costs equal the work on this many more bytes of paths.
-_CPU_OVERHEAD_BYTES, _ACCELERATOR_OVERHEAD_BYTES = 2**13, 2**21
-# A step holds about this many arrays like its largest: a few for each time of a block.
-_WORKING_ARRAYS, _CPU_WORK_BYTES = 16, 2**29
+_CPU_OVERHEAD_BYTES = 2**13
+_ACCELERATOR_OVERHEAD_BYTES = 2**21
+# A step holds about this many arrays like its largest: a few for each time of a quad.
+_WORKING_ARRAYS = 16
+_CPU_WORK_BYTES = 2**29
 _TRACED_PATHS = 1009  # a size that tells an axis of paths from any other
 _SIMD_PATHS = 16
 _THREADED = 1.25  # A single tile needs no thread and no merging, which is worth about this factor.
@@ -59,6 +61,8 @@ class Layout(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """All that is decided before a run compiles."""
+
     save_at: SaveAt
     room: int  # the steps for which a path reserves memory
     layout: Layout
@@ -69,7 +73,7 @@ class Plan(NamedTuple):
 def plan_one_cell(
     cells: Cells, save_at: SaveAt, paths: int, tile: Any, placement: Placement, traced: bool
 ) -> Plan:
-    """The plan of a run that holds all its paths at once. `tile` is the user's size, or None."""
+    """Plan a run that holds all its paths at once. `tile` is the user's size, or None."""
     steps = int(save_at.times[-1])
     footprint = measure_footprint(cells, save_at, steps)
     check_memory(cells.example, footprint, save_at, steps, paths, placement)
@@ -84,7 +88,7 @@ def plan_one_cell(
 
 
 def measure_footprint(cells: Cells, save_at: SaveAt, steps: int) -> Footprint:
-    """It traces the user's functions, and so refuses bad ones before any compiling."""
+    """Return what one path takes. This traces the user's functions, and so refuses bad ones."""
     return _measure_footprint(cells, room=cells.example.room_for(steps), centred=save_at.centred)
 
 
@@ -94,43 +98,41 @@ def _measure_footprint(cells: Cells, *, room: int, centred: bool) -> Footprint:
     once = SaveAt(np.ones(1, np.uint32), np.uint32(0), 1, centred)
     with precision(dynamics.dtype):
         path = one_path(dynamics, room)
-        row = blank_log.eval_shape(dynamics, once, path)
-        equations = equations_of(_gradient.trace(dynamics).jaxpr.jaxpr)
-    sizes = [getattr(out.aval, "size", 0) for equation in equations for out in equation.outvars]
-    scratch = max(sizes, default=0) * dynamics.dtype.itemsize
-    work = _measure_work(dynamics, room) if any(codes_of(dynamics)) or scratch > 2**10 else 0
+        row = make_blank_log.eval_shape(dynamics, once, path)
+        arrays = list_arrays(_compute_widest.trace(dynamics).jaxpr.jaxpr)
+    scratch = max((x.size for x in arrays), default=0) * dynamics.dtype.itemsize
+    # A small step of built-in parts is not worth another trace.
+    may_be_large = any(codes_of(dynamics)) or scratch > 2**10
+    work = _measure_work(dynamics, room) if may_be_large else 0
     return Footprint(path, row, size_in_bytes(path), scratch, size_in_bytes(row), work)
 
 
 def _measure_work(dynamics: Dynamics, room: int) -> int:
-    """About the bytes that one path's step holds at once. What all paths share is left out."""
+    """Return about the bytes that one path's step holds at once, without what all paths share."""
 
-    def take_step(dynamics: Dynamics, index: Array, iterate: Iterate) -> Iterate:
+    def step_paths(dynamics: Dynamics, index: Array, iterate: Iterate) -> Iterate:
         draw = dynamics.oracle.draws(BlockStream(dynamics.key, index[0], index))[0]
-        following = partial(step.following, dynamics, jnp.ones((), dynamics.dtype))
-        return jax.vmap(following, -1)(iterate, draw)
+        step_path = partial(step.following, dynamics.rule, jnp.ones((), dynamics.dtype))
+        return jax.vmap(step_path, -1)(iterate, draw)
 
     with precision(dynamics.dtype):
         paths = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((*x.shape[:-1], _TRACED_PATHS), x.dtype),
             one_path(dynamics, room),
         )
-        trace = jax.make_jaxpr(take_step)(dynamics, paths.index, paths.iterate)
-    arrays: list[Any] = [
-        out.aval for equation in equations_of(trace.jaxpr) for out in equation.outvars
-    ]
-    largest = max(x.size for x in arrays if _TRACED_PATHS in getattr(x, "shape", ()))
+        trace = jax.make_jaxpr(step_paths)(dynamics, paths.index, paths.iterate)
+    largest = max(x.size for x in list_arrays(trace.jaxpr) if _TRACED_PATHS in x.shape)
     return _WORKING_ARRAYS * largest // _TRACED_PATHS * dynamics.dtype.itemsize
 
 
 def one_path(dynamics: Dynamics, room: int) -> Paths:
-    """The shapes of a tile of one path."""
+    """Return the shapes of a tile of one path."""
     return start_paths.eval_shape(dynamics, np.zeros(1, np.uint32), np.uint32(0), room)
 
 
 @jax.jit
-def _gradient(dynamics: Dynamics) -> Array:
-    return dynamics.oracle.widest_work(dynamics.minimizer)
+def _compute_widest(dynamics: Dynamics) -> Array:
+    return dynamics.oracle.compute_widest(dynamics.minimizer)
 
 
 def check_memory(
@@ -143,6 +145,7 @@ def check_memory(
 ) -> None:
     """Refuse a cell whose paths, log or trajectories would not fit."""
     saves, p = len(save_at.times), dynamics.p
+    # The factors of 4 and 8 leave room for the copies that are made on the way.
     cause, remedy = f"paths is {paths}", "use fewer paths"
     if dynamics.room_for(steps):
         cause = f"steps is {steps} and each of {paths} paths stores its noise"
@@ -174,50 +177,45 @@ def choose_layout(
     most_cells: int = 1,
     most_lanes: float = np.inf,
 ) -> Layout:
-    """The quickest of a few shapes, so that most new counts meet a compiled program.
+    """Return the quickest of a few shapes, so that most new counts meet a compiled program.
 
     A tile has `most_cells` cells at most, and `most_lanes` paths in all its cells together.
     """
-
-    def list_layouts() -> Iterator[Layout]:
-        for power in range(min(most_cells, 2 * cells - 1).bit_length()):
-            width = 2**power
-            largest = min(_largest_tile(footprint, width, placement), most_lanes // width)
-            top = int(largest).bit_length() - 1
-            # A card's sizes are powers of 4, like the usual counts of paths, and then the largest.
-            powers = [*range(2, top, 2), top] if placement.accelerated else range(top, 0, -2)
-            yield from (Layout(2**k, width) for k in sorted({0, *powers}) if k >= 0)
-
-    def cost(layout: Layout) -> float:
-        return estimate_cost(layout, footprint, cells, paths, placement)
-
-    return min(list_layouts(), key=cost)
+    layouts = []
+    for power in range(min(most_cells, 2 * cells - 1).bit_length()):
+        width = 2**power
+        largest = min(_find_largest_tile(footprint, width, placement), most_lanes // width)
+        top = int(largest).bit_length() - 1
+        # A card's sizes are powers of 4, like the usual counts of paths, and then the largest.
+        powers = [*range(2, top, 2), top] if placement.accelerated else range(top, 0, -2)
+        layouts += [Layout(2**k, width) for k in sorted({0, *powers}) if k >= 0]
+    return min(layouts, key=lambda x: estimate_cost(x, footprint, cells, paths, placement))
 
 
 def estimate_cost(
     layout: Layout, footprint: Footprint, cells: int, paths: int, placement: Placement
 ) -> float:
-    """About the time of one step of all the tiles, as the bytes that one worker steps."""
+    """Return about the time of one step of all the tiles, as the bytes that one worker steps."""
     tiles = ceil(cells / layout.cells) * ceil(paths / layout.paths)
     path_bytes = footprint.state + footprint.scratch
     fixed = _ACCELERATOR_OVERHEAD_BYTES if placement.accelerated else _CPU_OVERHEAD_BYTES
     # A tile that leaves part of a card idle takes as long as one that fills it.
     least = FULL_CARD / layout.cells if placement.accelerated else 0
-    each_path = layout.cells + _NOISE_IN_CELLS
-    overhead = max((1 + _NOISE_IN_CELLS) * fixed / path_bytes, _SIMD_PATHS * each_path)
-    lanes = max(layout.paths, least) * each_path + overhead
+    path_cost = layout.cells + _NOISE_IN_CELLS
+    overhead = max((1 + _NOISE_IN_CELLS) * fixed / path_bytes, _SIMD_PATHS * path_cost)
+    lanes = max(layout.paths, least) * path_cost + overhead
     turns = ceil(tiles / placement.workers) * (1 if tiles == 1 else _THREADED)
     return turns * lanes * path_bytes
 
 
 def count_fitting_paths(footprint: Footprint, placement: Placement) -> int:
-    """How many paths can take a step together, for the memory that the step needs."""
+    """Return how many paths can take a step together, for the memory that the step needs."""
     budget = _find_card_budget(placement) if placement.accelerated else _CPU_WORK_BYTES
     return max(budget // max(footprint.work, 1), 1)
 
 
-def _largest_tile(footprint: Footprint, cells: int, placement: Placement) -> int:
-    """The most paths in a tile of so many cells."""
+def _find_largest_tile(footprint: Footprint, cells: int, placement: Placement) -> int:
+    """Return the most paths in a tile of so many cells."""
     state = cells * footprint.state
     if placement.accelerated:
         path_bytes = _WORKING_STATES * state + cells * footprint.scratch
@@ -233,8 +231,9 @@ def _find_card_budget(placement: Placement) -> int:
 
 
 def _cut_evenly(footprint: Footprint, paths: int, placement: Placement) -> Layout:
-    """The fewest tiles, of near-equal size. A traced call is compiled for its own count anyway."""
-    largest = _largest_tile(footprint, 1, placement)
+    """Return the layout with the fewest tiles, of near-equal size."""
+    # Any size will do, since a traced call is compiled for its own count of paths anyway.
+    largest = _find_largest_tile(footprint, 1, placement)
     tiles = ceil(paths / largest)
     multiple = _SIMD_PATHS if largest >= _SIMD_PATHS else 1
     return Layout(min(multiple * ceil(paths / (tiles * multiple)), paths))

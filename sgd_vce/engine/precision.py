@@ -21,17 +21,19 @@ from ..core.sums import piles_up_rounding
 from ..model.minimum import spacing
 from ..model.starts import RandomStart
 from . import options, step
+from .oracles import Draw, Flag
 from .plan import Layout, Plan, count_fitting_paths
 from .random import CHANNEL_START, BlockStream
 from .state import Cells, Dynamics
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
 
-SHARE = 0.01  # of the root mean square error: the most that rounding may be
+ROUNDING_SHARE = 0.01  # of the root mean square error: the most that rounding may be
 LAST_EXACT_TIME = 2**24
 LONGEST_PLAIN_SUM = 2**17  # It can be 0.4% off by then.
-LONGEST_PLAIN_STATE = 2**20  # Its terms are random, so their rounding adds up more slowly.
-_PILOT_PATHS, _PILOT_MARGIN = 64, 4
+_LONGEST_PLAIN_STATE = 2**20  # Its terms are random, so their rounding adds up more slowly.
+_PILOT_PATHS = 64
+_PILOT_MARGIN = 4  # by which the forecast errs towards float64
 
 
 class _NeedsFloat64(Exception):
@@ -48,7 +50,8 @@ class Precision(NamedTuple):
     dtype: np.dtype
     may_widen: bool
 
-    def run(self, attempt: Callable[["Precision"], Result]) -> Result:
+    def run(self, attempt: Callable[["Precision"], _Result]) -> _Result:
+        """Return the result of the first attempt that is precise enough."""
         try:
             return attempt(self)
         except _NeedsFloat64:
@@ -56,7 +59,7 @@ class Precision(NamedTuple):
         return attempt(Precision(FLOAT64, False))
 
     def check_horizon(self, dynamics: Dynamics, steps: int) -> None:
-        """θ* need not be known yet. A fixed precision that is too coarse is refused."""
+        """Check that the precision can take so many steps. θ* need not be known yet."""
         cause = explain_long_horizon(dynamics, steps)
         if cause and self.may_widen:
             raise _NeedsFloat64
@@ -66,29 +69,32 @@ class Precision(NamedTuple):
             )
 
     def check_forecast(self, cells: Cells, steps: int, plan: Plan) -> None:
+        """Check by a pilot that rounding θ is unlikely to show in the results."""
         # Where the pilot would not fit in memory, the results are still checked.
         fits = count_fitting_paths(plan.footprint, plan.placement) >= _PILOT_PATHS
         if self.may_widen and fits and _may_round(cells, steps, plan.layout):
             raise _NeedsFloat64
 
-    def check_results(self, lacking: Array, diverged: Array) -> None:
-        """Each argument says, for each cell, whether it has NaN results or diverged paths."""
+    def check_results(self, lacking: Flag, diverged: Flag) -> None:
+        """Check that no cell is `lacking` results, unless its paths have `diverged`."""
         if self.may_widen and np.any(lacking & ~diverged):
             raise _NeedsFloat64
 
 
 def choose_precision(dtype: Any, traced: bool = False) -> Precision:
-    """The precision of the first attempt, from the user's `dtype`."""
+    """Return the precision of the first attempt, from the user's `dtype`."""
     chosen = options.checked_dtype(dtype, traced)
     return Precision(chosen, dtype is None and chosen == np.float32 and not traced)
 
 
 def find_blur(cells: Cells, keeps_theta: bool) -> Array:
-    """How coarsely a float32 run sees θ near θ*, of shape (cells, p).
+    """Return how coarsely a float32 run sees θ near θ*, of shape (cells, p).
 
     `keeps_theta` is for results that are formed from θ itself, and not from θ − θ*.
     """
-    dynamics, blur = cells.example, cells.column(lambda cell: cell.blur)
+    dynamics = cells.example
+    blur = cells.column(lambda cell: cell.blur)
+    # A user's code in these parts gets θ itself, and a random start is drawn as θ.
     given_theta = dynamics.method, dynamics.project, dynamics.statistics
     if keeps_theta or isinstance(dynamics.theta1, RandomStart) or any(codes_of(given_theta)):
         gap = spacing(cells.column(lambda cell: cell.minimizer))
@@ -99,7 +105,7 @@ def find_blur(cells: Cells, keeps_theta: bool) -> Array:
 def is_unresolved(blur: Array, spread: Array) -> Array:
     """Whether the blur is over 1% of the spread."""
     # A spread of 0 means that θ is constant, and then nothing was rounded.
-    return (blur > SHARE * spread) & (spread > 0)
+    return (blur > ROUNDING_SHARE * spread) & (spread > 0)
 
 
 def rounds_time(dynamics: Dynamics, t: int) -> bool:
@@ -111,7 +117,7 @@ def rounds_time(dynamics: Dynamics, t: int) -> bool:
 
 
 def explain_long_horizon(dynamics: Dynamics, steps: int) -> str | None:
-    """Why the precision cannot take so many steps, or None if it can."""
+    """Return why the precision cannot take so many steps, or None if it can."""
     if dynamics.dtype == FLOAT64:
         return None
     if rounds_time(dynamics, steps):
@@ -119,8 +125,8 @@ def explain_long_horizon(dynamics: Dynamics, steps: int) -> str | None:
     sizes = dynamics.p, dynamics.oracle.q, dynamics.dtype
     if steps > LONGEST_PLAIN_SUM and any(x.sums_plainly(*sizes) for x in dynamics.statistics):
         return f"float32 loses an accumulator's sum of more than {LONGEST_PLAIN_SUM:,} terms"
-    if steps > LONGEST_PLAIN_STATE and _has_plain_state(dynamics):
-        return f"float32 blurs your error's or method's state after {LONGEST_PLAIN_STATE:,} steps"
+    if steps > _LONGEST_PLAIN_STATE and _has_plain_state(dynamics):
+        return f"float32 blurs your error's or method's state after {_LONGEST_PLAIN_STATE:,} steps"
     return None
 
 
@@ -132,19 +138,20 @@ def _has_plain_state(dynamics: Dynamics) -> bool:
     with precision(dynamics.dtype):
         if any(codes_of(error)) and not error.is_linear():
             key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
-            state = jax.eval_shape(lambda *x: error.init(*x), eps, theta, key)
+            # JAX hashes a function, which a module's bound method may not allow.
+            state = jax.eval_shape(partial(error.init), eps, theta, key)
             if piles_up_rounding(error.step, state, t, eps, theta, key):
                 return True
-        return any(codes_of(method)) and piles_up_rounding(
-            lambda state, theta: method.direction(theta, state, theta),
-            jax.eval_shape(lambda theta: method.init(theta), theta),
-            theta,
-        )
+        if not any(codes_of(method)):
+            return False
+        state = jax.eval_shape(partial(method.init), theta)
+        return piles_up_rounding(lambda state, x: method.direction(x, state, x), state, theta)
 
 
 def _may_round(cells: Cells, steps: int, layout: Layout) -> bool:
-    """Whether float32 may blur θ by over 1% of the average's error, in any cell. It errs early."""
-    shifts = find_blur(cells, keeps_theta=True) * (_PILOT_MARGIN / SHARE)
+    """Whether float32 may blur θ by over 1% of the average's error, in any cell."""
+    # The error of each coordinate must be at least this large, for its rounding not to matter.
+    shifts = find_blur(cells, keeps_theta=True) * (_PILOT_MARGIN / ROUNDING_SHARE)
     if not shifts.any():
         return False
     # Where only the results hold θ itself, paths with no noise have no spread to lose.
@@ -157,34 +164,38 @@ def _may_round(cells: Cells, steps: int, layout: Layout) -> bool:
             responses = _run_pilot(batch, cells.gather(first, batch), needed)
         noise, changes, first_step = map(np.asarray, responses)
         # The average settles where the gradient's mean is lost in its noise.
-        hidden = (changes <= noise[..., None, :] / steps**0.5).all(axis=-1)
-        moves = first_step[..., None] * noise >= needed
+        is_hidden = (changes <= noise[..., None, :] / steps**0.5).all(axis=-1)
+        is_reached = first_step[..., None] * noise >= needed
         # A coordinate that no pilot path has met, such as a chain's far state, is judged later.
         is_met = np.diagonal(changes, axis1=-2, axis2=-1) > 0
         matters = (needed > 0) & ((is_read[rows] & is_met) | (noise > 0))
-        if (matters & ~(hidden & moves)).any():
+        if (matters & ~(is_hidden & is_reached)).any():
             return True
     return False
 
 
 @partial(jax.jit, static_argnums=0)
 def _run_pilot(batch: CellBatch, leaves: list[Array], shifts: Array) -> tuple:
-    return batch.map(_respond, (0,))(leaves, shifts)
+    return batch.map(_measure_response, (0,))(leaves, shifts)
 
 
-def _respond(dynamics: Dynamics, shifts: Array) -> tuple[Array, Array, Array]:
-    """The noisy gradient's deviation at θ*, its mean change for each shift, and η_1."""
-    oracle, t = dynamics.oracle, jnp.ones((), dynamics.dtype)
+def _measure_response(dynamics: Dynamics, shifts: Array) -> tuple[Array, Array, Array]:
+    """Return the noisy gradient's spread at θ*, its mean change for each shift, and η_1."""
+    oracle, minimizer = dynamics.oracle, dynamics.rule.minimizer
+    t = jnp.ones((), dynamics.dtype)
     stream = BlockStream(dynamics.key, jnp.uint32(0), jnp.arange(_PILOT_PATHS, dtype="u4"))
-    draws, keys = oracle.draws(stream), stream.keys(CHANNEL_START)[0]
+    draws = oracle.draws(stream)
+    keys = stream.keys(CHANNEL_START)[0]
 
-    def gradients(deviation: Array) -> Array:
-        def one(first_draw: Array, draw: Array, key: Array) -> Array:
-            state = step.first(dynamics, first_draw, key, jnp.zeros_like(deviation)).oracle
-            return oracle.gradient(state, t, dynamics.minimizer, deviation, draw)[0]
+    def measure_at(deviation: Array) -> tuple[Array, Array]:
+        def gradient(first_draw: Draw, draw: Draw, key: jax.Array) -> Array:
+            start = step.start_iterate(dynamics, first_draw, key, jnp.zeros_like(deviation))
+            return oracle.gradient(start.oracle, t, minimizer, deviation, draw)[0]
 
-        return jax.vmap(one, -1)(draws[0], draws[1], keys)
+        gradients = jax.vmap(gradient, -1)(draws[0], draws[1], keys)
+        return gradients.mean(0), gradients.std(0)
 
+    # θ* comes first, and then θ* with one coordinate shifted at a time. All share their draws.
     deviations = jnp.vstack([jnp.zeros_like(shifts), jnp.diag(shifts)])
-    means, noises = lax.map(lambda x: ((g := gradients(x)).mean(0), g.std(0)), deviations)
+    means, noises = lax.map(measure_at, deviations)
     return noises[0], abs(means[1:] - means[:1]), dynamics.step_size(t)

@@ -1,6 +1,7 @@
-"""TODO"""
+"""What is kept of the paths at a save time, the estimates from that, and what a run returns."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,20 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from ..core.arrays import FLOAT64, Array, Module, NDArray, PyTree, by_row, cast, namespace
+from ..core.arrays import FLOAT64, Array, Module, NDArray, Number, PyTree, by_row, cast, namespace
 from ..core.derivatives import made_finite, undefined_where
-from ..statistics.moments import map_moments, moments_of
-from ..statistics.statistic import Ensemble, Observation, Snapshot
+from ..statistics.moments import compute_moments, map_moments
+from ..statistics.statistic import Ensemble, Observation, Time, take_snapshot
 from .state import Cells, Dynamics, Paths, State
-
-# SECTION: What is kept of the paths at a save time.
 
 
 class SaveAt(eqx.Module):
     """When a run records, and how many trajectories it keeps. The last time is its end."""
 
     times: Array
-    burn_in: Array
+    burn_in: Time
     trajectories: int = eqx.field(static=True)
     centred: bool = eqx.field(default=False, static=True)  # whether they are measured from θ*
 
@@ -33,8 +32,11 @@ class Record(NamedTuple):
     moments: tuple
     diverged: Array
 
-    def merge(self, count: Array, other: "Record", other_count: Array) -> "Record":
-        moments = map_moments(lambda a, b: a.merge(count, b, other_count), self[0], other[0])
+    def merge(self, count: Number, other: "Record", other_count: Number) -> "Record":
+        """Return the record of both sets of paths, which have these counts."""
+        moments = map_moments(
+            lambda a, b: a.merge(count, b, other_count), self.moments, other.moments
+        )
         return Record(moments, self.diverged + other.diverged)
 
 
@@ -45,8 +47,8 @@ class Log(NamedTuple):
     trajectories: Array  # θ_t stacked on its average, for the first few paths
 
 
-def see_path(path: Paths, minimizer: Array, t: Array, burn_in: Array) -> Observation:
-    """One path at time t, as a statistic sees it."""
+def observe_path(path: PyTree, minimizer: jax.Array, t: jax.Array, burn_in: Time) -> Observation:
+    """Return one path of a `Paths` at time t, as a statistic sees it."""
     averaged = jnp.where(t > burn_in, t - burn_in, 0).astype(minimizer.dtype)
     return Observation(
         t=t.astype(minimizer.dtype),
@@ -60,14 +62,13 @@ def see_path(path: Paths, minimizer: Array, t: Array, burn_in: Array) -> Observa
     )
 
 
-def observe(dynamics: Dynamics, save_at: SaveAt, paths: Paths, count: Array, t: Array) -> Log:
-    """The log's row for the first `count` paths, which are at time t."""
+def observe(dynamics: Dynamics, save_at: SaveAt, paths: Paths, count: Array, t: jax.Array) -> Log:
+    """Return the log's row for the first `count` paths, which are at time t."""
 
-    def measure(path: Paths, minimizer: Array) -> tuple[tuple, Array]:
-        seen = see_path(path, minimizer, t, save_at.burn_in)
+    def measure(path: Paths, minimizer: jax.Array) -> tuple[tuple, Array]:
+        seen = observe_path(path, minimizer, t, save_at.burn_in)
+        snapshot = take_snapshot(seen, origin=0 if save_at.centred else minimizer)
         pairs = zip(dynamics.statistics, path.iterate.online_stats, strict=True)
-        origin: Array = 0
-        snapshot = Snapshot.of(seen._replace(minimizer=origin) if save_at.centred else seen)
         values = tuple(statistic.measure(online, seen) for statistic, online in pairs)
         return values, jnp.stack([snapshot.theta, snapshot.average])
 
@@ -75,13 +76,15 @@ def observe(dynamics: Dynamics, save_at: SaveAt, paths: Paths, count: Array, t: 
     values, iterates = jax.vmap(measure, -1, -1)(paths, minimizers)
     included = jnp.arange(len(paths.index)) < count
     diverged = (paths.diverged & included).sum(dtype=jnp.int32)
-    record = Record(moments_of(values, included, dynamics.dtype), diverged)
+    record = Record(compute_moments(values, included, dynamics.dtype), diverged)
     return Log(record, iterates[..., : save_at.trajectories])
 
 
 def merge_logs(parts: Iterable[tuple[Log, int]], trajectories: int) -> Log:
-    """One log from those of consecutive paths and their counts, merged in float64 on the host."""
-    merged, kept, total = None, [], 0
+    """Merge the logs of consecutive paths, given with their counts, in float64 on the host."""
+    merged = None
+    kept = []
+    total = 0
     for log, count in parts:
         record = cast(log.record, FLOAT64)
         merged = record if merged is None else merged.merge(total, record, count)
@@ -92,7 +95,7 @@ def merge_logs(parts: Iterable[tuple[Log, int]], trajectories: int) -> Log:
     return Log(merged, np.concatenate(kept, axis=-1)[..., :trajectories])
 
 
-# SECTION: What a simulation returns, and its estimates from the records of the paths.
+# What a simulation returns
 
 
 class History(Module):
@@ -179,16 +182,16 @@ class Run(Module):
 
 
 def estimate(cells: Cells, record: Record, save_at: SaveAt, paths: int) -> History:
-    """The estimates, with a row for each save time of the first cell, then of the second, and on.
+    """Return the estimates, with a row for each save time of the first cell, then of the next.
 
     The record's arrays have the cells on their first axis, and the save times on their second.
     """
     dynamics, saves = cells.example, len(save_at.times)
     record = jax.tree.map(merge_leading_axes, record)
     t = np.tile(save_at.times.astype(np.int64), cells.count)  # 32 bits would overflow in t².
-    variance = dynamics.oracle.truth_variance
-    if variance is not None:
-        variance = cells.column(lambda cell: cell.oracle.truth_variance).repeat(saves, axis=0)
+    variance = None
+    if dynamics.oracle.truth_variance is not None:
+        variance = cells.column(attrgetter("oracle.truth_variance")).repeat(saves, axis=0)
     sample = Ensemble(paths, t, t - int(save_at.burn_in), dynamics.dtype, variance)
 
     def estimate_all(moments: tuple) -> dict[str, PyTree]:
@@ -198,11 +201,12 @@ def estimate(cells: Cells, record: Record, save_at: SaveAt, paths: int) -> Histo
                 estimates[name], estimates[f"{name}_se"] = value, se
         return estimates
 
-    diverged, dtype, xp = record.diverged > 0, dynamics.dtype, namespace((record, variance))
+    xp = namespace((record, variance))
 
     def mask(plain: Array, smooth: Array) -> Array:
-        undefined = by_row(diverged, plain) | ~xp.isfinite(plain)
-        return undefined_where(undefined, smooth).astype(dtype)
+        # Statistics are never taken over the survivors.
+        undefined = by_row(record.diverged > 0, plain) | ~xp.isfinite(plain)
+        return undefined_where(undefined, smooth).astype(dynamics.dtype)
 
     plain = smooth = estimate_all(record.moments)
     if xp is not np:  # The NaN of one row must not reach the gradient of another.
@@ -211,5 +215,5 @@ def estimate(cells: Cells, record: Record, save_at: SaveAt, paths: int) -> Histo
 
 
 def merge_leading_axes(x: Array) -> Array:
-    """From the shape (cells, times, …) to a row for each cell and time."""
+    """Reshape from (cells, times, …) to a row for each cell and time."""
     return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])

@@ -10,31 +10,35 @@ from jax import lax
 from ..core.arrays import Array
 from ..core.derivatives import bounded_loop
 from ..core.xla import in_one_pass
+from ..statistics.statistic import Time
 from . import step
 from .oracles import Draw
-from .paths_last import for_each_path
+from .paths_last import map_over_paths
 from .random import BLOCK, BlockStream
-from .segments import SEGMENT, Carry, all_segments
-from .state import Backend, Dynamics, Iterate, Paths
+from .segments import SEGMENT, Carry, run_segments
+from .state import Dynamics, Iterate, Paths
 
 # An accelerator waits for the host in each turn of a loop whose length is not static.
-_ACCELERATOR_BLOCKS = 4
+_ACCELERATOR_QUADS = 4
 
 
-class Scan(Backend):
+class Scan(eqx.Module):
+    """Steps all the paths of a tile together, a quad at a time."""
+
     name = "scan"
     most_stops = 1
     accelerated: bool = eqx.field(static=True)
 
     def advance(
-        self, dynamics: Dynamics, paths: Paths, start: Array, stops: Array, burn_in: Array
-    ) -> tuple[Paths, Array]:
+        self, dynamics: Dynamics, paths: Paths, start: Array, stops: jax.Array, burn_in: Time
+    ) -> tuple[Paths, jax.Array]:
+        """Return the paths at the one stop, and that stop, as `loop.Backend` describes."""
         (stop,) = stops
-        steps = partial(self.steps, dynamics, paths.index)
-        paths = all_segments(dynamics.statistics, steps, paths, start, stop, burn_in)
+        take_steps = partial(self.take_steps, dynamics, paths.index)
+        paths = run_segments(dynamics.statistics, take_steps, paths, start, stop, burn_in)
         return jax.tree.map(lambda x: x[None], paths), stops
 
-    def steps(
+    def take_steps(
         self,
         dynamics: Dynamics,
         index: Array,
@@ -43,53 +47,61 @@ class Scan(Backend):
         stop: Array,
         reversible: bool = False,
     ) -> Carry:
-        """The steps of one segment."""
-        blocks = _ACCELERATOR_BLOCKS if self.accelerated else 1
-        take = partial(_block, dynamics, not self.accelerated, start, stop)
+        """Take the steps of one segment. Reverse mode can pass through a `reversible` loop."""
+        quads = _ACCELERATOR_QUADS if self.accelerated else 1  # in each turn
+        take_quad = partial(self._take_quad, dynamics, start, stop)
 
-        def drawn(block: Array) -> tuple[Array, list[Draw]]:
-            return block, dynamics.oracle.draws(BlockStream(dynamics.key, block, index))
+        def draw(quad: Array) -> tuple[Array, list[Draw]]:
+            return quad, dynamics.oracle.draws(BlockStream(dynamics.key, quad, index))
 
-        def turn(k: Array, carry: Carry) -> Carry:
-            first = start // BLOCK + k * blocks
-            if blocks == 1:
-                return take(carry, drawn(first))[0]
-            return lax.scan(take, carry, jax.vmap(drawn)(first + jnp.arange(blocks, dtype="u4")))[0]
+        def take_turn(turn: Array, carry: Carry) -> Carry:
+            first = start // BLOCK + turn * quads
+            if quads == 1:
+                return take_quad(carry, draw(first))[0]
+            numbered_draws = jax.vmap(draw)(first + jnp.arange(quads, dtype="u4"))
+            return lax.scan(take_quad, carry, numbered_draws)[0]
 
-        turns = jnp.where(stop > start, ((stop - 1) // BLOCK - start // BLOCK) // blocks + 1, 0)
+        turns = jnp.where(stop > start, ((stop - 1) // BLOCK - start // BLOCK) // quads + 1, 0)
         if reversible:
-            return bounded_loop(turn, carry, turns, SEGMENT // (BLOCK * blocks))
-        return lax.fori_loop(jnp.uint32(0), turns, turn, carry)
+            return bounded_loop(take_turn, carry, turns, SEGMENT // (BLOCK * quads))
+        return lax.fori_loop(jnp.uint32(0), turns, take_turn, carry)
+
+    def _take_quad(
+        self,
+        dynamics: Dynamics,
+        start: Array,
+        stop: Array,
+        carry: Carry,
+        numbered_draws: tuple[Array, list[Draw]],
+    ) -> tuple[Carry, None]:
+        """Take those steps t → t + 1 of one quad that have start ≤ t < stop."""
+        quad, draws = numbered_draws
+        step_paths = map_over_paths(
+            partial(step.following, dynamics.rule),
+            shared=(jnp.ones((), dynamics.dtype),),
+            per_path=(carry.iterate, draws[0]),
+            on_cpu=not self.accelerated,
+        )
+        for k, draw in enumerate(draws):
+            t = BLOCK * quad + k
+            # A step that is thrown away still needs a valid time: its NaN would reach a gradient.
+            valid_t = jnp.clip(t, start, stop - 1)
+            is_valid = t == valid_t
+            stepped = step_paths(valid_t.astype(dynamics.dtype), carry.iterate, draw)
+            added = carry.add(_select_iterate(is_valid, stepped, carry.iterate))
+            carry = Carry(
+                added.iterate,
+                jnp.where(is_valid, added.deviation_sum, carry.deviation_sum),
+                jnp.where(is_valid, added.error_sum, carry.error_sum),
+            )
+        return carry, None
 
 
-def _block(
-    dynamics: Dynamics,
-    on_cpu: bool,
-    start: Array,
-    stop: Array,
-    carry: Carry,
-    drawn: tuple[Array, list[Draw]],
-) -> tuple[Carry, None]:
-    """Take those steps t → t + 1 of one block that have start ≤ t < stop."""
-
-    (block, draws), time = drawn, jnp.ones((), dynamics.dtype)
-    following = for_each_path(
-        partial(step.following, dynamics), (time,), (carry.iterate, draws[0]), on_cpu
-    )
-    for k, draw in enumerate(draws):
-        t = BLOCK * block + k
-        # A step that is thrown away still needs a valid time: its NaN would reach a gradient.
-        valid_t = jnp.clip(t, start, stop - 1)
-        stepped = following(valid_t.astype(dynamics.dtype), carry.iterate, draw)
-        iterate = _kept(t == valid_t, stepped, carry.iterate)
-        sums = jax.tree.map(partial(jnp.where, t == valid_t), carry.then(iterate)[1:], carry[1:])
-        carry = Carry(iterate, *sums)
-    return carry, None
-
-
-def _kept(is_valid: Array, stepped: Iterate, before: Iterate) -> Iterate:
-    """Only what the step has changed is written again."""
-    (new, structure), old = jax.tree.flatten(stepped), jax.tree.leaves(before)
+def _select_iterate(is_valid: Array, stepped: Iterate, before: Iterate) -> Iterate:
+    """Return `stepped` if the step is valid, and otherwise `before`."""
+    new, structure = jax.tree.flatten(stepped)
+    old = jax.tree.leaves(before)
+    # Only what the step has changed is written again.
     changed = {k: jnp.where(is_valid, x, old[k]) for k, x in enumerate(new) if x is not old[k]}
     # A matrix is left out, so that XLA can add all four steps' terms to it in one pass.
     changed |= in_one_pass({k: x for k, x in changed.items() if x.ndim < 3})

@@ -7,121 +7,150 @@ burn-in, or where a statistic asks. These functions serve one path, or many on a
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ..core.arrays import Array
 from ..core.sums import Sum
-from ..statistics.statistic import Segment, Statistic
-from .paths_last import for_each_path
+from ..statistics.statistic import Segment, Statistic, Time, find_next_end, fold_all
+from .paths_last import map_over_paths
 from .state import Iterate, Paths
 
 SEGMENT = 256
 _EARLY_ENDS = (2, 5, 10, 20, 50, 100, 200)  # They catch first steps that overshoot.
-LIMIT = 1e15  # for both precisions. Its square, summed over a tile, still fits in float32.
+# A path has diverged beyond this, in both precisions. Its square, summed over a tile, fits float32.
+LIMIT = 1e15
 
 
 class Carry(NamedTuple):
     """An iterate within a segment, with that segment's plain sums."""
 
     iterate: Iterate
-    deviation_sum: Array
-    error_sum: Array
+    deviation_sum: jax.Array
+    error_sum: jax.Array
 
-    def then(self, iterate: Iterate) -> "Carry":
-        sums = self.deviation_sum + iterate.deviation.value, self.error_sum + iterate.oracle.b
-        return Carry(iterate, *sums)
-
-
-Steps = Callable[[Carry, Array, Array], Carry]  # takes the steps t → t + 1 with start ≤ t < stop
-Statistics = tuple[Statistic, ...]
+    def add(self, iterate: Iterate) -> "Carry":
+        """Move on to this iterate, and add it to the sums."""
+        deviation_sum = self.deviation_sum + iterate.deviation.value
+        return Carry(iterate, deviation_sum, self.error_sum + iterate.oracle.b)
 
 
-def begun(statistics: Statistics, index: Array, iterate: Iterate, burn_in: Array) -> Paths:
-    """The paths at t = 1."""
+_Steps = Callable[[Carry, Array, Array], Carry]  # takes the steps t → t + 1 with start ≤ t < stop
+_Statistics = tuple[Statistic, ...]
+
+
+def close_first_segment(
+    statistics: _Statistics, index: Array, iterate: Iterate, burn_in: Time
+) -> Paths:
+    """Return the paths at t = 1, which is a segment of its own."""
     deviation, b = iterate.deviation.value, iterate.oracle.b
     averaged = jnp.where(burn_in == 0, deviation, 0)
-    sums = Sum.of(averaged), Sum.of(b)
-    iterate = _folded(statistics, iterate, deviation, jnp.uint32(0), jnp.uint32(1), burn_in)
-    return Paths(index, iterate, *sums, _escaped(deviation, b), _squared_norm(averaged))
+    return Paths(
+        index=index,
+        iterate=_fold(statistics, iterate, deviation, jnp.uint32(0), jnp.uint32(1), burn_in),
+        deviation_sum=Sum.of(averaged),
+        error_sum=Sum.of(b),
+        diverged=_has_escaped(deviation, b),
+        peak=_squared_norm(averaged),
+    )
 
 
-def one_segment(
-    statistics: Statistics, steps: Steps, paths: Paths, start: Array, stop: Array, burn_in: Array
-) -> tuple[Paths, Array]:
-    """The paths at the end of the segment from `start`, and that time, which is `stop` at most."""
-    stop = jnp.minimum((start // SEGMENT + 1) * SEGMENT, stop)
+def run_segments(
+    statistics: _Statistics,
+    take_steps: _Steps,
+    paths: Paths,
+    start: Array,
+    stop: Array,
+    burn_in: Time,
+) -> Paths:
+    """Return the paths at `stop`, from those at `start`."""
+    paths, _ = lax.while_loop(
+        lambda paths_and_t: paths_and_t[1] < stop,
+        lambda paths_and_t: run_segment(statistics, take_steps, *paths_and_t, stop, burn_in),
+        (paths, start),
+    )
+    return paths
+
+
+def run_segment(
+    statistics: _Statistics,
+    take_steps: _Steps,
+    paths: Paths,
+    start: Array,
+    stop: Array,
+    burn_in: Time,
+) -> tuple[Paths, jax.Array]:
+    """Return the paths at the end of the segment from `start`, and that time, `stop` at most."""
+    end = jnp.minimum((start // SEGMENT + 1) * SEGMENT, stop)
     for t in burn_in, *_EARLY_ENDS:
-        stop = jnp.where(start < t, jnp.minimum(stop, t), stop)
-    for statistic in statistics:
-        end = statistic.next_end(start, burn_in)
-        if end is not None:
-            stop = jnp.minimum(stop, end)
-    zeros, averaging = jnp.zeros_like(paths.deviation_sum.value), start >= burn_in
-    iterate, deviation_sum, error_sum = steps(Carry(paths.iterate, zeros, zeros), start, stop)
+        end = jnp.where(start < t, jnp.minimum(end, t), end)
+    asked = find_next_end(statistics, start, burn_in)
+    if asked is not None:
+        end = jnp.minimum(end, asked)
+
+    zeros = jnp.zeros_like(paths.deviation_sum.value)
+    is_averaged = start >= burn_in
+    iterate, deviation_sum, error_sum = take_steps(Carry(paths.iterate, zeros, zeros), start, end)
     deviation = iterate.deviation.value
     paths = Paths(
-        paths.index,
-        _folded(statistics, iterate, deviation_sum, start, stop, burn_in),
-        paths.deviation_sum.add(jnp.where(averaging, deviation_sum, 0)),
-        paths.error_sum.add(error_sum),
-        paths.diverged | _escaped(deviation, iterate.oracle.b, deviation_sum / SEGMENT),
-        jnp.where(averaging, jnp.maximum(paths.peak, _squared_norm(deviation)), 0),
+        index=paths.index,
+        iterate=_fold(statistics, iterate, deviation_sum, start, end, burn_in),
+        deviation_sum=paths.deviation_sum.add(jnp.where(is_averaged, deviation_sum, 0)),
+        error_sum=paths.error_sum.add(error_sum),
+        # The sum shows a path that went far out within the segment, and came back.
+        diverged=paths.diverged
+        | _has_escaped(deviation, iterate.oracle.b, deviation_sum / SEGMENT),
+        peak=jnp.where(is_averaged, jnp.maximum(paths.peak, _squared_norm(deviation)), 0),
     )
-    return paths, stop
+    return paths, end
 
 
-def all_segments(
-    statistics: Statistics, steps: Steps, paths: Paths, start: Array, stop: Array, burn_in: Array
-) -> Paths:
-    return lax.while_loop(
-        lambda now: now[1] < stop,
-        lambda now: one_segment(statistics, steps, *now, stop, burn_in),
-        (paths, start),
-    )[0]
-
-
-def count_segments(statistics: Statistics, start: int, save_at: np.ndarray, burn_in: int) -> int:
-    """From `start` to the last save time. Saving at `start` is a segment of no steps."""
+def count_segments(statistics: _Statistics, start: int, save_at: Array, burn_in: int) -> int:
+    """Count the segments from `start` to the last save time."""
     stop = int(save_at[-1])
     ends = set(save_at.tolist()) | {t for t in (burn_in, *_EARLY_ENDS) if start < t < stop}
-    for statistic in statistics:
-        end = statistic.next_end(np.uint32(start), np.uint32(burn_in))
-        while end is not None and end < stop:
-            ends.add(int(end))
-            end = statistic.next_end(end, np.uint32(burn_in))
+    asked = find_next_end(statistics, np.uint32(start), np.uint32(burn_in))
+    while asked is not None and asked < stop:
+        ends.add(int(asked))
+        asked = find_next_end(statistics, asked, np.uint32(burn_in))
+    # Saving at `start` is a segment of no steps.
     extra = sum(end % SEGMENT != 0 or end == start for end in ends)
     return stop // SEGMENT - start // SEGMENT + extra
 
 
 def segment_end_near(t: float, after: int, stop: int) -> int:
-    """A time at which a run can pause with no change to its rounding."""
+    """Return a time near t, and past `after`, at which a pause does not change the rounding."""
     return min(max(int(t) // SEGMENT, after // SEGMENT + 1) * SEGMENT, stop)
 
 
-def _folded(
-    statistics: Statistics,
+def _fold(
+    statistics: _Statistics,
     iterate: Iterate,
-    total: Array,
+    deviation_sum: Array,
     start: Array,
     stop: Array,
-    burn_in: Array,
+    burn_in: Time,
 ) -> Iterate:
     """Tell the statistics that the segment start < t ≤ stop has ended."""
-    before, averaged = (jnp.maximum(t, burn_in) - burn_in for t in (start, stop))
+    averaged_before = jnp.maximum(start, burn_in) - burn_in
+    averaged = jnp.maximum(stop, burn_in) - burn_in
 
-    def fold(online_stats: tuple, total: Array) -> tuple:
-        segment = Segment(stop.astype(total.dtype), averaged - before, averaged, total)
-        return tuple(x.fold(own, segment) for x, own in zip(statistics, online_stats, strict=True))
+    def fold(online_stats: tuple, deviation_sum: jax.Array) -> tuple:
+        t = jnp.astype(stop, deviation_sum.dtype)
+        segment = Segment(t, averaged - averaged_before, averaged, deviation_sum)
+        return fold_all(statistics, online_stats, segment)
 
-    own = iterate.online_stats, total
-    each_path = fold if total.ndim == 1 else for_each_path(fold, (), own, on_cpu=False)
-    return iterate._replace(online_stats=each_path(*own))
+    per_path: tuple = iterate.online_stats, deviation_sum
+    is_one_path = deviation_sum.ndim == 1  # as in a thread of the kernel
+    fold_paths = fold if is_one_path else map_over_paths(fold, (), per_path, on_cpu=False)
+    return iterate._replace(online_stats=fold_paths(*per_path))
 
 
-def _escaped(*vectors: Array) -> Array:
-    return ~jnp.all(jnp.stack([abs(vector) < LIMIT for vector in vectors]), axis=(0, 1))
+def _has_escaped(*vectors: Array) -> Array:
+    """Return, for each path, whether any entry is beyond the limit or NaN."""
+    return ~jnp.all(jnp.stack([jnp.abs(vector) < LIMIT for vector in vectors]), axis=(0, 1))
 
 
 def _squared_norm(vectors: Array) -> Array:

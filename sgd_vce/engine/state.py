@@ -1,7 +1,7 @@
-"""TODO"""
+"""What the engine carries from one step to the next: what all paths share, and each one's state."""
 
-from abc import abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, Module, PyTree, cast, copy_with, is_traced
+from ..core.arrays import FLOAT64, Array, Module, PyTree, Vector, cast, copy_with, is_traced
 from ..core.functions import pinned
 from ..core.stack import Stack
 from ..core.sums import Sum
@@ -21,10 +21,19 @@ from ..model.minimum import first_guess, minimizer
 from ..model.schedules import Schedule
 from ..model.solution import USUAL_TIER, Tier, solve_for_run
 from ..model.starts import RandomStart
-from ..statistics.statistic import Statistic
-from .oracles import DataOracle, ObjectiveOracle, Oracle, OracleState
+from ..statistics.statistic import Online, Statistic
+from .oracles import DataOracle, ObjectiveOracle, Oracle, OracleState, StepOracle
 
-# SECTION: What the engine carries from one step to the next.
+
+class Rule(NamedTuple):
+    """All that a step reads."""
+
+    oracle: StepOracle
+    method: Method
+    step_size: Callable
+    minimizer: Vector  # the point from which the iterate is measured
+    statistics: tuple[Online, ...] = ()
+    project: Projection | None = None
 
 
 class Dynamics(Module):
@@ -35,59 +44,82 @@ class Dynamics(Module):
     project: Projection | None
     statistics: tuple[Statistic, ...]
     step_size: Schedule
-    theta1: Array | RandomStart
+    theta1: PyTree  # a vector, or a `RandomStart`
     minimizer: Array
     start_rounding: Array  # what θ_1 − θ* loses when each is rounded to that precision
     key: Array
-    blur: Array = None  # how coarsely the gradient sees each coordinate of θ near θ*
+    blur: Array  # how coarsely the gradient sees each coordinate of θ near θ*
 
     @classmethod
     def blank(cls, problem: Any, key: Array, dtype: np.dtype, statistics: tuple) -> "Dynamics":
-        """With θ* still zero: enough to check a run, with no compiling."""
+        """Return the dynamics with θ* still zero: enough to check a run, with no compiling."""
         if not isinstance(problem, AnyProblem):
             raise ValueError(f"problem is {inputs.brief(problem)}; give a Problem or a DataProblem")
         oracle = (
             DataOracle.of(problem)
             if isinstance(problem, DataProblem)
-            else ObjectiveOracle.of(problem)
+            else ObjectiveOracle.from_problem(problem)
         )
-        parts = oracle, problem.method, problem.project, (), problem.step_size, problem.theta1
         zeros = np.zeros(oracle.p)
-        return cast(cls(*parts, zeros, zeros, key, zeros), dtype).measuring(statistics)
+        dynamics = cls(
+            oracle=oracle,
+            method=problem.method,
+            project=problem.project,
+            statistics=(),
+            step_size=problem.step_size,
+            theta1=problem.theta1,
+            minimizer=zeros,
+            start_rounding=zeros,
+            key=key,
+            blur=zeros,
+        )
+        return cast(dynamics, dtype).with_statistics(statistics)
 
-    def measuring(self, statistics: tuple[Statistic, ...]) -> "Dynamics":
-        """With these statistics, whose user's code is pinned."""
+    def with_statistics(self, statistics: tuple[Statistic, ...]) -> "Dynamics":
+        """Return the dynamics with these statistics, and with the user's code in them pinned."""
         # Every run passes here, and maps its LAPACK calls over the paths.
         prevent_lapack_deadlock()
-        sizes = self.p, self.oracle.q
+        p, q = self.p, self.oracle.q
 
         def rehearse(statistics: tuple[Statistic, ...], dtype: np.dtype) -> None:
             for statistic in statistics:
-                statistic.rehearse(*(jnp.ones(shape, dtype) for shape in ((), *sizes)))
+                statistic.rehearse(jnp.ones((), dtype), jnp.ones(p, dtype), jnp.ones(q, dtype))
 
-        own = pinned(cast(statistics, self.dtype), rehearse, (*sizes, self.dtype), [self.dtype])
-        return copy_with(self, statistics=own)
+        statistics = cast(statistics, self.dtype)
+        statistics = pinned(statistics, rehearse, (p, q, self.dtype), [self.dtype])
+        return copy_with(self, statistics=statistics)
 
     def centred(
         self, problem: AnyProblem, traced: bool = False, tier: Tier | None = None
     ) -> "Dynamics":
-        """With the problem's θ*. If that is estimated, `tier` says from how many rows."""
+        """Return the dynamics with the problem's θ*. `tier` says how many rows may estimate it."""
         if isinstance(problem, DataProblem):
             problem = solve_for_run(problem, tier.number if tier else USUAL_TIER)
-        dtype, start = self.dtype, first_guess(problem)
-        centre = minimizer(problem, dtype if traced else FLOAT64)
-        if traced and not is_traced((start, centre)):  # They still have all their digits.
+        dtype = self.dtype
+        start = first_guess(problem)
+        theta_star = minimizer(problem, dtype if traced else FLOAT64)
+        if traced and not is_traced((start, theta_star)):  # They still have all their digits.
             return self.centred(problem)
-        oracle = self.oracle.centred(problem)
-        oracle = oracle if oracle is self.oracle else cast(oracle, dtype)
+        oracle = self.oracle.centre(problem)
+        if oracle is not self.oracle:
+            oracle = cast(oracle, dtype)
         if traced:
-            rounded, lost = centre, self.start_rounding
+            rounded, lost = theta_star, self.start_rounding
         else:
-            rounded = centre.astype(dtype)
-            lost = ((start - cast(start, dtype)) - (centre - rounded)).astype(dtype)
+            rounded = theta_star.astype(dtype)
+            lost = ((start - cast(start, dtype)) - (theta_star - rounded)).astype(dtype)
         blur = self.blur if dtype == FLOAT64 else oracle.resolution(rounded)
-        blur = lax.stop_gradient(blur) if is_traced(blur) else blur
+        if is_traced(blur):
+            blur = lax.stop_gradient(blur)
         return copy_with(self, oracle=oracle, minimizer=rounded, start_rounding=lost, blur=blur)
+
+    @property
+    def rule(self) -> Rule:
+        """The parts that a step reads, for use inside a compiled program."""
+        theta_star = jnp.asarray(self.minimizer)
+        return Rule(
+            self.oracle, self.method, self.step_size, theta_star, self.statistics, self.project
+        )
 
     @property
     def p(self) -> int:
@@ -98,7 +130,7 @@ class Dynamics(Module):
         return self.minimizer.dtype
 
     def room_for(self, steps: int) -> int:
-        """How many steps a path's state must make room for, up to this horizon."""
+        """Return how many steps a path's state must make room for, up to this horizon."""
         return steps - 1 if self.oracle.error.grows else 0
 
 
@@ -120,16 +152,21 @@ class Paths(NamedTuple):
     A stored sweep lists the leaves in this order.
     """
 
-    index: Array
+    index: Array  # type: ignore[assignment]  # It hides the tuple's method, which is never used.
     iterate: Iterate
     deviation_sum: Sum  # after the burn-in
     error_sum: Sum
     diverged: Array
     peak: Array  # the largest ‖e_t‖² in `deviation_sum`, among those at which a segment ended
 
+    def drop_index(self) -> "Paths":
+        """Return the paths with no `index`, the one array that all cells share."""
+        nothing: PyTree = None
+        return self._replace(index=nothing)
+
 
 def count_paths(paths: Paths | range) -> int:
-    """A range stands for the paths with those indices, at t = 1."""
+    """Count the paths. A range stands for the paths with those indices, at t = 1."""
     return len(paths if isinstance(paths, range) else paths.index)
 
 
@@ -145,40 +182,21 @@ class State(Module):
     paths: Paths
     t: int = eqx.field(static=True)
     burn_in: int = eqx.field(static=True)
-    # With all its digits, while the run may still need to be centred again.
+    # It is kept with all its digits, while the run may still need to be centred again.
     problem: AnyProblem | None = None
     open_dtype: bool = eqx.field(static=True, default=False)  # whether the user left that open
     tier: Tier | None = eqx.field(static=True, default=None)
 
     @property
     def may_widen(self) -> bool:
-        """A problem that has been through `jit` has lost its digits."""
+        """Whether the paths may go on in float64."""
+        # A problem that has been through `jit` has lost its digits.
         leaves = jax.tree.leaves(self.problem)
         return self.open_dtype and any(isinstance(x, np.ndarray) for x in leaves)
 
     def centre_again(self, dtype: np.dtype, tier: Tier | None, traced: bool) -> "State":
-        """The same paths, in this precision and with the solution of this tier."""
+        """Return the same paths, in this precision and with the solution of this tier."""
         assert self.problem is not None
         blank = Dynamics.blank(self.problem, self.dynamics.key, dtype, self.dynamics.statistics)
         dynamics = blank.centred(self.problem, traced, tier)
         return copy_with(self, dynamics=dynamics, paths=cast(self.paths, dtype), tier=tier)
-
-
-# SECTION: What a back end does.
-
-
-class Backend(eqx.Module):
-    """It decides how the steps are executed, and never what they are."""
-
-    name: ClassVar[str]
-    most_stops: ClassVar[int]  # in one call of `advance`
-
-    @abstractmethod
-    def advance(
-        self, dynamics: Dynamics, paths: Paths, start: Array, stops: Array, burn_in: Array
-    ) -> tuple[Paths, Array]:
-        """The paths at each of `stops`, stacked on a leading axis, and the times that they reached.
-
-        The paths are at time `start`, and the stops never decrease. A back end may halt early, at
-        the end of a segment. It then gives that time, and those paths, for all the later stops.
-        """

@@ -1,81 +1,102 @@
-"""The update rule, for one path. It is written here alone, for every back end."""
+"""The update rule, for one path. It is written here alone, for every back end and for `fit`.
+
+One step is
+
+    g       = the oracle's noisy gradient at θ_t, from the draw of time t + 1
+    d       = the method's direction, from g
+    θ_{t+1} = project(θ_t − η_t · d)
+
+after which the oracle's error takes in ε_{t+1}, and the statistics take in the new state.
+
+The iterate is held as its deviation θ_t − θ*, in a compensated sum. So a large θ* costs no digits,
+and small late steps are not rounded away.
+"""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ..core import inputs
-from ..core.arrays import Array, Tree
+from ..core.arrays import Array, Scalar, Tree, Vector
 from ..core.sums import Sum
 from ..model.starts import RandomStart
-from ..statistics.statistic import Move, Step
+from ..statistics.statistic import Departure, Move, Step, init_all, track_all
 from .oracles import Draw, Innovation
-from .state import Dynamics, Iterate
+from .state import Dynamics, Iterate, Rule
 
 
-def first(dynamics: Dynamics, draw: Draw, start_key: Array, normals: Array) -> Iterate:
-    """The iterate at t = 1."""
-    theta, t = dynamics.theta1, jnp.ones((), dynamics.dtype)
-    theta_key, oracle_key = jax.random.split(start_key)
+def start_iterate(dynamics: Dynamics, draw: Draw, key: jax.Array, normals: Vector) -> Iterate:
+    """Return the iterate at t = 1. A random start is made from the key and the normals."""
+    rule = dynamics.rule
+    t = jnp.ones((), dynamics.dtype)
+    theta_key, oracle_key = jax.random.split(key)
+
+    theta = dynamics.theta1
     if isinstance(theta, RandomStart):
         theta = theta.sample(theta_key, normals.astype(t.dtype))
     theta = jnp.broadcast_to(theta, dynamics.p)
-    oracle, innovation = dynamics.oracle.init(t, dynamics.minimizer, theta, draw, oracle_key)
-    deviation = Sum.of(theta - dynamics.minimizer + dynamics.start_rounding)
-    online_stats = tuple(statistic.init(theta) for statistic in dynamics.statistics)
-    before = Iterate(deviation, oracle, dynamics.method.init(theta), online_stats)
-    return _updated(dynamics, before, t, theta, innovation, draw)
+
+    oracle_state, innovation = dynamics.oracle.init(t, rule.minimizer, theta, draw, oracle_key)
+    iterate = Iterate(
+        deviation=Sum.of(theta - rule.minimizer + dynamics.start_rounding),
+        oracle=oracle_state,
+        online_stats=init_all(rule.statistics, theta),
+        method=rule.method.init(theta),
+    )
+    return _arrive(rule, iterate, t, theta, innovation, draw)
 
 
-def following(dynamics: Dynamics, t: Array, now: Iterate, draw: Draw) -> Iterate:
-    """The iterate at t + 1: θ_{t+1} = project(θ_t − η_t · the method's direction)."""
-    minimizer, deviation = dynamics.minimizer, now.deviation
-    gradient, innovation = dynamics.oracle.gradient(now.oracle, t, minimizer, deviation.value, draw)
-    direction, method = dynamics.method.direction(gradient, now.method, minimizer + deviation.value)
-    direction = inputs.returned("method", direction, t.dtype)
+def following(rule: Rule, t: Scalar, iterate: Iterate, draw: Draw) -> Iterate:
+    """Return the iterate at t + 1, from the one at t."""
+    minimizer = rule.minimizer
+    deviation = iterate.deviation.value
+
+    gradient, innovation = rule.oracle.gradient(iterate.oracle, t, minimizer, deviation, draw)
+    output, method_state = rule.method.direction(gradient, iterate.method, minimizer + deviation)
+    direction = inputs.returned("method", output, t.dtype)  # The method may be a user's.
     inputs.check_output("method", direction, gradient.shape)
-    probe = dynamics.oracle.probe(now.oracle, minimizer, innovation)
-    taken = deviation.value, gradient, probe
-    deviation = _projected(dynamics, deviation.add(-dynamics.step_size(t) * direction))
-    moved = now._replace(deviation=deviation, method=method)
-    return _updated(dynamics, moved, t + 1, minimizer + deviation.value, innovation, draw, *taken)
+    # Only the plug-in intervals read this. For other runs the compiler drops it.
+    probe = rule.oracle.probe(iterate.oracle, minimizer, innovation)
+    departure = Departure(deviation, gradient, probe)
+
+    moved = _project(rule, iterate.deviation.add(-rule.step_size(t) * direction))
+    iterate = iterate._replace(deviation=moved, method=method_state)
+    return _arrive(rule, iterate, t + 1, minimizer + moved.value, innovation, draw, departure)
 
 
-def _projected(dynamics: Dynamics, deviation: Sum) -> Sum:
-    """A coordinate that the projection leaves alone keeps its compensated digits."""
-    if dynamics.project is None:
+def _project(rule: Rule, deviation: Sum) -> Sum:
+    """Return the deviation of the projected θ."""
+    if rule.project is None:
         return deviation
-    theta = dynamics.minimizer + deviation.value
-    projected = dynamics.project(theta)
-    moved = Sum.of(projected - dynamics.minimizer)
+    theta = rule.minimizer + deviation.value
+    projected = rule.project(theta)
+    moved = Sum.of(projected - rule.minimizer)
+    # A coordinate that the projection leaves alone keeps its compensated digits.
     return jax.tree.map(partial(jnp.where, projected == theta), deviation, moved)
 
 
-def _updated(
-    dynamics: Dynamics,
-    now: Iterate,
-    t: Array,
-    theta: Array,
+def _arrive(
+    rule: Rule,
+    iterate: Iterate,
+    t: Scalar,
+    theta: Vector,
     innovation: Innovation,
     draw: Draw,
-    *taken: Any,
+    departure: Departure | None = None,
 ) -> Iterate:
     """Bring the oracle and the statistics up to time t, which θ has reached already."""
-    oracle = dynamics.oracle.update(now.oracle, t, theta, innovation, draw)
-    move = Move(
-        Step(t, theta, innovation.xi, innovation.eps, oracle.b), now.deviation.value, *taken
-    )
-    online_stats = tuple(
-        statistic.track(online, move)
-        for statistic, online in zip(dynamics.statistics, now.online_stats, strict=True)
-    )
-    return _in_dtype(now._replace(oracle=oracle, online_stats=online_stats), t.dtype)
+    oracle_state = rule.oracle.update(iterate.oracle, t, theta, innovation, draw)
+    step = Step(t, theta, innovation.xi, innovation.eps, oracle_state.b)
+    move = Move(step, iterate.deviation.value, departure)
+    online_stats = track_all(rule.statistics, iterate.online_stats, move)
+    iterate = iterate._replace(oracle=oracle_state, online_stats=online_stats)
+    # A user's constants may be float64, or Python floats, in a float32 run.
+    return _cast_floats(iterate, t.dtype)
 
 
-def _in_dtype(tree: Tree, dtype: jnp.dtype) -> Tree:
-    """A user's constants may be float64, or Python floats, in a float32 run."""
+def _cast_floats(tree: Tree, dtype: jnp.dtype) -> Tree:
+    """Return the tree with JAX arrays as its leaves, and its floats in this precision."""
 
     def convert(leaf: Array) -> Array:
         leaf = jnp.asarray(leaf)

@@ -14,17 +14,17 @@ from jaxtyping import Float
 from scipy import integrate, optimize, special
 
 from ..core import inputs
-from ..core.arrays import Array, NDArray, Scalar, Vector, namespace
+from ..core.arrays import Array, NDArray, Number, Scalar, Vector, namespace
 from ..core.sums import Sum
 from .moments import root
 
 
 class PartialSums(NamedTuple):
-    """Of some more values: the last partial sum S_s of their gaps to a mean, Σ S_s² and Σ s·S_s."""
+    """Sums over some more values, where S_s is the partial sum of their gaps to a mean."""
 
-    last: Array
-    squares: Array
-    tilt: Array
+    last: Number  # the last S_s
+    squares: Number  # Σ S_s²
+    tilt: Number  # Σ s · S_s
 
     def add(self, gap: Array, position: Array) -> "PartialSums":
         last = self.last + gap
@@ -59,7 +59,8 @@ class RandomScaling(NamedTuple):
         Returns:
             An empty `RandomScaling`.
         """
-        return cls(Sum.of(jnp.zeros(())), *[Sum.of(jnp.zeros(p))] * 3)
+        zeros = Sum.of(jnp.zeros(p))
+        return cls(n=Sum.of(jnp.zeros(())), mean=zeros, squares=zeros, tilt=zeros)
 
     def add(self, theta: Vector) -> "RandomScaling":
         """Take in the next iterate. It works under `jit` and in a `lax.scan`.
@@ -73,8 +74,8 @@ class RandomScaling(NamedTuple):
         gap = self.mean.distance_to(theta)
         return self.extend(1, PartialSums(0, 0, 0).add(gap, self.n.value + 1))
 
-    def extend(self, count: Array, sums: PartialSums) -> "RandomScaling":
-        """With `count` more values, whose partial sums are about this tally's mean."""
+    def extend(self, count: Any, sums: PartialSums) -> "RandomScaling":
+        """Take in `count` more values, whose partial sums are about the present mean."""
         total = self.n.add(count)
         n = total.value
         shift = sums.last / jnp.maximum(n, 1)
@@ -144,13 +145,12 @@ class BatchMeans(NamedTuple):
         Raises:
             ValueError: if `size` is not a whole number in that range.
         """
-        return cls.of_size(
-            jnp.zeros(p), jnp.zeros(()) + inputs.whole_number("size", size, 1, 2**24)
-        )
+        size = inputs.whole_number("size", size, 1, 2**24)
+        return cls.from_size(jnp.zeros(p), jnp.zeros(()) + size)
 
     @classmethod
-    def of_size(cls, zeros: Array, size: Array) -> "BatchMeans":
-        """It counts in the type of `size`."""
+    def from_size(cls, zeros: Vector, size: Scalar) -> "BatchMeans":
+        """Start with no iterates, and count them in the type of `size`."""
         return cls(size, 0 * size, Sum.of(zeros), 0 * size, Sum.of(zeros), zeros)
 
     def add(self, theta: Vector) -> "BatchMeans":
@@ -164,12 +164,16 @@ class BatchMeans(NamedTuple):
         """
         return self.extend(1, theta)
 
-    def extend(self, count: Array, mean: Array) -> "BatchMeans":
-        """With `count` more values of this mean, which all fall in one batch."""
-        filled, dtype = self.filled + count, self.squares.dtype
+    def extend(self, count: Scalar | int, mean: Array) -> "BatchMeans":
+        """Take in `count` more values of this mean, which all fall in one batch."""
+        dtype = self.squares.dtype
+        filled = self.filled + count
         share = count / jnp.maximum(filled, 1).astype(dtype)
         batch = self.batch.add(self.batch.distance_to(mean) * share)
-        gap, batches = self.mean.distance_to(batch.value) + batch.lost, self.batches + 1
+
+        # If that fills the batch, its mean joins the others by Welford's update.
+        gap = self.mean.distance_to(batch.value) + batch.lost
+        batches = self.batches + 1
         shift = gap / batches.astype(dtype)
         squares = self.squares + gap * (gap - shift)
         closed = BatchMeans(self.size, 0 * filled, batch, batches, self.mean.add(shift), squares)
@@ -193,11 +197,12 @@ class BatchMeans(NamedTuple):
 
 
 def batch_means_error(squares: Array, batches: Array) -> Array:
-    """From the sum of the squared distances of the batches' means from their own mean."""
+    """Return the standard error, from the batch means' sum of squares about their own mean."""
     return root(squares / (batches * (batches - 1)))
 
 
 def student_interval(mean: Array, squares: Array, batches: Array, level: float) -> Array:
+    """Return Student's interval for the mean of so many batches."""
     if np.min(batches) < 2:
         raise ValueError("batch means needs two whole batches; add more steps, or shrink size")
     quantile = special.stdtrit(batches - 1, (1 + checked_level(level)) / 2)
@@ -209,14 +214,17 @@ def normal_interval(mean: Array, covariance: Array, level: float) -> Array:
 
 
 def normal_quantile(level: float) -> float:
+    """Return the z with P(|Z| ≤ z) = level."""
     return NormalDist().inv_cdf((1 + checked_level(level)) / 2)
 
 
 def interval(centre: Array, radius: Array) -> Array:
+    """Return the lower and upper ends, on a last axis."""
     return namespace((centre, radius)).stack([centre - radius, centre + radius], axis=-1)
 
 
 def checked_level(level: Any) -> float:
+    """Return a user's confidence level as a float."""
     level = float(inputs.scalar("level", level))
     if not 0 < level < 1:
         raise ValueError(f"level is {level:g}; give a number between 0 and 1, such as 0.95")
@@ -239,18 +247,21 @@ def random_scaling_quantile(level: float) -> float:
         >>> round(vce.random_scaling_quantile(0.95), 3)
         6.747
     """
-    return _quantile(checked_level(level))
+    return _solve_for_quantile(checked_level(level))
 
 
 @cache
-def _quantile(level: float) -> float:
+def _solve_for_quantile(level: float) -> float:
     def tail(x: float) -> float:
+        """Return P(|t| > x)."""
+
         def density(u: float) -> float:
             s = x / np.sin(u)
             return np.sqrt(2 * s / -np.expm1(-2 * s)) * np.exp(-s / 2)  # √(s / sinh s)
 
         # For a small x the integrand climbs from 0 to 1 around u = x.
-        steep = [point for point in (x / 30, x, 30 * x) if point < 1] or None
-        return 2 / np.pi * integrate.quad(density, 0, np.pi / 2, epsabs=0, points=steep)[0]
+        steep = [point for point in (x / 30, x, 30 * x) if point < 1]
+        integral, _ = integrate.quad(density, 0, np.pi / 2, epsabs=0, points=steep or None)
+        return 2 / np.pi * integral
 
     return optimize.brentq(lambda x: tail(x) - (1 - level), level, 100)

@@ -12,14 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, PyTree, namespace
+from ..core.arrays import Array, Number, PyTree, namespace
 
 _SMALLEST_SCALE = 1e-30
 
 
 class Estimate(NamedTuple):
-    value: Array
-    se: Array
+    """An estimate and its standard error. Each is an array, or a pytree of them."""
+
+    value: PyTree
+    se: PyTree
 
 
 class Moments(NamedTuple):
@@ -35,7 +37,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, x: Array, included: Array, joint: bool = False) -> "Moments":
-        """The moments of x over the included paths, which lie on its last axis."""
+        """Return the moments of x over the included paths, which lie on its last axis."""
         count = included.sum().astype(x.dtype)
         # Measured from one of the values, a large common offset costs the mean no digits.
         mean = x[..., 0] + jnp.where(included, x - x[..., :1], 0).sum(-1) / count
@@ -45,22 +47,32 @@ class Moments(NamedTuple):
         products = (d @ d.mT, d**2 @ d.mT, d**2 @ (d**2).mT) if joint else None
         return cls(mean, scale, (d**2).sum(-1), products)
 
-    def merge(self, count: Array, other: "Moments", other_count: Array) -> "Moments":
-        xp, gap = namespace((self, other)), other.mean - self.mean
+    def merge(self, count: Number, other: "Moments", other_count: Number) -> "Moments":
+        """Return the moments of both samples, which have these counts."""
+        xp = namespace((self, other))
+        gap = other.mean - self.mean
         mean = self.mean + gap * (other_count / (count + other_count))
         scale = xp.maximum(xp.maximum(self.scale, other.scale), abs(gap))
-        scale = lax.stop_gradient(scale) if xp is jnp else scale
-        a, b = self._about(count, mean, scale), other._about(other_count, mean, scale)
-        joint = a.joint and b.joint and tuple(map(xp.add, a.joint, b.joint))
+        if xp is jnp:
+            scale = lax.stop_gradient(scale)
+        a = self._recentre(count, mean, scale)
+        b = other._recentre(other_count, mean, scale)
+        joint = None
+        if a.joint is not None and b.joint is not None:
+            joint = tuple(map(xp.add, a.joint, b.joint))
         return Moments(mean, scale, a.square + b.square, joint)
 
-    def _about(self, count: Array, centre: Array, scale: Array) -> "Moments":
-        """The sums for d' = ratio · d + shift, by the binomial theorem and Σ d = 0."""
-        ratio, shift = self.scale / scale, (self.mean - centre) / scale
+    def _recentre(self, count: Number, centre: Array, scale: Array) -> "Moments":
+        """Return the same sums, about another centre and in another scale."""
+        # The new d is ratio · d + shift. The sums follow from the binomial theorem and Σ d = 0.
+        ratio = self.scale / scale
+        shift = (self.mean - centre) / scale
         square = ratio**2 * self.square
         joint = None
         if self.joint is not None:
-            (r_i, r_j), (s_i, s_j), (ii, jj) = _pairs(ratio), _pairs(shift), _pairs(square)
+            r_i, r_j = _pairs(ratio)
+            s_i, s_j = _pairs(shift)
+            ii, jj = _pairs(square)
             ij = r_i * r_j * self.joint[0]
             iij = r_i**2 * r_j * self.joint[1]
             iijj = (r_i * r_j) ** 2 * self.joint[2]
@@ -73,15 +85,18 @@ class Moments(NamedTuple):
         return Moments(centre, scale, square + count * shift**2, joint)
 
     def estimate_mean(self, count: int) -> Estimate:
-        return Estimate(self.mean, self.scale * root(self.square / _freedom(count) / count))
+        return Estimate(self.mean, self.scale * root(self.square / count_freedom(count) / count))
 
     def estimate_covariance(self, count: int) -> Estimate:
-        """The unbiased covariance. Its standard error assumes no distribution."""
+        """Return the unbiased covariance. Its standard error assumes no distribution."""
         assert self.joint is not None
-        (s_i, s_j), (ii, jj) = _pairs(self.scale), _pairs(self.square / count)
+        s_i, s_j = _pairs(self.scale)
+        ii, jj = _pairs(self.square / count)
         ij, iijj = self.joint[0] / count, self.joint[2] / count
-        variance = (iijj - ij**2 + (ii * jj + ij**2) / _freedom(count)) / count
-        return Estimate(s_i * s_j * (self.joint[0] / _freedom(count)), s_i * s_j * root(variance))
+        variance = (iijj - ij**2 + (ii * jj + ij**2) / count_freedom(count)) / count
+        return Estimate(
+            s_i * s_j * (self.joint[0] / count_freedom(count)), s_i * s_j * root(variance)
+        )
 
 
 class Joint(NamedTuple):
@@ -90,31 +105,33 @@ class Joint(NamedTuple):
     array: Array
 
 
-def moments_of(values: PyTree, included: Array, dtype: np.dtype) -> PyTree:
-    """The moments of each array, which has the paths on its last axis."""
+def compute_moments(values: PyTree, included: Array, dtype: np.dtype) -> PyTree:
+    """Return the moments of each array, which has the paths on its last axis."""
 
-    def is_joint(x: PyTree) -> bool:
-        return isinstance(x, Joint)
+    def compute(x: PyTree) -> Moments:
+        if isinstance(x, Joint):
+            return Moments.of(x.array.astype(dtype), included, joint=True)
+        return Moments.of(x.astype(dtype), included)
 
-    def of(x: PyTree) -> Moments:
-        return Moments.of((x.array if is_joint(x) else x).astype(dtype), included, is_joint(x))
-
-    return jax.tree.map(of, values, is_leaf=is_joint)
+    return jax.tree.map(compute, values, is_leaf=lambda node: isinstance(node, Joint))
 
 
 map_moments = partial(jax.tree.map, is_leaf=lambda node: isinstance(node, Moments))
 
 
 def _pairs(x: Array) -> tuple[Array, Array]:
-    """x_i and x_j, for all i and j."""
+    """Return x_i and x_j, for all i and j."""
     return x[..., :, None], x[..., None, :]
 
 
-def _freedom(count: int) -> float:
-    return float(count - 1) or np.nan
+def count_freedom(count: int) -> float:
+    """Return the degrees of freedom of a variance, or NaN for one path, which has none."""
+    return np.nan if count == 1 else float(count - 1)
 
 
 def root(variance: Array) -> Array:
-    """A square root whose derivative at 0 is 0, so it cannot put NaN in another's gradient."""
-    xp, zero = namespace(variance), variance <= 0
-    return xp.where(zero, 0, xp.sqrt(xp.where(zero, 1, variance)))
+    """Return the square root, with the derivative 0 at 0."""
+    # An infinite derivative would put NaN in the gradient of another result.
+    xp = namespace(variance)
+    is_zero = variance <= 0
+    return xp.where(is_zero, 0, xp.sqrt(xp.where(is_zero, 1, variance)))

@@ -1,4 +1,10 @@
-"""TODO"""
+"""The intervals that plug in the path's own estimates of H, M, S, Q and C0.
+
+Each takes O((p + q)²) for a step. `Sandwich` takes its means at the iterates. `Corrected` finds the
+root of the rows' gradients, each linearised at an anchor. The anchor is that interval's own
+estimate, so the step size and the gain hardly matter. It moves at the end of each stage, and the
+stages grow by at most an eighth.
+"""
 
 from typing import NamedTuple
 
@@ -8,23 +14,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, Tree, namespace
+from ..core.arrays import Array, Number, PyTree, Scalar, Tree, Vector, namespace
 from ..core.sums import Sum
 from ..model.plug_in import kernel_bandwidth
 from .intervals import Estimator, Interval, scale_for_burn_in
 from .moments import root
-from .statistic import Move, Observation, Probe, Segment
+from .statistic import Move, Observation, Probe, Segment, Time
 
-# SECTION: The intervals that plug in the path's own estimates of H, M, S, Q and C0. Each is O((p + q)²).
+_Terms = dict[str, PyTree]  # arrays, by the names in `_list_shapes` and `Corrected.init`
 
-Terms = dict[str, Array]
+# How many of each there are while the time doubles.
+_STAGES = 8
+_BATCHES = 32
+_SHORTEST_STAGE = 16
+# The first anchors are poor, so the end of a stage lowers the weight of all earlier rows. That
+# lasts for about this many rows for each coordinate, and is sharp while the anchor is far off.
+_EARLY_ROWS = 32
+_FAR_WEIGHT = 1 / 8
+_SQUARES = "S", "Q", "C0", "count_of_squares"  # They take a row's weight twice.
+_POWERS = (2 ** np.arange(1, 32)).astype(np.uint32)
 
 
 class Tally(NamedTuple):
     """Sums over the rows, each of which was evaluated at a point of its own."""
 
     closed: dict[str, Sum]  # of the segments that have ended
-    open: Terms
+    open: _Terms
     spread: Array  # follows the median distance to a jump of the gradient
 
     @classmethod
@@ -32,17 +47,18 @@ class Tally(NamedTuple):
         zeros = {name: jnp.zeros(shape, dtype) for name, shape in shapes.items()}
         return cls({name: Sum.of(x) for name, x in zeros.items()}, zeros, jnp.zeros((), dtype))
 
-    def add(self, terms: Terms) -> "Tally":
-        """With these terms in the open sums. Those that it does not sum are ignored."""
+    def add(self, terms: _Terms) -> "Tally":
+        """Add these terms to the open sums. Those that it does not sum are ignored."""
         sums = {name: x + terms[name] if name in terms else x for name, x in self.open.items()}
         return self._replace(open=sums)
 
-    def close(self, terms: Terms) -> "Tally":
-        """With these terms in the closed sums, and nothing in the open ones."""
+    def close(self, terms: _Terms) -> "Tally":
+        """Add these terms to the closed sums, and empty the open ones."""
         closed = {name: total.add(terms[name]) for name, total in self.closed.items()}
         return self._replace(closed=closed, open=jax.tree.map(jnp.zeros_like, self.open))
 
-    def means(self) -> tuple[Array, Terms]:
+    def average(self) -> tuple[Array, _Terms]:
+        """Return the count of rows in the closed sums, and the means of their terms."""
         count = self.closed["count"].value
         divisor = jnp.where(count > 0, count, 1)
         return count, {name: x.value / divisor for name, x in self.closed.items()}
@@ -51,9 +67,9 @@ class Tally(NamedTuple):
 class WeightFactors(NamedTuple):
     """Theorem 2's limits for the gain, and its `rate` for `scale_for_burn_in`."""
 
-    square: Array = 0.0
-    mean: Array = 0.0
-    rate: Array = 1.0
+    square: Number = 0.0
+    mean: Number = 0.0
+    rate: Number = 1.0
 
 
 class Sandwich(Estimator):
@@ -62,65 +78,68 @@ class Sandwich(Estimator):
     "sandwich" has Σ = S, and "effective" has Σ_eff. A `q` of 0 leaves the nuisance out.
     """
 
-    quantile: Array
+    quantile: Number
     q: int = eqx.field(static=True)
     factors: WeightFactors = WeightFactors()
 
-    def init(self, theta: Array) -> Tally:
-        return Tally.empty(list_shapes(len(theta), self.q), theta.dtype)
+    def init(self, theta: Vector) -> Tally:
+        return Tally.empty(_list_shapes(len(theta), self.q), theta.dtype)
 
     def track(self, online: Tally, move: Move) -> Tally:
-        probe, g = move.probe, move.gradient
-        if probe is None:
+        if move.departure is None:
             return online
-        online, terms = add_slopes(online, move.step.t, probe, move.before, probe.z)
-        eps = probe.at(move.before, probe.z)[1]
-        return online.add(terms | {"count": 1, "g": g, "eps": eps} | multiply_noises(g, eps))
+        deviation, g, probe = move.departure
+        online, slopes = _measure_slopes(online, move.step.t, probe, deviation, probe.z)
+        _, eps = probe.evaluate(deviation, probe.z)
+        return online.add(slopes | {"count": 1, "g": g, "eps": eps} | _multiply_noises(g, eps))
 
     def fold(self, online: Tally, segment: Segment) -> Tally:
-        return online.close(jax.tree.map(segment.kept, online.open))
+        return online.close(jax.tree.map(segment.drop_burn_in, online.open))
 
     def intervals(self, online: Tally, path: Observation) -> dict[str, Interval]:
-        count, means = online.means()
+        count, means = online.average()
         if self.q:  # ε is centred at its own mean, since a path does not know ν*.
             means["Q"] -= jnp.outer(means["eps"], means["eps"])
             means["C0"] -= jnp.outer(means["g"], means["eps"])
-        inverse = invert(means["H"], count)
+        inverse = _invert(means["H"], count)
         centre, n = path.mean_deviation, path.averaged
         return {
-            "sandwich": make_interval(centre, self.quantile, inverse, means["S"], n),
-            "effective": make_effective(self.quantile, inverse, means, self.factors, path),
+            "sandwich": _make_interval(centre, self.quantile, inverse, means["S"], n),
+            "effective": _make_effective(self.quantile, inverse, means, self.factors, path),
         }
 
 
-def list_shapes(p: int, q: int) -> dict[str, tuple[int, ...]]:
-    """The shapes of the terms that every plug-in interval sums."""
+def _list_shapes(p: int, q: int) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of the terms that every plug-in interval sums."""
     nuisance = {"M": (p, q), "eps": (q,), "Q": (q, q), "C0": (p, q)} if q else {}
     return {"count": (), "g": (p,), "H": (p, p), "S": (p, p)} | nuisance
 
 
-def add_slopes(
+def _measure_slopes(
     tally: Tally, t: Array, probe: Probe, deviation: Array, z: Array | None
-) -> tuple[Tally, Terms]:
-    """The tally with the row's distance to a jump, and the row's slopes H, M and J = ∂ε/∂θ."""
-    spread, distance = tally.spread, probe.distance(deviation, z)
+) -> tuple[Tally, _Terms]:
+    """Return the tally with its `spread` updated, and the row's slopes H, M and J = ∂ε/∂θ."""
+    # A gradient that jumps is smoothed first, over a width that follows the distances to its jump.
+    spread = tally.spread
+    distance = probe.distance(deviation, z)
     if distance is not None:
         spread = jnp.where(spread > 0, spread, distance)
         spread *= 1 + t**-0.5 * jnp.sign(distance - spread)
     bandwidth = kernel_bandwidth(jnp.where(spread > 0, spread, 1), probe.rows * t)
-    H, J = jax.jacfwd(probe.at)(deviation, z, bandwidth)
+
+    H, J = jax.jacfwd(probe.evaluate)(deviation, z, bandwidth)
     slopes = {"H": H, "J": J}
     if "M" in tally.open:
-        slopes["M"] = jax.jacfwd(probe.at, 1)(deviation, z, bandwidth)[0]
+        slopes["M"], _ = jax.jacfwd(probe.evaluate, 1)(deviation, z, bandwidth)
     return tally._replace(spread=spread), slopes
 
 
-def multiply_noises(g: Array, eps: Array) -> Terms:
+def _multiply_noises(g: PyTree, eps: PyTree) -> _Terms:
     return {"S": jnp.outer(g, g), "Q": jnp.outer(eps, eps), "C0": jnp.outer(g, eps)}
 
 
-def load_noise(means: Terms, square: Array, mean: Array) -> Array:
-    """square · MQMᵀ + mean · (C0Mᵀ + MC0ᵀ), or 0 with no nuisance."""
+def _load_noise(means: _Terms, square: Number, mean: Number) -> Number:
+    """Return square · MQMᵀ + mean · (C0Mᵀ + MC0ᵀ), or 0 with no nuisance."""
     if "M" not in means:
         return 0
     M = means["M"]
@@ -128,268 +147,312 @@ def load_noise(means: Terms, square: Array, mean: Array) -> Array:
     return square * M @ means["Q"] @ M.T + mean * (crossed + crossed.T)
 
 
-def make_effective(
-    quantile: Array, inverse: Array, means: Terms, factors: WeightFactors, path: Observation
+def _make_effective(
+    quantile: Number, inverse: jax.Array, means: _Terms, factors: WeightFactors, path: Observation
 ) -> Interval:
-    """The interval around the average, with Σ_eff for the path's burn-in."""
+    """Return the interval around the average, with Σ_eff for the path's burn-in."""
     scale, is_known = scale_for_burn_in(factors.rate, path)
-    noise = means["S"] + scale * load_noise(means, factors.square, factors.mean)
-    interval = make_interval(path.mean_deviation, quantile, inverse, noise, path.averaged)
+    noise = means["S"] + scale * _load_noise(means, factors.square, factors.mean)
+    interval = _make_interval(path.mean_deviation, quantile, inverse, noise, path.averaged)
     return interval._replace(defined=interval.defined & is_known)
 
 
-def make_interval(
-    centre: Array, quantile: Array, inverse: Array, noise: Array, n: Array
+def _make_interval(
+    centre: Array, quantile: Number, inverse: jax.Array, noise: Array, n: Array
 ) -> Interval:
-    """The interval whose covariance is inverse · noise · inverseᵀ / n."""
+    """Return the interval whose covariance is inverse · noise · inverseᵀ / n."""
     variances = ((inverse @ noise) * inverse).sum(axis=1) / jnp.maximum(n, 1)
-    return Interval(centre, quantile * root(variances), inverse.any())
+    return Interval(centre, quantile * root(variances), defined=inverse.any())
 
 
-def invert(H: Array, count: Array) -> Array:
-    """H⁻¹, or zero where H is singular, with a finite derivative even there."""
+def _invert(H: Array, count: Array) -> jax.Array:
+    """Return H⁻¹, or zero where H is singular, with a finite derivative even there."""
     identity = jnp.eye(len(H), dtype=H.dtype)
     # Rounding hides that too few rows leave H singular.
-    regular = (count > len(H)) & jnp.isfinite(jnp.linalg.inv(jax.lax.stop_gradient(H))).all()
-    return jnp.where(regular, jnp.linalg.inv(jnp.where(regular, H, identity)), 0)
+    is_regular = (count > len(H)) & jnp.isfinite(jnp.linalg.inv(lax.stop_gradient(H))).all()
+    return jnp.where(is_regular, jnp.linalg.inv(jnp.where(is_regular, H, identity)), 0)
 
 
-# SECTION: The corrected interval: the root of the rows' gradients, each linearised at an anchor.
-#
-# The anchor is the interval's own estimate, so the step size and the gain hardly matter. It moves at
-# the end of each stage, and the stages grow by at most an eighth.
-
-# How many of each there are while the time doubles.
-_STAGES, _BATCHES = 8, 32
-_SHORTEST_STAGE = 16
-# The first anchors are poor, so the end of a stage lowers the weight of all earlier rows. That
-# lasts for about this many rows for each coordinate, and is sharp while the anchor is far off.
-_EARLY_ROWS, _FAR_WEIGHT = 32, 1 / 8
-_SQUARES = "S", "Q", "C0", "count_of_squares"  # They take a row's weight twice.
-_POWERS = (2 ** np.arange(1, 32)).astype(np.uint32)
+# The corrected interval
 
 
 class Anchor(NamedTuple):
+    """The point at which the rows of the present stage are linearised."""
+
     deviation: Array  # θ − θ*
-    z: Array | None  # ν − ν*: the mean of the statistic, with weights ∝ t
+    z: PyTree  # ν − ν*: the mean of the statistic, with weights ∝ t. It is None with no nuisance.
     reach: Array  # the longest move that it may make
     last_move: Array
     last_noise: Array  # `_sum_noise` at the start of the stage
 
 
 class Anchored(NamedTuple):
+    """What the corrected interval carries along a path."""
+
     tally: Tally
     anchor: Anchor
     iterate: Array  # the path's latest θ − θ*
-    batch: Terms | None  # the sums of g and ε over the current batch of dependent rows
+    batch: _Terms | None  # the sums of g and ε over the current batch of dependent rows
 
 
 class Corrected(Estimator):
-    """It gives "corrected". On dependent rows it also gives "effective", if it has the `factors`.
+    """Gives "corrected". On dependent rows it also gives "effective", if it has the `factors`.
 
     The covariances of dependent rows are long-run ones, from sums over batches. They need an anchor
     too: at the iterates, SGD's feedback would cancel such sums.
     """
 
-    quantile: Array
+    quantile: Number
     p: int = eqx.field(static=True)
     q: int = eqx.field(static=True)  # 0 with no nuisance
     reads_theta: bool = eqx.field(static=True)
     independent: bool = eqx.field(static=True)
     factors: WeightFactors | None = None
 
-    def init(self, theta: Array) -> Anchored:
-        p, q, zeros = self.p, self.q, jnp.zeros_like(theta)
-        shapes = list_shapes(p, q) | {"count_of_squares": (), "deviation": (p,), "H_anchor": (p,)}
+    def init(self, theta: Vector) -> Anchored:
+        p, q = self.p, self.q
+        # "deviation" and "z" are the anchor's, and "H_anchor" is a row's H times that point.
+        shapes = _list_shapes(p, q) | {"count_of_squares": (), "deviation": (p,), "H_anchor": (p,)}
         shapes |= {"iterate": (p,), "g_iterate": (p,)}
         if q:
             shapes |= {"z": (q,), "M_anchor": (p,)}
         if q and self.reads_theta:
             shapes |= {"J": (q, p), "J_anchor": (q,)}
+        zeros = jnp.zeros_like(theta)
+        z = jnp.zeros(q, theta.dtype)
         anchor = Anchor(
-            zeros,
-            jnp.zeros(q, theta.dtype) if q else None,
-            zeros[0],
-            zeros,
-            jnp.zeros(2, theta.dtype),
+            deviation=zeros,
+            z=z if q else None,
+            reach=zeros[0],
+            last_move=zeros,
+            last_noise=jnp.zeros(2, theta.dtype),
         )
-        batch = None if self.independent else {"g": zeros, "eps": jnp.zeros(q, theta.dtype)}
+        batch = None if self.independent else {"g": zeros, "eps": z}
         return Anchored(Tally.empty(shapes, theta.dtype), anchor, zeros, batch)
 
-    def next_end(self, t: Array, burn_in: Array) -> Array:
+    def next_end(self, t: Time, burn_in: Time) -> Array:
         if self.independent:
-            return self._end_stage(t)
+            return self._find_stage_end(t)
         xp = namespace((t, burn_in))
-        of_batch = burn_in + _round_up(xp.maximum(t, burn_in) - burn_in, _BATCHES, least=1)
-        return xp.minimum(self._end_stage(t), of_batch)
+        batch_end = burn_in + _round_up(xp.maximum(t, burn_in) - burn_in, _BATCHES, least=1)
+        return xp.minimum(self._find_stage_end(t), batch_end)
 
-    def _end_stage(self, t: Array) -> Array:
+    def _find_stage_end(self, t: Time) -> Array:
+        # A stage has at least 2p rows, rounded up to a power of 2.
         return _round_up(t, _STAGES, least=max(2 ** (2 * self.p - 1).bit_length(), _SHORTEST_STAGE))
 
     def track(self, online: Anchored, move: Move) -> Anchored:
-        t, probe, anchor = move.step.t, move.probe, online.anchor
-        if probe is None:
+        t, anchor = move.step.t, online.anchor
+        if move.departure is None:  # The first anchor is the path's start.
             anchor = anchor._replace(deviation=move.deviation, z=move.step.eps if self.q else None)
             return online._replace(anchor=anchor, iterate=move.deviation)
-        tally, terms = add_slopes(online.tally, t, probe, anchor.deviation, anchor.z)
-        g, eps = probe.at(anchor.deviation, anchor.z)
+        iterate, _, probe = move.departure
+        tally, terms = _measure_slopes(online.tally, t, probe, anchor.deviation, anchor.z)
+        g, eps = probe.evaluate(anchor.deviation, anchor.z)
         if self.q:
             eps = eps - anchor.z
             terms |= {"z": anchor.z, "M_anchor": terms["M"] @ anchor.z}
             anchor = anchor._replace(z=anchor.z + 2 / (t + 1) * eps)
-        terms |= {"count": 1, "g": g, "eps": eps}
-        terms |= {"iterate": move.before, "g_iterate": probe.at(move.before, online.anchor.z)[0]}
+        g_iterate, _ = probe.evaluate(iterate, online.anchor.z)
+        terms |= {"count": 1, "g": g, "eps": eps, "iterate": iterate, "g_iterate": g_iterate}
         if self.independent:
-            terms |= multiply_noises(g, eps)
+            terms |= _multiply_noises(g, eps)
         return Anchored(tally.add(terms), anchor, move.deviation, online.batch)
 
     def fold(self, online: Anchored, segment: Segment) -> Anchored:
         # Rows in the burn-in guide the anchor, and are dropped when the average begins.
         begins = (segment.count > 0) & (segment.count == segment.averaged)
         online = _weigh(online, jnp.where(begins, 0, 1).astype(segment.t.dtype))
-        has_rows, before = online.tally.open["count"] > 0, segment.t.astype(jnp.uint32) - 1
-        ends_stage = self._end_stage(before) == before + 1
-        online = self._close_segment(online)
+        has_rows = online.tally.open["count"] > 0
+        before = segment.t.astype(jnp.uint32) - 1
+        ends_stage = self._find_stage_end(before) == before + 1
+        online = _close_segment(online)
         if not self.independent:
             last = jnp.maximum(segment.averaged, 1) - 1
             ends_batch = _round_up(last, _BATCHES, least=1) == segment.averaged
             online = _choose(ends_stage | ends_batch, _close_batch(online), online)
 
-        # A run that goes on from here folds an empty segment first.
         def end_stage(online: Anchored) -> Anchored:
-            return _choose(has_rows, self._move_anchor(online, segment.t), online)
+            # A run that goes on from here folds an empty segment first.
+            return _choose(has_rows, _move_anchor(online, segment.t, self.p), online)
 
         return lax.cond(ends_stage, end_stage, lambda online: online, online)
 
-    def _close_segment(self, online: Anchored) -> Anchored:
-        anchor, terms = online.anchor, dict(online.tally.open)
-        terms |= {
-            "count_of_squares": terms["count"],
-            "deviation": terms["count"] * anchor.deviation,
-        }
-        for name in {"H", "J"} & terms.keys():
-            terms[f"{name}_anchor"] = terms[name] @ anchor.deviation
-        # An anchor may leave the model's domain, or overflow it. It then goes back to the iterate.
-        is_lost = ~jnp.isfinite(terms["g"].sum() + terms["H"].sum() + terms["S"].sum())
-        terms = {name: jnp.where(is_lost, 0, x) for name, x in terms.items()}
-        returned = anchor._replace(deviation=online.iterate, reach=anchor.reach / 4)
-        batch = online.batch and {k: x + terms.get(k, 0) for k, x in online.batch.items()}
-        anchor = _choose(is_lost, returned, anchor)
-        return Anchored(online.tally.close(terms), anchor, online.iterate, batch)
-
-    def _move_anchor(self, online: Anchored, t: Array) -> Anchored:
-        """One step of Levenberg and Marquardt, with lengths in the metric of the rows' noise."""
-        anchor, (rows, means) = online.anchor, _average(online.tally)
-        (slope, level), second = _linearise(means), _total_noise(means)
-        downhill, to_iterate = level - slope @ anchor.deviation, online.iterate - anchor.deviation
-        # The noise's shape gives the columns their units. Its size changes too much with θ.
-        size = jnp.maximum(second.trace(), jnp.finfo(t.dtype).tiny)
-        metric = second / size
-
-        def length(move: Array) -> Array:
-            return root(move @ metric @ move)
-
-        # How far SGD went in the first stage is the one length that any model has.
-        reach = jnp.where(anchor.reach > 0, anchor.reach, length(to_iterate))
-        reach = jnp.where(reach > 0, reach, 1)
-        # With this damping a move is no longer than the reach, and near the root it is Newton's.
-        steepness = root(downhill @ _solve(metric, downhill)[0])
-        move, is_convex = _solve(slope + steepness / reach * metric, downhill)
-        # Just after the burn-in, few rows are left, and they move it less.
-        move = jnp.where(is_convex, move, to_iterate) * jnp.minimum(16 * rows / t, 1)
-
-        is_travelling = length(move) > reach / 2
-        has_overshot = downhill @ anchor.last_move < 0
-        reach = jnp.where(is_travelling, jnp.where(has_overshot, reach / 2, 1.5 * reach), reach)
-
-        # Rows at a far anchor are also noisier than those that follow them.
-        noise, count = totals = _sum_noise(online.tally)
-        stage_noise, stage_count = totals - anchor.last_noise
-        was_far = stage_noise * count < _FAR_WEIGHT * noise * stage_count
-        # Chance can look like either sign, so late rows are dropped only on a large χ².
-        is_far = (is_travelling | was_far) & (t < 4 * _EARLY_ROWS * self.p)
-        is_far |= rows * steepness**2 / size > 2 * self.p + 9
-        usual = jnp.maximum(1 - (_EARLY_ROWS * self.p / t) ** 2, 0.5)
-
-        # SGD is the surer way in from afar, unless the gain has led it astray.
-        own, of_iterates = (_measure_gradient(means, name) for name in ("g", "g_iterate"))
-        move = jnp.where(
-            is_far & (of_iterates < own / 4), means["iterate"] - anchor.deviation, move
-        )
-        moved = Anchor(anchor.deviation + move, anchor.z, reach, move, totals)
-        return _weigh(online._replace(anchor=moved), jnp.where(is_far, _FAR_WEIGHT, usual))
-
     def intervals(self, online: Anchored, path: Observation) -> dict[str, Interval]:
         rows, means = _average(online.tally if self.independent else _close_batch(online).tally)
-        (slope, level), noise = _linearise(means), _total_noise(means)
-        inverse = invert(slope, jnp.where(path.averaged > 0, rows, 0))
-        found = {"corrected": make_interval(inverse @ level, self.quantile, inverse, noise, rows)}
+        slope, level = _linearise(means)
+        noise = _total_noise(means)
+        inverse = _invert(slope, jnp.where(path.averaged > 0, rows, 0))
+        made = {"corrected": _make_interval(inverse @ level, self.quantile, inverse, noise, rows)}
         if self.factors is not None:
-            found["effective"] = make_effective(self.quantile, inverse, means, self.factors, path)
-        return found
+            made["effective"] = _make_effective(self.quantile, inverse, means, self.factors, path)
+        return made
 
 
-def _round_up(t: Array, parts: int, least: int) -> Array:
-    """The next time after t, on a grid that cuts each doubling into equal parts."""
+def _round_up(t: Time, parts: int, least: int) -> Array:
+    """Return the next time after t, on a grid that cuts each doubling into equal parts."""
     xp = namespace(t)
     octave = np.uint32(1) << xp.sum(t >= _POWERS, dtype=np.uint32)
     size = xp.maximum(octave // parts, np.uint32(least))
     return (t // size + 1) * size
 
 
-def _average(tally: Tally) -> tuple[Array, Terms]:
-    """How many rows of equal weight the tally is worth, and its weighted means."""
-    count, means = tally.means()
-    squares = jnp.where(count > 0, means["count_of_squares"], 1)
-    return count / squares, means | {k: means[k] / squares for k in _SQUARES if k in means}
+def _close_segment(online: Anchored) -> Anchored:
+    """Move the segment's sums into the closed ones."""
+    anchor = online.anchor
+    # The anchor's θ is fixed within a segment, so its products are taken once, here.
+    terms = dict(online.tally.open)
+    terms["count_of_squares"] = terms["count"]
+    terms["deviation"] = terms["count"] * anchor.deviation
+    for name in "H", "J":
+        if name in terms:
+            terms[f"{name}_anchor"] = terms[name] @ anchor.deviation
+
+    # An anchor may leave the model's domain, or overflow it. It then goes back to the iterate.
+    is_lost = ~jnp.isfinite(terms["g"].sum() + terms["H"].sum() + terms["S"].sum())
+    terms = {name: jnp.where(is_lost, 0, x) for name, x in terms.items()}
+    at_iterate = anchor._replace(deviation=online.iterate, reach=anchor.reach / 4)
+    batch = online.batch
+    if batch is not None:
+        batch = {name: x + terms.get(name, 0) for name, x in batch.items()}
+    anchor = _choose(is_lost, at_iterate, anchor)
+    return Anchored(online.tally.close(terms), anchor, online.iterate, batch)
 
 
-def _measure_gradient(means: Terms, name: str) -> Array:
-    """The squared size of a mean gradient, with ν at the mean of φ, in units of the noise."""
+def _close_batch(online: Anchored) -> Anchored:
+    """Add the products of the batch's sums to S, Q and C0, and start a new batch."""
+    assert online.batch is not None
+    products = _multiply_noises(**online.batch)
+    closed = online.tally.closed
+    closed = closed | {name: closed[name].add(x) for name, x in products.items() if name in closed}
+    batch = jax.tree.map(jnp.zeros_like, online.batch)
+    return online._replace(tally=online.tally._replace(closed=closed), batch=batch)
+
+
+def _move_anchor(online: Anchored, t: Scalar, p: int) -> Anchored:
+    """End a stage: move the anchor towards the root, and lower the weight of the rows so far."""
+    anchor = online.anchor
+    rows, means = _average(online.tally)
+    proposal = _propose_move(online, means, rows, t)
+
+    # The anchor is far off if it travels, or if the noise has just fallen.
+    noise = _sum_noise(online.tally)
+    seems_far = proposal.is_travelling | _has_noise_fallen(noise, anchor.last_noise)
+    # Chance can look like either sign, so late rows are dropped only on a large χ².
+    is_far = (seems_far & (t < 4 * _EARLY_ROWS * p)) | (proposal.chi_squared > 2 * p + 9)
+    usual_weight = jnp.maximum(1 - (_EARLY_ROWS * p / t) ** 2, 0.5)
+
+    # SGD is the surer way in from afar, unless the gain has led it astray.
+    is_sgd_nearer = _measure_gradient(means, "g_iterate") < _measure_gradient(means, "g") / 4
+    move = jnp.where(is_far & is_sgd_nearer, means["iterate"] - anchor.deviation, proposal.move)
+    anchor = Anchor(anchor.deviation + move, anchor.z, proposal.reach, move, noise)
+    return _weigh(online._replace(anchor=anchor), jnp.where(is_far, _FAR_WEIGHT, usual_weight))
+
+
+class _Proposal(NamedTuple):
+    move: Array
+    reach: Array  # for the next stage
+    is_travelling: Array  # whether the move is over half of this stage's reach
+    chi_squared: Array  # of the mean gradient at the anchor, against its noise
+
+
+def _propose_move(online: Anchored, means: _Terms, rows: Array, t: Scalar) -> _Proposal:
+    """Return one step of Levenberg and Marquardt, with lengths in the metric of the rows' noise."""
+    anchor = online.anchor
+    slope, level = _linearise(means)
+    downhill = level - slope @ anchor.deviation
+    to_iterate = online.iterate - anchor.deviation
+    # The noise's shape gives the columns their units. Its size changes too much with θ.
+    noise = _total_noise(means)
+    size = jnp.maximum(noise.trace(), jnp.finfo(t.dtype).tiny)
+    metric = noise / size
+
+    def length(move: Array) -> Array:
+        return root(move @ metric @ move)
+
+    # How far SGD went in the first stage is the one length that any model has.
+    reach = jnp.where(anchor.reach > 0, anchor.reach, length(to_iterate))
+    reach = jnp.where(reach > 0, reach, 1)
+
+    # With this damping a move is no longer than the reach, and near the root it is Newton's.
+    steepness = root(downhill @ _solve(metric, downhill)[0])
+    move, is_convex = _solve(slope + steepness / reach * metric, downhill)
+    # Just after the burn-in, few rows are left, and they move it less.
+    move = jnp.where(is_convex, move, to_iterate) * jnp.minimum(16 * rows / t, 1)
+
+    # A long move changes the reach: it shrinks if the last move went too far, and else it grows.
+    is_travelling = length(move) > reach / 2
+    has_overshot = downhill @ anchor.last_move < 0
+    reach = jnp.where(is_travelling, jnp.where(has_overshot, reach / 2, 1.5 * reach), reach)
+    return _Proposal(move, reach, is_travelling, rows * steepness**2 / size)
+
+
+def _sum_noise(tally: Tally) -> Array:
+    """Return the sums of ‖g‖² and of 1 over the rows, with the squares of their weights."""
+    return jnp.stack([tally.closed["S"].value.trace(), tally.closed["count_of_squares"].value])
+
+
+def _has_noise_fallen(sums: Array, sums_before: Array) -> Array:
+    """Whether this stage's rows are much less noisy than all the rows, given two `_sum_noise`."""
+    # Rows at a far anchor are noisier than those that follow them.
+    noise, count = sums
+    stage_noise, stage_count = sums - sums_before
+    return stage_noise * count < _FAR_WEIGHT * noise * stage_count
+
+
+def _measure_gradient(means: _Terms, name: str) -> Array:
+    """Return the squared size of a mean gradient, with ν at the mean of φ, in units of noise."""
     g = means[name] + means["M"] @ means["eps"] if "M" in means else means[name]
     return (g**2 / jnp.maximum(jnp.diagonal(means["S"]), jnp.finfo(g.dtype).tiny)).sum()
 
 
-def _sum_noise(tally: Tally) -> Array:
-    """The sums of ‖g‖² and of 1 over the rows, with the squares of their weights."""
-    return jnp.stack([tally.closed["S"].value.trace(), tally.closed["count_of_squares"].value])
+def _average(tally: Tally) -> tuple[Array, _Terms]:
+    """Return how many rows of equal weight the tally is worth, and its weighted means."""
+    count, means = tally.average()
+    squares = jnp.where(count > 0, means["count_of_squares"], 1)
+    return count / squares, means | {k: means[k] / squares for k in _SQUARES if k in means}
 
 
-def _total_noise(means: Terms) -> Array:
-    """The second moment of g + Mε."""
-    return means["S"] + load_noise(means, square=1, mean=1)
+def _total_noise(means: _Terms) -> Array:
+    """Return the second moment of g + Mε."""
+    return means["S"] + _load_noise(means, square=1, mean=1)
 
 
-def _linearise(means: Terms) -> tuple[Array, Array]:
-    """The mean gradient, with ν at the statistic's mean, as slope · (θ − θ*) − level."""
+def _linearise(means: _Terms) -> tuple[Array, Array]:
+    """Return the slope and the level for which the mean gradient is slope · (θ − θ*) − level.
+
+    In that gradient, ν is at the statistic's mean.
+    """
 
     def at_anchors(slope: str, anchor: str) -> Array:
         # Half a row's own slope and half the mean one: the trapezoid rule, which cancels the bend.
         return (means[f"{slope}_anchor"] + means[slope] @ means[anchor]) / 2
 
-    slope, level = means["H"], at_anchors("H", "deviation") - means["g"]
+    slope = means["H"]
+    level = at_anchors("H", "deviation") - means["g"]
     if "M" in means:
         M = means["M"]
         level = level + at_anchors("M", "z") - M @ (means["z"] + means["eps"])
     if "J" in means:
-        slope, level = slope + M @ means["J"], level + M @ at_anchors("J", "deviation")
+        slope = slope + M @ means["J"]
+        level = level + M @ at_anchors("J", "deviation")
     return slope, level
 
 
 def _solve(matrix: Array, vector: Array) -> tuple[Array, Array]:
-    """matrix⁻¹ · vector, and whether no pivot is negative. A singular direction gets 0.
-
-    This is Gauss–Jordan elimination, since a kernel cannot call LAPACK.
-    """
+    """Return matrix⁻¹ · vector, and whether no pivot is negative. A singular direction gets 0."""
+    # This is Gauss–Jordan elimination, since a kernel cannot call LAPACK.
     size = len(vector)
     tolerances = 100 * jnp.finfo(matrix.dtype).eps * abs(jnp.diagonal(matrix))
 
     def eliminate(k: Array, state: tuple) -> tuple:
         matrix, vector, usable, is_convex = state
+        # Masks pick out row and column k, as k is traced.
         is_k = jnp.arange(size) == k
         row = jnp.where(is_k[:, None], matrix, 0).sum(axis=0)
         column = jnp.where(is_k[None], matrix, 0).sum(axis=1)
         is_usable = (is_k & (row > tolerances)).any()
+        # An infinite pivot leaves everything as it is.
         pivot = jnp.where(is_usable, jnp.where(is_k, row, 0).sum(), jnp.inf)
         factors = (column - is_k) / pivot
         return (
@@ -402,14 +465,6 @@ def _solve(matrix: Array, vector: Array) -> tuple[Array, Array]:
     start = matrix, vector, jnp.zeros(size, bool), True
     _, solved, usable, is_convex = lax.fori_loop(0, size, eliminate, start)
     return jnp.where(usable, solved, 0), is_convex
-
-
-def _close_batch(online: Anchored) -> Anchored:
-    assert online.batch is not None
-    products, closed = multiply_noises(**online.batch), online.tally.closed
-    closed = closed | {name: closed[name].add(x) for name, x in products.items() if name in closed}
-    batch = jax.tree.map(jnp.zeros_like, online.batch)
-    return online._replace(tally=online.tally._replace(closed=closed), batch=batch)
 
 
 def _weigh(online: Anchored, weight: Array) -> Anchored:

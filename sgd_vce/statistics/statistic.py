@@ -1,8 +1,12 @@
-"""TODO"""
+"""A statistic folds along each path, and names the results that it estimates over the paths.
+
+Here are the protocol, what its methods receive, and the two statistics that every run has: the
+errors, and a user's own function or accumulator.
+"""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -12,13 +16,24 @@ import numpy as np
 from jaxtyping import Float
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree, Scalar, Vector, by_row, cast, namespace, precision
+from ..core.arrays import Array, Module, PyTree, Scalar, Vector, by_row, cast, namespace, precision
 from ..core.derivatives import undefined_where
 from ..core.functions import Overridable
 from ..core.sums import piles_up_rounding
 from .moments import Estimate, Joint, map_moments
 
-# SECTION: A statistic folds along each path, and names the results that it estimates over the paths.
+Time = Array | np.uint32  # a whole number of steps, on the host or traced
+
+_ROUNDING_SHARE = 0.02  # of the sum of the iterates: the most that rounding may be
+
+# Names that a `Run` or a sweep's Dataset has for something else.
+_TAKEN = (
+    *("last", "average", "diverged", "accumulated", "trajectories", "history", "state", "backend"),
+    *("backend_reason", "estimates", "t", "i", "j", "p", "steps", "burn_in", "path_count"),
+    *("interval", "level", "linearised", "limit_covariance"),
+)
+_TAKEN_PREFIXES = "_", "exact_", "statistic", "theorem"
+_TAKEN_SUFFIXES = "_se", "_note", "_bound"
 
 
 class Step(NamedTuple):
@@ -43,19 +58,25 @@ class Probe(NamedTuple):
     """One step's draw, as a function of θ − θ* and of z = ν − ν*. A z of None is zero."""
 
     z: Array  # that the step used
-    at: Callable[..., tuple[Array, Array]]  # g and ε. With a bandwidth too, g is smoothed.
-    distance: Callable[..., Array | None]  # to a jump of g, if it has one
+    evaluate: Callable  # gives g and ε. With a bandwidth too, g is smoothed.
+    distance: Callable  # to a jump of g, or None if it has none
     rows: int = 1
 
 
+class Departure(NamedTuple):
+    """Where a step to time t began."""
+
+    deviation: Array  # θ_{t−1} − θ*
+    gradient: Array  # there
+    probe: Probe
+
+
 class Move(NamedTuple):
-    """One path's step to time t. At t = 1 there is none, and the last three are None."""
+    """One path's arrival at time t, with more than a `Step` holds."""
 
     step: Step
     deviation: Array  # θ_t − θ*
-    before: Array = None  # θ_{t−1} − θ*
-    gradient: Array = None  # there
-    probe: Probe | None = None
+    departure: Departure | None  # None at t = 1
 
 
 class Segment(NamedTuple):
@@ -76,8 +97,8 @@ class Segment(NamedTuple):
     averaged: Scalar
     deviation_sum: Vector
 
-    def kept(self, total: Array) -> Array:
-        """A sum over the segment, or zero in the burn-in."""
+    def drop_burn_in(self, total: Array) -> Array:
+        """Return a sum over the segment, or zero in the burn-in."""
         return jnp.where(self.count > 0, total, 0)
 
 
@@ -130,7 +151,63 @@ class Result(NamedTuple):
     dims: tuple[str, ...] = ()
 
 
-class Statistic(Overridable):
+class Online(Module):
+    """Something that carries a value along one path: a statistic, or an interval's estimator."""
+
+    def init(self, theta: Vector) -> PyTree:
+        """Make the value that is carried along a path, before its first update at t = 1.
+
+        Args:
+            theta: θ_1, of shape (p,).
+
+        Returns:
+            Any pytree of numbers. By default None.
+        """
+        return None
+
+    def track(self, online: PyTree, move: Move) -> PyTree:
+        """Take in one step, and return the new value of `online`."""
+        return online
+
+    def fold(self, online: PyTree, segment: Segment) -> PyTree:
+        """Take in a whole segment of steps, after `update` has seen each of them.
+
+        Use it to move a partial sum into a total, or to drop what was summed in the burn-in.
+
+        Args:
+            online: what the statistic carries along this path.
+            segment: the steps since the last call.
+
+        Returns:
+            The new value of `online`. By default it is unchanged.
+        """
+        return online
+
+    def next_end(self, t: Time, burn_in: Time) -> Array | None:
+        """Return the first time after t at which it needs a segment to end, if there is one."""
+        return None
+
+
+def init_all(parts: Sequence[Online], theta: Vector) -> tuple:
+    return tuple(part.init(theta) for part in parts)
+
+
+def track_all(parts: Sequence[Online], values: tuple, move: Move) -> tuple:
+    return tuple(part.track(online, move) for part, online in zip(parts, values, strict=True))
+
+
+def fold_all(parts: Sequence[Online], values: tuple, segment: Segment) -> tuple:
+    return tuple(part.fold(online, segment) for part, online in zip(parts, values, strict=True))
+
+
+def find_next_end(parts: Sequence[Online], t: Time, burn_in: Time) -> Array | None:
+    """Return the first time after t at which any part needs a segment to end, or None."""
+    asked = (part.next_end(t, burn_in) for part in parts)
+    ends = [end for end in asked if end is not None]
+    return reduce(namespace(ends).minimum, ends) if ends else None
+
+
+class Statistic(Online, Overridable):
     """The base class of statistics, which are updated along each path and averaged over paths.
 
     Subclass it, and write `results` and `measure`. Add `init` and `update` if it carries a value
@@ -172,17 +249,6 @@ class Statistic(Overridable):
         """
         return {}
 
-    def init(self, theta: Vector) -> PyTree:
-        """Make the value that is carried along a path, before its first update at t = 1.
-
-        Args:
-            theta: θ_1, of shape (p,).
-
-        Returns:
-            Any pytree of numbers. By default None.
-        """
-        return None
-
     def update(self, online: PyTree, step: Step) -> PyTree:
         """Take in one step. It is called for t = 1, …, T, during the burn-in too.
 
@@ -196,26 +262,8 @@ class Statistic(Overridable):
         return online
 
     def track(self, online: PyTree, move: Move) -> PyTree:
-        """`update`, for a statistic that needs more than a `Step` holds."""
+        # Only a built-in statistic needs more than a `Step` holds, and overrides this.
         return self.update(online, move.step)
-
-    def fold(self, online: PyTree, segment: Segment) -> PyTree:
-        """Take in a whole segment of steps, after `update` has seen each of them.
-
-        Use it to move a partial sum into a total, or to drop what was summed in the burn-in.
-
-        Args:
-            online: what the statistic carries along this path.
-            segment: the steps since the last call.
-
-        Returns:
-            The new value of `online`. By default it is unchanged.
-        """
-        return online
-
-    def next_end(self, t: Array, burn_in: Array) -> Array | None:
-        """The first time after t at which it needs a segment to end, if there is one."""
-        return None
 
     @abstractmethod
     def measure(self, online: PyTree, path: Observation) -> PyTree:
@@ -230,47 +278,46 @@ class Statistic(Overridable):
         """
 
     def estimate(self, moments: PyTree, sample: Ensemble) -> dict[str, Estimate]:
-        """From moments with a row for each save time. By default, the means of a dict's arrays."""
-        return {name: each.estimate_mean(sample.paths) for name, each in moments.items()}
+        """Return the results, from moments with a row for each save time. By default, the means."""
+        return {name: x.estimate_mean(sample.paths) for name, x in moments.items()}
 
     def sums_plainly(self, p: int, q: int, dtype: np.dtype) -> bool:
         """Whether `update` does arithmetic on what it carries, with no compensation."""
         if type(self).update is Statistic.update:
             return False
-        zeros: list[Array] = [np.zeros(shape, dtype) for shape in ((), p, q)]
+        zeros: list = [np.zeros(shape, dtype) for shape in ((), p, q)]
         t, theta, eps = zeros
         with precision(dtype):
-            if not jax.tree.leaves(online := self.init(theta)):
+            online = self.init(theta)
+            if not jax.tree.leaves(online):
                 return False
             return piles_up_rounding(self.update, online, Step(t, theta, theta, eps, theta))
 
-    def rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+    def rehearse(self, t: Scalar, theta: Vector, eps: Vector) -> None:
         """Call each function as a run would, so that a user's code in it can be pinned."""
         online = self.init(theta)
         for _ in range(3):  # The first steps may change the type of what is carried.
-            online = cast(jax.tree.map(jnp.asarray, online), t.dtype)
-            carried, online = online, self.update(online, Step(t, theta, theta, eps, theta))
+            carried = cast(jax.tree.map(jnp.asarray, online), t.dtype)
+            online = self.update(carried, Step(t, theta, theta, eps, theta))
         self.measure(carried, Observation(t, t, theta, theta, theta, t, theta, theta))
         self.fold(carried, Segment(t, t, t, theta))
 
 
 def results_of(statistics: tuple[Statistic, ...]) -> dict[str, Result]:
-    return {name: result for each in statistics for name, result in each.results.items()}
+    """Return the results of all the statistics, by name."""
+    return {name: result for part in statistics for name, result in part.results.items()}
 
 
 def stacked(estimate: PyTree, dims: tuple[str, ...], labels: Mapping) -> np.ndarray:
-    """An estimate's rows as one array. `dims` are those that follow the rows."""
+    """Return an estimate's rows as one array. `dims` are those that follow the rows."""
     if isinstance(estimate, Mapping):
         return np.stack([estimate[label] for label in labels[dims[0]]], axis=1)
     return np.asarray(estimate)
 
 
-# SECTION: The errors of the last iterate and of the average, and the size of b. Every run has them.
-
-_ROUNDING_SHARE = 0.02  # of the sum of the iterates
-
-
 class Errors(Statistic):
+    """The errors of the last iterate and of the average, and the size of b."""
+
     @property
     def results(self) -> dict[str, Result]:
         return {
@@ -283,64 +330,64 @@ class Errors(Statistic):
         }
 
     def measure(self, online: None, path: Observation) -> PyTree:
-        """Like quantities are stacked, as each array costs a kernel and a transfer."""
+        # Like quantities are stacked, as each array costs a launch and a transfer.
         squares = (jnp.stack([path.deviation, path.mean_deviation, path.b]) ** 2).sum(1)
         sums = jnp.stack([path.mean_deviation, path.error_sum])
         return jnp.append(squares, path.peak), Joint(sums)
 
     def estimate(self, moments: PyTree, sample: Ensemble) -> dict[str, Estimate]:
-        squares, means = (each.estimate_mean(sample.paths) for each in moments)
-        covariances = moments[1].estimate_covariance(sample.paths)
-        known = (sample.averaged > 0) & ~_swamped(squares.value, sample)
-
-        def part(
-            stacked: Estimate, k: int, factor: Array = None, defined: Array = None
-        ) -> Estimate:
-            def finish(rows: Array) -> Array:
-                if factor is not None:
-                    rows = rows * by_row(factor.astype(rows.dtype), rows)
-                return rows if defined is None else undefined_where(~by_row(defined, rows), rows)
-
-            return Estimate(finish(stacked.value[:, k]), finish(stacked.se[:, k]))
-
+        square_moments, sum_moments = moments
+        squares = square_moments.estimate_mean(sample.paths)
+        means = sum_moments.estimate_mean(sample.paths)
+        covariances = sum_moments.estimate_covariance(sample.paths)
+        has_average = (sample.averaged > 0) & ~_is_swamped(squares.value, sample)
         if sample.truth_variance is not None:
-            squares, means = _about_an_estimate(squares, means, sample.truth_variance)
+            squares, means = _add_truth_error(squares, means, sample.truth_variance)
+        # The columns are in the order in which `measure` stacked them.
         return {
-            "mse_last": part(squares, 0),
-            "mse_average": part(squares, 1, defined=known),
-            "bias_average": part(means, 0, defined=known),
-            "scaled_cov": part(covariances, 0, sample.averaged, known),
-            "mse_error": part(squares, 2),
-            "error_sum_cov": part(covariances, 1, 1 / sample.t),
+            "mse_last": _take_column(squares, 0),
+            "mse_average": _take_column(squares, 1, defined=has_average),
+            "bias_average": _take_column(means, 0, defined=has_average),
+            "scaled_cov": _take_column(covariances, 0, sample.averaged, has_average),
+            "mse_error": _take_column(squares, 2),
+            "error_sum_cov": _take_column(covariances, 1, 1 / sample.t),
         }
 
 
-def _about_an_estimate(squares: Estimate, means: Estimate, variance: Array) -> tuple:
-    """Count an error δ of θ* in the standard errors. A mean square gains ‖δ‖² − 2 δ·bias."""
-    xp, spread = namespace((squares, variance)), variance**0.5
+def _take_column(
+    estimate: Estimate, k: int, factor: Array | None = None, defined: Array | None = None
+) -> Estimate:
+    """Return column k, with each row times its `factor`, and NaN where it is not `defined`."""
+
+    def finish(rows: Array) -> Array:
+        if factor is not None:
+            rows = rows * by_row(factor.astype(rows.dtype), rows)
+        return rows if defined is None else undefined_where(~by_row(defined, rows), rows)
+
+    return Estimate(finish(estimate.value[:, k]), finish(estimate.se[:, k]))
+
+
+def _add_truth_error(squares: Estimate, means: Estimate, variance: Array) -> tuple:
+    """Count an error δ of θ*, which has this variance, in the standard errors."""
+    xp = namespace((squares, variance))
+    spread = variance**0.5
+    # The two mean squared errors gain ‖δ‖² − 2 δ·bias, and the bias gains δ.
     gained = (3**0.5 * variance + 2 * abs(means.value[:, 0]) * spread).sum(axis=1)
-    of_squares = xp.hypot(squares.se, xp.outer(gained, np.array([1, 1, 0, 0], gained.dtype)))
-    of_means = xp.hypot(means.se, xp.stack([spread, 0 * spread], axis=1))
-    return squares._replace(se=of_squares), means._replace(se=of_means)
+    squares_se = xp.hypot(squares.se, xp.outer(gained, np.array([1, 1, 0, 0], gained.dtype)))
+    means_se = xp.hypot(means.se, xp.stack([spread, 0 * spread], axis=1))
+    return squares._replace(se=squares_se), means._replace(se=means_se)
 
 
-def _swamped(squares: Array, sample: Ensemble) -> Array:
+def _is_swamped(squares: Array, sample: Ensemble) -> Array:
     """Whether the sum of the iterates has cancelled down to the rounding of their peak."""
-    (last, average, _, peak), count = squares.T, np.maximum(sample.averaged, 1)
+    last, average, _, peak = squares.T
+    count = np.maximum(sample.averaged, 1)
     total = average + last / count.astype(last.dtype) ** 2
     rounding = peak * (np.finfo(sample.dtype).eps / count).astype(last.dtype) ** 2
     return (rounding > _ROUNDING_SHARE**2 * total) & (average > 0)
 
 
-# SECTION: A user's own statistic: a value folded along each path, and a function of the path.
-
-# Names that a `Run` or a sweep's Dataset has for something else.
-_TAKEN = (
-    *("last", "average", "diverged", "accumulated", "trajectories", "history", "state", "backend"),
-    *("backend_reason", "estimates", "t", "i", "j", "p", "steps", "burn_in", "path_count"),
-    *("interval", "level", "linearised", "limit_covariance"),
-)
-_TAKEN_PREFIXES = "_", "exact_", "statistic", "theorem"
+# A user's own statistic: a value folded along each path, and a function of the path
 
 
 class Snapshot(NamedTuple):
@@ -362,11 +409,11 @@ class Snapshot(NamedTuple):
     error_sum: Vector
     accumulated: PyTree
 
-    @classmethod
-    def of(cls, path: Observation, accumulated: PyTree = None) -> "Snapshot":
-        average = jnp.where(path.averaged > 0, path.minimizer + path.mean_deviation, jnp.nan)
-        theta = path.minimizer + path.deviation
-        return cls(path.t, theta, average, path.b, path.error_sum, accumulated)
+
+def take_snapshot(path: Observation, origin: Vector | int, accumulated: PyTree = None) -> Snapshot:
+    """Return the path's snapshot, with `origin` added to its deviations. That is θ*, or 0."""
+    average = jnp.where(path.averaged > 0, origin + path.mean_deviation, jnp.nan)
+    return Snapshot(path.t, origin + path.deviation, average, path.b, path.error_sum, accumulated)
 
 
 def _as_floats(tree: PyTree) -> PyTree:
@@ -397,32 +444,38 @@ class Custom(Statistic):
     )
 
     def __check_init__(self) -> None:
-        if not isinstance(given := self.accumulator, Accumulator | None):
+        given = self.accumulator
+        if not isinstance(given, Accumulator | None):
             raise ValueError(f"accumulator is {inputs.brief(given)}; give an Accumulator")
 
     @property
     def results(self) -> dict[str, Result]:
         return {}
 
-    def init(self, theta: Array) -> PyTree:
-        return self.accumulator and self.accumulator.initial
+    def init(self, theta: Vector) -> PyTree:
+        return None if self.accumulator is None else self.accumulator.initial
 
     def update(self, online: PyTree, step: Step) -> PyTree:
-        return self.accumulator and self.accumulator.update(online, step)
+        return None if self.accumulator is None else self.accumulator.update(online, step)
 
     def measure(self, online: PyTree, path: Observation) -> PyTree:
-        return online if self.function is None else self.function(Snapshot.of(path, online))
+        if self.function is None:
+            return online
+        return self.function(take_snapshot(path, path.minimizer, online))
 
     def estimate(self, moments: PyTree, sample: Ensemble) -> dict[str, Estimate]:
-        means = map_moments(lambda each: each.mean, moments)
-        errors = map_moments(lambda each: each.estimate_mean(sample.paths).se, moments)
+        means = map_moments(lambda x: x.mean, moments)
+        errors = map_moments(lambda x: x.estimate_mean(sample.paths).se, moments)
         return {"statistic": Estimate(means, errors)}
 
 
 def own_statistics(
     given: object, beside: tuple[Statistic, ...]
 ) -> tuple[tuple[Statistic, ...], Any]:
-    """Sort a user's `statistic=` into (the `Statistic` if it is one, the function otherwise)."""
+    """Return a user's `statistic=` as a tuple of no or one `Statistic`, and a function or None.
+
+    Its results may not share a name with those of the statistics `beside` it.
+    """
     if isinstance(given, type) and issubclass(given, Statistic):
         raise ValueError(f"statistic is a class; give an instance, as {given.__name__}()")
     if not isinstance(given, Statistic):
@@ -431,7 +484,7 @@ def own_statistics(
         raise ValueError("statistic has no results; name each array that its measure returns")
     taken = {*results_of(beside), *_TAKEN}
     for name in given.results:
-        reserved = name.startswith(_TAKEN_PREFIXES) or name.endswith(("_se", "_note", "_bound"))
-        if name in taken or reserved or not name.isidentifier():
+        is_reserved = name.startswith(_TAKEN_PREFIXES) or name.endswith(_TAKEN_SUFFIXES)
+        if name in taken or is_reserved or not name.isidentifier():
             raise ValueError(f"statistic cannot name a result {name!r}; give it another name")
     return (given,), None
