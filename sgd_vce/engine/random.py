@@ -60,11 +60,11 @@ class BlockStream(NamedTuple):
         words = self.words(channel, size)
         return [_flip_sign(jnp.ones(word.shape, jnp.float32), word) for word in words]
 
-    def student_t(self, channel: int, size: int, df: Array) -> list[jax.Array]:
+    def student_t(self, channel: int, size: int, df: Any) -> list[jax.Array]:
         calls = [self.words(channel, size, call) for call in range(3)]
         return in_one_pass([_student_t(a, b, c, df) for a, b, c in zip(*calls, strict=True)])
 
-    def keys(self, channel: int) -> list[jax.Array]:
+    def keys(self, channel: int) -> list[Array]:
         # The channel's last call, which no distribution reaches.
         words = self.words(channel, 2, call=_CALLS_PER_CHANNEL - 1)
         return [jax.random.wrap_key_data(pair.T, impl="threefry2x32") for pair in words]

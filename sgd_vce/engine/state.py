@@ -20,7 +20,6 @@ from ..model.methods import Method, Projection
 from ..model.minimum import first_guess, minimizer
 from ..model.schedules import Schedule
 from ..model.solution import USUAL_TIER, Tier, solve_for_run
-from ..model.starts import RandomStart
 from ..statistics.statistic import Online, Statistic
 from .oracles import DataOracle, ObjectiveOracle, Oracle, OracleState, StepOracle
 
