@@ -188,7 +188,7 @@ def _measure_response(dynamics: Dynamics, shifts: Array) -> tuple[Array, Array, 
     keys = stream.keys(CHANNEL_START)[0]
 
     def measure_at(deviation: Array) -> tuple[Array, Array]:
-        def gradient(first_draw: Draw, draw: Draw, key: jax.Array) -> Array:
+        def gradient(first_draw: Draw, draw: Draw, key: Array) -> Array:
             start = step.start_iterate(dynamics, first_draw, key, jnp.zeros_like(deviation))
             return oracle.gradient(start.oracle, t, minimizer, deviation, draw)[0]
 

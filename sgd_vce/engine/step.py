@@ -26,7 +26,7 @@ from .oracles import Draw, Innovation
 from .state import Dynamics, Iterate, Rule
 
 
-def start_iterate(dynamics: Dynamics, draw: Draw, key: jax.Array, normals: Vector) -> Iterate:
+def start_iterate(dynamics: Dynamics, draw: Draw, key: Array, normals: Vector) -> Iterate:
     """Return the iterate at t = 1. A random start is made from the key and the normals."""
     rule = dynamics.rule
     t = jnp.ones((), dynamics.dtype)
