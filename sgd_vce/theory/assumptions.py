@@ -1,4 +1,7 @@
-"""TODO"""
+"""`check_assumptions`, which gathers the finding on every hypothesis.
+
+For a `DataProblem`, F and the noise are judged here, on the model's own gradient and rows.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,95 +21,36 @@ from ..model.parts import named
 from ..model.plug_in import PlugInModel
 from ..model.problem import Problem
 from ..model.solution import bandwidth_at, mean_over, solution_of, some_rows
-from . import findings as error
-from . import findings as noise
-from . import findings as objective
-from .constants import RADIUS
-from .findings import Assumptions, Finding, Verdict, proved, searched
-from .hypotheses import ALPHA_RANGE, offset_hypothesis, step_size_hypothesis, uncovered_step
-from .linear import LinearField, at_solution
-
-# SECTION: The hypotheses on F and on the noise, judged on a model's own gradient and rows.
-
-_gradient = partial(Finding, "gradient", (1, 2), "the mean field is the gradient of an F")
-_ROWS, _SEARCHED_ROWS, _SKEW = 4096, 512, 0.05
-_LINEAR_IN_THETA = (
-    *(ready_made.LeastSquares, ready_made.AggregatedLinear, ready_made.CentredRegression),
-    *(ready_made.ControlVariateMean, ready_made.TD),
+from .findings import (
+    BOUNDED,
+    CENTRED,
+    IDENTICAL,
+    STEADY,
+    Assumptions,
+    Finding,
+    Verdict,
+    judge_error,
+    judge_noise,
+    judge_objective,
+    judge_proof,
+    judge_search,
+    place_points,
 )
+from .hypotheses import ALPHA_RANGE, name_uncovered_step, offset_hypothesis, step_size_hypothesis
+from .linear import LinearField, linearise_at
+from .search import RADIUS
 
-
-class _MeanLoss(AbstractObjective):
-    """The loss over some rows, at ν*. Only its derivatives are known."""
-
-    minimizer: None
-    model: PlugInModel
-    sample: PyTree
-    nu: Array
-    bandwidth: Array | None
-
-    def __call__(self, theta: Array) -> Array:
-        raise TypeError("a model need not have a loss")
-
-    def grad(self, theta: Array) -> Array:
-        smoothed = partial(self.model.smoothed, theta, self.nu, bandwidth=self.bandwidth)
-        return mean_over(self.sample, smoothed)
-
-    def hessian_at(self, theta: Array) -> Array:
-        return jax.jacfwd(self.grad)(theta)
-
-
-def findings(problem: DataProblem, found: Solution, radius: float) -> Iterator[Finding]:
-    model, sample = problem.model, to_numpy(some_rows(problem.rows, _ROWS, FLOAT64))
-    if LinearField(found.H, found.theta).is_gradient():
-        yield _gradient(Verdict.HOLDS if type(model) in _LINEAR_IN_THETA else Verdict.NOT_REFUTED)
-    else:
-        skew = float(abs(found.H - found.H.T).max() / abs(found.H).max())
-        verdict = Verdict.VIOLATED if skew > _SKEW else Verdict.SUSPECT
-        yield _gradient(verdict, skew, "the asymmetry of H, relative to its largest entry")
-
-    loss: AbstractObjective = Quadratic((found.H + found.H.T) / 2, found.theta)
-    if type(model) not in _LINEAR_IN_THETA:
-        few = jax.tree.map(lambda part: part[: max(_SEARCHED_ROWS, 16 * problem.p)], sample)
-        bandwidth = to_numpy(bandwidth_at(model, found.theta, found.nu, few))
-        loss = _MeanLoss(None, model, few, found.nu, bandwidth)
-    yield from objective.findings(loss, found.theta, True, radius)
-    yield from _noise(problem, found, sample, radius)
-
-
-def _noise(problem: DataProblem, found: Solution, sample: PyTree, radius: float) -> list[Finding]:
-    """ξ is a row's gradient at ν*, less its mean."""
-    if not problem.rows.independent:
-        detail = "the rows are a Markov chain"
-        verdicts = [Verdict.SUSPECT] * 3 + [Verdict.VIOLATED]
-        return [x(verdict, detail=detail) for x, verdict in zip(noise.ALL, verdicts, strict=True)]
-    points = noise.points_around(found.theta, radius)
-    xi = np.asarray(_innovations(problem.model, points, found.nu, sample))
-    squares = np.nan_to_num((xi**2).sum(axis=-1).mean(axis=-1), nan=np.inf) / problem.batch
-    grows = not squares.max() <= 1.5 * squares[:-1].max() < np.inf
-    varies = not np.allclose(xi, xi[:1, :1], rtol=0, atol=1e-9 * (abs(xi[0]).max() + radius))
-    reads = problem.has_nuisance and problem.model.statistic_reads_theta
-    centred, bounded, steady, identical = noise.ALL
-    detail = "still growing with theta" if grows else f"sampled up to radius {radius:g}"
-    witness = points[np.unravel_index(squares.argmax(), squares.shape)]
-    return [
-        centred(Verdict.HOLDS),
-        bounded(searched(grows), float(squares.max()), detail, witness),
-        steady(Verdict.SUSPECT if reads else Verdict.HOLDS, None, "it reads theta" * reads),
-        identical(searched(varies or reads), None, "the draws change with theta" * varies),
-    ]
-
-
-@jax.jit
-def _innovations(model: PlugInModel, points: Array, nu: Array, sample: PyTree) -> Array:
-    def at(theta: Array) -> Array:
-        gradients = jax.vmap(partial(model.g, theta, nu))(sample)
-        return gradients - gradients.mean(axis=0, keepdims=True)
-
-    return jax.vmap(jax.vmap(at))(points)
-
-
-# SECTION: The one call that gathers every finding.
+_ALPHA = partial(Finding, "alpha", (1, 2), ALPHA_RANGE)
+_GRADIENT = partial(Finding, "gradient", (1, 2), "the mean field is the gradient of an F")
+_ROWS, _SEARCHED_ROWS = 4096, 512
+_SKEW = 0.05  # An H that is less symmetric than this is not so by sampling error.
+_LINEAR_IN_THETA = (
+    ready_made.LeastSquares,
+    ready_made.AggregatedLinear,
+    ready_made.CentredRegression,
+    ready_made.ControlVariateMean,
+    ready_made.TD,
+)
 
 
 def check_assumptions(problem: AnyProblem, *, radius: float = RADIUS) -> Assumptions:
@@ -134,43 +78,130 @@ def check_assumptions(problem: AnyProblem, *, radius: float = RADIUS) -> Assumpt
     with on_host(), precision(FLOAT64):
         problem = cast(problem, FLOAT64)
         if isinstance(problem, DataProblem):
-            return Assumptions(tuple(_of_model(problem, radius)))
-        centre: Array
-        try:
-            centre, found = minimizer(problem), True
-        except NoMinimizerError:
-            centre, found = first_guess(problem) + np.zeros(problem.p), False
-        return Assumptions(
-            (
-                _step_size(problem),
-                *_departures(problem),
-                *objective.findings(problem.objective, centre, found, radius),
-                *noise.findings_noise(problem, centre, radius),
-                *error.findings_error(problem, centre),
-            )
-        )
+            return Assumptions(tuple(_judge_model(problem, radius)))
+        return Assumptions(tuple(_judge_problem(problem, radius)))
 
 
-def _of_model(problem: DataProblem, radius: float) -> Iterator[Finding]:
-    """Only the step and the gain are judged on the linearisation, which shares them."""
-    linear = at_solution(problem, found := solution_of(problem))
-    yield from (_step_size(linear), *_departures(linear), *findings(problem, found, radius))
-    yield from error.findings_error(linear, found.theta)
+def _judge_problem(problem: Problem, radius: float) -> Iterator[Finding]:
+    try:
+        centre, has_minimizer = np.asarray(minimizer(problem)), True
+    except NoMinimizerError:
+        centre, has_minimizer = np.asarray(first_guess(problem) + np.zeros(problem.p)), False
+    yield from _judge_step(problem)
+    yield from judge_objective(problem.objective, centre, has_minimizer, radius)
+    yield from judge_noise(problem, centre, radius)
+    yield from judge_error(problem, centre)
 
 
-def _step_size(problem: Problem) -> Finding:
-    if (law := problem.step_size.power_law()) is None:
+def _judge_step(problem: Problem) -> Iterator[Finding]:
+    """The finding on α, and one for each departure from the theorems' own step."""
+    law = problem.step_size.power_law()
+    if law is None:
         detail = f"{named(problem.step_size)} is not known to be D t^-alpha"
-        return Finding("alpha", (1, 2), ALPHA_RANGE, Verdict.SUSPECT, detail=detail)
-    holds = step_size_hypothesis(problem).holds
-    return Finding("alpha", (1, 2), ALPHA_RANGE, proved(holds), float(law[1]))
+        yield _ALPHA(Verdict.SUSPECT, detail=detail)
+    else:
+        yield _ALPHA(judge_proof(step_size_hypothesis(problem).holds), float(law[1]))
 
-
-def _departures(problem: Problem) -> Iterator[Finding]:
-    """From the theorems' own step. The limit of Theorem 2 outlasts an offset and momentum."""
-    if not (offset := offset_hypothesis(problem)).holds:
+    # The limit of Theorem 2 outlasts an offset and momentum.
+    offset = offset_hypothesis(problem)
+    if not offset.holds:
         yield Finding("offset", (1,), offset.statement, Verdict.VIOLATED)
-    if name := uncovered_step(problem, momentum=False):
-        theorems = (1, 2) if uncovered_step(problem, momentum=True) else (1,)
+    name = name_uncovered_step(problem, momentum=False)
+    if name:
+        theorems = (1, 2) if name_uncovered_step(problem, momentum=True) else (1,)
         detail = f"it has {name}"
         yield Finding("method", theorems, "the step is SGD's", Verdict.VIOLATED, detail=detail)
+
+
+# A model on rows
+
+
+class _MeanLoss(AbstractObjective):
+    """The loss over some rows, at ν*. Only its derivatives are known."""
+
+    minimizer: None
+    model: PlugInModel
+    sample: PyTree
+    nu: Array
+    bandwidth: Array | None
+
+    def __call__(self, theta: Array) -> jax.Array:
+        raise TypeError("a model need not have a loss")
+
+    def grad(self, theta: Array) -> jax.Array:
+        smoothed = partial(self.model.smoothed, theta, self.nu, bandwidth=self.bandwidth)
+        return mean_over(self.sample, smoothed)
+
+    def hessian_at(self, theta: Array) -> Array:
+        return jax.jacfwd(self.grad)(theta)
+
+
+def _judge_model(problem: DataProblem, radius: float) -> Iterator[Finding]:
+    # Only the step and the gain are judged on the linearisation, which shares them.
+    solution = solution_of(problem)
+    linear = linearise_at(problem, solution)
+    yield from _judge_step(linear)
+    sample = to_numpy(some_rows(problem.rows, _ROWS, FLOAT64))
+    yield from _judge_field(problem, solution, sample, radius)
+    yield from _judge_rows(problem, solution, sample, radius)
+    yield from judge_error(linear, np.asarray(solution.theta))
+
+
+def _judge_field(
+    problem: DataProblem, solution: Solution, sample: PyTree, radius: float
+) -> Iterator[Finding]:
+    """The findings on the model's mean field: whether it has an F, and then on that F."""
+    model, H, theta = problem.model, solution.H, np.asarray(solution.theta)
+    is_linear = type(model) in _LINEAR_IN_THETA  # A subclass may compute something else.
+    if LinearField(H, theta).is_gradient():
+        yield _GRADIENT(Verdict.HOLDS if is_linear else Verdict.NOT_REFUTED)
+    else:
+        skew = float(np.abs(H - H.T).max() / np.abs(H).max())
+        verdict = Verdict.VIOLATED if skew > _SKEW else Verdict.SUSPECT
+        yield _GRADIENT(verdict, skew, "the asymmetry of H, relative to its largest entry")
+
+    loss: AbstractObjective = Quadratic((H + H.T) / 2, theta)
+    if not is_linear:
+        few = jax.tree.map(lambda part: part[: max(_SEARCHED_ROWS, 16 * problem.p)], sample)
+        bandwidth = to_numpy(bandwidth_at(model, theta, solution.nu, few))
+        loss = _MeanLoss(None, model, few, solution.nu, bandwidth)
+    yield from judge_objective(loss, theta, has_minimizer=True, radius=radius)
+
+
+def _judge_rows(
+    problem: DataProblem, solution: Solution, sample: PyTree, radius: float
+) -> Iterator[Finding]:
+    """The findings on the innovations that the rows give."""
+    if not problem.rows.independent:
+        detail = "the rows are a Markov chain"
+        for finding in CENTRED, BOUNDED, STEADY:
+            yield finding(Verdict.SUSPECT, detail=detail)
+        yield IDENTICAL(Verdict.VIOLATED, detail=detail)
+        return
+    yield CENTRED(Verdict.HOLDS)
+
+    points = place_points(np.asarray(solution.theta), radius)
+    xi = np.asarray(_compute_xi(problem.model, points, solution.nu, sample))
+    squares = np.nan_to_num((xi**2).sum(axis=-1).mean(axis=-1), nan=np.inf) / problem.batch
+    grows = not squares.max() <= 1.5 * squares[:-1].max() < np.inf  # at the furthest points
+    detail = "still growing with theta" if grows else f"sampled up to radius {radius:g}"
+    witness = points[np.unravel_index(squares.argmax(), squares.shape)]
+    yield BOUNDED(judge_search(grows), float(squares.max()), detail, witness)
+
+    reads_theta = problem.has_nuisance and problem.model.statistic_reads_theta
+    yield STEADY(Verdict.SUSPECT, detail="it reads theta") if reads_theta else STEADY(Verdict.HOLDS)
+    if np.allclose(xi, xi[:1, :1], rtol=0, atol=1e-9 * (abs(xi[0]).max() + radius)):
+        yield IDENTICAL(judge_search(reads_theta))
+    else:
+        yield IDENTICAL(Verdict.SUSPECT, detail="the draws change with theta")
+
+
+@jax.jit
+def _compute_xi(model: PlugInModel, points: Array, nu: Array, sample: PyTree) -> Array:
+    """Each row's ξ at each of the points: its gradient at ν*, less the mean of those."""
+
+    def compute_at(theta: Array) -> Array:
+        gradients = jax.vmap(partial(model.g, theta, nu))(sample)
+        return gradients - gradients.mean(axis=0, keepdims=True)
+
+    return jax.vmap(jax.vmap(compute_at))(points)

@@ -1,6 +1,10 @@
-"""TODO"""
+"""Verdicts on the theorems' hypotheses, and the tests of the objective, the noise and the error.
 
-from collections.abc import Iterator
+A closed form proves or disproves a hypothesis. A search or a sample can disprove it, or else only
+leave it unrefuted or suspect.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
@@ -10,19 +14,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array
+from ..core.arrays import Array, PyTree
 from ..core.inputs import ROUNDING
 from ..model.errors import NoError, Weights
 from ..model.noise import GaussianNoise
 from ..model.objectives import AbstractObjective
 from ..model.parts import named
 from ..model.problem import Problem
-from .constants import Extreme, Slopes, decay_exponent, search, widens
+from .constants import decay_exponent
 from .hypotheses import remainder_exponent, remainder_vanishes
-from .linear import is_silent, knows_covariances
+from .linear import has_covariances, is_silent
+from .search import Extreme, Slopes, search_balls
 from .weights import weight_summary
 
-# SECTION: Verdicts on hypotheses.
+# A sampler is drawn from at these shares of the radius, in a few directions, and at these times.
+_DISTANCES = (0, 1 / 64, 1 / 16, 1 / 4, 1)
+_TIMES = (1.0, 2.0, 1e3, 1e6)
+_DRAWS, _DIRECTIONS = 4096, 4
+_Z_LIMIT = 6  # A sampled mean with a larger z-score is not 0.
+
+_NEAR = 0.02  # how far a measured exponent may be from the true one
+_SIMULATED_PATHS, _SIMULATED_STEPS = 512, 2**13
 
 
 class Verdict(StrEnum):
@@ -35,9 +47,9 @@ class Verdict(StrEnum):
         VIOLATED: it is disproved.
     """
 
-    HOLDS = "holds"  # proved
-    NOT_REFUTED = "not refuted"  # a search found nothing
-    SUSPECT = "suspect"  # a constant keeps growing or vanishing, or cannot be examined
+    HOLDS = "holds"
+    NOT_REFUTED = "not refuted"
+    SUSPECT = "suspect"
     VIOLATED = "violated"
 
 
@@ -65,15 +77,21 @@ class Finding:
 
     @property
     def remark(self) -> str:
-        point = None if self.witness is None else ", ".join(f"{x:.4g}" for x in self.witness)
-        return "; ".join(filter(None, [self.detail, point and f"witness [{point}]"]))
+        """The detail and the witness, in one text."""
+        parts = [self.detail] if self.detail else []
+        if self.witness is not None:
+            point = ", ".join(f"{x:.4g}" for x in self.witness)
+            parts.append(f"witness [{point}]")
+        return "; ".join(parts)
 
 
-def proved(holds: object) -> Verdict:
+def judge_proof(holds: object) -> Verdict:
+    """The verdict of a closed form, which settles the matter."""
     return Verdict.HOLDS if holds else Verdict.VIOLATED
 
 
-def searched(suspect: object) -> Verdict:
+def judge_search(suspect: object) -> Verdict:
+    """The verdict of a search that has disproved nothing."""
     return Verdict.SUSPECT if suspect else Verdict.NOT_REFUTED
 
 
@@ -91,11 +109,11 @@ class Assumptions:
 
     @property
     def theorem1(self) -> Verdict:
-        return self._worst(1)
+        return self._find_worst(1)
 
     @property
     def theorem2(self) -> Verdict:
-        return self._worst(2)
+        return self._find_worst(2)
 
     def __getitem__(self, name: str) -> Finding:
         return {finding.name: finding for finding in self.findings}[name]
@@ -108,234 +126,265 @@ class Assumptions:
             lines.append(f"  {finding.hypothesis}: {finding.verdict}{figure}{detail}")
         return "\n".join(lines)
 
-    def _worst(self, theorem: int) -> Verdict:
+    def _find_worst(self, theorem: int) -> Verdict:
         verdicts = (finding.verdict for finding in self.findings if theorem in finding.theorems)
         return max(verdicts, key=list(Verdict).index)
 
 
-# SECTION: The hypotheses on F.
+# The objective. Here and below, a `partial` is a hypothesis that still lacks its verdict.
 
-_minimizer = partial(Finding, "minimizer", (1, 2), "F has a minimizer")
-_mu = partial(Finding, "mu", (1, 2), "F is strongly convex, mu > 0")
+_MINIMIZER = partial(Finding, "minimizer", (1, 2), "F has a minimizer")
+_MU = partial(Finding, "mu", (1, 2), "F is strongly convex, mu > 0")
 _L = partial(Finding, "L", (1, 2), "F is smooth, L < inf")
-_lipschitz = partial(Finding, "hessian_lipschitz", (2,), "the Hessian is Lipschitz")
+_LIPSCHITZ = partial(Finding, "hessian_lipschitz", (2,), "the Hessian is Lipschitz")
 
 
-def findings(
+def judge_objective(
     objective: AbstractObjective, centre: np.ndarray, has_minimizer: bool, radius: float
 ) -> Iterator[Finding]:
+    """The findings on F, from its closed forms, or else from a search about the centre."""
     known = objective.curvature()
     convex = known is not None and known.mu > 1e-14 * known.L
     if convex:
-        yield _minimizer(Verdict.HOLDS)
+        yield _MINIMIZER(Verdict.HOLDS)
     elif objective.known_minimizer() is not None:  # Its θ* is stated, not found.
         bounded_below = known is not None and known.mu >= -1e-14 * np.abs(known.L)
-        yield _minimizer(proved(bounded_below))
+        yield _MINIMIZER(judge_proof(bounded_below))
+    elif has_minimizer:
+        yield _MINIMIZER(Verdict.NOT_REFUTED)
     else:
-        yield _minimizer(searched(not has_minimizer), detail="" if has_minimizer else "none found")
+        yield _MINIMIZER(Verdict.SUSPECT, detail="none found")
     if known is None:
-        yield from _searched(objective, centre, radius)
+        yield from _search_objective(objective, centre, radius)
         return
+    # A constant Hessian fails everywhere, so any point shows it.
     witness = centre if objective.constant_hessian() is not None and not convex else None
-    yield _mu(proved(convex), float(known.mu), witness=witness)
+    yield _MU(judge_proof(convex), float(known.mu), witness=witness)
     yield _L(Verdict.HOLDS, float(known.L))
-    yield _lipschitz(Verdict.HOLDS, float(known.lipschitz))
+    yield _LIPSCHITZ(Verdict.HOLDS, float(known.lipschitz))
 
 
-def _searched(objective: AbstractObjective, centre: np.ndarray, radius: float) -> Iterator[Finding]:
-    found = jax.device_get(search(objective, centre, radius))
+def _search_objective(
+    objective: AbstractObjective, centre: np.ndarray, radius: float
+) -> Iterator[Finding]:
+    search = jax.device_get(search_balls(objective, centre, radius))
     region = f"searched balls up to radius {radius:g}"
 
-    def bounded(finding: partial, extreme: Extreme, factor: float, slopes: Slopes) -> Finding:
+    def judge_bound(finding: partial, extreme: Extreme, factor: float, slopes: Slopes) -> Finding:
+        """Whether a constant seems finite: it grows neither far off nor across a jump."""
         verdict, detail = Verdict.NOT_REFUTED, region
-        if widens(extreme, factor):
+        if extreme.widens(factor):
             verdict, detail = Verdict.SUSPECT, f"still growing at radius {radius:g}"
         elif slopes.steepens():
-            verdict, detail, extreme = Verdict.SUSPECT, "grows on shorter segments", slopes.fine
+            verdict, detail = Verdict.SUSPECT, "grows on shorter segments"
+            extreme = slopes.fine
         value, witness = extreme.largest()
         return finding(verdict, float(value), detail, witness)
 
-    value, witness = found.concavity.largest()
-    if found.not_convex():
-        yield _mu(Verdict.VIOLATED, -float(value), "the Hessian is indefinite", witness)
+    concavity, witness = search.concavity.largest()
+    if concavity > 0:
+        yield _MU(Verdict.VIOLATED, -float(concavity), "the Hessian is indefinite", witness)
     else:
-        detail = f"vanishing within radius {radius:g}" if found.flattens() else region
-        yield _mu(searched(found.flattens()), abs(float(value)), detail, witness)
-    yield bounded(_L, found.curvature, 1.2, found.gradient_slopes)
-    yield bounded(_lipschitz, found.hessian_slopes.fine, 1.5, found.hessian_slopes)
+        flattens = search.flattens()
+        detail = f"vanishing within radius {radius:g}" if flattens else region
+        yield _MU(judge_search(flattens), abs(float(concavity)), detail, witness)
+    yield judge_bound(_L, search.curvature, 1.2, search.gradient_slopes)
+    yield judge_bound(_LIPSCHITZ, search.hessian_slopes.fine, 1.5, search.hessian_slopes)
 
 
-# SECTION: The hypotheses on the innovations.
+# The innovations
 
-_centred = partial(Finding, "centred", (1, 2), "the innovations are centred")
-_bounded = partial(Finding, "sigma2", (1, 2), "E|xi|^2 <= sigma2")
-_steady = partial(Finding, "eps", (1, 2), "eps is independent, with one Q")
-_identical = partial(Finding, "iid", (2,), "(xi, eps) is i.i.d.")
-ALL = _centred, _bounded, _steady, _identical
-
-_DRAWS, _DIRECTIONS, _DISTANCES = 4096, 4, (0, 1 / 64, 1 / 16, 1 / 4, 1)
-_TIMES = (1.0, 2.0, 1e3, 1e6)
-_Z_LIMIT = 6
+CENTRED = partial(Finding, "centred", (1, 2), "the innovations are centred")
+BOUNDED = partial(Finding, "sigma2", (1, 2), "E|xi|^2 <= sigma2")
+STEADY = partial(Finding, "eps", (1, 2), "eps is independent, with one Q")
+IDENTICAL = partial(Finding, "iid", (2,), "(xi, eps) is i.i.d.")
 
 
-def points_around(centre: np.ndarray, radius: float) -> np.ndarray:
-    """With the axes distance, direction and coordinate."""
+def judge_noise(problem: Problem, centre: np.ndarray, radius: float) -> Iterator[Finding]:
+    """The findings on ξ and ε."""
+    noise = problem.noise
+    if noise.is_iid():
+        S, _, _ = noise.covariances(*problem.dimensions)
+        yield CENTRED(Verdict.HOLDS)
+        yield BOUNDED(Verdict.HOLDS, float(S.trace()))
+        yield STEADY(Verdict.HOLDS)
+        yield IDENTICAL(Verdict.HOLDS)
+    elif noise.is_sampled():
+        yield from _judge_sampler(problem, place_points(centre, radius), radius)
+    else:
+        detail = f"{named(noise)} cannot be examined; write it as a SampledNoise"
+        for finding in CENTRED, BOUNDED, STEADY, IDENTICAL:
+            yield finding(Verdict.SUSPECT, detail=detail)
+
+
+def place_points(centre: np.ndarray, radius: float) -> np.ndarray:
+    """Points about the centre, with the axes distance, direction and coordinate."""
     directions = np.random.default_rng(0).normal(size=(_DIRECTIONS, len(centre)))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     return centre + radius * np.multiply.outer(_DISTANCES, directions)
 
 
-def findings_noise(problem: Problem, centre: np.ndarray, radius: float) -> Iterator[Finding]:
-    if problem.noise.is_iid():
-        sigma2 = problem.noise.covariances(*problem.dimensions)[0].trace()
-        yield from (_centred(Verdict.HOLDS), _bounded(Verdict.HOLDS, float(sigma2)))
-        yield from (_steady(Verdict.HOLDS), _identical(Verdict.HOLDS))
-        return
-    if not problem.noise.is_sampled():
-        detail = f"{named(problem.noise)} cannot be examined; write it as a SampledNoise"
-        for finding in ALL:
-            yield finding(Verdict.SUSPECT, detail=detail)
-        return
-
-    points, draw = points_around(centre, radius), partial(problem.noise.innovation, None)
+def _judge_sampler(problem: Problem, points: np.ndarray, radius: float) -> Iterator[Finding]:
+    """The findings from draws with the same keys at each of the points and times."""
+    noise = problem.noise
+    draw: Callable = partial(noise.innovation, None)  # of a key, a time and θ
     for axes in (0, None, None), (None, 0, None), (None, None, 0), (None, None, 0):
         draw = jax.vmap(draw, axes)
-    # Both have the axes distance, direction, time, draw and coordinate, and share their keys.
+    # Both have the axes distance, direction, time, draw and coordinate.
     keys = jax.random.split(jax.random.key(0), _DRAWS)
-    arguments: tuple = keys, np.array(_TIMES), points
-    xi, eps = jax.device_get(draw(*arguments))
+    xi, eps = jax.device_get(draw(keys, np.array(_TIMES), points))
     both = np.concatenate([xi, eps], axis=-1)
 
-    def largest(values: np.ndarray) -> tuple[float, np.ndarray]:
+    def find_largest(values: np.ndarray) -> tuple[float, np.ndarray]:
+        """The largest value, and the point at which it was drawn."""
         index = np.unravel_index(values.argmax(), values.shape)
         return float(values[index]), points[index[:2]]
 
     # The draws may all have missed a rare event, which a stated variance includes.
     stated = np.zeros(both.shape[-1])
-    if problem.noise.S is not None:
-        S, Q, _ = problem.noise.covariances(*problem.dimensions)
+    if noise.S is not None:
+        S, Q, _ = noise.covariances(*problem.dimensions)
         stated = np.concatenate([np.diag(S), np.diag(Q)])
-    spread, mean = np.maximum(both.std(axis=3), stated**0.5), abs(both.mean(axis=3))
-    constant = spread <= 1e-12 * mean
-    z, witness = largest(mean * np.sqrt(_DRAWS) / np.where(constant, np.inf, spread))
+    spread = np.maximum(both.std(axis=3), stated**0.5)
+    mean = abs(both.mean(axis=3))
+    constant = spread <= 1e-12 * mean  # Such an entry has no z-score.
+    z, witness = find_largest(mean * np.sqrt(_DRAWS) / np.where(constant, np.inf, spread))
     if z < _Z_LIMIT and mean[constant].any():
+        _, witness = find_largest(mean * constant)
         detail = "an entry took one value, not 0, in every draw"
-        yield _centred(Verdict.SUSPECT, None, detail, largest(mean * constant)[1])
+        yield CENTRED(Verdict.SUSPECT, None, detail, witness)
     else:
         verdict = Verdict.NOT_REFUTED if z < _Z_LIMIT else Verdict.VIOLATED
-        yield _centred(verdict, z, "the largest z-score of a sampled mean", witness)
+        yield CENTRED(verdict, z, "the largest z-score of a sampled mean", witness)
 
     squares = (xi**2).sum(axis=-1).mean(axis=-1)
-    sigma2, witness = largest(squares)
-    grows = sigma2 > 1.5 * squares[:-1, :, :-1].max()
-    detail = "still growing with theta or t" if grows else f"sampled up to radius {radius:g}"
-    understated = (
-        problem.noise.S is not None and squares[0].min() > 1.5 * stated[: len(centre)].sum()
-    )
-    detail = "above the trace of the stated S, even at the minimizer" if understated else detail
-    yield _bounded(searched(grows or understated), sigma2, detail, witness)
+    sigma2, witness = find_largest(squares)
+    if noise.S is not None and squares[0].min() > 1.5 * stated[: points.shape[-1]].sum():
+        verdict, detail = Verdict.SUSPECT, "above the trace of the stated S, even at the minimizer"
+    elif sigma2 > 1.5 * squares[:-1, :, :-1].max():  # without the furthest points and latest time
+        verdict, detail = Verdict.SUSPECT, "still growing with theta or t"
+    else:
+        verdict, detail = Verdict.NOT_REFUTED, f"sampled up to radius {radius:g}"
+    yield BOUNDED(verdict, sigma2, detail, witness)
 
-    for finding, draws in (_steady, eps), (_identical, both):
-        varies = not np.allclose(draws, draws[:1, :1, :1], rtol=1e-9, atol=0)
-        yield finding(searched(varies), detail="the draws change with theta or t" if varies else "")
-
-
-# SECTION: The hypotheses on the error b_t.
-
-_limits = partial(Finding, "weight_limits", (2,), "the weights have limits Gamma and K")
-_max_weight = partial(Finding, "max_weight", (2,), "max |K_Ts| / sqrt(T) -> 0")
-_remainder = partial(Finding, "remainder", (2,), "sum of delta_t = o(sqrt(T))")
-
-_NEAR = 0.02  # how far a measured exponent may be from the true one
-_SIMULATED_PATHS, _SIMULATED_STEPS = 512, 2**13
+    for finding, draws in (STEADY, eps), (IDENTICAL, both):
+        if np.allclose(draws, draws[:1, :1, :1], rtol=1e-9, atol=0):
+            yield finding(Verdict.NOT_REFUTED)
+        else:
+            yield finding(Verdict.SUSPECT, detail="the draws change with theta or t")
 
 
-def findings_error(problem: Problem, centre: np.ndarray) -> Iterator[Finding]:
-    error, steps = problem.error, problem.step_size.power_law()
-    alpha = 0.5 if steps is None else float(steps[1])  # With no α, judge what any α needs.
-    if not knows_covariances(problem.noise):  # The weights' rates do not depend on Q's value.
+# The error b_t
+
+_BETA = partial(Finding, "beta", (1, 2), "E|b_t|^2 <= B t^-beta, beta > 0")
+_BETA_CLT = partial(Finding, "beta_clt", (2,), "beta > max(1/2, 2 alpha - 1)")
+_LIMITS = partial(Finding, "weight_limits", (2,), "the weights have limits Gamma and K")
+_MAX_WEIGHT = partial(Finding, "max_weight", (2,), "max |K_Ts| / sqrt(T) -> 0")
+_REMAINDER = partial(Finding, "remainder", (2,), "sum of delta_t = o(sqrt(T))")
+
+
+def judge_error(problem: Problem, centre: np.ndarray) -> Iterator[Finding]:
+    """The findings on how fast b_t decays, on its weights, and on its remainder."""
+    error = problem.error
+    step_law = problem.step_size.power_law()
+    alpha = 0.5 if step_law is None else float(step_law[1])  # With no α, judge what any α needs.
+    if not has_covariances(problem.noise):  # The weights' rates do not depend on Q's value.
         problem = replace(problem, noise=GaussianNoise(1.0, np.eye(problem.q)))
-    law, absent = error.power_law(), isinstance(error, NoError) and error.is_linear()
+    law = error.power_law()
+    absent = isinstance(error, NoError) and error.is_linear()
     if absent or is_silent(problem):
-        beta, weights = 1.0, [_limits(Verdict.HOLDS, 0.0), _max_weight(Verdict.HOLDS)]
+        beta = 1.0
+        on_weights = [_LIMITS(Verdict.HOLDS, 0.0), _MAX_WEIGHT(Verdict.HOLDS)]
     elif law is not None:
-        beta, weights = float(decay_exponent(*law)), _power_law(*map(float, law))
+        beta = float(decay_exponent(*law))
+        on_weights = _judge_power_law(*map(float, law))
     elif error.is_linear():
-        beta, weights = _measured(problem)
+        beta, on_weights = _measure_weights(problem)
     else:
         detail = f"the weights of {named(error)} are not known; write it as a gain or as Weights"
-        beta = _simulated_exponent(problem, centre)
-        weights = [finding(Verdict.SUSPECT, detail=detail) for finding in (_limits, _max_weight)]
+        beta = _simulate_exponent(problem, centre)
+        on_weights = _judge_both(Verdict.SUSPECT, detail)
 
-    exact = (absent or law is not None) and error.remainder is None
+    is_exact = (absent or law is not None) and error.remainder is None
     if error.remainder is not None:
         beta = min(beta, remainder_exponent(problem))
+    slack = 0 if is_exact else _NEAR
 
-    def exceeds(threshold: float) -> Verdict:
-        return proved(beta > threshold) if exact else searched(beta <= threshold + _NEAR)
+    def judge_beta(threshold: float) -> Verdict:
+        if is_exact:
+            return judge_proof(beta > threshold)
+        return judge_search(beta <= threshold + slack)
 
-    slack = _NEAR * (not exact)
     form = f"Theorem 1 takes its t^-{beta:.3g} form" if slack < beta < 1 - slack else ""
-    yield Finding("beta", (1, 2), "E|b_t|^2 <= B t^-beta, beta > 0", exceeds(0), beta, form)
+    yield _BETA(judge_beta(0), beta, form)
+
     threshold = max(0.5, 2 * alpha - 1)
-    statement, detail = "beta > max(1/2, 2 alpha - 1)", f"against {threshold:.4g}"
-    # As in a power gain's own hypotheses, a point on the line must not pass by rounding.
-    verdict = exceeds(max(threshold, 2 * alpha - 1 + ROUNDING) if beta < 1 else threshold)
-    if steps is None and verdict != Verdict.VIOLATED:
+    detail = f"against {threshold:.4g}"
+    if beta < 1:  # As in a power gain's hypotheses, a point on the line must not pass by rounding.
+        threshold = max(threshold, 2 * alpha - 1 + ROUNDING)
+    verdict = judge_beta(threshold)
+    if step_law is None and verdict != Verdict.VIOLATED:
         verdict, detail = Verdict.SUSPECT, "alpha is not known"
-    yield Finding("beta_clt", (2,), statement, verdict, beta, detail)
-    yield from weights
-    vanishes = remainder_vanishes(problem, alpha)
-    yield _remainder(Verdict.HOLDS if error.remainder is None else searched(not vanishes))
+    yield _BETA_CLT(verdict, beta, detail)
+
+    yield from on_weights
+    if error.remainder is None:
+        yield _REMAINDER(Verdict.HOLDS)
+    else:
+        yield _REMAINDER(judge_search(not remainder_vanishes(problem, alpha)))
 
 
-def _power_law(a: float, rho: float) -> list[Finding]:
+def _judge_both(verdict: Verdict, detail: str) -> list[Finding]:
+    """One verdict on both hypotheses about the weights."""
+    return [_LIMITS(verdict, detail=detail), _MAX_WEIGHT(verdict, detail=detail)]
+
+
+def _judge_power_law(a: float, rho: float) -> list[Finding]:
+    """The findings on the weights of the gain a · t^−ρ."""
     stays_stable = 0 < rho < 1 or (rho == 0 and a < 2)
     holds = a > 0.5 if rho == 1 else a > 0 and stays_stable
     if not holds:
-        detail = "the first weights grow as fast as sqrt(T)"
-        return [finding(Verdict.VIOLATED, detail=detail) for finding in (_limits, _max_weight)]
+        return _judge_both(Verdict.VIOLATED, "the first weights grow as fast as sqrt(T)")
     square = 2 * a / (2 * a - 1) if rho == 1 else 1.0
-    return [_limits(Verdict.HOLDS, square, "Gamma is this times MQM'"), _max_weight(Verdict.HOLDS)]
+    return [_LIMITS(Verdict.HOLDS, square, "Gamma is this times MQM'"), _MAX_WEIGHT(Verdict.HOLDS)]
 
 
-def _measured(problem: Problem) -> tuple[float, list[Finding]]:
-    """Compare the later half of a doubling sequence of horizons with the earlier half."""
+def _measure_weights(problem: Problem) -> tuple[float, list[Finding]]:
+    """The exponent β and the findings on the weights, from their sums at doubling horizons."""
+    # General weights cost O(T²), so their horizons end sooner.
     horizons = 2 ** np.arange(3, 13 if isinstance(problem.error, Weights) else 21)
     rows = jax.device_get(weight_summary(problem, horizons))
     variances = rows.error_cov.trace(axis1=1, axis2=2)
-    beta = _exponent(horizons, variances)
+    beta = _fit_exponent(horizons, variances)
     if beta > 1 + 5 * _NEAR and np.isfinite(beta) and _has_settled(variances):
-        detail = "not needed, as beta > 1"
-        return beta, [
-            finding(Verdict.NOT_REFUTED, detail=detail) for finding in (_limits, _max_weight)
-        ]
+        return beta, _judge_both(Verdict.NOT_REFUTED, "not needed, as beta > 1")
 
     def settles(values: np.ndarray) -> bool:
+        """Whether the values move clearly less over the later half of the horizons."""
         early, late = (np.ptp(half, axis=0).max() for half in np.split(values, 2))
         return late <= 0.6 * early + 1e-3 * abs(values[-1]).max()
 
-    detail, scaled = f"at T = {horizons[-1]:,}", rows.max_weight / np.sqrt(horizons)
-    early, late = (half.max() for half in np.split(scaled, 2))
     unsettled = not (settles(rows.Gamma) and settles(rows.K))
+    scaled = rows.max_weight / np.sqrt(horizons)
+    early, late = (half.max() for half in np.split(scaled, 2))
+    trace, detail = float(rows.Gamma[-1].trace()), f"at T = {horizons[-1]:,}"
     return beta, [
-        _limits(searched(unsettled), float(rows.Gamma[-1].trace()), f"the trace of Gamma {detail}"),
-        _max_weight(searched(not late <= 0.8 * early), float(scaled[-1]), detail),
+        _LIMITS(judge_search(unsettled), trace, f"the trace of Gamma {detail}"),
+        _MAX_WEIGHT(judge_search(not late <= 0.8 * early), float(scaled[-1]), detail),
     ]
 
 
-def _exponent(times: np.ndarray, sizes: np.ndarray) -> float:
-    """Minus the slope of log size against log time, for doubling times.
-
-    A transient spoils the early slopes, and an oscillation the late ones.
-    """
+def _fit_exponent(times: np.ndarray, sizes: np.ndarray) -> float:
+    """Minus the slope of log size against log time, for doubling times."""
+    # A transient spoils the early slopes, and an oscillation the late ones.
     first = -3 if _has_settled(sizes) else len(times) // 3
     times, sizes = times[first:], sizes[first:]
     if not np.isfinite(sizes).all():
         return 0.0
     if not sizes[-1]:
         return np.inf
-    return -float(np.polyfit(np.log(times[sizes > 0]), np.log(sizes[sizes > 0]), 1)[0])
+    slope, _ = np.polyfit(np.log(times[sizes > 0]), np.log(sizes[sizes > 0]), 1)
+    return -float(slope)
 
 
 def _has_settled(sizes: np.ndarray) -> bool:
@@ -344,23 +393,26 @@ def _has_settled(sizes: np.ndarray) -> bool:
         return np.ptp(np.diff(np.log2(sizes[-4:]))) < _NEAR
 
 
-def _simulated_exponent(problem: Problem, centre: np.ndarray) -> float:
-    """From the user's process alone, on Gaussian innovations, with θ_t about √η_t from θ*."""
-    error, (p, q) = problem.error, problem.dimensions
+def _simulate_exponent(problem: Problem, centre: np.ndarray) -> float:
+    """The β of the user's process alone, on Gaussian innovations, with θ_t about √η_t from θ*."""
+    error = problem.error
+    p, q = problem.dimensions
 
-    def path(key: Array) -> Array:
-        def step(state: Array, t: Array) -> tuple[Array, Array]:
-            noise_key, own_key = jax.random.split(jax.random.fold_in(key, t.astype(int)))
+    def run_path(key: Array) -> Array:
+        """The values of ‖b_t‖² along one path."""
+
+        def step(state: PyTree, t: jax.Array) -> tuple[PyTree, Array]:
+            noise_key, error_key = jax.random.split(jax.random.fold_in(key, t.astype(int)))
             eps = jax.random.normal(noise_key, (q,))
             away = jax.random.normal(jax.random.fold_in(noise_key, 1), (p,))
             theta = jnp.asarray(centre) + problem.step_size(t) ** 0.5 * away
-            state, signal = error.step(state, t, eps, theta, own_key)
+            state, signal = error.step(state, t, eps, theta, error_key)
             return state, (error.load(signal, t, p) ** 2).sum()
 
         state = error.init(jnp.zeros(q), jnp.asarray(centre), jax.random.fold_in(key, 0))
         state = error.reserve(state, _SIMULATED_STEPS)
         return lax.scan(step, state, jnp.arange(1.0, _SIMULATED_STEPS + 1))[1]
 
-    sizes = np.asarray(jax.vmap(path)(jax.random.split(jax.random.key(0), _SIMULATED_PATHS)))
+    sizes = np.asarray(jax.vmap(run_path)(jax.random.split(jax.random.key(0), _SIMULATED_PATHS)))
     ends = 2 ** np.arange(2, _SIMULATED_STEPS.bit_length())
-    return _exponent(ends, np.array([sizes[:, end // 2 : end].mean() for end in ends]))
+    return _fit_exponent(ends, np.array([sizes[:, end // 2 : end].mean() for end in ends]))

@@ -1,18 +1,19 @@
-"""TODO"""
+"""Compute in float64 even when x64 is off, and round only the result.
+
+A million float32 steps lose the answer, and compensating them would not mend its gradient.
+Switching x64 on locally is not enough either: `grad` and `vmap` rewrite the code after the switch
+has gone back, and truncate it. So traced code is sealed in a primitive, whose every rule switches
+x64 on again. The primitive's parameter `inner` is the sealed function.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
-from math import isqrt
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, ParamSpec
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
-from ..core import inputs
-from ..core.arrays import FLOAT64, Array, PyTree, Tree, default_dtype, is_traced, on_host, precision
+from ..core.arrays import FLOAT64, Array, Tree, default_dtype, is_traced, on_host, precision
 from ..core.derivatives import varying
 from ..core.jax_internals import (
     Jaxpr,
@@ -27,13 +28,6 @@ from ..core.jax_internals import (
 )
 from ..core.xla import prevent_lapack_deadlock
 
-# SECTION: Compute in float64 even when x64 is off, and round only the result.
-#
-# A million float32 steps lose the answer, and compensating them would not mend its gradient.
-# Switching x64 on locally is not enough either: `grad` and `vmap` rewrite the code after the switch
-# has gone back, and truncate it. So traced code is sealed in a primitive, whose every rule switches
-# x64 on again.
-
 Arguments = ParamSpec("Arguments")
 
 _seal = Primitive("in_float64")
@@ -43,6 +37,8 @@ _NOT_ON_A_TPU = {"lu", "eigh", "svd"}  # in float64
 
 
 def in_float64(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
+    """Make a function compute in float64 on the host, and return JAX's default precision."""
+
     @wraps(function)
     @naming_mesh_remedies()
     def wrapped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Tree:
@@ -50,15 +46,16 @@ def in_float64(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]
         dtype = default_dtype()
 
         @precision(FLOAT64)
-        def rounded() -> Tree:
+        def compute() -> Tree:
             result = function(*arguments, **options)
             return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, result)
 
+        # The seal is needless unless a transformation may truncate the code, or a TPU run it.
         if not under_transformation() or (dtype == FLOAT64 and jax.default_backend() != "tpu"):
             with on_host():
-                return rounded()
+                return compute()
         # Tracing finds every traced input, also one that a user's function closes over.
-        program, shapes = jax.make_jaxpr(rounded, return_shape=True)()
+        program, shapes = jax.make_jaxpr(compute, return_shape=True)()
         traced = [i for i, const in enumerate(program.consts) if is_traced(const)]
         inner = varying(partial(_evaluate, program.jaxpr), program.consts, traced)
         outputs = _seal.bind(*(program.consts[i] for i in traced), inner=inner)
@@ -78,7 +75,7 @@ def _run(*values: Array, inner: Callable) -> list[Array]:
 
 
 @_seal.def_abstract_eval
-def _shapes(*values: Any, inner: Callable) -> list:
+def _infer_shapes(*values: Any, inner: Callable) -> list:
     with precision(FLOAT64):
         return jax.make_jaxpr(inner)(*values).out_avals
 
@@ -89,9 +86,11 @@ def _lower(context: Any, *values: Any, inner: Callable) -> Any:
 
 
 def _lower_for_tpu(context: Any, *values: Any, inner: Callable) -> Any:
+    """Lower as elsewhere, but first refuse the operations that a TPU cannot do in float64."""
     with precision(FLOAT64):
         program = jax.make_jaxpr(inner)(*context.avals_in)
-    if lacking := _NOT_ON_A_TPU & {each.primitive.name for each in equations_of(program.jaxpr)}:
+    lacking = _NOT_ON_A_TPU & {equation.primitive.name for equation in equations_of(program.jaxpr)}
+    if lacking:
         raise ValueError(
             f"this theory needs {' and '.join(sorted(lacking))} in float64, which a TPU lacks; "
             'call it outside jit, vmap and grad, or put those within jax.default_device("cpu")'
@@ -105,11 +104,14 @@ def _batch(values: Sequence, axes: Sequence, inner: Callable) -> tuple[list, lis
 
 
 def _jvp(values: Sequence, tangents: Sequence, inner: Callable) -> tuple[list, list]:
-    outputs, count = _seal.bind(*values, inner=inner), len(values)
+    """The outputs and their tangents. The tangents come from a second sealed call."""
+    outputs = _seal.bind(*values, inner=inner)
+    count = len(values)
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     floating = [i for i, output in enumerate(outputs) if eqx.is_inexact_array(output)]
 
     def push(*both: Array) -> list[Array]:
+        """The tangents of the float outputs, from all the values and then the moving tangents."""
         point = tuple(both[i] for i in moving)
         _, slopes = jax.jvp(varying(inner, both[:count], moving), point, both[count:])
         return [slopes[i] for i in floating]
@@ -120,10 +122,13 @@ def _jvp(values: Sequence, tangents: Sequence, inner: Callable) -> tuple[list, l
 
 
 def _transpose(cotangents: Sequence, *values: Any, inner: Callable) -> list:
-    linear, count = [i for i, x in enumerate(values) if ad.is_undefined_primal(x)], len(values)
+    """The cotangents of the linear inputs, from a sealed call."""
+    count = len(values)
+    linear = [i for i, x in enumerate(values) if ad.is_undefined_primal(x)]
     filled = [ad.zeros_like_aval(x.aval) if i in linear else x for i, x in enumerate(values)]
 
     def pull(*both: Array) -> list[Array]:
+        """The cotangents of the linear inputs, from all the values and then the outputs' own."""
         _, pullback = jax.vjp(varying(inner, both[:count], linear), *(both[i] for i in linear))
         return list(pullback(list(both[count:])))
 
@@ -136,67 +141,3 @@ mlir.register_lowering(_seal, _lower_for_tpu, platform="tpu")
 batching.primitive_batchers[_seal] = _batch
 ad.primitive_jvps[_seal] = _jvp
 ad.primitive_transposes[_seal] = _transpose
-
-
-# SECTION: Recursions over time, read at many horizons, whose gradient needs O(√T) memory.
-
-
-def whole_times(name: str, value: Any, most: int = inputs.MAX_STEPS) -> np.ndarray:
-    """One time or an array of times, known before tracing."""
-    if is_traced(value):
-        raise ValueError(f"{name} is traced, but it sets a size; pass it as a static argument")
-    times = inputs.numbers(name, value, 0, 1)
-    for time in times[(times < 1) | (times > most) | (times % 1 != 0)][:1]:
-        raise ValueError(f"{name} has {time:.17g}; give whole numbers from 1 to {most}")
-    return times.astype(np.int64)
-
-
-def check_reach(name: str, times: np.ndarray, smooth: bool) -> None:
-    """Refuse a horizon that would have to be reached one step at a time, and is too far."""
-    if not smooth and times.max() > inputs.MAX_STEPS:
-        raise ValueError(
-            f"{name} has {times.max()}, but with your own step size or error each step is taken "
-            f"in turn; give at most {inputs.MAX_STEPS}, or use the built-in parts"
-        )
-
-
-class Segments(NamedTuple):
-    """Stretches of time, first < t ≤ last, one of which ends at each wanted time."""
-
-    first: Array
-    last: Array
-    offsets: Array  # 1, …, the longest length
-    wanted: Array
-
-    @classmethod
-    def to(cls, times: np.ndarray) -> "Segments":
-        end = int(times.max())
-        # √T segments of √T steps keep reverse mode small. With many times, shorter waste less.
-        length = max(min(isqrt(end) + 1, end // times.size), 1)
-        last = np.union1d(np.arange(length, end, length), times)
-        first = np.concatenate([[0], last[:-1]])
-        offsets = np.arange(1.0, length + 1)
-        return cls(first * 1.0, last * 1.0, offsets, np.searchsorted(last, times))
-
-
-def recur(
-    schedule: Callable[[Array], PyTree],
-    step: Callable[[Tree, PyTree], Tree],
-    state: Tree,
-    segments: Segments,
-) -> Tree:
-    """The states at the wanted times, from state = step(state, schedule(t)) for t = 1, 2, …"""
-
-    def masked(state: Tree, inputs: tuple[Array, PyTree]) -> tuple[Tree, None]:
-        inside, scheduled = inputs
-        stepped = step(state, scheduled)
-        return jax.tree.map(lambda new, old: jnp.where(inside, new, old), stepped, state), None
-
-    @jax.checkpoint
-    def segment(state: Tree, ends: tuple[Array, Array]) -> tuple[Tree, Tree]:
-        t, last = ends[0] + segments.offsets, ends[1]
-        state, _ = lax.scan(masked, state, (t <= last, jax.vmap(schedule)(jnp.minimum(t, last))))
-        return state, state
-
-    _, states = lax.scan(segment, state, (segments.first, segments.last))
-    return jax.tree.map(lambda rows: rows[segments.wanted], states)

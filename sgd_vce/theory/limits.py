@@ -1,4 +1,4 @@
-"""TODO"""
+"""Theorem 2: the limiting covariance of the averaged iterate, and how long it takes to arrive."""
 
 from typing import Any
 
@@ -29,7 +29,11 @@ from .hypotheses import (
 from .linear import check_covariances, is_silent, linearised
 from .moments import is_smooth, moments_of, system_of
 
-# SECTION: Theorem 2: the limiting covariance of the averaged iterate.
+# `horizon` tries a grid of times, and then narrows the bracket of the last crossing.
+_IN_A_DOUBLING, _IN_A_BRACKET, _NARROWINGS = 8, 100, 2
+_LONGEST_WALK = 2**18  # A grid's segments are short, and a walk through all of them must be quick.
+_DOUBLINGS = np.arange(0, np.log2(MAX_HORIZON), 1 / _IN_A_DOUBLING)
+_GRID = np.union1d(np.floor(2**_DOUBLINGS), MAX_HORIZON).astype(np.int64)
 
 
 @in_float64
@@ -63,18 +67,25 @@ def limit_covariance(
 
 
 def limit_claim(problem: Problem, Gamma: Any = None, K: Any = None) -> Conclusion:
+    """Theorem 2's limit with its hypotheses."""
     check_step("Theorem 2", problem, momentum=True)
     check_covariances(problem.noise)
-    problem, (p, q), theta = cast(problem, FLOAT64), problem.dimensions, minimizer(problem)
-    H, (_, alpha) = hessian_at(problem.objective, theta), step_law(problem.step_size)
-    # A curvature that vanishes at θ*, as a quartic's does, is left as a trace by Newton's method.
+    theta = minimizer(problem)
+    p, q = problem.dimensions
+    problem = cast(problem, FLOAT64)
+    H = hessian_at(problem.objective, theta)
+    _, alpha = step_law(problem.step_size)
+    # Newton's method leaves a trace of a curvature that vanishes at θ*, as a quartic's does.
+    # So H must be more than a hundredth of the Hessian nearby.
     nearby = hessian_at(problem.objective, theta + 1e-4 * (1 + jnp.abs(theta)))
-    if (constant := problem.objective.constant_hessian()) is not None:  # It may not be symmetric.
+    constant = problem.objective.constant_hessian()
+    if constant is not None:  # It may not be symmetric.
         H = nearby = as_matrix(constant, p, p)
-    Gamma, K, weight_hypotheses = _weight_limits(problem, alpha, Gamma, K)
+
+    Gamma, K, weight_hypotheses = _find_weight_limits(problem, alpha, Gamma, K)
     S, _, C0 = problem.noise.covariances(p, q)
     effective = S + Gamma + C0 @ K.T + K @ C0.T
-    limit = jnp.linalg.solve(H, jnp.linalg.solve(H, effective).T)
+    limit = jnp.linalg.solve(H, jnp.linalg.solve(H, effective).T)  # H⁻¹ Σ_eff H⁻ᵀ
     return Conclusion.of(
         "Theorem 2",
         (limit + limit.T) / 2,
@@ -85,17 +96,19 @@ def limit_claim(problem: Problem, Gamma: Any = None, K: Any = None) -> Conclusio
     )
 
 
-def _weight_limits(
+def _find_weight_limits(
     problem: Problem, alpha: Array, Gamma: Any, K: Any
-) -> tuple[Array, Array, tuple]:
-    (p, q), error = problem.dimensions, problem.error
+) -> tuple[Array, Array, list[Hypothesis]]:
+    """The limits Γ and K, as given or from the error, and the hypotheses that they need."""
+    p, q = problem.dimensions
+    error = problem.error
     known = error.weight_limits(alpha)
     silent = is_silent(problem)
     needed = () if known is None else known.hypotheses
-    hypotheses = tuple(Hypothesis(statement, holds | silent) for statement, holds in needed)
+    hypotheses = [Hypothesis(statement, holds | silent) for statement, holds in needed]
     if Gamma is not None and K is not None:
-        Gamma = _fitted("Gamma", covariance("Gamma", Gamma), p, p)
-        return Gamma, _fitted("K", inputs.numbers("K", K, 0, 2), p, q), hypotheses
+        Gamma = _expand_matrix("Gamma", covariance("Gamma", Gamma), p, p)
+        return Gamma, _expand_matrix("K", inputs.numbers("K", K, 0, 2), p, q), hypotheses
     if Gamma is not None or K is not None:
         raise ValueError("Gamma and K describe the weights together; give both, or neither")
     if known is None:
@@ -106,12 +119,14 @@ def _weight_limits(
     if loading.shape != (p, q):  # NoError, whose loading multiplies nothing
         loading = np.zeros((p, q), loading.dtype)
     if needed:  # A silent gain that meets them keeps its limits, and so their derivatives.
-        loading = loading * jnp.where(silent & ~jnp.array([x.holds for x in needed]).all(), 0, 1)
+        all_hold = jnp.array([hypothesis.holds for hypothesis in needed]).all()
+        loading = loading * jnp.where(silent & ~all_hold, 0, 1)
     Gamma = known.square * (loading @ as_matrix(problem.noise.Q, q, q) @ loading.T)
     return Gamma, known.mean * loading, hypotheses
 
 
-def _fitted(name: str, matrix: Array, rows: int, columns: int) -> Array:
+def _expand_matrix(name: str, matrix: Array, rows: int, columns: int) -> Array:
+    """The user's matrix, in the given shape. A number stands for a multiple of the identity."""
     if matrix.shape != (rows, columns) and (matrix.ndim or rows != columns):
         raise ValueError(f"{name} has shape {matrix.shape}; give a {rows}×{columns} matrix")
     return as_matrix(matrix, rows, columns)
@@ -120,27 +135,20 @@ def _fitted(name: str, matrix: Array, rows: int, columns: int) -> Array:
 @jax.jit
 def _is_stable(H: Array) -> Array:
     """Whether every eigenvalue has a positive real part. H need not be symmetric."""
-    H, eye = jax.lax.stop_gradient(H), jnp.eye(len(H))
+    H = jax.lax.stop_gradient(H)
+    eye = jnp.eye(len(H))
     scale = jnp.sqrt(jnp.diag(H))  # Units do not matter; a negative diagonal gives NaN, so False.
     smallest = jnp.linalg.eigvalsh(H / jnp.outer(scale, scale))[0]  # of the symmetric part
 
     def powers_vanish() -> Array:
-        """Those of the Cayley transform, which maps the right half-plane onto the unit disc."""
-        unit = H / abs(H).max()
+        """Whether the powers of H's Cayley transform tend to 0."""
+        # The transform maps the right half-plane onto the unit disc.
+        unit = H / jnp.abs(H).max()
         cayley = jnp.linalg.solve(eye + unit, eye - unit)
         return abs(jax.lax.fori_loop(0, 40, lambda _, x: x @ x, cayley)).max() < 1e-3
 
     definite = smallest > len(H) * jnp.finfo(H.dtype).eps
     return jax.lax.cond(definite, lambda: True, powers_vanish)
-
-
-# SECTION: How long the limit takes to arrive.
-
-_IN_A_DOUBLING, _IN_A_BRACKET, _NARROWINGS = 8, 100, 2
-_LONGEST_WALK = 2**18  # A grid's segments are short, and a walk through all of them must be quick.
-_GRID = np.union1d(
-    np.floor(2 ** np.arange(0, np.log2(MAX_HORIZON), 1 / _IN_A_DOUBLING)), MAX_HORIZON
-).astype(np.int64)
 
 
 def horizon(problem: AnyProblem, within: float = 0.1) -> float:
@@ -168,18 +176,24 @@ def horizon(problem: AnyProblem, within: float = 0.1) -> float:
         limit = np.trace(np.asarray(limit_covariance(problem)))
         if not is_smooth(problem):
             raise HypothesisError("the horizon needs functions of t that are declared Smooth")
-        system, times = system_of(problem).diagonalised(), _GRID
+        system = system_of(problem).diagonalised()
+        times = _GRID
         for _ in range(1 + _NARROWINGS):
-            scaled = times * np.asarray(moments_of(system, times, 0, longest_walk=_LONGEST_WALK)[1])
+            moments = moments_of(system, times, 0, longest_walk=_LONGEST_WALK)
+            scaled = times * np.asarray(moments.mse_average)
+            # Written so, a NaN counts as outside.
             outside = np.flatnonzero(~(abs(scaled - limit) <= within * limit))
-            if outside.size and np.isnan(scaled[outside[-1]]):
+            if not outside.size:
+                return 1.0
+            last = outside[-1]
+            if np.isnan(scaled[last]):
                 raise ValueError(
-                    f"float64 cannot hold the moments at T = {times[outside[-1]]:.3g}, as the "
+                    f"float64 cannot hold the moments at T = {times[last]:.3g}, as the "
                     "steps or the gain swing θ too far; lower step_size.D or the gain"
                 )
-            if not outside.size or outside[-1] == len(times) - 1:
-                return np.inf if outside.size else 1.0
-            before, after = times[outside[-1] :][:2]
+            if last == len(times) - 1:
+                return np.inf
+            before, after = times[last], times[last + 1]
             if after - before == 1:
                 break
             # With the whole grid, each round runs the same compiled program.

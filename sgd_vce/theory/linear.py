@@ -1,12 +1,16 @@
-"""TODO"""
+"""The linear form of a problem: the parts that second moments depend on, as float64 matrices.
 
-from typing import NamedTuple
+A `DataProblem` first becomes the `Problem` to which the theory applies, with a linear mean field
+and Gaussian noise.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import FLOAT64, Array, as_matrix, cast, namespace
+from ..core.arrays import FLOAT64, Array, Number, as_matrix, cast, namespace
 from ..core.inputs import ROUNDING
 from ..model.closed_forms import Solution
 from ..model.covariance import nan_if_indefinite
@@ -23,22 +27,25 @@ from ..model.solution import solution_of
 from ..model.starts import RandomStart
 from .hypotheses import HypothesisError
 
-# SECTION: The parts of a problem that second moments depend on, as plain float64 matrices.
-
 
 class _ZeroGain(GainProcess):
-    def gain_at(self, t: Array) -> Array:
+    """`NoError` as a gain, which leaves b_t = δ_t."""
+
+    def gain_at(self, t: jax.Array) -> jax.Array:
         return jnp.zeros_like(t)
 
-    def power_law(self) -> tuple[Array, Array]:
+    def power_law(self) -> tuple:
         return 0.0, 1.0
 
 
-def step_at(step_size: Schedule, t: Array) -> Array:
-    """η_t. Across a batch, exp and log are several times quicker than a power."""
-    if (law := step_size.power_law()) is None:
+def step_at(step_size: Schedule, t: jax.Array) -> Array:
+    """The step size η_t."""
+    law = step_size.power_law()
+    if law is None:
         return step_size(t)
-    return law[0] * jnp.exp(-law[1] * jnp.log(t + getattr(step_size, "offset", 0)))
+    D, alpha = law
+    # Across a batch, exp and log are several times quicker than a power.
+    return D * jnp.exp(-alpha * jnp.log(t + getattr(step_size, "offset", 0)))
 
 
 class PowerLaw(NamedTuple):
@@ -50,8 +57,8 @@ class PowerLaw(NamedTuple):
     remainder: None = None
 
     @classmethod
-    def of(cls, error: GainProcess, law: tuple[Array, Array]) -> "PowerLaw":
-        one: Array = np.ones(())
+    def from_gain(cls, error: GainProcess, law: tuple[Array, Array]) -> "PowerLaw":
+        one: Any = np.ones(())  # In NumPy, a built-in gain compiles nothing.
         numbers = error.gain_at(one), *law
         return cls(*(namespace(x).asarray(x, FLOAT64) for x in numbers))
 
@@ -65,14 +72,16 @@ class PowerLaw(NamedTuple):
         return True
 
 
-def knows_covariances(noise: Noise) -> bool:
+def has_covariances(noise: Noise) -> bool:
+    """Whether the noise states S, Q and C0, and is of a kind that they describe."""
     return noise.S is not None and (noise.is_iid() or noise.is_sampled())
 
 
 def check_covariances(noise: Noise, remedy: str = "give it S, Q and C0") -> None:
+    """Refuse noise whose covariances are not known."""
     if noise.S is None:
         raise HypothesisError(f"the theory needs the sampler's covariance; {remedy}")
-    if not knows_covariances(noise):
+    if not has_covariances(noise):
         raise HypothesisError(
             f"the covariance of {named(noise)} is not known; "
             "write it as a SampledNoise, with S, Q and C0"
@@ -90,7 +99,7 @@ def linear_error(error: ErrorProcess) -> GainProcess | Weights:
     return cast(error, FLOAT64)
 
 
-def weights_between(error: Weights, t: Array, s: Array, last: Array) -> Array:
+def weights_between(error: Weights, t: Number, s: Array, last: Number) -> Array:
     """W(t, s) along a vector of t or of s. It is 0, and W is not asked, unless s ≤ t ≤ last."""
     t, s = jnp.broadcast_arrays(t, s)
     valid_t = jnp.minimum(t, last)
@@ -108,11 +117,12 @@ class Innovations(NamedTuple):
     C0: Array
 
     @classmethod
-    def of(cls, problem: Problem) -> "Innovations":
+    def from_problem(cls, problem: Problem) -> "Innovations":
         check_covariances(problem.noise)
-        error, noise = linear_error(problem.error), cast(problem.noise, FLOAT64)
+        error = linear_error(problem.error)
+        noise = cast(problem.noise, FLOAT64)
         p, q = problem.dimensions
-        columns = q
+        columns = q  # of M. Matrix weights may give the signal another size than ε's.
         if isinstance(error, Weights):
             weight = jax.eval_shape(lambda: error.weight(jnp.ones(()), jnp.ones(())))
             columns = weight.shape[0] if weight.ndim else q
@@ -126,41 +136,43 @@ class Innovations(NamedTuple):
             )
         return cls(error, M, *noise.covariances(p, q))
 
-    def loaded(self, weights: Array) -> Array:
-        """M · weights as p×q matrices, from a vector of numbers or of matrices."""
+    def load(self, weights: Array) -> Array:
+        """The p×q matrices M w_s, from a vector of weights that are numbers or matrices."""
         return jnp.einsum("pq,n->npq" if weights.ndim == 1 else "pr,nrq->npq", self.M, weights)
 
     def spread(self, weights: Array) -> Array:
-        """Σ_s M w_s Q w_sᵀ Mᵀ."""
+        """The covariance Σ_s M w_s Q w_sᵀ Mᵀ of a weighted sum of innovations."""
         if weights.ndim == 1:
             return weights @ weights * (self.M @ self.Q @ self.M.T)
         return self.M @ jnp.einsum("sij,jk,slk->il", weights, self.Q, weights) @ self.M.T
 
-    def variance(self) -> Array:
-        """tr(MQMᵀ), for a gain."""
+    def variance(self) -> Number:
+        """The trace of MQMᵀ for a gain, and 0 for general weights."""
         return self.spread(jnp.ones(1)).trace() if isinstance(self.error, GainProcess) else 0.0
 
     def initial_error(self) -> Array:
-        """M z_0."""
+        """The error M z_0 that a gain starts from."""
         z0 = self.error._start if isinstance(self.error, GainProcess) else None
         return self.M @ ((0.0 if z0 is None else z0) * np.ones(self.M.shape[1]))
 
 
-def is_silent(problem: Problem) -> Array:
+def is_silent(problem: Problem) -> Array | np.bool_:
     """Whether a power-law gain's signal is always 0, as with no loading, or with c = 0."""
     error = problem.error
-    if not isinstance(error, GainProcess) or not knows_covariances(problem.noise):
+    if not isinstance(error, GainProcess) or not has_covariances(problem.noise):
         return np.False_
     law = error.power_law()
     if law is None or not error.is_linear():
         return np.False_
-    innovations = Innovations.of(problem)
-    never_moves = (law[0] == 0) & (error.gain_at(jnp.ones(())) == 0)
+    a, _ = law
+    innovations = Innovations.from_problem(problem)
+    never_moves = (a == 0) & (error.gain_at(jnp.ones(())) == 0)
     has_no_input = ((innovations.M @ innovations.Q) == 0).all()
     return (never_moves | has_no_input) & (innovations.initial_error() == 0).all()
 
 
 def check_start(problem: Problem) -> None:
+    """Refuse a random start whose moments are not known."""
     if isinstance(problem.theta1, RandomStart) and problem.theta1.moments() is None:
         raise HypothesisError(
             f"the moments of a sampled theta1, {named(problem.theta1)}, are not known; "
@@ -171,19 +183,18 @@ def check_start(problem: Problem) -> None:
 def start_moments(problem: Problem) -> tuple[Array, Array]:
     """The mean and the covariance of θ_1 − θ*."""
     check_start(problem)
-    start, centre = cast(problem.theta1, FLOAT64), minimizer(problem)
+    start = cast(problem.theta1, FLOAT64)
+    centre = minimizer(problem)
     p = len(centre)
-    if isinstance(start, RandomStart) and (moments := start.moments()):
-        return moments[0] - centre, nan_if_indefinite(as_matrix(moments[1], p, p))
-    return start - centre, np.zeros((p, p))  # type: ignore[operator]
+    if not isinstance(start, RandomStart):
+        return start - centre, np.zeros((p, p))
+    moments = start.moments()
+    assert moments is not None
+    mean, cov = moments
+    return mean - centre, nan_if_indefinite(as_matrix(cov, p, p))
 
 
-def root(x: Array) -> Array:
-    """A square root whose derivative at 0 is 0."""
-    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
-
-
-# SECTION: A `DataProblem` as the `Problem` to which the theory applies: linear, with Gaussian noise.
+# The linearisation of a model
 
 
 class LinearField(Quadratic):
@@ -195,14 +206,17 @@ class LinearField(Quadratic):
     def hessian_at(self, theta: Array) -> Array:
         return jnp.asarray(self.H)
 
-    def is_gradient(self) -> Array:
-        scale = abs(self.H.diagonal()) ** 0.5
-        return (abs(self.H - self.H.T) <= ROUNDING * scale[:, None] * scale[None]).all()
+    def is_gradient(self) -> Array | np.bool_:
+        """Whether H is symmetric up to rounding, whatever the units of θ."""
+        xp = namespace(self.H)
+        scale = xp.abs(self.H.diagonal()) ** 0.5
+        return (xp.abs(self.H - self.H.T) <= ROUNDING * scale[:, None] * scale[None]).all()
 
 
-def check_linearisable(problem: AnyProblem) -> None:
+def linearised(problem: AnyProblem) -> Problem:
+    """The linearisation of a `DataProblem`. A `Problem` comes back as it is."""
     if not isinstance(problem, DataProblem):
-        return
+        return problem
     if not problem.rows.independent:
         raise HypothesisError(
             "the theory needs independent rows, and MarkovRows are not; simulate the problem"
@@ -211,22 +225,18 @@ def check_linearisable(problem: AnyProblem) -> None:
         raise HypothesisError(
             "the theory needs a statistic that does not read theta; simulate the problem"
         )
+    return linearise_at(problem, solution_of(problem))
 
 
-def linearised(problem: AnyProblem) -> Problem:
-    """A `Problem` comes back as it is."""
-    if not isinstance(problem, DataProblem):
-        return problem
-    check_linearisable(problem)
-    return at_solution(problem, solution_of(problem))
-
-
-def at_solution(problem: DataProblem, found: Solution) -> Problem:
+def linearise_at(problem: DataProblem, solution: Solution) -> Problem:
+    """The linear problem at this solution, whether or not the theory covers the model."""
+    batch = problem.batch  # The solution's covariances are those of one row.
     return Problem(
-        LinearField(found.H, found.theta),
-        GaussianNoise(*(matrix / problem.batch for matrix in (found.S, found.Q, found.C0))),
-        problem.centred_error(found.nu, found.M),
-        *(problem.step_size, problem.theta1),
+        LinearField(solution.H, solution.theta),
+        GaussianNoise(solution.S / batch, solution.Q / batch, solution.C0 / batch),
+        problem.centred_error(solution.nu, solution.M),
+        problem.step_size,
+        problem.theta1,
         method=problem.method,
         project=problem.project,
     )

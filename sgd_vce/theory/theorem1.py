@@ -15,19 +15,12 @@ from ..core.arrays import FLOAT64, Array, NDArray, Printed, ScalarLike, Times, c
 from ..model.data_problem import AnyProblem
 from ..model.errors import Hypothesis
 from ..model.problem import Problem
-from .constants import (
-    Constants,
-    constants,
-    given,
-    infinite_where,
-    known_power_law,
-    later_constants,
-    warn_of,
-)
-from .float64 import in_float64, whole_times
+from .chains import read_times
+from .constants import Constants, find_constants, known_power_law, read_constant, warn_of
+from .float64 import in_float64
 from .hypotheses import Conclusion, check_step, offset_hypothesis, step_law, step_size_hypothesis
 from .linear import linearised
-from .recursive import Setting, Totals, initial_mse, totals_at
+from .recursive import Setting, Totals, compute_totals, infinite_where, initial_mse
 
 _EXACT_STEPS = 2**16  # Past them, a power law's constants come from closed forms.
 _REACHES = 2**12  # Horizons within so many steps share a compiled program.
@@ -139,52 +132,72 @@ def theorem1_bound(
         HypothesisError: if a hypothesis is violated. Under `jit` the result is NaN instead.
     """
     problem = linearised(problem)
-    return theorem1_claim(problem, t, n, a_n, mu, L, sigma2, B, B_W, B_delta, beta).concluded()
+    return theorem1_claim(
+        problem,
+        t,
+        n=n,
+        a_n=a_n,
+        mu=mu,
+        L=L,
+        sigma2=sigma2,
+        B=B,
+        B_W=B_W,
+        B_delta=B_delta,
+        beta=beta,
+    ).concluded()
 
 
-def theorem1_claim(
-    problem: Problem,
-    t: Any,
-    n: Any = None,
-    a_n: Any = None,
-    mu: Any = None,
-    L: Any = None,
-    sigma2: Any = None,
-    B: Any = None,
-    B_W: Any = None,
-    B_delta: Any = None,
-    beta: Any = None,
-) -> Conclusion:
+def theorem1_claim(problem: Problem, t: Times, **stated: Any) -> Conclusion:
+    """Theorem 1's bound with its hypotheses. The keywords are those of `theorem1_bound`."""
     check_step("Theorem 1", problem)
-    problem, times = cast(problem, FLOAT64), cast(inputs.numbers("t", t, 0, 1), FLOAT64)
+    problem = cast(problem, FLOAT64)
+    times = cast(inputs.numbers("t", t, 0, 1), FLOAT64)
     if not is_traced(times) and times.min() < 1:
         raise ValueError(f"t has {times.min():g}; time starts at 1")
-    steps, known = step_law(problem.step_size), constants(problem, mu, L, sigma2)
-    least = _least_start(*steps, known)
-    n, a_n = least if n is None else given("n", n, least=1), given("a_n", a_n, least=0)
-    B_W, B_delta = given("B_W", B_W, least=0), given("B_delta", B_delta, least=0)
-    if B is None and B_W is not None and B_delta is not None:
-        B = _combined(B_W, B_delta)
+    D, alpha = step_law(problem.step_size)
+    known = find_constants(problem, stated)
+    earliest = _earliest_start(D, alpha, known)
+
+    n = read_constant(stated, "n", least=1)
+    a_n = read_constant(stated, "a_n", least=0)
+    B_W = read_constant(stated, "B_W", least=0)
+    B_delta = read_constant(stated, "B_delta", least=0)
+    if n is None:
+        n = earliest
+    if stated.get("B") is None and B_W is not None and B_delta is not None:
+        stated["B"] = _combine_parts(B_W, B_delta)
     v_1 = initial_mse(problem) if a_n is None else 0.0
-    setting = Setting.of(problem, B, beta, known.mu, known.L, known.sigma2, v_1, n)
-    setting = setting._replace(beta=jnp.minimum(setting.beta, 1))
+    setting = Setting.from_problem(
+        problem, stated, mu=known.mu, L=known.L, sigma2=known.sigma2, v_1=v_1, n=n
+    )
+    setting = setting._replace(beta=jnp.minimum(setting.beta, 1))  # the theorem's fastest rate
 
-    law = None if setting.innovations is None else known_power_law(setting.innovations.error)
-    N = _EXACT_STEPS if B is not None or law is not None else int(whole_times("t", t).max())
-    # a_n matters only if n is within t. The error alone goes on, which a batch may share.
-    reach = N if is_traced(times) else min(ceil(times.max() / _REACHES) * _REACHES, N)
-    totals = early = totals_at(setting, np.array(reach))
-    if reach < N:
-        totals = totals_at(setting.of_error_alone(), np.array(N))
-    suprema = totals.suprema if law is None else _suprema(setting, totals, law, times.max())
-    B_W, B_delta = suprema[0] if B_W is None else B_W, suprema[1] if B_delta is None else B_delta
-    setting = setting._replace(B=_combined(B_W, B_delta) if B is None else setting.B)
-    a_n = _at_start(setting, early, reach) if a_n is None else a_n
+    # Whatever was not stated comes from the recursions.
+    totals, reach, suprema = _run_recursions(setting, t, times)
+    B_W = suprema[0] if B_W is None else B_W
+    B_delta = suprema[1] if B_delta is None else B_delta
+    B = _combine_parts(B_W, B_delta) if setting.B is None else setting.B
+    setting = setting._replace(B=B)
+    if a_n is None:
+        a_n = _bound_at_start(setting, totals, reach)
 
-    terms: tuple[Array, Array, Array] = _terms(setting, a_n, times)
-    used = known.mu, known.L, known.sigma2, setting.B, B_W, B_delta, setting.beta
-    total: Array = sum(terms)
-    bound = Theorem1Bound(total, *terms, n, a_n, *used, known.caveats)
+    transient, noise, error = _terms(setting, a_n, times)
+    bound = Theorem1Bound(
+        value=transient + noise + error,
+        transient=transient,
+        noise=noise,
+        error=error,
+        n=n,
+        a_n=a_n,
+        mu=known.mu,
+        L=known.L,
+        sigma2=known.sigma2,
+        B=B,
+        B_W=B_W,
+        B_delta=B_delta,
+        beta=setting.beta,
+        caveats=known.caveats,
+    )
     return Conclusion.of(
         "Theorem 1",
         jax.tree.map(jnp.asarray, bound),
@@ -192,48 +205,87 @@ def theorem1_claim(
         offset_hypothesis(problem),
         Hypothesis("strong convexity, mu > 0", known.mu > 0),
         Hypothesis("an error that vanishes, beta > 0", setting.beta > 0),
-        Hypothesis("n >= max((D L)^(1/alpha), (4/(mu D))^(1/(1-alpha)))", ~(n < least)),
+        # An earliest start that is NaN comes from another hypothesis, which is then named instead.
+        Hypothesis("n >= max((D L)^(1/alpha), (4/(mu D))^(1/(1-alpha)))", ~(n < earliest)),
         *known.hypotheses,
     )
 
 
-def _combined(B_W: Array, B_delta: Array) -> Array:
+def _combine_parts(B_W: Array, B_delta: Array) -> Array:
+    """The theorem's B: 2 (B_W + B_δ), or B_W alone for an error whose mean is 0."""
     return jnp.where(B_delta == 0, B_W, 2 * (B_W + B_delta))
 
 
-def _least_start(D: Array, alpha: Array, known: Constants) -> Array:
-    D, alpha, mu, L = map(jnp.asarray, lax.stop_gradient((D, alpha, *known[:2])))
+def _earliest_start(D: Array, alpha: Array, known: Constants) -> Array:
+    """The least whole n with n ≥ (DL)^(1/α) and n ≥ (4 / μD)^(1/(1−α)). It has no derivative."""
+    D, alpha, mu, L = map(jnp.asarray, lax.stop_gradient((D, alpha, known.mu, known.L)))
     real = jnp.maximum((D * L) ** (1 / alpha), (4 / (mu * D)) ** (1 / (1 - alpha)))
+    # Without this, float32 and float64 could round up to different whole numbers.
     snapped = jnp.where(abs(real - real.round()) <= _NEAR_INTEGER * real, real.round(), real)
     return jnp.maximum(jnp.ceil(snapped), 1)
 
 
+def _run_recursions(setting: Setting, t: Times, times: Array) -> tuple[Totals, int, Array]:
+    """The totals that give a_n, the time at which they stand, and (B_W, B_δ)."""
+    law = None if setting.innovations is None else known_power_law(setting.innovations.error)
+    has_closed_form = setting.B is not None or law is not None
+    N = _EXACT_STEPS if has_closed_form else int(read_times("t", t).max())
+    # a_n matters only if n is within t. The error alone goes on to N, which a batch may share.
+    reach = N if is_traced(times) else min(ceil(times.max() / _REACHES) * _REACHES, N)
+    early = late = compute_totals(setting, np.array(reach))
+    if reach < N:
+        late = compute_totals(setting.without_steps(), np.array(N))
+    suprema = late.suprema if law is None else _extend_suprema(setting, late, law, times.max())
+    return early, reach, suprema
+
+
 @jax.jit
-def _suprema(setting: Setting, totals: Totals, law: tuple[Array, Array], t: Array) -> Array:
+def _extend_suprema(setting: Setting, totals: Totals, law: tuple[Array, Array], t: Array) -> Array:
     """B_W and B_δ for a power law: the suprema so far, the limit, and bounds from there to t."""
-    innovations, size, (a, rho), N = setting.innovations, totals.size, law, _EXACT_STEPS
-    assert innovations is not None and size is not None
-    has_limit = (rho == 1) & (a > 0.5) & (setting.beta == 1)
+    assert setting.innovations is not None and totals.size is not None
+    a, rho = law
+    beta, parts, N = setting.beta, totals.size.parts, _EXACT_STEPS
+    variance = setting.innovations.variance()
+    # For the gain a/t, t · tr Cov(b_t) tends to a² / (2a − 1) · tr(MQMᵀ).
+    has_limit = (rho == 1) & (a > 0.5) & (beta == 1)
     limit = jnp.where(has_limit, a**2 / jnp.where(has_limit, 2 * a - 1, 1), 0)
-    so_far = jnp.maximum(totals.suprema, jnp.stack([limit * innovations.variance(), 0]))
-    later = later_constants(law, innovations.variance(), size, N, setting.beta, jnp.maximum(t, N))
+    so_far = jnp.maximum(totals.suprema, jnp.stack([limit * variance, 0]))
+
+    # The rest bounds s^β times the two parts of E‖b_s‖², for N < s ≤ t.
+    # The variance of z moves towards γ / (2 − γ), so it never rises past the larger of it and γ.
+    gain = a * (N + 1) ** -rho
+    crude = jnp.maximum(t, N) ** beta * jnp.maximum(parts, jnp.stack([gain * variance, 0]))
+    crude = infinite_where((rho < 0) | (gain > 1), crude)
+    # Scaled by s^β, it moves towards a level that falls with s, once the slack is positive.
+    kept = jnp.where(rho == 1, (1 - gain) ** 2, 1)
+    slack = 2 - gain - kept * beta / (N * jnp.where(gain > 0, gain, 1))
+    settled = (slack > 0) & (gain > 0) & (gain <= 1) & (beta <= rho) & (rho <= 1)
+    level = (N + 1) ** beta * gain * variance / jnp.where(settled, slack, 1)
+    sharp = jnp.maximum(N**beta * parts, jnp.stack([level, 0]))
+    later = jnp.where(settled, jnp.minimum(sharp, crude), crude)
     return jnp.where(t > N, jnp.maximum(so_far, later), so_far)
 
 
 @jax.jit
-def _at_start(setting: Setting, totals: Totals, N: Array) -> Array:
-    """a_n. Past N, the theorem's one-step recursion keeps it below the larger of two levels."""
+def _bound_at_start(setting: Setting, totals: Totals, N: Array) -> Array:
+    """The bound a_n on E‖θ_n − θ*‖², from the totals at the time N."""
+    assert setting.B is not None
     eta, mu = setting.step_size(1.0 * N), setting.mu
+    # Past N, and once ηL ≤ 1, the theorem's one-step recursion stays below v_N or this level.
     level = 6 * setting.B * (1.0 * N) ** -setting.beta / mu**2 + 2 * setting.sigma2 * eta / mu
     later = infinite_where(eta * setting.L > 1, jnp.maximum(totals.v, level))
     return jnp.where(setting.n <= N, totals.v_n, later)
 
 
 @jax.jit
-def _terms(setting: Setting, a_n: Array, t: Array) -> tuple[Array, Array, Array]:
-    (D, alpha), mu, n = step_law(setting.step_size), setting.mu, setting.n
+def _terms(setting: Setting, a_n: Array, t: Array) -> tuple[Array, ...]:
+    """The transient, noise and error terms, whose formulas are in `Theorem1Bound`."""
+    assert setting.B is not None
+    D, alpha = step_law(setting.step_size)
+    mu, n = setting.mu, setting.n
     elapsed = t ** (1 - alpha) - jnp.minimum(n, t) ** (1 - alpha)
-    decay, finite = jnp.exp(-mu * D / (2 * (1 - alpha)) * elapsed), jnp.isfinite(a_n)
+    decay = jnp.exp(-mu * D / (2 * (1 - alpha)) * elapsed)
+    finite = jnp.isfinite(a_n)  # An infinite a_n times a decay of 0 would be NaN.
     transient = infinite_where(~finite, a_n * jnp.where(finite, decay, 1))
     noise = 4 * D * setting.sigma2 / mu * t**-alpha
     error = 12 * setting.B / mu**2 * t**-setting.beta

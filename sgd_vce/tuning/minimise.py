@@ -13,15 +13,22 @@ import numpy as np
 from ..core.arrays import Array, PyTree
 from ..core.host import Meter
 
-_SCAN_POINTS_PER_AXIS, _APART = 64, 0.05
-_LINE_POINTS, _NEARBY, _BASINS_PER_LINE = 40, 0.06, 2
-_CALLS_PER_AXIS, _MOST_ROUNDS, _WORTHWHILE = 200, 6, 1e-4
-_LONG_STEP, _SHORT_STEP, _NEAR_FACE, _BESIDE = 0.1, 0.01, 0.02, 1e-3
+# Distances are shares of the cube's side, and a simplex's steps and resolutions are angles.
+_SCAN_POINTS_PER_AXIS = 64
+_APART = 0.05  # Two scanned points that are nearer count as one basin.
+_LINE_POINTS, _NEARBY, _BASINS_PER_LINE = 40, 0.06, 2  # for the scans along each axis
+_CALLS_PER_AXIS, _MOST_ROUNDS = 200, 6
+_WORTHWHILE = 1e-4  # A round that gains a smaller share is the last.
+_LONG_STEP, _SHORT_STEP = 0.1, 0.01
 _ROUGH_RESOLUTION, _RESOLUTION = 3e-3, 1e-5
+_NEAR_FACE = 0.02  # A result this near to a face is tried on it.
+_BESIDE = 1e-3  # An infinite value this near blocks an axis.
 _RETREATS = 2e-4 * 2 ** np.arange(8)
 
 
 class Minimum(NamedTuple):
+    """A point of the cube with its value, and whether the search that ended there converged."""
+
     point: np.ndarray
     value: float
     converged: bool = False
@@ -31,16 +38,18 @@ Function = Callable[[np.ndarray], float]  # on the cube, with inf in place of Na
 
 
 @jax.jit
-def compiled_call(function: Callable, argument: PyTree) -> Array:
-    """The function is a pytree, so one that differs only in its numbers is compiled already."""
+def call_compiled(function: Callable, argument: PyTree) -> Array:
+    """The function's value, from a compiled program."""
+    # The function is a pytree, so one that differs only in its numbers is compiled already.
     return function(argument)
 
 
 def compile_on_cube(function: Callable[[Array], Array]) -> Function:
+    """The function as the search calls it: compiled, clipped to the cube, and never NaN."""
     function = jax.device_put(function)
 
     def call(point: np.ndarray) -> float:
-        value = float(compiled_call(function, np.clip(point, 0, 1)))
+        value = float(call_compiled(function, np.clip(point, 0, 1)))
         return np.inf if np.isnan(value) else value
 
     return call
@@ -49,14 +58,14 @@ def compile_on_cube(function: Callable[[Array], Array]) -> Function:
 def minimise(function: Function, guesses: list[np.ndarray], meter: Meter) -> Minimum:
     """The least value that the search meets. It tries the guesses first."""
     size = len(guesses[0])
-    scanned = _scan(function, [*guesses, *_spread(size)], meter)
+    scanned = _scan(function, [*guesses, *_spread_points(size)], meter)
     if not np.isfinite(scanned[0].value):
         return scanned[0]
     best = _descend_from(function, _pick_apart(scanned, size + 3), _LONG_STEP, meter)
     for _ in range(_MOST_ROUNDS):
         # A simplex can collapse against a cliff, and it never leaves its basin.
         before = best.value
-        origins = [best, *_other_basins(function, best, meter)]
+        origins = [best, *_find_other_basins(function, best, meter)]
         best = _descend_from(function, origins, _SHORT_STEP, meter)
         if not best.value < before - _WORTHWHILE * abs(before):
             break
@@ -81,7 +90,7 @@ def descend(
     resolution: float = _ROUGH_RESOLUTION,
     calls_per_axis: int = _CALLS_PER_AXIS,
 ) -> Minimum:
-    """The end of Nelder and Mead's search. It moves angles, in which a face is no obstacle."""
+    """The end of Nelder and Mead's search from the origin, or the origin if that is better."""
     from scipy import optimize  # Only a search should wait for this import.
 
     if not np.isfinite(origin.value):
@@ -89,9 +98,10 @@ def descend(
     scale = 1e-6 * abs(origin.value) or 1.0
 
     def height(angles: np.ndarray) -> float:
-        """asinh is a logarithm that allows any sign, so the tolerance on it is relative."""
+        # asinh is a logarithm that allows any sign, so the tolerance on it is relative.
         return np.arcsinh(function(np.sin(angles) ** 2) / scale)
 
+    # The point is sin² of the angles, so any angle is in the cube, and a face is no obstacle.
     angles = np.arcsin(np.sqrt(origin.point))
     inwards = np.diag(np.where(origin.point > 0.5, -step, step))
     options = {
@@ -107,23 +117,22 @@ def descend(
     return best._replace(converged=bool(end.success))
 
 
-def at_faces(point: np.ndarray) -> np.ndarray:
+def is_at_face(point: np.ndarray) -> np.ndarray:
+    """For each axis, whether the point lies at a face of the cube."""
     return abs(point.round() - point) < _RESOLUTION
 
 
-def blocked_axes(function: Function, point: np.ndarray) -> np.ndarray:
+def find_blocked_axes(function: Function, point: np.ndarray) -> np.ndarray:
     """For each axis, whether the point lies at a face, or next to an infinite value."""
-    blocked = at_faces(point)
+    blocked = is_at_face(point)
     for axis, unit in enumerate(np.eye(len(point))):
-        blocked[axis] |= np.inf in (
-            function(point - _BESIDE * unit),
-            function(point + _BESIDE * unit),
-        )
+        neighbours = function(point - _BESIDE * unit), function(point + _BESIDE * unit)
+        blocked[axis] |= np.inf in neighbours
     return blocked
 
 
-def retreat(function: Function, best: Minimum, is_sound: Callable[[np.ndarray], bool]) -> Minimum:
-    """If infinite values are near, the best sound point that is a little further from them."""
+def retreat(function: Function, best: Minimum, is_usable: Callable[[np.ndarray], bool]) -> Minimum:
+    """If infinite values are near, the best usable point that is a little further from them."""
     units = np.vstack([np.eye(len(best.point)), -np.eye(len(best.point))])
     away = [-unit for unit in units if function(best.point + _RETREATS[-1] * unit) == np.inf]
     points = [
@@ -133,12 +142,12 @@ def retreat(function: Function, best: Minimum, is_sound: Callable[[np.ndarray], 
     if away and all(function(best.point - _RETREATS[0] * unit) < np.inf for unit in away):
         candidates.append(best)  # It is not at the very edge, so it may do as it is.
     for candidate in sorted(candidates, key=lambda candidate: candidate.value):
-        if np.isfinite(candidate.value) and is_sound(candidate.point):
+        if np.isfinite(candidate.value) and is_usable(candidate.point):
             return candidate
     return best
 
 
-def _spread(size: int) -> np.ndarray:
+def _spread_points(size: int) -> np.ndarray:
     """Evenly spread points: the multiples of an irrational vector, modulo 1."""
     count = _SCAN_POINTS_PER_AXIS * size
     return np.outer(np.arange(1, count + 1), np.sqrt([2, 3, 5, 7, 11, 13, 17][:size])) % 1
@@ -148,13 +157,14 @@ def _pick_apart(scanned: list[Minimum], most: int) -> list[Minimum]:
     """The best of the finite points, of which none is near a better one."""
     picked: list[Minimum] = []
     for result in scanned:
-        is_apart = all(abs(result.point - x.point).max() > _APART for x in picked)
+        is_apart = all(abs(result.point - better.point).max() > _APART for better in picked)
         if is_apart and np.isfinite(result.value):
             picked.append(result)
     return picked[:most]
 
 
 def _descend_from(function: Function, origins: list[Minimum], step: float, meter: Meter) -> Minimum:
+    """The best end of a search from each of the origins."""
     meter.begin("Descending", len(origins))
     ends = []
     for origin in origins:
@@ -163,19 +173,19 @@ def _descend_from(function: Function, origins: list[Minimum], step: float, meter
     return min(ends, key=lambda end: end.value)
 
 
-def _other_basins(function: Function, best: Minimum, meter: Meter) -> list[Minimum]:
+def _find_other_basins(function: Function, best: Minimum, meter: Meter) -> list[Minimum]:
     """Other local minima along each axis from the point: across the cube, and then nearby."""
     basins = []
     meter.begin("Scanning", len(best.point))
     for axis, share in enumerate(best.point):
         for reach in 1, _NEARBY:
             shares = np.linspace(max(share - reach, 0), min(share + reach, 1), _LINE_POINTS)
-            basins += _dips(function, best, axis, shares)
+            basins += _find_dips(function, best, axis, shares)
         meter.advance(1)
     return basins
 
 
-def _dips(function: Function, best: Minimum, axis: int, shares: np.ndarray) -> list[Minimum]:
+def _find_dips(function: Function, best: Minimum, axis: int, shares: np.ndarray) -> list[Minimum]:
     """The lowest local minima on a line through the point, other than its own."""
     points = np.where(np.arange(len(best.point)) == axis, shares[:, None], best.point)
     padded = np.array([np.inf, *map(function, points), np.inf])
@@ -187,10 +197,11 @@ def _dips(function: Function, best: Minimum, axis: int, shares: np.ndarray) -> l
 
 
 def _snap_to_faces(function: Function, best: Minimum) -> Minimum:
-    """The point on each face that is near, and no worse."""
+    """The point, moved onto each face that is near, so long as it is no worse there."""
     for unit in np.eye(len(best.point), dtype=bool):
         face = np.where(unit, best.point.round(), best.point)
         if abs(face - best.point).max() < _NEAR_FACE:
             value = function(face)
-            best = best._replace(point=face, value=value) if value <= best.value else best
+            if value <= best.value:
+                best = best._replace(point=face, value=value)
     return best

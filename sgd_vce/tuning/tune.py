@@ -1,4 +1,4 @@
-"""`tune`, and the targets that it knows by name."""
+"""`tune`, which searches the admissible region for the least value of a target."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -23,15 +23,15 @@ from ..theory.linear import linearised
 from ..theory.moments import exact_moments
 from .minimise import (
     Minimum,
-    at_faces,
-    blocked_axes,
+    call_compiled,
     compile_on_cube,
-    compiled_call,
+    find_blocked_axes,
+    is_at_face,
     minimise,
     retreat,
 )
-from .region import UNSTABLE, D, Region, tunable, value_of, with_values_of
-from .targets import ExactTarget, Target, Trials, evaluate, model_at, search_on_model, target_of
+from .region import UNSTABLE, D, Region, read_names, value_of, with_values_of
+from .targets import ExactTarget, Target, Trials, evaluate, make_target, model_at, search_on_model
 
 PATHS = 1024
 
@@ -119,54 +119,63 @@ def tune(
     steps = inputs.whole_number("steps", steps, 1, MAX_HORIZON)
     burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
     step_law(problem.step_size)  # The region is that of the theorems.
-    names, key = tunable(problem, over), np.zeros(2, np.uint32) if key is None else key
+    names = read_names(problem, over)
+    if key is None:
+        key = np.zeros(2, np.uint32)
     simulates = callable(target) or str(target).startswith("simulated")
-    device: Callable = nullcontext if simulates else on_host
+    device: Callable = nullcontext if simulates else on_host  # The theory is quicker on the CPU.
     averages = isinstance(target, str) and target.endswith("average")
     with metering("Compiling", progress) as meter:
         with device(), precision(FLOAT64):
             start = cast(problem, FLOAT64)
             if isinstance(start, DataProblem):  # It is solved once, and not at each point.
                 start = replace(start, truth=solution_of(start)) if simulates else linearised(start)
-            function, caveats = target_of(start, target, steps, burn_in, key, paths)
-            region = Region.of(start, problem, names, steps, averages)
-            unstable, guesses = bool(region.is_unstable(start)), region.guesses()
-            # A user's target need not see that the model diverges.
-            unseen = unstable and callable(target)
-            before = np.inf if unseen else float(compiled_call(function, start))
+            function, caveats = make_target(start, target, steps, burn_in, key, paths)
+            region = Region.from_problem(start, problem, names, steps, averages)
+            unstable = bool(region.is_unstable(start))
+            guesses = region.make_guesses()
+            if unstable and callable(target):  # A user's target need not see the model diverge.
+                before = np.inf
+            else:
+                before = float(call_compiled(function, start))
+
             on_cube = compile_on_cube(_OnCube(region, function))
             best = minimise(on_cube, guesses, meter)
-            blocked = blocked_axes(on_cube, best.point)
+            blocked = find_blocked_axes(on_cube, best.point)
             if isinstance(function, ExactTarget):
                 best = retreat(on_cube, best, partial(_has_moment, region, function))
             outcome = _Outcome(best, before, caveats)
             _check_outcome(outcome, region, function, is_named=not callable(target))
 
+        # So far a model was tuned on its linearisation, which can flatter it.
         if isinstance(problem, DataProblem) and not simulates:
             name = "mse_average" if averages else "mse_last"
             trials = Trials(region, name, steps, burn_in, key, paths)
             bound = None if name == target else function
             outcome = _judge_on_model(problem, trials, outcome, guesses[0], bound, meter)
             if not np.array_equal(outcome.best.point, best.point):
-                blocked = at_faces(outcome.best.point)
+                blocked = is_at_face(outcome.best.point)
 
     best, before, caveats = outcome
     with device(), precision(FLOAT64):
         searched = to_numpy(region.problem_at(best.point))
-        caveats += _caveats_at(region, searched)
+        caveats += _list_caveats(region, searched)
     if before < best.value or best.value == np.inf:
         values = {name: float(value_of(problem, name)) for name in names}
         return Tuning(problem, values, before, before, "unchanged", (), caveats)
     tuned = with_values_of(searched, problem, names)
     values = {name: float(value_of(tuned, name)) for name in names}
     at_boundary = tuple(name for name, stuck in zip(names, blocked, strict=True) if stuck)
-    status = "unfinished" if not best.converged else "boundary" if at_boundary else "converged"
+    status = "unfinished"
+    if best.converged:
+        status = "boundary" if at_boundary else "converged"
     before = np.inf if unstable else before
     return Tuning(tuned, values, before, best.value, status, at_boundary, caveats)
 
 
 def _has_moment(region: Region, target: ExactTarget, point: np.ndarray) -> bool:
-    """Whether `exact_moments` answers. It rounds otherwise than the target, which is diagonal."""
+    """Whether `exact_moments` gives a finite value at the point."""
+    # It rounds otherwise than the target, which is diagonalised, and a user will check with it.
     moments = exact_moments(region.problem_at(point), target.steps, target.burn_in)
     return bool(np.isfinite(getattr(moments, target.name)))
 
@@ -214,17 +223,22 @@ def _judge_on_model(
         caveats += ("on the model itself, the linearisation's best values fall short",)
     if bound is None:
         return _Outcome(best._replace(value=after.mean), before.mean, caveats)
+    # An infinite value makes `tune` keep the start, which does better on the model.
     value = np.inf if before.mean < after.mean else evaluate(bound, region, tuned)
     return _Outcome(best._replace(value=value), predicted.before, caveats)
 
 
-def _caveats_at(region: Region, tuned: AnyProblem) -> tuple[str, ...]:
+def _list_caveats(region: Region, tuned: AnyProblem) -> tuple[str, ...]:
+    """The reasons to treat the tuned values with care, whatever the target."""
     caveats = []
     if D in region.names and region.growth(tuned, tuned.step_size(1.0)) > 1:
         caveats.append("the first steps overshoot, so check by simulation if F is not quadratic")
-    limits = tuned.error.weight_limits(step_law(tuned.step_size)[1])
-    if limits is None and any(name.startswith("error.") for name in region.names):
+    _, alpha = step_law(tuned.step_size)
+    limits = tuned.error.weight_limits(alpha)
+    hypotheses = [step_size_hypothesis(tuned)]
+    if limits is not None:
+        hypotheses += limits.hypotheses
+    elif any(name.startswith("error.") for name in region.names):
         caveats.append(f"the theorems may not hold for {named(tuned.error)} at these values")
-    hypotheses = step_size_hypothesis(tuned), *(limits.hypotheses if limits else ())
-    caveats += [f"the fixed values violate {h.statement}" for h in hypotheses if not h.holds]
+    caveats += [f"the fixed values violate {text}" for text, holds in hypotheses if not holds]
     return tuple(caveats)
