@@ -165,7 +165,7 @@ def _multiply(left: Blocks, right: Blocks) -> Blocks:
 
 
 def _leap(
-    step: Callable[[Array], Map], first: Array, count: Array, most_levels: int | None = None
+    step: Callable[[jax.Array], Map], first: Array, count: Array, most_levels: int | None = None
 ) -> tuple[Map, Array]:
     """The map of `count` steps from the time `first`, and an estimate of its relative error.
 
@@ -179,7 +179,7 @@ def _leap(
     span = jnp.ldexp(1.0, levels)
     nodes = span * jnp.expm1(_SHARES * jnp.log1p(1 - 1 / span))
     # The last map on the axis is the whole so far, which begins as the first step.
-    steps = _fill(step(first + jnp.append(nodes, 0)))
+    steps = _fill(step(jnp.append(nodes, 0) + first))
 
     # All the blocks are held as the rows of one matrix, so one product interpolates them.
     blocks, structure = jax.tree.flatten(steps)
@@ -270,14 +270,14 @@ class Chain(eqx.Module):
         """The first moments, with every block that the steps will fill."""
 
     @abstractmethod
-    def schedule(self, t: Array) -> PyTree:
+    def schedule(self, t: jax.Array) -> PyTree:
         """All that the step from t to t + 1 takes from t. It is computed for many times at once."""
 
     @abstractmethod
     def step(self, scheduled: PyTree) -> Map:
         """The maps of some steps, from their schedules on a last axis."""
 
-    def steps(self, times: Array) -> Map:
+    def steps(self, times: jax.Array) -> Map:
         """The maps from each of the times to the next."""
         return self.step(jax.vmap(self.schedule, out_axes=-1)(times))
 
@@ -492,30 +492,6 @@ def _follow_routes(
     chain: Chain, segments: _Segment, wanted: Array, routes: _Route, limits: _Limits
 ) -> ChainMoments:
     """The moments along known routes, in loops that reverse mode can pass through."""
-    # With nested loops, reverse mode stores O(√T) states for a walk of T steps.
-    longest = max(limits.longest_walk, 1)
-    if limits.shortest_leap is None:
-        chunk = ceil(longest**0.5)
-        width = ceil(longest / chunk)
-    else:  # Beside leaps most walks are short, and a third level of loops skips the rest quickly.
-        chunk = _CHUNK
-        width = ceil((longest / chunk) ** 0.5)
-
-    def walk(moments: ChainMoments, segment: _Segment) -> ChainMoments:
-        def step(moments: ChainMoments, row: tuple) -> tuple[ChainMoments, None]:
-            k, scheduled = row
-            return choose(k < segment.length, _take_step(chain, moments, scheduled), moments), None
-
-        def take_chunks(i: Array | int, moments: ChainMoments) -> ChainMoments:
-            def take_chunk(j: Array, moments: ChainMoments) -> ChainMoments:
-                k = (i * width + j) * 1.0 * chunk + np.arange(chunk)
-                return lax.scan(step, moments, (k, _schedule_steps(chain, segment, k)))[0]
-
-            return bounded_loop(take_chunk, moments, segment.length / chunk - i * width, width)
-
-        if limits.shortest_leap is None:
-            return take_chunks(0, moments)
-        return bounded_loop(take_chunks, moments, segment.length / (chunk * width), width)
 
     def jump(pieces: Array, moments: ChainMoments, segment: _Segment) -> ChainMoments:
         def take_piece(k: Array, moments: ChainMoments) -> ChainMoments:
@@ -523,6 +499,8 @@ def _follow_routes(
             return chain.advance(moments, whole)
 
         return bounded_loop(take_piece, moments, pieces, _MOST_PIECES)
+
+    walk = partial(_walk, chain, limits)
 
     def take(moments: ChainMoments, row: tuple) -> tuple[ChainMoments, ChainMoments]:
         segment, route = row
@@ -539,6 +517,32 @@ def _follow_routes(
     return _pick(rows, wanted)
 
 
+def _walk(chain: Chain, limits: _Limits, moments: ChainMoments, segment: _Segment) -> ChainMoments:
+    """The moments after each step of a segment in turn. Reverse mode stores O(√T) states."""
+    longest = max(limits.longest_walk, 1)
+    if limits.shortest_leap is None:
+        chunk = ceil(longest**0.5)
+        width = ceil(longest / chunk)
+    else:  # Beside leaps most walks are short, and a third level of loops skips the rest quickly.
+        chunk = _CHUNK
+        width = ceil((longest / chunk) ** 0.5)
+
+    def step(moments: ChainMoments, row: tuple) -> tuple[ChainMoments, None]:
+        k, scheduled = row
+        return choose(k < segment.length, _take_step(chain, moments, scheduled), moments), None
+
+    def take_chunks(i: Array | int, moments: ChainMoments) -> ChainMoments:
+        def take_chunk(j: Array, moments: ChainMoments) -> ChainMoments:
+            k = (i * width + j) * 1.0 * chunk + np.arange(chunk)
+            return lax.scan(step, moments, (k, _schedule_steps(chain, segment, k)))[0]
+
+        return bounded_loop(take_chunk, moments, segment.length / chunk - i * width, width)
+
+    if limits.shortest_leap is None:
+        return take_chunks(0, moments)
+    return bounded_loop(take_chunks, moments, segment.length / (chunk * width), width)
+
+
 @jax.jit
 def _pick(rows: Tree, wanted: Array) -> Tree:
     return jax.tree.map(lambda x: x[wanted], rows)
@@ -546,7 +550,8 @@ def _pick(rows: Tree, wanted: Array) -> Tree:
 
 def _schedule_steps(chain: Chain, segment: _Segment, k: Array) -> PyTree:
     """The schedules of the segment's steps k. A step past its end gets the last valid time."""
-    return jax.vmap(chain.schedule)(segment.first + jnp.minimum(k, segment.length - 1))
+    times = jnp.add(segment.first, jnp.minimum(k, segment.length - 1))
+    return jax.vmap(chain.schedule)(times)
 
 
 def _take_step(chain: Chain, moments: ChainMoments, scheduled: PyTree) -> ChainMoments:

@@ -29,8 +29,8 @@ class UnprovedConstantWarning(UserWarning):
 class Constants(NamedTuple):
     """μ, L and σ², with the hypotheses that they rest on and the reasons to doubt them."""
 
-    mu: Array
-    L: Array
+    mu: Number
+    L: Number
     sigma2: Array
     hypotheses: list[Hypothesis]
     caveats: tuple[str, ...]
@@ -38,8 +38,8 @@ class Constants(NamedTuple):
 
 def find_constants(problem: Problem, stated: Stated) -> Constants:
     """Each constant as it is stated, or else from its closed form, or else from a search."""
-    mu = read_constant(stated, "mu")
-    L = read_constant(stated, "L", above=0)
+    mu: Number | None = read_constant(stated, "mu")
+    L: Number | None = read_constant(stated, "L", above=0)
     sigma2 = read_constant(stated, "sigma2", least=0)
     hypotheses, caveats = [], []
     if isinstance(problem.objective, LinearField):

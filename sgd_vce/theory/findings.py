@@ -289,7 +289,7 @@ def judge_error(problem: Problem, centre: np.ndarray) -> Iterator[Finding]:
     step_law = problem.step_size.power_law()
     alpha = 0.5 if step_law is None else float(step_law[1])  # With no α, judge what any α needs.
     if not has_covariances(problem.noise):  # The weights' rates do not depend on Q's value.
-        problem = replace(problem, noise=GaussianNoise(1.0, np.eye(problem.q)))
+        problem = replace(problem, noise=GaussianNoise(np.ones(()), np.eye(problem.q)))
     law = error.power_law()
     absent = isinstance(error, NoError) and error.is_linear()
     if absent or is_silent(problem):
@@ -328,10 +328,8 @@ def judge_error(problem: Problem, centre: np.ndarray) -> Iterator[Finding]:
     yield _BETA_CLT(verdict, beta, detail)
 
     yield from on_weights
-    if error.remainder is None:
-        yield _REMAINDER(Verdict.HOLDS)
-    else:
-        yield _REMAINDER(judge_search(not remainder_vanishes(problem, alpha)))
+    vanishes = remainder_vanishes(problem, alpha)
+    yield _REMAINDER(Verdict.HOLDS if error.remainder is None else judge_search(not vanishes))
 
 
 def _judge_both(verdict: Verdict, detail: str) -> list[Finding]:

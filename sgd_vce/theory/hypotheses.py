@@ -81,11 +81,13 @@ def step_law(step_size: Schedule) -> tuple[Array, Array]:
 
 
 def step_size_hypothesis(problem: AnyProblem) -> Hypothesis:
+    """The hypothesis on α, which both theorems make."""
     _, alpha = step_law(problem.step_size)
     return Hypothesis(ALPHA_RANGE, (alpha > 0.5) & (alpha < 1))
 
 
 def offset_hypothesis(problem: Problem) -> Hypothesis:
+    """The hypothesis that the step size has no offset, which only Theorem 1 needs."""
     return Hypothesis("step_size.offset = 0", getattr(problem.step_size, "offset", 0) == 0)
 
 
@@ -142,7 +144,7 @@ def remainder_exponent(problem: Problem) -> float:
 def _sample_remainder(problem: Problem, times: np.ndarray) -> jax.Array:
     """The values of δ_t at the times, with its entries on a last axis."""
     delta = jax.vmap(lambda t: problem.error.remainder_at(t, problem.p))(times.ravel())
-    return jax.lax.stop_gradient(delta).reshape(*times.shape, -1)
+    return jnp.reshape(jax.lax.stop_gradient(delta), (*times.shape, -1))
 
 
 def _is_in_range(far: Array) -> Array:

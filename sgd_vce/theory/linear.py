@@ -156,14 +156,14 @@ class Innovations(NamedTuple):
         return self.M @ ((0.0 if z0 is None else z0) * np.ones(self.M.shape[1]))
 
 
-def is_silent(problem: Problem) -> Array | np.bool_:
+def is_silent(problem: Problem) -> Array | bool:
     """Whether a power-law gain's signal is always 0, as with no loading, or with c = 0."""
     error = problem.error
     if not isinstance(error, GainProcess) or not has_covariances(problem.noise):
-        return np.False_
+        return False
     law = error.power_law()
     if law is None or not error.is_linear():
-        return np.False_
+        return False
     a, _ = law
     innovations = Innovations.from_problem(problem)
     never_moves = (a == 0) & (error.gain_at(jnp.ones(())) == 0)
@@ -187,7 +187,8 @@ def start_moments(problem: Problem) -> tuple[Array, Array]:
     centre = minimizer(problem)
     p = len(centre)
     if not isinstance(start, RandomStart):
-        return start - centre, np.zeros((p, p))
+        # The checker cannot see that a problem has converted a number or a list to an array.
+        return start - centre, np.zeros((p, p))  # type: ignore[operator]
     moments = start.moments()
     assert moments is not None
     mean, cov = moments
@@ -206,11 +207,11 @@ class LinearField(Quadratic):
     def hessian_at(self, theta: Array) -> Array:
         return jnp.asarray(self.H)
 
-    def is_gradient(self) -> Array | np.bool_:
+    def is_gradient(self) -> Array:
         """Whether H is symmetric up to rounding, whatever the units of θ."""
         xp = namespace(self.H)
         scale = xp.abs(self.H.diagonal()) ** 0.5
-        return (xp.abs(self.H - self.H.T) <= ROUNDING * scale[:, None] * scale[None]).all()
+        return xp.all(xp.abs(self.H - self.H.T) <= ROUNDING * scale[:, None] * scale[None])
 
 
 def linearised(problem: AnyProblem) -> Problem:

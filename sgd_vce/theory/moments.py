@@ -258,7 +258,7 @@ class System(Chain):
         # Rounding keeps to no eigenvector.
         uneven = np.linspace(1, 1.5, len(means["e", MEAN]))[:, None, None]
         for i in sorted({i for i, _ in errors}):
-            mean_fall = abs(before.mean[i, MEAN]) - abs(after.mean[i, MEAN])
+            mean_fall = jnp.abs(before.mean[i, MEAN]) - jnp.abs(after.mean[i, MEAN])
             variance_fall = diagonal(before.cov[i, i]) - diagonal(after.cov[i, i])
             weight = -uneven if i == "m" else uneven  # m is taken from e, and must not cancel it.
             errors[i, _MEAN_ERROR] += weight * _EPS * jnp.maximum(mean_fall, 0)

@@ -20,7 +20,7 @@ from ..model.objectives import AbstractObjective
 RADIUS = 256.0  # A little further, exp and cosh overflow once autodiff has squared them.
 _BALLS = 9  # Each has half the radius of the next.
 _SAMPLES, _CLIMBERS, _PROPOSALS = 1024, 8, 4
-_ROUNDS_PER_COORDINATE, _ROUNDS = 16, (32, 160)
+_ROUNDS_PER_COORDINATE, _ROUNDS = 16, (32, 160)  # of climbing; the pair is the least and the most
 _SEGMENTS, _HALVINGS, _COARSE_HALVINGS = 32, 32, 24
 _ROUNDING = 1e-12
 
@@ -100,6 +100,7 @@ def _search_ball(objective: AbstractObjective, centre: Array, radius: Array, key
         lengths = radius * 10 ** jax.random.uniform(length_key, (*shape, 1), minval=-3, maxval=0)
         moves = _draw_directions(direction_key, lengths.size, len(centre)).reshape(*shape, -1)
         offsets = (best.witness - centre[None, None])[None] + lengths * moves
+        # A proposal outside the ball is drawn back to its surface.
         offsets /= jnp.maximum(jnp.linalg.norm(offsets, axis=-1, keepdims=True) / radius, 1)
         trials = centre[None, None, None] + offsets
         scores = score(trials.reshape(-1, len(centre))).reshape(*shape, 2)

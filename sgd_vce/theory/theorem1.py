@@ -189,8 +189,8 @@ def theorem1_claim(problem: Problem, t: Times, **stated: Any) -> Conclusion:
         error=error,
         n=n,
         a_n=a_n,
-        mu=known.mu,
-        L=known.L,
+        mu=jnp.asarray(known.mu),
+        L=jnp.asarray(known.L),
         sigma2=known.sigma2,
         B=B,
         B_W=B_W,
@@ -254,8 +254,8 @@ def _extend_suprema(setting: Setting, totals: Totals, law: tuple[Array, Array], 
     # The rest bounds s^β times the two parts of E‖b_s‖², for N < s ≤ t.
     # The variance of z moves towards γ / (2 − γ), so it never rises past the larger of it and γ.
     gain = a * (N + 1) ** -rho
-    crude = jnp.maximum(t, N) ** beta * jnp.maximum(parts, jnp.stack([gain * variance, 0]))
-    crude = infinite_where((rho < 0) | (gain > 1), crude)
+    ceiling = jnp.maximum(parts, jnp.stack([gain * variance, 0]))
+    crude = infinite_where((rho < 0) | (gain > 1), jnp.maximum(t, N) ** beta * ceiling)
     # Scaled by s^β, it moves towards a level that falls with s, once the slack is positive.
     kept = jnp.where(rho == 1, (1 - gain) ** 2, 1)
     slack = 2 - gain - kept * beta / (N * jnp.where(gain > 0, gain, 1))

@@ -53,10 +53,9 @@ def read_names(problem: AnyProblem, over: Any) -> tuple[str, ...]:
     usual = [name for name in present if name not in (_OFFSET, _BETA)]
     # A name may leave out its part, as in "D".
     spellings = {spelling: name for name in present for spelling in (name, name.split(".")[1])}
-    if over is None:
-        requested = usual
-    else:
-        requested = [over] if isinstance(over, str) else list(over)
+    requested = usual if over is None else over
+    if isinstance(requested, str):
+        requested = [requested]
     asked = {spellings.get(spelling) for spelling in requested}
     if not asked or None in asked:
         choices = sorted(present, key=lambda name: name not in usual)
@@ -161,6 +160,7 @@ class Region(eqx.Module):
             for name in names
         }
         region = cls(problem, names, ranges, flattest, steepest, stability, steps, averages)
+        # A fixed α or ρ may leave no room for the other.
         lowest = region.problem_at(np.zeros(len(names)))
         for name in names:
             low, high = region._range_at(name, lowest)
