@@ -1,8 +1,14 @@
-"""TODO"""
+"""The fourth stage of `fit`: from the pilot and the one pass to an estimate, or to a refusal.
+
+`compute_outcome` runs those two stages, for a first call or for an update, takes the correcting
+step and makes the checks. `Fit` presents the outcome. It asks for the bias and the covariance of
+the plain average, at the end of this file, only when the user does.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -18,203 +24,26 @@ from ..model.gains import GainProcess
 from ..model.schedules import StepSize
 from . import rows
 from .newton import resolution, solve
-from .one_pass import AllRows, Pass, PassSettings
-from .pilot import Informing, SampleNoise, columns, find_pilot, last_pilot
+from .one_pass import AllRows, Descent, Pass, PassSettings
+from .pilot import RowCounts, SampleNoise, find_pilot, solve_last_pilot, stack_noise
 from .rows import FitError
-from .sample import Point, means_of, spread_of
-from .source import Seen, Source
+from .sample import Means, Point, Terms
+from .source import SeenChunks, Source
 from .tallies import BRIDGE_LIMIT, REMEDY, Z_LIMIT, Spread
-from .whitening import whitening
-
-# SECTION: From what the pass kept to an estimate, or to the reason why there is none to trust.
+from .whitening import whiten
 
 _LARGEST_BIAS = _LARGEST_PULL = 3  # standard errors
-
-
-class Correction(NamedTuple):
-    """The point's basis is the pilot's, and the matrices are means in those coordinates."""
-
-    point: Point
-    H: np.ndarray
-    noise: SampleNoise
-    informing: Informing
-    pulled: bool  # whether outliers took it far from where the tangents were taken
-
-    def deviations(self, covariance: np.ndarray) -> np.ndarray:
-        """Of each coefficient, for one row whose gradient has this covariance."""
-        return np.sqrt(abs(self.sandwich(covariance).diagonal()))
-
-    def sandwich(self, covariance: np.ndarray) -> np.ndarray:
-        """H⁻¹ covariance H⁻ᵀ, for θ itself."""
-        return self.to_theta @ covariance @ self.to_theta.T
-
-    @property
-    def to_theta(self) -> np.ndarray:
-        return np.linalg.solve(self.H.T, self.point.basis.T).T
-
-
-def offline_estimate(run: Pass) -> Correction:
-    """Where the pilot took all the rows."""
-    pilot = run.pilot
-    return Correction(pilot.point, pilot.means.H, pilot.noise, pilot.informing(), False)
-
-
-def corrected_estimate(run: Pass) -> Correction:
-    """The root of the mean gradient, with the tangent standing for the rows that are gone."""
-    pilot, tangent, n = run.pilot, run.tangent, run.t
-    everything, (offset, H) = AllRows(pilot, tangent), tangent.root(pilot)
-    basis, unpulled = pilot.point.basis, pilot.point.moved(offset)
-    near = unpulled._replace(basis=basis @ whitening(H)[0])
-    point = solve(everything, run.source, near)._replace(basis=basis)
-
-    terms = list(everything.held.terms(point))
-    _, _, H, M = everything.with_tangent(point, means_of(terms, everything.held.n))
-    of_held = spread_of(columns(each, pilot.loading) for each in terms)
-    of_others = np.sum([stage.noise.products for stage in tangent.stages], axis=0)
-    # At the root, the other rows' mean balances that of the held ones.
-    balance = -of_held.mean * of_held.n / max(tangent.n, 1)
-    products = of_held.merged(Spread(tangent.n, balance, of_others)).products
-    noise = SampleNoise.of(products / n, pilot.loading, M)
-    estimate = Correction(point, H, noise, Informing.plenty(len(H)), False)
-    se = _row_deviations(estimate, n) / np.sqrt(n)
-
-    usual = SampleNoise.of((pilot.spread.products + of_others) / n, pilot.loading, M)
-    usual_se = _row_deviations(estimate._replace(noise=usual), n) / np.sqrt(n)
-    if tangent.held and (abs(point.theta - unpulled.theta) > _LARGEST_PULL * usual_se).any():
-        # The other rows' gradients have moved too, as the pilot's show.
-        pairs = zip(*map(pilot.sample.terms, (point, unpulled)), strict=True)
-        moved = spread_of(columns(a, pilot.loading) - columns(b, pilot.loading) for a, b in pairs)
-        products = products + tangent.n * moved.covariance
-        estimate = estimate._replace(
-            noise=SampleNoise.of(products / n, pilot.loading, M), pulled=True
-        )
-    if tangent.held or pilot.leverage > n / 32 or pilot.sample.tau is not None:
-        informing = Informing.of(everything.held, point, H, M, estimate.noise.total, n)
-        estimate = estimate._replace(informing=informing)
-    bend = estimate.to_theta @ tangent.remainder(pilot, everything.offset_of(point)) / n
-    if estimate.pulled and not (abs(bend) <= _LARGEST_BIAS * se).all():
-        raise Pulled(
-            "a few outlying rows pull the estimate too far for one pass to follow; drop them, or "
-            "give all the data in memory to one call"
-        )
-    return estimate._replace(point=point._replace(theta=point.theta - bend))
+_QUIET_SECONDS = 1  # before a progress bar shows unasked
+_TIMES_A_CALL = 4096  # of the backward recursion
 
 
 class Pulled(FitError):
-    """Only a second look at all the rows can give the estimate."""
-
-
-def check_order(run: Pass, estimate: Correction) -> None:
-    """That no coefficient drifts along the rows. Each test is in its standard errors."""
-    batches, pilot, to_theta = run.tangent.batches, run.pilot, estimate.to_theta
-    of_row = _row_deviations(estimate, run.t)
-    of_pilot = np.maximum(of_row, estimate.deviations(pilot.noise.total))
-    later = to_theta @ batches.sums.sum(axis=0) / batches.n
-    for excess, cause in (
-        (
-            abs(batches.wander() @ to_theta.T).max(0) / of_row / BRIDGE_LIMIT,
-            "{} drifts along the rows",
-        ),
-        (abs(later) * np.sqrt(pilot.n / 2) / of_pilot / Z_LIMIT, "the first rows differ in {}"),
-    ):
-        if not excess.max() <= 1:
-            name = run.source.names[excess.argmax()]
-            raise FitError(f"the run has not settled: {cause.format(name)}; {REMEDY}")
-
-
-def bias_of_average(run: Pass, estimate: Correction) -> tuple[np.ndarray, np.ndarray]:
-    """A bending gradient sees the spread of the iterates. This is the bias, and its covariance."""
-    assert run.descent is not None
-    pilot, path = run.pilot, run.descent.spread
-    remainder = pilot.sample.remainder(pilot.point.moved(path.mean), cholesky(path.covariance))
-    return -estimate.to_theta @ remainder.mean, estimate.sandwich(remainder.covariance) / pilot.n
-
-
-def check_bias(run: Pass, estimate: Correction, bias: np.ndarray) -> None:
-    assert run.descent is not None
-    excess = abs(bias) * np.sqrt(run.descent.batches.n) / _row_deviations(estimate, run.t)
-    if not excess.max() <= _LARGEST_BIAS:
-        raise FitError(
-            f"the average's bias in {run.source.names[excess.argmax()]} is too large to correct; "
-            "use the default interval, or change step_size or the gain"
-        )
-
-
-def _row_deviations(estimate: Correction, n: int) -> np.ndarray:
-    """Kept above rounding, where there is no noise or where ξ and Mε cancel entirely."""
-    noise, floor = estimate.noise, n * np.diag(resolution(estimate.point) ** 2)
-    return estimate.deviations(noise.total + 1e-12 * noise.apart + floor)
-
-
-# SECTION: The exact covariance of the linearised run's average: its pilot, burn-in and horizon included.
-#
-# Along each eigenvector of H, the average is Σ_t (a_t ξ_t + c_t Mε_t) with numbers a_t and c_t. A
-# backward recursion finds them in O(p) a row, where `exact_moments` would take O(p³).
-
-_BLOCK = 4096
-
-
-class _Adjoint(NamedTuple):
-    """The coefficients of θ_t − θ* and of M(ν_t − ν*) in the sum of the averaged iterates."""
-
-    of_theta: Array
-    of_nuisance: Array
-
-
-def covariance_of_average(
-    H: np.ndarray, noise: np.ndarray, schedule: PassSettings, pilot: int, steps: int
-) -> np.ndarray:
-    """`noise` is Cov(ξ, Mε)."""
-    (curvatures, axes), p = np.linalg.eigh(H), len(H)
-    adjoint, products = _Adjoint(np.ones(p), np.zeros(p)), np.zeros((2 * p, 2 * p))
-    for last in range(steps, pilot, -_BLOCK):
-        adjoint, products = _back(curvatures, schedule, adjoint, products, last, pilot)
-    # The pilot's θ is off by −H⁻¹ times its rows' mean of ξ + Mε, and its ν by their mean of ε.
-    through_theta = -np.asarray(adjoint.of_theta) / curvatures
-    of_pilot = np.concatenate([through_theta, through_theta + adjoint.of_nuisance])
-    products = (np.asarray(products) + np.outer(of_pilot, of_pilot) / pilot) / (
-        steps - schedule.burn_in
-    ) ** 2
-
-    both = np.kron(np.eye(2), axes)
-    terms = (products * (both.T @ noise @ both)).reshape(2, p, 2, p)
-    return axes @ terms.sum(axis=(0, 2)) @ axes.T
-
-
-@jax.jit
-def _back(
-    curvatures: Array,
-    schedule: PassSettings,
-    adjoint: _Adjoint,
-    products: Array,
-    last: Array,
-    pilot: Array,
-) -> tuple[_Adjoint, Array]:
-    """Undo the rows from `last` downwards, and add up the products of their coefficients."""
-    t = last - jnp.arange(_BLOCK)
-    real, counted = t > pilot, t - 1 > schedule.burn_in
-    t = jnp.maximum(t, 2).astype(float)
-    etas = jnp.where(real, jax.vmap(schedule.step_size.__call__)(t - 1), 0)
-    gains = jnp.where(real, jax.vmap(schedule.error.gain_at)(t), 0)
-
-    def step(later: _Adjoint, given: tuple) -> tuple[_Adjoint, Array]:
-        eta, gain, counted = given
-        of_xi, of_eps = -eta * later.of_theta, gain * later.of_nuisance
-        earlier = _Adjoint(
-            counted + later.of_theta + curvatures * of_xi, later.of_nuisance - of_eps + of_xi
-        )
-        return earlier, jnp.concatenate([of_xi, of_eps])
-
-    adjoint, coefficients = lax.scan(step, adjoint, (etas, gains, counted.astype(float)))
-    return adjoint, products + coefficients.T @ coefficients
-
-
-# SECTION: From rows to an estimate: the pilot, the pass, the checks, and how an update goes on.
-
-_QUIET_SECONDS = 1
+    """Outliers pull the estimate so far that only a second look at all the rows can give it."""
 
 
 class Options(NamedTuple):
+    """What the user asked of `fit`, which holds for every update too."""
+
     step_size: StepSize | None
     error: GainProcess | None
     burn_in: int
@@ -222,58 +51,117 @@ class Options(NamedTuple):
     progress: bool | None
 
 
+class Estimate(NamedTuple):
+    """The solution on all the rows. Its matrices are means, in the pilot's coordinates."""
+
+    point: Point
+    H: np.ndarray
+    noise: SampleNoise
+    counts: RowCounts
+    is_pulled: bool = False  # whether outliers took it far from where the tangents were taken
+
+    @property
+    def to_theta(self) -> np.ndarray:
+        """H⁻¹, from a gradient in the pilot's coordinates to a change in θ itself."""
+        return np.linalg.solve(self.H.T, self.point.basis.T).T
+
+    def sandwich(self, covariance: np.ndarray) -> np.ndarray:
+        """Return H⁻¹ covariance H⁻ᵀ, for θ itself."""
+        return self.to_theta @ covariance @ self.to_theta.T
+
+    def deviations(self, covariance: np.ndarray) -> np.ndarray:
+        """Return each coefficient's standard deviation, for one row with this covariance."""
+        return np.sqrt(abs(self.sandwich(covariance).diagonal()))
+
+    def row_deviations(self, n: int) -> np.ndarray:
+        """Return the deviations for one of the n rows, kept above rounding."""
+        # The floors serve where there is no noise, or where ξ and Mε cancel entirely.
+        floor = n * np.diag(resolution(self.point) ** 2)
+        return self.deviations(self.noise.total + 1e-12 * self.noise.apart + floor)
+
+
 class Outcome(NamedTuple):
+    """All that a `Fit` shows, and that an update goes on from."""
+
     run: Pass
-    estimate: Correction
-    seen: Seen
+    estimate: Estimate
+    seen: SeenChunks
 
 
-def outcome_of(
-    source: Source, options: Options, data: Any, chunks: Iterator[Any], earlier: Outcome | None
+def compute_outcome(
+    source: Source, options: Options, data: Any, chunks: Iterator, earlier: Outcome | None = None
 ) -> Outcome:
-    """Of the `chunks` of `data`, after the rows of an earlier outcome, which stays as it is."""
+    """Return the outcome of the `chunks` of `data`, after an earlier one that stays as it is."""
     in_memory = rows.in_memory(data)
-    seed, total = (options.seed, rows.size(data)) if in_memory else (None, None)
+    seed = options.seed if in_memory else None
+    total = rows.size(data) if in_memory else None
+    # An update's rows are shuffled among themselves, but may still differ from the earlier ones.
     shuffled = seed is not None and earlier is None
 
-    def reading(chunks: Iterable[Any], work: Callable[[Iterator[PyTree]], Pass]) -> Outcome:
-        seen = Seen() if earlier is None else earlier.seen.copy()
+    def read(chunks: Iterable, make_pass: Callable[[Iterator[PyTree]], Pass]) -> Outcome:
+        seen = SeenChunks() if earlier is None else earlier.seen.copy()
         with ExitStack() as stack:
-            run = work(_shown(source.pieces(chunks, seed, seen), total, options.progress, stack))
-            return Outcome(run, _checked_estimate(run, options, shuffled), seen)
+            pieces = source.read(chunks, seed, seen)
+            run = make_pass(_show_progress(pieces, total, options.progress, stack))
+            return Outcome(run, _estimate_and_check(run, options, shuffled), seen)
 
     if earlier is not None and earlier.run.descent is not None:
-        return reading(chunks, lambda pieces: earlier.run.through(pieces, shuffled))
-    held = [] if earlier is None else list(earlier.run.pilot.sample.pieces())
+        return read(chunks, partial(earlier.run.extend, shuffled=shuffled))
+    # An offline fit still holds all its rows, so its update starts again from them.
+    held = [] if earlier is None else earlier.run.pilot.sample.pieces
 
-    def in_one_pass(pieces: Iterator[PyTree]) -> Pass:
+    def run_one_pass(pieces: Iterator[PyTree]) -> Pass:
         pilot, rest = find_pilot(source, chain(held, pieces), in_memory, shuffled)
         if rest is None:
-            return Pass.start(source, pilot, None)
-        step_size, error = options.step_size or pilot.step_size(), options.error or pilot.gain()
-        schedule = PassSettings(step_size, error, max(options.burn_in, pilot.n))
-        return Pass.start(source, pilot, schedule).through(rest, shuffled)
+            return Pass.start(source, pilot)
+        settings = PassSettings(
+            options.step_size or pilot.choose_step_size(),
+            options.error or pilot.choose_gain(),
+            burn_in=max(options.burn_in, pilot.n),
+        )
+        return Pass.start(source, pilot, settings).extend(rest, shuffled)
 
-    def offline(pieces: Iterator[PyTree]) -> Pass:
-        pilot = last_pilot(source, rows.joined(*held, *pieces), None, shuffled)
-        return Pass.start(source, pilot, None)
+    def solve_offline(pieces: Iterator[PyTree]) -> Pass:
+        pilot = solve_last_pilot(source, rows.joined(*held, *pieces), None, shuffled)
+        return Pass.start(source, pilot)
 
     if not in_memory:
-        return reading(chunks, in_one_pass)
+        return read(chunks, run_one_pass)
+    # Where outliers pull the estimate away, data in memory can be read a second time.
     with suppress(Pulled):
-        if not (outcome := reading(chunks, in_one_pass)).estimate.pulled:
+        outcome = read(chunks, run_one_pass)
+        if not outcome.estimate.is_pulled:
             return outcome
-    return reading([data], offline)
+    return read([data], solve_offline)
 
 
-def _checked_estimate(run: Pass, options: Options, shuffled: bool) -> Correction:
-    """Rows that were shuffled here are in random order, and a test could only be wrong."""
+def _show_progress(
+    pieces: Iterable[PyTree], total: int | None, progress: bool | None, stack: ExitStack
+) -> Iterator[PyTree]:
+    """Yield the same pieces, with a bar once they have taken a while. The stack closes the bar."""
+    due = time.monotonic() + (0 if progress else _QUIET_SECONDS)
+    meter = None
+    count = 0
+    for piece in pieces:
+        if meter is None and time.monotonic() >= due:
+            meter = stack.enter_context(metering("fitting", progress))
+        count += rows.length(piece)
+        if meter is not None:
+            meter.reach(f"fitting, {count:,} rows read", count, total)
+        yield piece
+
+
+def _estimate_and_check(run: Pass, options: Options, shuffled: bool) -> Estimate:
     descent, pilot = run.descent, run.pilot
+    # Rows that were shuffled here are in random order, and a test of that could only be wrong.
     if not shuffled:
         run.order.check(run.source.layout)
-    estimate = offline_estimate(run) if descent is None else corrected_estimate(run)
+    if descent is None:
+        estimate = Estimate(pilot.point, pilot.means.H, pilot.noise, pilot.count_rows())
+    else:
+        estimate = _take_correcting_step(run)
     if not shuffled:
-        check_order(run, estimate)
+        _check_drift(run, estimate)
     if descent is None:
         return estimate
     if options.burn_in > pilot.n > descent.batches.n:
@@ -286,15 +174,155 @@ def _checked_estimate(run: Pass, options: Options, shuffled: bool) -> Correction
     return estimate
 
 
-def _shown(
-    pieces: Iterable[PyTree], total: int | None, shown: bool | None, stack: ExitStack
-) -> Iterator[PyTree]:
-    """The same pieces, with a progress bar once they have taken a while. The stack closes it."""
-    due, meter, read = time.monotonic() + _QUIET_SECONDS * (not shown), None, 0
-    for piece in pieces:
-        if meter is None and time.monotonic() >= due:
-            meter = stack.enter_context(metering("fitting", shown))
-        read += rows.length(piece)
-        if meter is not None:
-            meter.reach(f"fitting, {read:,} rows read", read, total)
-        yield piece
+def _take_correcting_step(run: Pass) -> Estimate:
+    """Return the root of the mean gradient, where the tangent stands for the rows that are gone."""
+    pilot, tangent, n = run.pilot, run.tangent, run.t
+    basis = pilot.point.basis
+    # The root of the tangents alone leaves out the held rows. Newton's method takes them in.
+    all_rows = AllRows(pilot, tangent)
+    offset, H = tangent.find_root(pilot)
+    unpulled = pilot.point.move(offset)
+    near = unpulled._replace(basis=basis @ whiten(H)[0])
+    point = solve(all_rows, run.source, near)._replace(basis=basis)
+    terms = list(all_rows.held.iterate_terms(point))
+    means = all_rows.add_tangent(point, Means.from_terms(terms, all_rows.held.n))
+
+    def stack(terms: Terms) -> np.ndarray:
+        return stack_noise(terms, pilot.loading)
+
+    def to_noise(products: np.ndarray) -> SampleNoise:
+        return SampleNoise.from_columns(products / n, pilot.loading, means.M)
+
+    # The noise of all the rows. At the root, the other rows' mean balances that of the held ones.
+    held = Spread.from_pieces(map(stack, terms))
+    other_mean = -held.mean * held.n / max(tangent.n, 1)
+    other_products = np.sum([stage.noise.products for stage in tangent.stages], axis=0)
+    products = held.merge(Spread(tangent.n, other_mean, other_products)).products
+    estimate = Estimate(point, means.H, to_noise(products), RowCounts.unlimited(all_rows.p))
+    se = estimate.row_deviations(n) / np.sqrt(n)
+
+    # The held rows' pull is judged by standard errors that leave those rows out.
+    usual = estimate._replace(noise=to_noise(pilot.spread.products + other_products))
+    usual_se = usual.row_deviations(n) / np.sqrt(n)
+    if tangent.held and (abs(point.theta - unpulled.theta) > _LARGEST_PULL * usual_se).any():
+        # The other rows' gradients have moved too, as the pilot's show.
+        after = map(stack, pilot.sample.iterate_terms(point))
+        before = map(stack, pilot.sample.iterate_terms(unpulled))
+        moves = Spread.from_pieces(map(np.subtract, after, before))
+        noise = to_noise(products + tangent.n * moves.covariance)
+        estimate = estimate._replace(noise=noise, is_pulled=True)
+
+    # Unless some row stands out, or this is a quantile, many rows inform every coefficient.
+    if tangent.held or pilot.leverage > n / 32 or pilot.sample.tau is not None:
+        total = estimate.noise.total
+        counts = RowCounts.from_sample(all_rows.held, point, means.H, means.M, total, n)
+        estimate = estimate._replace(counts=counts)
+
+    bias = estimate.to_theta @ tangent.remainder(pilot, all_rows.find_offset(point)) / n
+    if estimate.is_pulled and not (abs(bias) <= _LARGEST_BIAS * se).all():
+        raise Pulled(
+            "a few outlying rows pull the estimate too far for one pass to follow; drop them, or "
+            "give all the data in memory to one call"
+        )
+    return estimate._replace(point=point._replace(theta=point.theta - bias))
+
+
+def _check_drift(run: Pass, estimate: Estimate) -> None:
+    """Raise if a coefficient drifts along the rows, or differs between the pilot and the rest."""
+    batches, pilot, to_theta = run.tangent.batches, run.pilot, estimate.to_theta
+    deviations = estimate.row_deviations(run.t)
+    drift = abs(batches.bridge @ to_theta.T).max(0) / deviations
+    # The pilot's rows sum to zero at its point, so this mean is due to the later ones.
+    later = to_theta @ batches.sums.sum(axis=0) / batches.n
+    pilot_deviations = np.maximum(deviations, estimate.deviations(pilot.noise.total))
+    difference = abs(later) * np.sqrt(pilot.n / 2) / pilot_deviations
+    for excess, cause in (
+        (drift / BRIDGE_LIMIT, "{} drifts along the rows"),
+        (difference / Z_LIMIT, "the first rows differ in {}"),
+    ):
+        if not excess.max() <= 1:  # NaN fails too.
+            name = run.source.names[excess.argmax()]
+            raise FitError(f"the run has not settled: {cause.format(name)}; {REMEDY}")
+
+
+# The plain average
+
+
+def estimate_bias(run: Pass, descent: Descent, estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
+    """Return the average's bias, and the covariance of this estimate of it."""
+    # Where the gradient bends, the spread of the iterates shifts its mean.
+    pilot, path = run.pilot, descent.spread
+    remainder = pilot.sample.remainder(pilot.point.move(path.mean), cholesky(path.covariance))
+    return -estimate.to_theta @ remainder.mean, estimate.sandwich(remainder.covariance) / pilot.n
+
+
+def check_bias(run: Pass, descent: Descent, estimate: Estimate, bias: np.ndarray) -> None:
+    excess = abs(bias) * np.sqrt(descent.batches.n) / estimate.row_deviations(run.t)
+    if not excess.max() <= _LARGEST_BIAS:
+        raise FitError(
+            f"the average's bias in {run.source.names[excess.argmax()]} is too large to correct; "
+            "use the default interval, or change step_size or the gain"
+        )
+
+
+class _Adjoint(NamedTuple):
+    """The coefficients of θ_t − θ* and of M(ν_t − ν*) in the sum of the averaged iterates."""
+
+    theta: Array
+    nuisance: Array
+
+
+def covariance_of_average(
+    H: np.ndarray, noise: np.ndarray, settings: PassSettings, pilot_rows: int, steps: int
+) -> np.ndarray:
+    """Return the exact covariance of the linearised run's average, where `noise` is Cov(ξ, Mε).
+
+    It allows for the pilot, the burn-in and the horizon. Along each eigenvector of H, the average
+    is Σ_t (a_t ξ_t + c_t Mε_t) with numbers a_t and c_t. A backward recursion finds them in O(p) a
+    row, where `exact_moments` would take O(p³).
+    """
+    p = len(H)
+    curvatures, axes = np.linalg.eigh(H)
+    adjoint = _Adjoint(np.ones(p), np.zeros(p))
+    products = np.zeros((2 * p, 2 * p))  # the sum over t of (a_t, c_t)(a_t, c_t)ᵀ
+    for last in range(steps, pilot_rows, -_TIMES_A_CALL):
+        adjoint, products = _step_back(curvatures, settings, adjoint, products, last, pilot_rows)
+
+    # The pilot's θ is off by −H⁻¹ times its rows' mean of ξ + Mε, and its ν by their mean of ε.
+    through_theta = -np.asarray(adjoint.theta) / curvatures
+    for_pilot = np.concatenate([through_theta, through_theta + adjoint.nuisance])
+    products = np.asarray(products) + np.outer(for_pilot, for_pilot) / pilot_rows
+    products /= (steps - settings.burn_in) ** 2
+
+    both_axes = np.kron(np.eye(2), axes)
+    terms = (products * (both_axes.T @ noise @ both_axes)).reshape(2, p, 2, p)
+    return axes @ terms.sum(axis=(0, 2)) @ axes.T
+
+
+@jax.jit
+def _step_back(
+    curvatures: Array,
+    settings: PassSettings,
+    adjoint: _Adjoint,
+    products: Array,
+    last: Array,
+    pilot_rows: Array,
+) -> tuple[_Adjoint, Array]:
+    """Undo the rows from `last` downwards, and add up the products of their coefficients."""
+    t = last - jnp.arange(_TIMES_A_CALL)
+    is_averaged = t - 1 > settings.burn_in
+    # The last call runs on into the pilot's times, where a step and a gain of 0 change nothing.
+    is_after_pilot = t > pilot_rows
+    t = jnp.maximum(t, 2).astype(float)
+    etas = jnp.where(is_after_pilot, jax.vmap(settings.step_size.__call__)(t - 1), 0)
+    gains = jnp.where(is_after_pilot, jax.vmap(settings.error.gain_at)(t), 0)
+
+    def step(later: _Adjoint, schedule: tuple) -> tuple[_Adjoint, Array]:
+        eta, gain, weight = schedule
+        a = -eta * later.theta
+        c = gain * later.nuisance
+        earlier = _Adjoint(weight + later.theta + curvatures * a, later.nuisance - c + a)
+        return earlier, jnp.concatenate([a, c])
+
+    adjoint, coefficients = lax.scan(step, adjoint, (etas, gains, is_averaged.astype(float)))
+    return adjoint, products + coefficients.T @ coefficients

@@ -1,8 +1,11 @@
-"""TODO"""
+"""The third stage of `fit`: the one pass over the rows after the pilot, and all that it keeps.
+
+Each slab serves three ends. `Descent` runs SGD on it, for the averaged iterate. `_Tangent` sums its
+gradients and their slopes, from which `estimate` takes the correcting step. `Order` tests that the
+rows come in random order. Offsets (u, z) and matrices are in the pilot's coordinates.
+"""
 
 from collections.abc import Iterable, Iterator
-from functools import reduce
-from itertools import chain
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree, matvec
+from ..core.arrays import Array, PyTree, Vector, matvec
 from ..core.sums import Sum
 from ..engine.oracles import DataOracle, Draw, OracleState
 from ..engine.state import Dynamics, Iterate
@@ -26,18 +29,23 @@ from ..statistics.baselines import RandomScaling
 from ..statistics.intervals import Scaling
 from ..statistics.statistic import Segment
 from . import rows
-from .pilot import Pilot, columns
-from .rows import FitError
-from .sample import Means, Point, Sample, Terms, block_size, compiled, launch, terms_of
+from .pilot import Pilot, stack_noise
+from .rows import FitError, Slab
+from .sample import (
+    Means,
+    Point,
+    Sample,
+    Terms,
+    choose_slab_size,
+    compute_terms,
+    jit_for_cpu,
+    launch_terms,
+)
 from .source import Source
-from .tallies import Batches, Order, Spread, column_sums
+from .tallies import Batches, Order, Spread, sum_rows
 
-# SECTION: Preconditioned SGD from the pilot's solution, by the engine's step, and tallies of its path.
-#
-# Row t takes θ_{t−1} to θ_t with ν_{t−1}, and then takes ν_{t−1} to ν_t. The pilot's n rows count as
-# the first n times, so the large early steps never happen. The pilot's θ and ν stand where the engine
-# has θ* and ν*.
-
+# Of shuffled rows, so many are enough to compare the order of an update's rows with.
+_ENOUGH_FOR_ORDER = 4096
 _THINNING = 8  # Neighbouring iterates are so alike that few are needed for their covariance.
 
 
@@ -47,23 +55,167 @@ class PassSettings(NamedTuple):
     burn_in: int
 
 
-class Preconditioned(Method):
-    """The direction is H⁻¹ times the gradient: each of the matrices is applied in turn."""
+class Pass(NamedTuple):
+    """All that is kept after t rows. Where the pilot took them all, there is no descent."""
 
-    matrices: tuple[Array, ...]
+    source: Source
+    pilot: Pilot
+    t: int
+    order: Order
+    tangent: "_Tangent"
+    descent: "Descent | None"
 
     @classmethod
-    def of(cls, basis: np.ndarray) -> "Preconditioned":
-        """H⁻¹ as one matrix takes half the time, but loses digits where columns nearly agree."""
+    def start(cls, source: Source, pilot: Pilot, settings: PassSettings | None = None) -> "Pass":
+        order = Order.from_rows(rows.joined(*pilot.sample.pieces))
+        descent = None if settings is None else Descent.start(pilot, settings)
+        return cls(source, pilot, pilot.n, order, _Tangent.empty(pilot), descent)
+
+    def extend(self, pieces: Iterable[PyTree], shuffled: bool) -> "Pass":
+        """Return the pass after more rows. `shuffled` says that `fit` shuffled all the rows."""
+        source, pilot, t = self.source, self.pilot, self.t
+        order, tangent, descent = self.order, self.tangent, self.descent
+        assert descent is not None
+        size = choose_slab_size(pilot.sample.p, 8192)
+        to_pilot = np.linalg.inv(pilot.point.basis)
+        behind = None  # SGD is a slab behind, so that XLA runs it while the host takes the sums.
+        for piece in rows.regroup(pieces, _iterate_lengths(t, size, descent.settings.burn_in)):
+            if t.bit_count() == 1:  # The rows have doubled.
+                if not shuffled:
+                    order.check(source.layout)
+                tangent = tangent.start_stage(pilot, t)
+            slab = rows.pad(piece, size)
+            point = tangent.stages[-1].point
+            pending_terms = launch_terms(source.model, point, slab)
+            if behind:
+                pending_steps = descent.launch(pilot, behind)
+
+            if not shuffled or t < _ENOUGH_FOR_ORDER:
+                order = order.add(piece)
+            terms = compute_terms(source.model, point, slab, pending_terms)
+            leverages = terms.leverages
+            outlying = tangent.is_outlying(leverages)
+            tangent = tangent.add(pilot, slab, terms, outlying)
+            if behind:
+                descent = descent.finish(behind, pending_steps, to_pilot)
+
+            # A step that is longer than 1 / leverage overshoots.
+            longest_steps = np.full(size, np.inf)
+            longest_steps[: slab.n][outlying] = np.nan_to_num(1 / leverages[outlying])
+            behind = _Stretch(t, slab, longest_steps)
+            t = inputs.whole_number("the number of rows", t + slab.n, 1, inputs.MAX_STEPS)
+        if behind:
+            descent = descent.finish(behind, descent.launch(pilot, behind), to_pilot)
+        descent = descent._replace(position=jax.device_get(descent.position))
+        return Pass(source, pilot, t, order, tangent, descent)
+
+
+def _iterate_lengths(t: int, size: int, burn_in: int) -> Iterator[int]:
+    """Yield the slabs' lengths after t rows. One also ends at the burn-in and each power of two."""
+    while True:
+        next_multiple = t - t % size + size
+        next_power = 1 << t.bit_length()
+        stop = min(next_multiple, next_power)
+        if t < burn_in < stop:
+            stop = burn_in
+        yield stop - t
+        t = stop
+
+
+# SGD
+
+
+class _Stretch(NamedTuple):
+    """A slab for SGD, which lies wholly within the burn-in, or wholly after it."""
+
+    t: int  # the number of rows before it
+    slab: Slab
+    longest_steps: np.ndarray  # one for each row
+
+
+class _Position(NamedTuple):
+    """What SGD carries from one slab to the next."""
+
+    deviation: Sum  # θ_t − the pilot's θ
+    z: Sum  # ν_t − the pilot's ν
+    scaling: RandomScaling  # of the deviation
+
+
+class Descent(NamedTuple):
+    """Preconditioned SGD from the pilot's solution, and tallies of its path after the burn-in.
+
+    Row t takes θ_{t−1} to θ_t with ν_{t−1}, and then takes ν_{t−1} to ν_t. The pilot's n rows count
+    as the first n times, so the large early steps never happen. The step is the engine's, with the
+    pilot's θ and ν where the engine has θ* and ν*.
+    """
+
+    settings: PassSettings
+    method: Method
+    position: _Position
+    batches: Batches  # of θ_t − the pilot's θ
+    spread: Spread  # of (u, z)
+
+    @classmethod
+    def start(cls, pilot: Pilot, settings: PassSettings) -> "Descent":
+        p, q = pilot.means.M.shape
+        count, zeros, z = (Sum(np.zeros(shape), np.zeros(shape)) for shape in ((), p, q))
+        position = _Position(zeros, z, RandomScaling(count, zeros, zeros, zeros))
+        method = _Preconditioned.from_basis(pilot.point.basis)
+        return cls(settings, method, position, Batches.empty(p), Spread.empty(p + q))
+
+    def launch(self, pilot: Pilot, stretch: _Stretch) -> tuple:
+        """Start the steps on some rows, without waiting for them."""
+        model, point = pilot.sample.model, pilot.point
+        return _take_steps(
+            model, point.theta, point.nu, self.method, self.settings, self.position, stretch
+        )
+
+    def finish(self, stretch: _Stretch, pending: tuple, to_pilot: np.ndarray) -> "Descent":
+        """Return the descent after the steps that `launch` started. `to_pilot` takes θ to u."""
+        position, deviations, zs = pending
+        if stretch.t < self.settings.burn_in:
+            return self._replace(position=position)
+        deviations = np.asarray(deviations)[: stretch.slab.n]
+        few = slice(-stretch.t % _THINNING, stretch.slab.n, _THINNING)
+        spread = self.spread.add(np.hstack([deviations[few] @ to_pilot.T, np.asarray(zs)[few]]))
+        return self._replace(position=position, batches=self.batches.add(deviations), spread=spread)
+
+    def check_stable(self, pilot: Pilot, t: int) -> None:
+        """Raise if SGD overflowed, or strayed beyond one row's noise with an unstable step."""
+        mean_squares = self.spread.mean**2 + self.spread.covariance.diagonal()
+        distance = mean_squares[: pilot.sample.p].sum()
+        # The thinned spread may have missed an overflow in the last steps.
+        is_finite = np.isfinite([distance, self.position.deviation.value.sum()]).all()
+        if is_finite and distance <= pilot.noise.apart.trace():
+            return
+        if not is_finite or any(
+            self.settings.step_size(end) * pilot.kurtosis > 2
+            or self.settings.error.gain_at(end) > 2
+            for end in np.array([pilot.n, t], float)
+        ):
+            raise FitError("SGD diverged; use a smaller step_size or gain, or look for outliers")
+
+
+class _Preconditioned(Method):
+    """SGD whose direction is H⁻¹ times the gradient."""
+
+    factors: tuple[Array, ...]  # of H⁻¹, in the order in which they are applied
+
+    @classmethod
+    def from_basis(cls, basis: np.ndarray) -> "_Preconditioned":
+        # H⁻¹ as one matrix takes half the time, but loses digits where columns nearly agree.
         inflation = np.linalg.norm(basis, axis=1) * np.linalg.norm(np.linalg.inv(basis), axis=0)
         return cls((basis @ basis.T,) if inflation.max() < 1e4 else (basis.T, basis))
 
-    def direction(self, gradient: Array, state: None, theta: Array) -> tuple[Array, None]:
-        return reduce(lambda x, matrix: matvec(matrix, x), self.matrices, gradient), state
+    def direction(self, gradient: Vector, state: None, theta: Vector) -> tuple:
+        direction: Array = gradient
+        for factor in self.factors:
+            direction = matvec(factor, direction)
+        return direction, state
 
 
 class _GivenRows(DataOracle):
-    """Its draw is the row itself."""
+    """An oracle whose draw is the row itself."""
 
     def __init__(self, model: PlugInModel, error: ErrorProcess, nu: Array, p: int) -> None:
         # The model reads ν itself, so the loaded error b is never used.
@@ -75,308 +227,231 @@ class _GivenRows(DataOracle):
         return chain, variates
 
 
-class Portion(NamedTuple):
-    """A block of rows that lies wholly within the burn-in, or wholly after it."""
-
-    t: int  # the number of rows before it
-    block: PyTree
-    n: int
-    longest: np.ndarray  # the longest step that each row may take
-
-
-class Position(NamedTuple):
-    deviation: Sum  # θ_t − pilot's θ
-    z: Sum  # ν_t − pilot's ν
-    scaling: RandomScaling  # of the deviation
+def _make_dynamics(
+    oracle: DataOracle, method: Method, theta: Array, scaling: Scaling, eta: Array
+) -> Dynamics:
+    """Return the parts of one step of the size `eta`."""
+    parts: dict[str, Any] = {"statistics": (scaling,), "step_size": lambda t: eta}
+    parts |= dict.fromkeys(["project", "theta1", "start_rounding", "key"])
+    return Dynamics(oracle, method, minimizer=theta, **parts)
 
 
-class Descent(NamedTuple):
-    """The iterate, and tallies of the path after the burn-in."""
-
-    schedule: PassSettings
-    method: Preconditioned
-    carry: Position
-    batches: Batches  # of θ_t − pilot's θ
-    spread: Spread  # of (u, z), in the pilot's coordinates
-
-    @classmethod
-    def start(cls, pilot: Pilot, schedule: PassSettings) -> "Descent":
-        p, q = pilot.means.M.shape
-        none, zeros, z = (Sum(np.zeros(shape), np.zeros(shape)) for shape in ((), p, q))
-        carry = Position(zeros, z, RandomScaling(none, zeros, zeros, zeros))
-        method = Preconditioned.of(pilot.point.basis)
-        return cls(schedule, method, carry, Batches.empty(p), Spread.empty(p + q))
-
-    def launch(self, pilot: Pilot, portion: Portion) -> tuple:
-        """Start on some rows, without waiting."""
-        return _advance(
-            pilot.sample.model, *pilot.point[:2], self.method, self.schedule, self.carry, portion
-        )
-
-    def after(self, portion: Portion, launched: tuple, to_pilot: np.ndarray) -> "Descent":
-        carry, *path = launched
-        if portion.t < self.schedule.burn_in:
-            return self._replace(carry=carry)
-        deviations, zs = (np.asarray(each)[: portion.n] for each in path)
-        few = slice(-portion.t % _THINNING, None, _THINNING)
-        spread = self.spread.add(np.hstack([deviations[few] @ to_pilot.T, zs[few]]))
-        return self._replace(carry=carry, batches=self.batches.add(deviations), spread=spread)
-
-    def check_stable(self, pilot: Pilot, t: int) -> None:
-        """That it neither overflowed, nor strayed beyond one row's noise with an unstable step."""
-        (step_size, error, _), p = self.schedule, len(pilot.means.H)
-        mean, variances = self.spread.mean[:p], self.spread.covariance.diagonal()[:p]
-        distance = (mean**2 + variances).sum() + 0 * self.carry.deviation.value.sum()
-        if distance <= pilot.noise.apart.trace():
-            return
-        ends = np.array([pilot.n, t], float)
-        unstable = (step_size(t) * pilot.kurtosis > 2 or error.gain_at(t) > 2 for t in ends)
-        if not np.isfinite(distance) or any(unstable):
-            raise FitError("SGD diverged; use a smaller step_size or gain, or look for outliers")
-
-
-@compiled
-def _advance(
+@jit_for_cpu
+def _take_steps(
     model: PlugInModel,
     theta: Array,
     nu: Array,
     method: Method,
-    schedule: PassSettings,
-    carry: Position,
-    portion: Portion,
+    settings: PassSettings,
+    position: _Position,
+    stretch: _Stretch,
 ) -> tuple:
-    """The portion is one of the engine's segments. This also returns its deviations, and its z."""
-    p, q, burn_in = len(theta), len(nu), jnp.asarray(schedule.burn_in, float)
-    times = (portion.t + jnp.arange(len(portion.longest))).astype(float)
-    etas = jnp.minimum(jax.vmap(schedule.step_size.__call__)(times), portion.longest)
-    tracks = model.statistic is not None
-    oracle = _GivenRows(model, schedule.error if tracks else NoError(), nu, p)
+    """Return the position after the stretch, and the deviation and the z after each of its rows."""
+    p, q, size = len(theta), len(nu), len(stretch.longest_steps)
+    burn_in = jnp.asarray(settings.burn_in, float)
+    times = (stretch.t + jnp.arange(size)).astype(float)
+    etas = jnp.minimum(jax.vmap(settings.step_size.__call__)(times), stretch.longest_steps)
+    has_nuisance = model.statistic is not None
+    oracle = _GivenRows(model, settings.error if has_nuisance else NoError(), nu, p)
     scaling = Scaling(quantile=None)
 
     def step(i: Array, state: tuple) -> tuple:
-        now, deviations, zs = state
-        parts: dict[str, Any] = {"statistics": (scaling,), "step_size": lambda t: etas[i]}
-        parts |= dict.fromkeys(["project", "theta1", "start_rounding", "key"])
-        dynamics = Dynamics(oracle, method, minimizer=theta, **parts)
-        now = following(dynamics, times[i], now, Draw(rows.chosen(portion.block, i), None))
-        zs = zs.at[i].set(now.oracle.error.value) if tracks else zs
-        now = now._replace(oracle=OracleState(now.oracle.error, None))
-        return now, deviations.at[i].set(now.deviation.value), zs
+        iterate, deviations, zs = state
+        dynamics = _make_dynamics(oracle, method, theta, scaling, etas[i])
+        draw = Draw(rows.select(stretch.slab.rows, i), None)
+        iterate = following(dynamics, times[i], iterate, draw)
+        if has_nuisance:
+            zs = zs.at[i].set(iterate.oracle.error.value)
+        # The loop need not carry the loaded error b.
+        iterate = iterate._replace(oracle=OracleState(iterate.oracle.error, None))
+        return iterate, deviations.at[i].set(iterate.deviation.value), zs
 
-    online = scaling.init(theta)._replace(closed=carry.scaling, origin=burn_in)
-    now = Iterate(carry.deviation, OracleState(carry.z if tracks else None, None), None, (online,))
-    path = jnp.zeros((len(times), p)), jnp.zeros((len(times), q))
-    now, *path = lax.fori_loop(0, portion.n, step, (now, *path))
-    end = times[0] + jnp.asarray(portion.n, float)
-    unused: Array = None
-    segment = Segment(end, jnp.where(end > burn_in, end - times[0], 0), end - burn_in, unused)
-    closed = scaling.fold(now.online_stats[0], segment).closed
-    return Position(now.deviation, now.oracle.error if tracks else carry.z, closed), *path
+    online = scaling.init(theta)._replace(closed=position.scaling, origin=burn_in)
+    oracle_state = OracleState(position.z if has_nuisance else None, None)
+    first = Iterate(position.deviation, oracle_state, None, (online,))
+    start = first, jnp.zeros((size, p)), jnp.zeros((size, q))
+    last, deviations, zs = lax.fori_loop(0, stretch.slab.n, step, start)
 
-
-# SECTION: The gradient of the rows after the pilot, as a linear function of θ and ν.
-#
-# Each row's gradient and its slopes are taken at the estimate so far, which is renewed whenever the
-# rows double. For a linear model the sum of those tangents is exact. A row with great leverage or
-# a huge gradient is held whole instead, as it can pull the estimate far from those points.
+    # The stretch is one of the engine's segments.
+    end = times[0] + jnp.asarray(stretch.slab.n, float)
+    count = jnp.where(end > burn_in, end - times[0], 0)
+    segment = Segment(end, count, averaged=end - burn_in, deviation_sum=None)
+    closed = scaling.fold(last.online_stats[0], segment).closed
+    z = last.oracle.error if has_nuisance else position.z
+    return _Position(last.deviation, z, closed), deviations, zs
 
 
-class Stage(NamedTuple):
+# The sums for the correcting step
+
+
+class _Stage(NamedTuple):
     """Rows whose tangents are taken at one point."""
 
     start: int  # the number of rows before them
-    offset: np.ndarray  # (u, z), from the pilot's point
+    offset: np.ndarray  # of the point, from the pilot's
     point: Point
-    drift: np.ndarray  # H·u
+    drift: np.ndarray  # H·u, by which the mean gradient there differs from that at the pilot's
     square: float  # the tangent's, at the start
     noise: Spread  # of the noise's columns
 
 
-class Tangent(NamedTuple):
-    """Sums in the pilot's coordinates: at (u, z), the rows' gradients sum to g + H·u + M·z."""
+class _Tangent(NamedTuple):
+    """The summed gradient of the rows after the pilot, as the linear function g + H·u + M·z.
+
+    Each row's gradient and its slopes are taken at the estimate so far, which is renewed whenever
+    the rows double. For a linear model the sum of those tangents is exact. A row with great
+    leverage or a huge gradient is held whole instead, as it can pull the estimate far from those
+    points.
+    """
 
     g: np.ndarray
     H: np.ndarray
     M: np.ndarray
-    eps: np.ndarray  # the statistic, less the pilot's ν
-    square: float  # of the length of ξ + Mε, over all the rows from the first
-    stages: tuple[Stage, ...]
+    eps: np.ndarray  # the sum of the statistic, less the pilot's ν
+    square: float  # the sum of ‖ξ + Mε‖², from the first row on
+    stages: tuple[_Stage, ...]
     batches: Batches  # of ξ + Mε at the pilot's point, from the first row on
     held: tuple[PyTree, ...]
 
     @classmethod
-    def empty(cls, pilot: Pilot) -> "Tangent":
+    def empty(cls, pilot: Pilot) -> "_Tangent":
         p, q = pilot.means.M.shape
-        sums = np.zeros(p), np.zeros((p, p)), np.zeros((p, q)), np.zeros(q)
-        return cls(*sums, pilot.n * pilot.noise.total.trace(), (), pilot.batches, ())
+        return cls(
+            g=np.zeros(p),
+            H=np.zeros((p, p)),
+            M=np.zeros((p, q)),
+            eps=np.zeros(q),
+            square=pilot.n * pilot.noise.total.trace(),
+            stages=(),
+            batches=pilot.batches,
+            held=(),
+        )
 
     @property
     def n(self) -> int:
+        """The number of rows in the sums, which leave out the pilot's and the held ones."""
         return sum(stage.noise.n for stage in self.stages)
 
-    def root(self, pilot: Pilot) -> tuple[np.ndarray, np.ndarray]:
-        """The (u, z) at which these tangents and the pilot's sum to 0, and their mean H."""
-        n, (g, _, H, M) = pilot.n + self.n, pilot.means
-        z, H = self.eps / n, (self.H + pilot.n * H) / n
-        u = -np.linalg.solve(H, (self.g + pilot.n * g + (self.M + pilot.n * M) @ z) / n)
-        return np.concatenate([u, z]), H
+    def find_root(self, pilot: Pilot) -> tuple[np.ndarray, np.ndarray]:
+        """Return the (u, z) at which these tangents and the pilot's sum to 0, and their mean H."""
+        n = pilot.n + self.n
+        z = self.eps / n
+        H = (self.H + pilot.n * pilot.means.H) / n
+        gradient = self.g + pilot.n * pilot.means.g + (self.M + pilot.n * pilot.means.M) @ z
+        return np.concatenate([-np.linalg.solve(H, gradient / n), z]), H
 
-    def renewed(self, pilot: Pilot, t: int) -> "Tangent":
-        """With a new stage after t rows."""
-        offset, H = self.root(pilot)
-        point = pilot.sample.with_bandwidth(pilot.point.moved(offset), 2 * t)
+    def start_stage(self, pilot: Pilot, t: int) -> "_Tangent":
+        """Return the tangent with a new stage, at the estimate after t rows."""
+        offset, H = self.find_root(pilot)
+        point = pilot.sample.choose_bandwidth(pilot.point.move(offset), 2 * t)
         noise = Spread.empty(len(pilot.spread.mean))
-        stage = Stage(t, offset, point, H @ offset[: len(H)], self.square, noise)
+        stage = _Stage(t, offset, point, H @ offset[: len(H)], self.square, noise)
         return self._replace(stages=(*self.stages, stage))
 
-    def standing_out(self, leverages: np.ndarray) -> np.ndarray:
-        """The limit grows with the rows, so that only O(p) are ever held."""
+    def is_outlying(self, leverages: np.ndarray) -> np.ndarray:
+        """Whether each leverage is NaN, or so great that its row must be held."""
+        # The limit grows with the rows, so that only O(p) are ever held.
         return ~(leverages <= 8 * len(self.H) + self.stages[-1].start / 64)
 
-    def add(self, pilot: Pilot, block: PyTree, terms: Terms, outlying: np.ndarray) -> "Tangent":
-        """`outlying` marks the rows whose leverage stands out."""
-        held, (*earlier, stage), p = self.held, self.stages, len(self.H)
-        values = columns(terms, pilot.loading)
-        squares = np.einsum("ni,ni->n", values[:, :p], values[:, :p])
+    def add(self, pilot: Pilot, slab: Slab, terms: Terms, outlying: np.ndarray) -> "_Tangent":
+        """Return the sums with one more slab. `outlying` marks its rows of great leverage."""
+        *earlier, stage = self.stages
+        p = len(self.H)
+        columns = stack_noise(terms, pilot.loading)
+        squares = np.einsum("ni,ni->n", columns[:, :p], columns[:, :p])
         square = self.square + squares.sum(where=~outlying)
-        if (outlying := outlying | ~(squares <= stage.square / 8)).any():
-            held = (*held, rows.chosen(block, np.flatnonzero(outlying)))
-            if not len(kept := np.flatnonzero(~outlying)):
+
+        held = self.held
+        ordinary = ~outlying & (squares <= stage.square / 8)
+        if not ordinary.all():
+            held = (*held, rows.select(slab.rows, np.flatnonzero(~ordinary)))
+            if not ordinary.any():
                 return self._replace(square=square, held=held)
-            others = rows.padded(rows.chosen(block, kept), rows.length(block))
-            terms = terms_of(pilot.sample.model, stage.point, others, len(kept))
-            values = values[kept]
+            # H and M came summed, so they are taken again without the held rows.
+            others = rows.select(slab.rows, np.flatnonzero(ordinary))
+            slab = rows.pad(others, rows.length(slab.rows))
+            terms = compute_terms(pilot.sample.model, stage.point, slab)
+            columns = columns[ordinary]
+
+        # The terms are at the stage's point, and the sums at the pilot's.
         u, z = stage.offset[:p], stage.offset[p:]
-        return Tangent(
-            self.g + column_sums(terms.g) - terms.H @ u - terms.M @ z,
-            self.H + terms.H,
-            self.M + terms.M,
-            self.eps + column_sums(terms.eps) + len(values) * z,
-            square,
-            (*earlier, stage._replace(noise=stage.noise.add(values))),
-            self.batches.add(values[:, :p], stage.drift),
-            held,
+        return _Tangent(
+            g=self.g + sum_rows(terms.g) - terms.H @ u - terms.M @ z,
+            H=self.H + terms.H,
+            M=self.M + terms.M,
+            eps=self.eps + sum_rows(terms.eps) + slab.n * z,
+            square=square,
+            stages=(*earlier, stage._replace(noise=stage.noise.add(columns))),
+            batches=self.batches.add(columns[:, :p], stage.drift),
+            held=held,
         )
 
     def remainder(self, pilot: Pilot, offset: np.ndarray) -> np.ndarray:
-        """What the tangents miss of their rows' summed gradient at an offset, from the pilot's."""
+        """Return what the tangents miss of their rows' summed gradient at an offset."""
+        # It is twice a second difference from each stage's point, measured on the pilot's rows.
         starts = np.array([stage.offset for stage in self.stages])
-        points = np.vstack([starts, (starts + offset) / 2, offset])
-        found = pilot.sample.gradients(pilot.point, points)
-        at_start, halfway = np.split(found[:-1], 2)
-        return 2 * np.array([x.noise.n for x in self.stages]) @ (at_start - 2 * halfway + found[-1])
+        offsets = np.vstack([starts, (starts + offset) / 2, offset])
+        gradients = pilot.sample.mean_gradients(pilot.point, offsets)
+        at_start, halfway = np.split(gradients[:-1], 2)
+        counts = np.array([stage.noise.n for stage in self.stages])
+        return 2 * counts @ (at_start - 2 * halfway + gradients[-1])
 
 
 class AllRows(Sample):
-    """For the solver: the pilot's rows and the held ones as they are, and the others' tangent."""
+    """A sample that stands for all the rows of a pass, so that the pilot's solver can solve them.
 
-    def __init__(self, pilot: Pilot, tangent: Tangent) -> None:
-        self.pilot, self.tangent, self.held = pilot, tangent, pilot.sample
-        if tangent.held:
-            pieces = chain(pilot.sample.pieces(), tangent.held)
-            self.held = Sample(pilot.sample.model, pieces, pilot.sample.p)
-        self.model, self.p, self.blocks = self.held.model, self.held.p, self.held.blocks
-        self.n = self.held.n + tangent.n
+    It has the pilot's rows and the held ones as they are, and the tangent in place of the others.
+    """
+
+    def __init__(self, pilot: Pilot, tangent: _Tangent) -> None:
+        self.origin = pilot.point
         self.to_pilot = np.linalg.inv(pilot.point.basis)
+        self.tangent = tangent
+        self.model = pilot.sample.model
+        self.p = pilot.sample.p
+        self.held = pilot.sample
+        if tangent.held:
+            self.held = Sample(self.model, [*pilot.sample.pieces, *tangent.held], self.p)
+        self.slabs = self.held.slabs
+        self.n = self.held.n + tangent.n
+
+    def jitter(self) -> Sample:
+        # The pilot has shown that the columns are not collinear.
+        return self
 
     def mean_statistic(self) -> np.ndarray:
-        origin = self.pilot.point.nu
-        ahead = self.held.n * (self.held.mean_statistic() - origin) + self.tangent.eps
-        return origin + ahead / self.n
-
-    def noise(self, point: Point) -> Spread:
-        return self.held.noise(point)
+        eps = self.held.n * (self.held.mean_statistic() - self.origin.nu) + self.tangent.eps
+        return self.origin.nu + eps / self.n
 
     def means(self, point: Point) -> Means:
-        return self.with_tangent(point, self.held.means(point))
+        return self.add_tangent(point, self.held.means(point))
 
-    def with_tangent(self, point: Point, of_held: Means) -> Means:
-        share, change = self.held.n / self.n, self.to_pilot @ point.basis
+    def add_tangent(self, point: Point, held: Means) -> Means:
+        """Return the means over all the rows, given those over the held ones."""
+        share = self.held.n / self.n
+        change = self.to_pilot @ point.basis
         g, H = self.sum_tangents(point)
         return Means(
-            share * of_held.g + g / self.n,
-            of_held.square,
-            share * of_held.H + H / self.n,
-            share * of_held.M + change.T @ self.tangent.M / self.n,
+            g=share * held.g + g / self.n,
+            square=held.square,
+            H=share * held.H + H / self.n,
+            M=share * held.M + change.T @ self.tangent.M / self.n,
         )
 
     def sum_tangents(self, point: Point) -> tuple[np.ndarray, np.ndarray]:
         change = self.to_pilot @ point.basis
-        return self._linear(point), change.T @ self.tangent.H @ change
+        return self._evaluate_tangent(point), change.T @ self.tangent.H @ change
 
-    def jittered(self) -> Sample:
-        """The pilot has shown that the columns are not collinear."""
-        return self
+    def mean_gradients(self, point: Point, offsets: np.ndarray, smooth: bool = True) -> np.ndarray:
+        held = self.held.n * self.held.mean_gradients(point, offsets, smooth)
+        return (held + self._evaluate_tangent(point.move(offsets))) / self.n
 
-    def gradients(self, point: Point, offsets: np.ndarray, smoothed: bool = True) -> np.ndarray:
-        of_held = self.held.n * self.held.gradients(point, offsets, smoothed)
-        return (of_held + self._linear(point.moved(offsets))) / self.n
+    def find_offset(self, point: Point) -> np.ndarray:
+        """Return a point's offset (u, z) from the pilot's."""
+        u = (point.theta - self.origin.theta) @ self.to_pilot.T
+        return np.hstack([u, point.nu - self.origin.nu])
 
-    def offset_of(self, point: Point) -> np.ndarray:
-        """(u, z) from the pilot's point."""
-        origin = self.pilot.point
-        return np.hstack([(point.theta - origin.theta) @ self.to_pilot.T, point.nu - origin.nu])
-
-    def _linear(self, point: Point) -> np.ndarray:
+    def _evaluate_tangent(self, point: Point) -> np.ndarray:
+        """Return the tangent's summed gradient at a point, in that point's coordinates."""
         slopes = np.hstack([self.tangent.H, self.tangent.M])
-        return (self.tangent.g + self.offset_of(point) @ slopes.T) @ (self.to_pilot @ point.basis)
-
-
-# SECTION: The one pass over the rows, and all that it keeps.
-
-_SAMPLE = 4096
-
-
-class Pass(NamedTuple):
-    """After t rows. Where the pilot took them all, there is no descent."""
-
-    source: Source
-    pilot: Pilot
-    t: int
-    order: Order
-    tangent: Tangent
-    descent: Descent | None
-
-    @classmethod
-    def start(cls, source: Source, pilot: Pilot, schedule: PassSettings | None) -> "Pass":
-        order = Order.of(rows.joined(*pilot.sample.pieces()))
-        descent = None if schedule is None else Descent.start(pilot, schedule)
-        return cls(source, pilot, pilot.n, order, Tangent.empty(pilot), descent)
-
-    def through(self, pieces: Iterable[PyTree], shuffled: bool) -> "Pass":
-        """With more rows. `shuffled` says that all the rows, old and new, are in random order."""
-        source, pilot, t, order, tangent, descent = self
-        assert descent is not None
-        size, to_pilot = block_size(len(source.theta1), 8192), np.linalg.inv(pilot.point.basis)
-        behind = None  # SGD is a block behind, so that XLA runs it while the host takes the sums.
-        for group in rows.regrouped(pieces, _lengths(t, size, descent.schedule.burn_in)):
-            if t.bit_count() == 1:
-                if not shuffled:
-                    order.check(source.layout)
-                tangent = tangent.renewed(pilot, t)
-            block, count = rows.padded(group, size), rows.length(group)
-            arguments = source.model, tangent.stages[-1].point, block, count
-            of_terms, of_descent = launch(*arguments), behind and descent.launch(pilot, behind)
-            # Of shuffled rows, a sample is enough to compare an update's rows with.
-            order = order if shuffled and t >= _SAMPLE else order.add(group)
-            terms = terms_of(*arguments, of_terms)
-            outlying = tangent.standing_out(leverages := terms.leverages())
-            tangent = tangent.add(pilot, block, terms, outlying)
-            if behind and of_descent:
-                descent = descent.after(behind, of_descent, to_pilot)
-            # A step that is longer than 1 / leverage overshoots.
-            behind = Portion(t, block, count, np.full(size, np.inf))
-            behind.longest[:count][outlying] = np.nan_to_num(1 / leverages[outlying])
-            t = inputs.whole_number("the number of rows", t + count, 1, inputs.MAX_STEPS)
-        if behind:
-            descent = descent.after(behind, descent.launch(pilot, behind), to_pilot)
-        descent = descent._replace(carry=jax.device_get(descent.carry))
-        return Pass(source, pilot, t, order, tangent, descent)
-
-
-def _lengths(t: int, size: int, burn_in: int) -> Iterator[int]:
-    """Of the blocks after t rows. They also end at the burn-in and at each power of two."""
-    while True:
-        stop = min(t - t % size + size, 1 << t.bit_length(), burn_in if t < burn_in else 2 * t)
-        yield stop - t
-        t = stop
+        return (self.tangent.g + self.find_offset(point) @ slopes.T) @ (self.to_pilot @ point.basis)

@@ -1,4 +1,7 @@
-"""The engine's iteration as optax transformations, over pytrees of parameters."""
+"""The engine's iteration as optax transformations, over pytrees of parameters.
+
+They are for a training loop that the user writes, and `fit` does not use them.
+"""
 
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,8 +15,7 @@ from ..core.sums import Sum
 from ..model.gains import GainProcess, check_gain
 from ..model.problem import StepSize, check_step_size
 
-Kind = TypeVar("Kind")
-_PAIR = jax.tree.structure(Sum(0, 0))
+_State = TypeVar("_State")
 
 
 class StepState(NamedTuple):
@@ -21,7 +23,7 @@ class StepState(NamedTuple):
 
 
 class RoundingState(NamedTuple):
-    lost: PyTree
+    lost: PyTree  # the part of the updates so far that rounding has kept out of the parameters
 
 
 class AverageState(NamedTuple):
@@ -33,7 +35,7 @@ class AverageState(NamedTuple):
 
 class NuisanceState(NamedTuple):
     t: Array
-    tracked: list[Sum]
+    tracked: list[Sum]  # the gain's state, for each leaf of the statistic
     nuisance: PyTree
 
 
@@ -52,14 +54,15 @@ def scale_by_step_size(step_size: StepSize) -> optax.GradientTransformation:
     check_step_size(step_size)
 
     def update(updates: PyTree, state: StepState, params: PyTree = None) -> tuple:
-        def scaled(gradient: Array) -> Array:
-            dtype = _widened(gradient).dtype
+        def scale(gradient: Array) -> Array:
+            gradient = jnp.asarray(gradient)
+            dtype = _widen(gradient).dtype
             eta = cast(step_size, dtype)(state.t.astype(dtype))
             return (-eta * gradient.astype(dtype)).astype(gradient.dtype)
 
-        return jax.tree.map(scaled, jax.tree.map(jnp.asarray, updates)), StepState(_next(state.t))
+        return jax.tree.map(scale, updates), StepState(optax.safe_increment(state.t))
 
-    return optax.GradientTransformation(lambda params: StepState(_first_time()), update)
+    return optax.GradientTransformation(lambda params: StepState(_make_clock()), update)
 
 
 def carry_rounding() -> optax.GradientTransformation:
@@ -72,18 +75,11 @@ def carry_rounding() -> optax.GradientTransformation:
     """
 
     def init(params: PyTree) -> RoundingState:
-        return RoundingState(jax.tree.map(lambda x: jnp.zeros_like(_widened(x)), params))
+        return RoundingState(jax.tree.map(lambda x: jnp.zeros_like(_widen(x)), params))
 
     def update(updates: PyTree, state: RoundingState, params: PyTree = None) -> tuple:
-        def representable(x: Array, wanted: Array) -> Array:
-            info, x = jnp.finfo(jnp.result_type(x)), _widened(x)
-            # XLA may drop a cast there and back, and `reduce_precision` flushes subnormals to 0.
-            normal = jax.lax.reduce_precision(x + wanted, info.nexp, info.nmant)
-            subnormal = (x + wanted).astype(info.dtype).astype(x.dtype)
-            return jnp.where(abs(x + wanted) < float(info.tiny), subnormal, normal) - x
-
         wanted = jax.tree.map(lambda u, lost: u.astype(lost.dtype) + lost, updates, state.lost)
-        taken = jax.tree.map(representable, _required(params, "carry_rounding"), wanted)
+        taken = jax.tree.map(_round_update, _require_params(params, "carry_rounding"), wanted)
         taken = jax.tree.map(lambda new, old: new.astype(old.dtype), taken, updates)
         lost = jax.tree.map(lambda want, took: want - took.astype(want.dtype), wanted, taken)
         return taken, RoundingState(lost)
@@ -108,21 +104,25 @@ def polyak_average(burn_in: int = 0) -> optax.GradientTransformation:
 
     def init(params: PyTree) -> AverageState:
         # A copy, as a step may donate both the parameters and the state.
-        means = jax.tree.map(lambda x: _widened(x).copy(), params)
-        return AverageState(_first_time(), means, jax.tree.map(jnp.zeros_like, means))
+        means = jax.tree.map(lambda x: _widen(x).copy(), params)
+        return AverageState(_make_clock(), means, jax.tree.map(jnp.zeros_like, means))
 
     def update(updates: PyTree, state: AverageState, params: PyTree = None) -> tuple:
-        t, skipped = _next(state.t), jnp.uint32(burn_in)
+        t = optax.safe_increment(state.t)
+        skipped = jnp.uint32(burn_in)
+        # It stays at 1 through the burn-in, where the mean starts afresh from each θ_t.
         count = jnp.maximum(t, skipped + 1) - skipped
 
-        def averaged(x: Array, value: Array, lost: Array) -> Sum:
-            x, mean = _widened(x), Sum(value, lost)
-            moved = mean.add(mean.distance_to(x) / count.astype(x.dtype))
-            return jax.tree.map(lambda a, b: jnp.where(count == 1, a, b), Sum.of(x), moved)
+        def add_to_mean(x: Array, value: Array, lost: Array) -> tuple:
+            x = _widen(x)
+            mean = Sum(value, lost)
+            mean = mean.add(mean.distance_to(x) / count.astype(x.dtype))
+            return jnp.where(count == 1, x, mean.value), jnp.where(count == 1, 0, mean.lost)
 
-        following = optax.apply_updates(_required(params, "polyak_average"), updates)
-        sums = jax.tree.map(averaged, following, state.mean, state.lost)
-        mean, lost = jax.tree.transpose(jax.tree.structure(following), _PAIR, sums)
+        new_params = optax.apply_updates(_require_params(params, "polyak_average"), updates)
+        pairs = jax.tree.map(add_to_mean, new_params, state.mean, state.lost)
+        pair = jax.tree.structure((0, 0))
+        mean, lost = jax.tree.transpose(jax.tree.structure(new_params), pair, pairs)
         return updates, AverageState(t, mean, lost)
 
     return optax.GradientTransformation(init, update)
@@ -146,6 +146,8 @@ def track_nuisance(error: GainProcess, first: PyTree) -> optax.GradientTransform
     structure: Any = jax.tree.structure(first)
 
     def take_in(t: Array, statistic: PyTree, tracked: list[Sum]) -> NuisanceState:
+        """Return the state once row t's statistic has moved the nuisance."""
+
         def step(x: Array, z: Sum) -> tuple[Sum, Array]:
             dtype = z.value.dtype
             if jnp.shape(x) != z.value.shape:
@@ -155,21 +157,20 @@ def track_nuisance(error: GainProcess, first: PyTree) -> optax.GradientTransform
                 )
             return cast(error, dtype).step(z, t.astype(dtype), jnp.asarray(x, dtype), None, None)
 
-        given = structure.flatten_up_to(statistic)
-        stepped = [step(x, z) for x, z in zip(given, tracked, strict=True)]
-        return NuisanceState(
-            t, [z for z, _ in stepped], structure.unflatten(nu for _, nu in stepped)
-        )
+        leaves = structure.flatten_up_to(statistic)
+        pairs = [step(x, z) for x, z in zip(leaves, tracked, strict=True)]
+        nuisance = structure.unflatten(nu for _, nu in pairs)
+        return NuisanceState(t, [z for z, _ in pairs], nuisance)
 
     def init(params: PyTree) -> NuisanceState:
-        zeros = (jnp.zeros_like(_widened(x)) for x in jax.tree.leaves(first))
+        zeros = (jnp.zeros_like(_widen(x)) for x in jax.tree.leaves(first))
         before = [cast(error, x.dtype).init(x, None, None) for x in zeros]
-        return take_in(_first_time(), first, before)
+        return take_in(_make_clock(), first, before)
 
     def update(updates: PyTree, state: NuisanceState, params: PyTree = None, **extra: Any) -> tuple:
         if "statistic" not in extra:
             raise ValueError("track_nuisance needs the row's statistic; pass update statistic=")
-        return updates, take_in(_next(state.t), extra["statistic"], state.tracked)
+        return updates, take_in(optax.safe_increment(state.t), extra["statistic"], state.tracked)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -209,7 +210,7 @@ def averaged_params(state: PyTree) -> PyTree:
     Raises:
         ValueError: unless the state holds exactly one `polyak_average`.
     """
-    return _only(AverageState, state, "polyak_average").mean
+    return _find_state(AverageState, state, "polyak_average").mean
 
 
 def tracked_nuisance(state: PyTree) -> PyTree:
@@ -224,33 +225,47 @@ def tracked_nuisance(state: PyTree) -> PyTree:
     Raises:
         ValueError: unless the state holds exactly one `track_nuisance`.
     """
-    return _only(NuisanceState, state, "track_nuisance").nuisance
+    return _find_state(NuisanceState, state, "track_nuisance").nuisance
 
 
-def _only(kind: type[Kind], state: PyTree, maker: str) -> Kind:
+def _find_state(kind: type[_State], state: PyTree, transformation: str) -> _State:
+    """Return the one state of this kind within an optimiser's state."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
-    found = [node for node in nodes if isinstance(node, kind)]
-    if len(found) != 1:
-        raise ValueError(f"state holds {len(found)} of {maker}; give a state that holds one")
-    return found[0]
+    matches = [node for node in nodes if isinstance(node, kind)]
+    if len(matches) != 1:
+        raise ValueError(
+            f"state holds {len(matches)} of {transformation}; give a state that holds one"
+        )
+    return matches[0]
 
 
-def _required(params: PyTree, user: str) -> PyTree:
+def _require_params(params: PyTree, transformation: str) -> PyTree:
     if params is None:
-        raise ValueError(f"{user} needs the parameters; call update(updates, state, params)")
+        raise ValueError(
+            f"{transformation} needs the parameters; call update(updates, state, params)"
+        )
     return params
 
 
-def _widened(x: Array) -> Array:
-    """At least float32, and not weakly typed, so that a state keeps its type through a scan."""
+def _round_update(parameter: Array, update: Array) -> Array:
+    """Return the update nearest to this one that the parameter's precision can take."""
+    info = jnp.finfo(jnp.result_type(parameter))
+    parameter = _widen(parameter)
+    target = parameter + update
+    # XLA may drop a cast there and back, and `reduce_precision` flushes subnormals to 0.
+    normal = jax.lax.reduce_precision(target, info.nexp, info.nmant)
+    subnormal = target.astype(info.dtype).astype(parameter.dtype)
+    return jnp.where(jnp.abs(target) < float(info.tiny), subnormal, normal) - parameter
+
+
+def _widen(x: Array) -> Array:
+    """Return x in at least float32."""
     if jnp.iscomplexobj(x):
         raise ValueError("a leaf is complex; give its real and imaginary parts as two leaves")
+    # Naming the dtype ends a weak type, so that a state keeps its type through a scan.
     return jnp.asarray(x, jnp.float64 if jnp.result_type(x) == jnp.float64 else jnp.float32)
 
 
-def _first_time() -> Array:
-    """An integer, as float32 stops counting at 2²⁴."""
+def _make_clock() -> Array:
+    """Return t = 1 as an integer, since float32 stops counting at 2²⁴."""
     return jnp.ones((), jnp.uint32)
-
-
-_next = optax.safe_increment
