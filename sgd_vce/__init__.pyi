@@ -71,9 +71,9 @@ from .model.schedules import StepSize as StepSize
 from .model.starts import GaussianStart as GaussianStart
 from .model.starts import RandomStart as RandomStart
 from .model.starts import SampledStart as SampledStart
-from .report.plots import plot_axis as plot_axis
-from .report.plots import plot_heat_map as plot_heat_map
-from .report.plots import plot_history as plot_history
+from .report.estimate_plots import plot_axis as plot_axis
+from .report.estimate_plots import plot_heat_map as plot_heat_map
+from .report.estimate_plots import plot_history as plot_history
 from .report.plots import plot_kernel as plot_kernel
 from .report.plots import plot_normality as plot_normality
 from .report.plots import plot_trajectories as plot_trajectories

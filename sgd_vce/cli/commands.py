@@ -19,7 +19,7 @@ from ..core.host import metering
 from ..core.inputs import whole_number
 from ..engine.options import Placement
 from ..report import table as paper
-from ..report.page import may_replace, signed
+from ..report.signature import may_replace, signed
 from ..store.files import open_results
 from ..store.folder import is_writable, write_whole
 from ..sweeps.dataset import axes_of

@@ -137,7 +137,10 @@ class Fit:
         self.step_size = self.error = None
         self.burn_in = run.t
         if run.descent is not None:
-            self.step_size, self.error, self.burn_in = run.descent.settings
+            settings = run.descent.settings
+            self.step_size = settings.step_size
+            self.error = settings.error
+            self.burn_in = settings.burn_in
             self.average = run.pilot.point.theta + run.descent.position.scaling.mean.value
 
         self.covariance = _as_covariance(estimate.sandwich(estimate.noise.total) / run.t)

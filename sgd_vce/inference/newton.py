@@ -81,7 +81,7 @@ def _search(sample: Sample, point: Point, names: list[str], is_whitened: bool) -
     """Return the solution by damped Newton steps, or raise with the reason why they fail."""
     identity = np.eye(sample.p)
     tolerance = _TOLERANCE_WITH_JUMPS if sample.may_jump else _TOLERANCE
-    flat_axes = np.zeros((sample.p, 0))
+    flat_axes = no_axes = np.zeros((sample.p, 0))
     was_regular = is_whitened  # whether H has had full rank at any point
     path: list[Point] = []  # the points at which the gradient had not faded
     flat_steps = idle_steps = faded_steps = 0
@@ -105,8 +105,7 @@ def _search(sample: Sample, point: Point, names: list[str], is_whitened: bool) -
                     is_whitened = False
                     flat_steps += 1
                     continue
-            if not flat_axes.size:
-                was_regular = True
+            was_regular = was_regular or not flat_axes.size
             point = point._replace(basis=basis)
             is_whitened = True
             means = sample.finite_means(point)
@@ -128,13 +127,15 @@ def _search(sample: Sample, point: Point, names: list[str], is_whitened: bool) -
 
         se = np.sqrt(means.square / sample.n)
         allowed = se if is_stuck and sample.may_jump else tolerance * se
-        if np.linalg.norm(means.g) <= allowed + _rounding(point):
-            if is_steady:
-                return point if sample.may_jump else _take_step(point, step)
+        has_vanished = np.linalg.norm(means.g) <= allowed + _rounding(point)
+        if has_vanished and is_steady:
+            return point if sample.may_jump else _take_step(point, step)
+        if has_vanished:
             idle_steps += 1
-            if curvatures[0] <= SINGULAR or idle_steps > _MOST_IDLE_STEPS:
-                break
-        elif (is_stuck and (is_steady or has_faded)) or faded_steps > _MOST_FADED_STEPS:
+            has_failed = curvatures[0] <= SINGULAR or idle_steps > _MOST_IDLE_STEPS
+        else:
+            has_failed = (is_stuck and (is_steady or has_faded)) or faded_steps > _MOST_FADED_STEPS
+        if has_failed:
             break
 
         # Far from the solution, the gradient's spread is no measure of a short step.
@@ -143,19 +144,29 @@ def _search(sample: Sample, point: Point, names: list[str], is_whitened: bool) -
         point = _take_step(point, step)
         is_stuck = not step.any()
 
-    if not was_regular:
-        refuse_flat(flat_axes, names)
-    if curvatures[0] < -1e-6:
-        cause = "it curves downwards; check the gradient's sign, or change theta1"
-    elif is_steady and not has_faded:
-        cause = f"the gradient may jump at θ = {point.theta}, as it does where many rows tie"
-    else:
-        running = ", ".join(names[j] for j in _find_runaways(sample, path))
-        cause = (
-            f"it keeps falling along {running}. The labels may be all alike, or be separated by "
-            "a column, as where a category has no events; drop or merge those columns"
-        )
+    # An H that was once regular has gone flat as θ ran away, and not through collinear columns.
+    refuse_flat(no_axes if was_regular else flat_axes, names)
+    cause = _explain_failure(sample, names, point, path, curvatures[0], is_steady and not has_faded)
     raise FitError(f"Newton's method finds no minimum of the loss: {cause}")
+
+
+def _explain_failure(
+    sample: Sample,
+    names: list[str],
+    last: Point,
+    path: list[Point],
+    least_curvature: float,
+    has_settled: bool,
+) -> str:
+    if least_curvature < -1e-6:
+        return "it curves downwards; check the gradient's sign, or change theta1"
+    if has_settled:
+        return f"the gradient may jump at θ = {last.theta}, as it does where many rows tie"
+    running = ", ".join(names[j] for j in _find_runaways(sample, path))
+    return (
+        f"it keeps falling along {running}. The labels may be all alike, or be separated by "
+        "a column, as where a category has no events; drop or merge those columns"
+    )
 
 
 def _find_runaways(sample: Sample, path: list[Point]) -> np.ndarray:

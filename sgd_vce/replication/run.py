@@ -20,8 +20,9 @@ from matplotlib.figure import Figure
 
 import sgd_vce as vce
 
-from ..report.page import STYLE, may_replace, saved, signed
+from ..report.page import STYLE, saved
 from ..report.plots import PALETTE
+from ..report.signature import may_replace, signed
 from .checks import FALSE_ALARM_RATE, find_critical_value, judge
 from .claims import CLAIMS, EXPLORATIONS
 from .lab import SCALES, Claim, Lab

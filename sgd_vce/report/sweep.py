@@ -1,4 +1,8 @@
-"""TODO"""
+"""A sweep's HTML page: its coverage, its curves and heat maps, and its tables.
+
+A sweep may have many axes, so the curves and the heat maps pass through its best cell, which has
+the least MSE of the average.
+"""
 
 import json
 from collections.abc import Callable, Iterator
@@ -21,166 +25,176 @@ from ..sweeps.dataset import (
     interval_rows,
 )
 from ..sweeps.grid import as_text, where
+from .estimate_plots import pick_evenly, plot_heat_map, plot_history
 from .page import STYLE, Picture, Section, Table, render, saved
-from .plots import evenly, plot_heat_map, plot_history
+from .table import BOUNDS
 
-# SECTION: A sweep's intervals on its page: their coverage against the nominal level, and their length.
+_MOST_COVERAGE_FIGURES = 8
+_MOST_CURVES = 7  # in one figure
+_MOST_HEAT_MAPS = 10
+_MOST_TABLE_ROWS = 2000
 
-_MOST_FIGURES, _MOST_ROWS = 8, 2000
+
+def sweep_page(results: xr.Dataset) -> str:
+    """Return the sweep's page as HTML."""
+    best = _find_best_cell(results)
+    with matplotlib.rc_context(STYLE):
+        curves = list(_draw_curves(results, best))
+        maps = list(_draw_heat_maps(results, best))
+        sections = [_report_coverage(results)] if "coverage" in results.data_vars else []
+    text = "n is the number of iterates averaged."
+    if best:
+        point = _describe_cell(results, best)
+        text = (
+            f"The figures pass through the cell with the least MSE of the average: {point}. {text}"
+        )
+    sections.append(Section("Against time", text, curves))
+    if maps:
+        sections.append(Section("Over two axes", "At the horizon. Grey has no estimate.", maps))
+    sections += _cells(results), _tabulate_estimates(results.isel(best)), _tabulate_run(results)
+    return render("sgd_vce sweep", sections)
 
 
-def coverage_sections(results: xr.Dataset) -> list[Section]:
-    if "coverage" not in results.data_vars:
-        return []
+def _find_best_cell(results: xr.Dataset) -> dict[str, int]:
+    """Return the index on each axis of the cell with the least MSE of the average."""
+    axes = axes_of(results)
+    # A sweep of no paths has only the theory.
+    average = results.mse_average if results.attrs["paths"] else results.exact_mse_average
+    errors = average.sel(t=results.steps).transpose(*axes).fillna(np.inf)
+    index = np.unravel_index(errors.values.argmin(), errors.shape)
+    return dict(zip(axes, map(int, index), strict=True))
+
+
+def _describe_cell(results: xr.Dataset, index: dict[str, int]) -> str:
+    return where({name: results[name].values[k] for name, k in index.items()})
+
+
+def _as_suffix(point: str) -> str:
+    """Return the end of a caption that says where a figure is, if there is anything to say."""
+    return f", at {point}" if point else ""
+
+
+# Figures
+
+
+def _report_coverage(results: xr.Dataset) -> Section:
+    """Return the section on the intervals' coverage against the nominal level, and their length."""
     text = (
         f"The figures are for the first coordinate of θ, and the dotted line is the nominal level, "
         f"{float(results.level):g}. The table is at each cell's horizon."
     )
-    rows = list(islice(interval_rows(results), _MOST_ROWS))
+    rows = list(islice(interval_rows(results), _MOST_TABLE_ROWS))
     table = Table([*axes_of(results), *INTERVAL_HEADERS], rows)
-    return [Section("Coverage", text, list(_figures(results)), table)]
+    return Section("Coverage", text, list(_draw_coverage(results)), table)
 
 
-def _figures(results: xr.Dataset) -> Iterator[Picture]:
-    cells, axes = np.argwhere(results.p.values > 0), axes_of(results)
-    for index in cells[evenly(len(cells), _MOST_FIGURES)]:
+def _draw_coverage(results: xr.Dataset) -> Iterator[Picture]:
+    axes = axes_of(results)
+    cells = np.argwhere(results.p.values > 0)  # p is 0 in a gap of a folder's grid.
+    for index in cells[pick_evenly(len(cells), _MOST_COVERAGE_FIGURES)]:
         cell = results.isel(dict(zip(axes, index, strict=True)))
-        figure = Figure((10, 3.8), layout="constrained")
-        left, right = figure.subplots(1, 2)
-        plot_history(cell, "coverage", ax=left).get_legend().remove()  # type: ignore[union-attr]
-        plot_history(cell, "length", power=0.5, ax=right)
         point = where({name: cell[name].item() for name in axes})
-        yield Picture(saved(figure, "svg"), f"Coverage and length{point and f', at {point}'}.")
+        caption = f"Coverage and length{_as_suffix(point)}."
+        yield _draw_pair(plot_history, cell, caption, ("coverage", "length"), power=0.5)
 
 
-# SECTION: The page of a sweep: its curves and heat maps through its best cell, and its table.
-
-_MOST_CURVES, _MOST_PLANES, _MOST_ROWS_SWEEP = 7, 10, 2000
-_CURVES = "n is the number of iterates averaged."
-
-
-def sweep_page(results: xr.Dataset) -> str:
-    axes, best = axes_of(results), _best(results)
-    point = where({name: results[name].values[k] for name, k in best.items()})
-    through = f"The figures pass through the cell with the least MSE of the average: {point}. "
-    with matplotlib.rc_context(STYLE):
-        curves, maps = list(_curves(results, best)), list(_heat_maps(results, best))
-        coverage = coverage_sections(results)
-    sections = [*coverage, Section("Against time", through * bool(axes) + _CURVES, curves)]
-    if maps:
-        sections.append(Section("Over two axes", "At the horizon. Grey has no estimate.", maps))
-    return render(
-        "sgd_vce sweep",
-        [*sections, _cells(results), _estimates(results.isel(best)), _provenance(results)],
-    )
-
-
-def _best(results: xr.Dataset) -> dict[str, int]:
-    average = results.mse_average if results.attrs["paths"] else results.exact_mse_average
-    errors = average.sel(t=results.steps).transpose(*axes_of(results)).fillna(np.inf)
-    index = np.unravel_index(errors.values.argmin(), errors.shape)
-    return dict(zip(axes_of(results), map(int, index), strict=True))
-
-
-def _held(results: xr.Dataset, best: dict[str, int], *free: str) -> tuple[xr.Dataset, str]:
-    fixed = {name: k for name, k in best.items() if name not in free}
-    point = where({name: results[name].values[k] for name, k in fixed.items()})
-    return results.isel(fixed), point and f", at {point}"
-
-
-def _curves(results: xr.Dataset, best: dict[str, int]) -> Iterator[Picture]:
+def _draw_curves(results: xr.Dataset, best: dict[str, int]) -> Iterator[Picture]:
     # A shorter horizon would only draw the start of the same curve.
     axes = [name for name in best if name != "steps"]
     if not axes:
-        yield _both(plot_history, results.isel(best), "The errors against time.")
+        yield _draw_pair(plot_history, results.isel(best), "The errors against time.")
     for axis in axes:
-        line, held = _held(results, best, axis)
-        shown = np.union1d(evenly(line.sizes[axis], _MOST_CURVES), best[axis])
+        line, suffix = _fix_other_axes(results, best, axis)
+        shown = np.union1d(pick_evenly(line.sizes[axis], _MOST_CURVES), best[axis])
         some = "Each" if len(shown) == line.sizes[axis] else "Some"
-        yield _both(plot_history, line.isel({axis: shown}), f"{some} of {axis}{held}.")
+        yield _draw_pair(plot_history, line.isel({axis: shown}), f"{some} of {axis}{suffix}.")
 
 
-def _heat_maps(results: xr.Dataset, best: dict[str, int]) -> Iterator[Picture]:
-    for rows, columns in islice(combinations(best, 2), _MOST_PLANES):
-        plane, held = _held(results, best, rows, columns)
-        yield _both(plot_heat_map, plane, f"{rows} against {columns}{held}.")
+def _draw_heat_maps(results: xr.Dataset, best: dict[str, int]) -> Iterator[Picture]:
+    for rows, columns in islice(combinations(best, 2), _MOST_HEAT_MAPS):
+        plane, suffix = _fix_other_axes(results, best, rows, columns)
+        yield _draw_pair(plot_heat_map, plane, f"{rows} against {columns}{suffix}.")
 
 
-def _both(plot: Callable, results: xr.Dataset, caption: str) -> Picture:
-    """The last iterate's error beside the average's."""
+def _fix_other_axes(
+    results: xr.Dataset, best: dict[str, int], *free: str
+) -> tuple[xr.Dataset, str]:
+    """Return the cells through the best one along the free axes, and the end of their caption."""
+    fixed = {name: k for name, k in best.items() if name not in free}
+    return results.isel(fixed), _as_suffix(_describe_cell(results, fixed))
+
+
+def _draw_pair(
+    plot: Callable,
+    results: xr.Dataset,
+    caption: str,
+    names: tuple[str, str] = ("mse_last", "mse_average"),
+    power: float = 1,
+) -> Picture:
+    """Return two estimates side by side, of which the second is multiplied by n^power."""
     figure = Figure((10, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    plot(results, "mse_last", ax=left)
-    plot(results, "mse_average", power=1, ax=right)
-    if legend := left.get_legend():
+    plot(results, names[0], ax=left)
+    plot(results, names[1], power=power, ax=right)
+    legend = left.get_legend()
+    if legend:  # The one on the right serves both.
         legend.remove()
     return Picture(saved(figure, "svg"), caption)
 
 
+# Tables
+
+
 def _cells(results: xr.Dataset) -> Section:
+    """Return the table of every cell's errors and theory, at its horizon."""
     axes = axes_of(results)
     if "steps" not in axes and results.steps.ndim:  # The folder is only partly extended.
         axes.append("steps")
-
-    def row(cell: dict) -> list[str]:
-        entries = [as_text(cell[name]) for name in axes]
-        for name, factor in ("mse_last", 1), ("mse_average", cell["steps"] - cell["burn_in"]):
-            value, se, exact = (
-                factor * cell[x.format(name)][-1] for x in ("{}", "{}_se", "exact_{}")
-            )
-            entries += (
-                with_error(value, se),
-                number(exact) + " (linearised)" * int(cell["linearised"]),
-            )
-        bounds = (number(cell[name][-1]) for name in ("theorem1_bound", "recursive_bound"))
-        notes = "; ".join(
-            f"{name.removesuffix('_note')}: {cell[name]}" for name in NOTES if cell[name]
-        )
-        return [*entries, number(cell["limit_covariance"].trace()), *bounds, notes]
-
     theory = "theory" if results.linearised.any() else "exact"
-    headers = (
-        "mse_last",
-        theory,
-        "n × mse_average",
-        theory,
-        "limit",
-        "Theorem 1",
-        "recursive bound",
-    )
-    rows = [row(cell) for cell in islice(cells_of(results), _MOST_ROWS_SWEEP)]
-    more = f" These are the first {len(rows):,}; summary.csv has all." * (
-        results.p.size > len(rows)
-    )
-    text = f"Each at its horizon. The two bounds are on mse_last.{more}"
-    return Section("The cells", text, table=Table([*axes, *headers, "notes"], rows))
+    errors = "mse_last", theory, "n × mse_average", theory
+    headers = *axes, *errors, "limit", "Theorem 1", "recursive bound", "notes"
+    rows = [_format_cell(cell, axes) for cell in islice(cells_of(results), _MOST_TABLE_ROWS)]
+    text = "Each at its horizon. The two bounds are on mse_last."
+    if results.p.size > len(rows):
+        text += f" These are the first {len(rows):,}; summary.csv has all."
+    return Section("The cells", text, table=Table(headers, rows))
 
 
-def _estimates(best: xr.Dataset) -> Section:
-    (cell,), titles = cells_of(best), estimates_of(best)
+def _format_cell(cell: dict, axes: list[str]) -> list[str]:
+    entries = [as_text(cell[name]) for name in axes]
+    remark = " (linearised)" if cell["linearised"] else ""
+    n = cell["steps"] - cell["burn_in"]
+    for name, factor in ("mse_last", 1), ("mse_average", n):
+        value, se, exact = (factor * cell[x][-1] for x in (name, f"{name}_se", f"exact_{name}"))
+        entries += with_error(value, se), number(exact) + remark
+    limit = number(cell["limit_covariance"].trace())
+    bounds = (number(cell[name][-1]) for name in BOUNDS)
+    notes = (f"{name.removesuffix('_note')}: {cell[name]}" for name in NOTES if cell[name])
+    return [*entries, limit, *bounds, "; ".join(notes)]
 
-    def row(label: str, name: str, index: tuple[int, ...]) -> tuple[str, ...]:
+
+def _tabulate_estimates(best: xr.Dataset) -> Section:
+    (cell,) = cells_of(best)
+    titles = estimates_of(best)
+    rows = []
+    for label, (name, index) in entries_of(best).items():
         value, se, exact = (
             final_entry(cell, x, index) for x in (name, f"{name}_se", f"exact_{name}")
         )
-        return label, titles[name], with_error(value, se), number(exact)
-
-    rows = [row(label, *entry) for label, entry in entries_of(best).items()]
-    exact = "linearised" if cell["linearised"] else "exact"
+        rows.append((label, titles[name], with_error(value, se), number(exact)))
+    theory = "linearised" if cell["linearised"] else "exact"
     text = (
         "At the horizon of the cell with the least MSE of the average. Large arrays are left out."
     )
-    return Section("Every estimate", text, table=Table(("", "", "estimate", exact), rows))
+    return Section("Every estimate", text, table=Table(("", "", "estimate", theory), rows))
 
 
-def _provenance(results: xr.Dataset) -> Section:
+def _tabulate_run(results: xr.Dataset) -> Section:
     spec = json.loads(results.attrs["spec"])
-    run = {name: spec[name] for name in ("steps", "burn_in")} | results.attrs
-    rows = [
-        (name, number(x) if isinstance(x, float) else str(x))
-        for name, x in run.items()
-        if name != "spec"
-    ]
+    run = {"steps": spec["steps"], "burn_in": spec["burn_in"]} | results.attrs
+    del run["spec"]
+    rows = [(name, number(x) if isinstance(x, float) else str(x)) for name, x in run.items()]
+    # A name with a space records what a user's code computes, and is not a parameter.
     rows += [
         (name, x if isinstance(x, str) else brief(x))
         for name, x in spec["problem"].items()

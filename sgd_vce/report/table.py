@@ -1,4 +1,7 @@
-"""TODO"""
+"""A sweep's results as a table for a paper, in LaTeX or Markdown.
+
+The results are first laid out as a grid of plain text, and everything in that is then escaped.
+"""
 
 import re
 import unicodedata
@@ -16,9 +19,8 @@ from ..core.inputs import number, with_error
 from ..sweeps.dataset import RESULT, at_horizon, estimates_of
 from ..sweeps.grid import as_text
 
-# SECTION: What a paper calls the axes and the bounds, such as α for step_size.alpha.
-
 BOUNDS = {"theorem1_bound": "Theorem 1's bound", "recursive_bound": "recursive bound"}
+# What a paper calls an axis, by the last part of its name.
 _SYMBOLS = {
     "alpha": "α",
     "beta": "β",
@@ -34,32 +36,9 @@ _SYMBOLS = {
     "burn_in": "burn-in",
     "step_size": "step size",
 }
-
-
-def symbols_of(axes: Iterable[str]) -> dict[str, str]:
-    """Two axes that would share a symbol keep their names."""
-    last = {axis: axis.rpartition(".")[2] for axis in axes}
-    symbols = {axis: _SYMBOLS.get(name, name) for axis, name in last.items()}
-    counts = Counter(symbols.values())
-    return {axis: symbol if counts[symbol] == 1 else axis for axis, symbol in symbols.items()}
-
-
-# SECTION: A grid of text as a LaTeX or a Markdown table. Everything that goes in is escaped.
-
-
-class Number(str):
-    """As `with_error` or `number` writes it."""
-
-
-class TableLayout(NamedTuple):
-    stubs: Sequence[str]  # the headings of the columns that label the rows
-    headings: Sequence[Sequence[str]]  # of each other column, from the outermost level in
-    rows: Sequence[tuple[Sequence[str], Sequence[str]]]  # the labels, and the entries
-
-
 _LATEX = {
     **{letter: "\\" + letter for letter in "&%$#_{}"},
-    **{letter: f"{{{letter}}}" for letter in "[*"},  # A line break would take them as its own.
+    **{letter: f"{{{letter}}}" for letter in "[*"},  # A line break would take them as arguments.
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -80,64 +59,19 @@ _LATEX = {
     **{x: f"$\\{unicodedata.name(x).split()[-1].lower()}$" for x in "αβγδεζηθικμνξπρστυφχψω"},
     **{x: f"$\\{unicodedata.name(x).split()[-1].title()}$" for x in "ΓΔΘΞΠΣΦΨΩ"},
 }
-
-
-def as_latex(layout: TableLayout) -> str:
-    """A `tabular`, for a document that loads booktabs."""
-
-    def line(entries: Sequence[str]) -> str:
-        return " & ".join(entries) + r" \\"
-
-    stubs, depth = len(layout.stubs), len(layout.headings[0])
-    lines = [rf"\begin{{tabular}}{{{'l' * stubs}{'r' * len(layout.headings)}}}", r"\toprule"]
-    for level in range(1, depth):
-        spans, rules, first = [], "", stubs + 1
-        for outer, alike in groupby(heading[:level] for heading in layout.headings):
-            width = len(list(alike))
-            spans.append(rf"\multicolumn{{{width}}}{{c}}{{{_latex(outer[-1])}}}")
-            rules += rf"\cmidrule(lr){{{first}-{first + width - 1}}}"
-            first += width
-        lines += line([""] * stubs + spans), rules
-    innermost = [*layout.stubs, *(heading[-1] for heading in layout.headings)]
-    lines += line(list(map(_latex, innermost))), r"\midrule"
-    above: Sequence[str] = ()
-    for labels, entries in layout.rows:
-        same = next((k for k, x in enumerate(above) if x != labels[k]), 0)
-        if above and stubs > 1 and not same:
-            lines.append(r"\addlinespace")
-        lines.append(line([""] * same + list(map(_latex, [*labels[same:], *entries]))))
-        above = labels
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
-
-
-def as_markdown(layout: TableLayout) -> str:
-    def line(entries: Sequence[str]) -> str:
-        return f"| {' | '.join(map(_markdown, entries))} |"
-
-    rule = "|" + ":--|" * len(layout.stubs) + "--:|" * len(layout.headings)
-    head = line([*layout.stubs, *map(", ".join, layout.headings)])
-    return "\n".join([head, rule, *(line([*labels, *entries]) for labels, entries in layout.rows)])
-
-
-def _latex(text: str) -> str:
-    if isinstance(text, Number) and text not in ("", "n/a"):
-        text = re.sub(r"e\+?(-?)0*(\d+)", r" \\times 10^{\1\2}", text.removesuffix(" ± n/a"))
-        return "$" + text.replace("±", r"\pm").replace("inf", r"\infty") + "$"
-    return "".join(_LATEX.get(letter, letter) for letter in _on_one_line(text))
-
-
-def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", _on_one_line(text))
-
-
-def _on_one_line(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
-# SECTION: A sweep's results as a table for a paper.
-
-FORMATS = {"latex": as_latex, "markdown": as_markdown}
 _MOST_ENTRIES = 100_000
+
+
+class _Number(str):
+    """Text that `with_error` or `number` wrote, which LaTeX sets as mathematics."""
+
+
+class _Grid(NamedTuple):
+    """A table as plain text."""
+
+    stubs: Sequence[str]  # the headings of the columns that label the rows
+    headings: Sequence[Sequence[str]]  # of each other column, from the outermost level in
+    rows: Sequence[tuple[Sequence[str], Sequence[str]]]  # the labels, and the entries
 
 
 def table(
@@ -149,7 +83,7 @@ def table(
     power: float = 0,
     format: str = "latex",
 ) -> str:
-    """A table of a sweep's results, each rounded to the second digit of its standard error.
+    """Tabulate a sweep's results, each rounded to the second digit of its standard error.
 
     Args:
         results: a sweep's Dataset. Choose the values that it shows with `results.sel`.
@@ -171,93 +105,196 @@ def table(
         raise ValueError(f"results is {inputs.brief(results)}; give a sweep's Dataset")
     if RESULT in results.dims:
         raise ValueError(f"results has an axis named {RESULT}; rename it with results.rename")
-    if format not in list(FORMATS):
+    if format not in list(FORMATS):  # a list, as the user's value may be unhashable
         raise ValueError(f"format is {inputs.brief(format)}; give latex or markdown")
-    if not (names := _listed("names", names, list(map(str, results)))):
+    names = _list_choices("names", names, list(map(str, results)))
+    if not names:
         raise ValueError("names is empty; give a result such as mse_average")
-    chosen = _scaled(results, names, float(inputs.scalar("power", power)))
+    chosen = _select_and_scale(results, names, float(inputs.scalar("power", power)))
     known = [*map(str, chosen.dims), RESULT]
-    down, across = _listed("rows", rows, known), _listed("columns", columns, known)
-    for name in set(down) & set(across):
-        raise ValueError(f"{name} is in both rows and columns; take it out of one")
+    down = _list_choices("rows", rows, known)
+    across = _list_choices("columns", columns, known)
+    shared = set(down) & set(across)
+    if shared:
+        raise ValueError(f"{shared.pop()} is in both rows and columns; take it out of one")
+
     if "t" not in down + across:
         chosen = at_horizon(chosen)
         # In a folder where only some cells were extended, each must say how far it has run.
         if "t" in chosen.coords and "steps" not in chosen.dims and np.ptp(chosen.t.values):
             chosen = chosen.drop_vars("steps").assign(steps=chosen.t.variable)
             names = ["steps", *names]
-    order = dict.fromkeys(str(dim) for name in ("p", *names) for dim in chosen[name].dims)
-    rest = [x for x in order if x not in down + across and (chosen.sizes[x] > 1 or x not in "ij")]
-    (across if columns is None and rows is not None else down).extend(rest)
+
+    # Place the dimensions that the user left out. A single coordinate of θ needs no label.
+    dims = dict.fromkeys(str(dim) for name in ("p", *names) for dim in chosen[name].dims)
+    rest = [x for x in dims if x not in down + across and (chosen.sizes[x] > 1 or x not in "ij")]
+    side = across if columns is None and rows is not None else down
+    side.extend(rest)
     if RESULT not in down + across:  # A single title spans the table.
         across.insert(len(across) if len(names) > 1 else 0, RESULT)
-    titles = [_title(results, name, power) for name in names]
-    return FORMATS[format](_laid_out(chosen, dict(zip(names, titles, strict=True)), down, across))
+    titles = {name: _write_title(results, name, power) for name in names}
+    return FORMATS[format](_lay_out(chosen, titles, down, across))
 
 
-def _listed(argument: str, given: Any, known: list[str]) -> list[str]:
-    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
-    for name in (name for name in listed if name not in known):
-        choices = ", ".join(x for x in known if not x.endswith("_se"))
-        raise ValueError(f"{argument} has {inputs.brief(name)}; give some of {choices}")
-    return list(dict.fromkeys(listed))
+def choose_symbols(axes: Iterable[str]) -> dict[str, str]:
+    """Return what a paper calls each axis, such as α for step_size.alpha."""
+    last_parts = {axis: axis.rpartition(".")[2] for axis in axes}
+    symbols = {axis: _SYMBOLS.get(name, name) for axis, name in last_parts.items()}
+    # Two axes that would share a symbol keep their names.
+    counts = Counter(symbols.values())
+    return {axis: symbol if counts[symbol] == 1 else axis for axis, symbol in symbols.items()}
 
 
-def _title(results: xr.Dataset, name: str, power: float) -> str:
-    titles = estimates_of(results)
-    kind = "linearised" if np.any(results.get("linearised", False)) else "exact"
-    titles |= {f"exact_{x}": f"{title}, {kind}" for x, title in titles.items()} | BOUNDS
-    factor = {0: "", 0.5: "√n × ", 1: "n × "}.get(power, f"n^{power:g} × ")
-    return "T" if name == "steps" else factor + titles.get(name, name)
+def _list_choices(argument: str, given: Any, known: list[str]) -> list[str]:
+    """Return an argument's names without repeats, and raise if one is not known."""
+    if given is None:
+        return []
+    names = given if isinstance(given, list | tuple) else [given]
+    for name in names:
+        if name not in known:
+            choices = ", ".join(x for x in known if not x.endswith("_se"))
+            raise ValueError(f"{argument} has {inputs.brief(name)}; give some of {choices}")
+    return list(dict.fromkeys(names))
 
 
-def _scaled(results: xr.Dataset, names: list[str], power: float) -> xr.Dataset:
-    numbers = [x for name in names for x in (name, f"{name}_se") if x in results]
-    chosen, n = results[list(dict.fromkeys([*numbers, "p"]))], results.t - results.burn_in
-    for name in numbers if power else ():
+def _select_and_scale(results: xr.Dataset, names: list[str], power: float) -> xr.Dataset:
+    """Return these results and their standard errors, times n^power, together with p."""
+    variables = [x for name in names for x in (name, f"{name}_se") if x in results]
+    chosen = results[list(dict.fromkeys([*variables, "p"]))]
+    if not power:
+        return chosen
+    n = results.t - results.burn_in
+    for name in variables:
         if chosen[name].dtype.kind != "f":
             raise ValueError(f"{name} cannot be multiplied by a power of n; leave power out")
         chosen[name] = chosen[name] * n.where(n > 0) ** power
     return chosen
 
 
-def _laid_out(
+def _write_title(results: xr.Dataset, name: str, power: float) -> str:
+    if name == "steps":
+        return "T"
+    titles = estimates_of(results)
+    kind = "linearised" if np.any(results.get("linearised", False)) else "exact"
+    titles |= {f"exact_{x}": f"{title}, {kind}" for x, title in titles.items()} | BOUNDS
+    factor = {0: "", 0.5: "√n × ", 1: "n × "}.get(power, f"n^{power:g} × ")
+    return factor + titles.get(name, name)
+
+
+def _lay_out(
     chosen: xr.Dataset, titles: dict[str, str], down: list[str], across: list[str]
-) -> TableLayout:
-    symbols = symbols_of(down + across)
-    labels = {x: list(map(_label, chosen[x].values)) for x in down + across if x != RESULT}
+) -> _Grid:
+    """Return the results as a grid of text, with these dimensions down it and across it."""
+    dims = down + across
+    symbols = choose_symbols(dims)
+    labels = {dim: list(map(_write_label, chosen[dim].values)) for dim in dims if dim != RESULT}
     labels[RESULT] = list(titles.values())
-    if (count := prod(map(len, labels.values()))) > _MOST_ENTRIES:
+    count = prod(map(len, labels.values()))
+    if count > _MOST_ENTRIES:
         raise ValueError(f"the table would have {count:,} entries; select fewer with .sel")
-    arrays, names = {name: (x.dims, x.values) for name, x in chosen.items()}, list(titles)
+    # Plain arrays, as xarray is slow to index one entry at a time.
+    arrays = {name: (x.dims, x.values) for name, x in chosen.items()}
+    names = list(titles)
 
-    def entry(*index: int) -> str:
-        place = dict(zip(down + across, index, strict=True))
+    def write_entry(index: tuple[int, ...]) -> str:
+        place = dict(zip(dims, index, strict=True))
 
-        def at(name: str) -> Any:
-            dims, values = arrays[name]
-            return values[tuple(place.get(str(dim), 0) for dim in dims)]
+        def look_up(name: str) -> Any:
+            array_dims, values = arrays[name]
+            return values[tuple(place.get(str(dim), 0) for dim in array_dims)]
 
-        if not at("p"):  # a gap in a folder's grid
+        if not look_up("p"):  # a gap in a folder's grid
             return ""
-        value = at(name := names[place[RESULT]])
+        name = names[place[RESULT]]
+        value = look_up(name)
         if f"{name}_se" in arrays:
-            return Number(with_error(value, at(f"{name}_se")))
-        return Number(number(value) or "n/a") if isinstance(value, float) else str(value)
+            return _Number(with_error(value, look_up(f"{name}_se")))
+        return _Number(number(value) or "n/a") if isinstance(value, float) else str(value)
 
-    def heading(dim: str, k: int) -> str:
-        is_number = isinstance(label := labels[dim][k], Number)
-        return f"{symbols[dim]} = {label}" if is_number else label
+    def write_heading(dim: str, k: int) -> str:
+        label = labels[dim][k]
+        return f"{symbols[dim]} = {label}" if isinstance(label, _Number) else label
 
-    lines, fields = ([*product(*(range(len(labels[x])) for x in dims))] for dims in (down, across))
-    rows = [
-        ([labels[x][k] for x, k in zip(down, line, strict=True)], entries)
-        for line in lines
-        if any(entries := [entry(*line, *field) for field in fields])
-    ]
-    headings = [list(map(heading, across, field)) or [""] for field in fields]
-    return TableLayout(["" if x == RESULT else symbols[x] for x in down], headings, rows)
+    def list_indices(side: list[str]) -> list[tuple[int, ...]]:
+        return list(product(*(range(len(labels[dim])) for dim in side)))
+
+    columns = list_indices(across)
+    rows = []
+    for row in list_indices(down):
+        entries = [write_entry(row + column) for column in columns]
+        if any(entries):
+            rows.append(([labels[dim][k] for dim, k in zip(down, row, strict=True)], entries))
+    headings = [list(map(write_heading, across, column)) or [""] for column in columns]
+    stubs = ["" if dim == RESULT else symbols[dim] for dim in down]
+    return _Grid(stubs, headings, rows)
 
 
-def _label(value: Any) -> str:
-    return Number(as_text(value)) if isinstance(value, np.number) else str(value)
+def _write_label(value: Any) -> str:
+    return _Number(as_text(value)) if isinstance(value, np.number) else str(value)
+
+
+# From a grid of text to LaTeX or Markdown
+
+
+def _write_latex(grid: _Grid) -> str:
+    """Return a `tabular`, for a document that loads booktabs."""
+
+    def join(entries: Iterable[str]) -> str:
+        return " & ".join(entries) + r" \\"
+
+    stubs = len(grid.stubs)
+    alignment = "l" * stubs + "r" * len(grid.headings)
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
+    # Each outer heading spans its columns, with a rule beneath it.
+    for level in range(1, len(grid.headings[0])):
+        spans = [""] * stubs
+        rules = ""
+        first = stubs + 1
+        for outer, alike in groupby(heading[:level] for heading in grid.headings):
+            width = len(list(alike))
+            spans.append(rf"\multicolumn{{{width}}}{{c}}{{{_escape_latex(outer[-1])}}}")
+            rules += rf"\cmidrule(lr){{{first}-{first + width - 1}}}"
+            first += width
+        lines += join(spans), rules
+    innermost = [*grid.stubs, *(heading[-1] for heading in grid.headings)]
+    lines += join(map(_escape_latex, innermost)), r"\midrule"
+
+    above: Sequence[str] = ()
+    for labels, entries in grid.rows:
+        # Outer labels that repeat the row above are left blank, and a new group gets a gap.
+        repeated = next((k for k, x in enumerate(above) if x != labels[k]), 0)
+        if above and stubs > 1 and not repeated:
+            lines.append(r"\addlinespace")
+        blanks = [""] * repeated
+        lines.append(join(map(_escape_latex, [*blanks, *labels[repeated:], *entries])))
+        above = labels
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+
+
+def _write_markdown(grid: _Grid) -> str:
+    def join(entries: Sequence[str]) -> str:
+        return f"| {' | '.join(map(_escape_markdown, entries))} |"
+
+    # Markdown has one line of headings, so the levels share it.
+    head = join([*grid.stubs, *map(", ".join, grid.headings)])
+    rule = "|" + ":--|" * len(grid.stubs) + "--:|" * len(grid.headings)
+    body = (join([*labels, *entries]) for labels, entries in grid.rows)
+    return "\n".join([head, rule, *body])
+
+
+def _escape_latex(text: str) -> str:
+    if isinstance(text, _Number) and text not in ("", "n/a"):
+        text = re.sub(r"e\+?(-?)0*(\d+)", r" \\times 10^{\1\2}", text.removesuffix(" ± n/a"))
+        return "$" + text.replace("±", r"\pm").replace("inf", r"\infty") + "$"
+    return "".join(_LATEX.get(letter, letter) for letter in as_one_line(text))
+
+
+def _escape_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", as_one_line(text))
+
+
+def as_one_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+FORMATS = {"latex": _write_latex, "markdown": _write_markdown}
