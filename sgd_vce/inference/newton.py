@@ -91,7 +91,7 @@ def _search(sample: Sample, point: Point, names: list[str], is_whitened: bool) -
         means = sample.finite_means(point)
         sizes = np.linalg.eigvalsh(means.H + means.H.T) / 2
         # Where the loss falls for ever, the gradient vanishes too, but H keeps shrinking.
-        is_steady = is_whitened and abs(sizes - 1).max() < 0.05
+        is_steady = is_whitened and bool(abs(sizes - 1).max() < 0.05)
 
         # If the basis no longer suits H, whiten afresh from θ's own coordinates.
         if not (is_whitened and 1e-6 < abs(sizes).min() <= abs(sizes).max() < 1e6):

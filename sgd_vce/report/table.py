@@ -81,7 +81,7 @@ def table(
     rows: str | Sequence[str] | None = None,
     columns: str | Sequence[str] | None = None,
     power: float = 0,
-    format: str = "latex",
+    format: str = "latex",  # noqa: A002
 ) -> str:
     """Tabulate a sweep's results, each rounded to the second digit of its standard error.
 
