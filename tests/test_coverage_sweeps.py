@@ -171,3 +171,33 @@ def test_a_models_folder_of_format_1_resumes_on_the_same_draws(name, tmp_path, c
     assert_close(longer.mse_last.sel(t=500).values[:2], results.mse_last.sel(t=500).values)
     with pytest.raises(ValueError, match="holds another experiment"):
         sweep(shift=1)
+
+
+@pytest.mark.compat
+@pytest.mark.filterwarnings("ignore::sgd_vce.ProbedFunctionWarning")
+def test_a_models_folder_of_format_2_is_extended_on_its_own_draws(tmp_path, capsys):
+    """`extended.json` has what release 0.2.0 gave for the larger sweep, with no folder."""
+    stored = ROOT / "tests/data/format-2-resampled"
+    folder = shutil.copytree(stored / "folder", tmp_path / "stored")
+    expected = json.loads((stored / "extended.json").read_text())
+
+    def sweep(out, Ds=(0.1, 0.2), steps=80, paths=6, shift=0):
+        problem, axes = models_of_release_0_1("resampled", shift), {"step_size.D": Ds}
+        options = {"steps": steps, "paths": paths, "save_at": [], "theory": False}
+        return vce.sweep(problem, KEY, axes, out=out, **options)
+
+    assert_close(
+        sweep(folder, [0.2], 40, 4).mse_last.values, vce.open_results(folder).mse_last.values
+    )
+    assert "Reusing 156 of 156 path-steps" in "".join(capsys.readouterr())
+    for reused in 156, 948:  # The second time, the folder has format 3.
+        extended = sweep(folder)
+        assert f"Reusing {reused} of 948 path-steps" in "".join(capsys.readouterr())
+        for name, values in expected.items():
+            assert_close(extended[name].values[:, -1], np.array(values), 1e-4)
+    with pytest.raises(ValueError, match="holds another experiment"):
+        sweep(folder, shift=1)
+
+    fresh = sweep(tmp_path / "new")
+    assert json.loads(fresh.spec)["problem"]["rows"] == "Resampled"
+    assert not np.allclose(fresh.mse_last.values[:, -1], expected["mse_last"], rtol=1e-2)

@@ -1,4 +1,4 @@
-"""TODO"""
+"""A user's model and data as a problem to simulate: on the rows themselves, or linearised."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ..core import inputs
-from ..core.arrays import Array, Data, PyTree, VectorLike, is_traced
+from ..core.arrays import Data, PyTree, VectorLike, is_traced
 from ..core.functions import pinned
 from ..model.data_problem import DataProblem, centred_gain
 from ..model.errors import NoError
@@ -22,17 +22,14 @@ from ..model.noise import GaussianNoise
 from ..model.objectives import Quadratic
 from ..model.plug_in import PlugInModel
 from ..model.problem import Problem, StepSize
-from ..model.rng import Counts, Rng, Variates
+from ..model.rng import Counts, Variates
 from ..model.rows import HeldRows, Rows
 from ..model.starts import RandomStart
 from . import rows
-from . import rows as tables
 from .fit import on_cpu_in_float64
 from .newton import check_symmetric, solve
 from .sample import Sample
 from .source import opened
-
-# SECTION: A user's data as the rows of a `DataProblem`.
 
 
 class Resampled(HeldRows):
@@ -54,21 +51,21 @@ class Resampled(HeldRows):
             )
         if is_traced(data):
             self.data = data
-        elif (columns := tables.named_columns(data)) is None:
+            return
+        columns = rows.named_columns(data)
+        if columns is None:
             self.data = _read(data, None)
-        else:
-            usable = []
-            for key in columns:
-                with suppress(ValueError):
-                    usable += _read(data, (key,))
-            self.data = _read(data, tuple(usable))
+            return
+        usable = []
+        for key in columns:
+            with suppress(ValueError):  # It has text or missing values.
+                usable += _read(data, (key,))
+        self.data = _read(data, tuple(usable))
 
 
 def _read(data: Any, keys: tuple | None) -> PyTree:
+    """Return the data as float64 arrays. With `keys`, it is a dict of those columns."""
     return rows.joined(*rows.pieces(data, rows.Layout.of(data, keys), None))
-
-
-# SECTION: A plug-in model as a `Problem`: its matrices at the solution, and its quadratic.
 
 
 class KeyedRows(Rows):
@@ -83,17 +80,6 @@ class KeyedRows(Rows):
     def _draw(self, prepared: None, variates: Variates, state: None) -> tuple[None, PyTree]:
         dtype = variates.normals.dtype
         return None, jax.tree.map(lambda x: jnp.asarray(x, dtype), self.sampler(variates.key))
-
-
-class KeyedResampling(HeldRows):
-    """It picks each row with a key, so that a seed gives the paths that it gave in release 0.1."""
-
-    @property
-    def counts(self) -> Counts:
-        return Counts(keys=1)
-
-    def _index(self, rng: Rng, count: int) -> Array:
-        return jax.random.randint(rng.key(), (), 0, count, jnp.int32)
 
 
 @dataclass(frozen=True)
@@ -147,7 +133,8 @@ class Linearisation:
             ValueError: if `error` is not a gain, or has a scale or a remainder.
         """
         step_size = step_size or StepSize(1 / np.linalg.eigvalsh(self.H)[-1], 0.6)
-        start, error = self.theta1 if theta1 is None else theta1, error or RunningMean()
+        start = self.theta1 if theta1 is None else theta1
+        error = error or RunningMean()
         check_tracking_gain(error)
         if not inputs.flag("linear", linear):
             return DataProblem(self.model, self.rows, step_size, start, error)
@@ -186,17 +173,24 @@ def linearise(
         data = jax.device_get(jax.jit(jax.vmap(lambda key: sampler(key)))(keys))
     with on_cpu_in_float64():
         source, pieces = opened(model, data, theta1, None)
-        held, p = rows.joined(*pieces), len(source.theta1)
+        held = rows.joined(*pieces)
+        p = len(source.theta1)
         sample = Sample(source.model, [held], p)
+        # The matrices are wanted in θ's own coordinates, not in the solver's whitened ones.
         point = solve(sample, source)._replace(basis=np.eye(p))
-        (H, M), joint = sample.jacobians(point), sample.noise(point).covariance
+        H, M = sample.jacobians(point)
+        joint = np.asarray(sample.noise(point).covariance)  # of a row's gradient and statistic
         check_symmetric(sample, point, H)
     return Linearisation(
-        *(point.theta, point.nu, (H + H.T) / 2, M, joint[:p, :p], joint[p:, p:], joint[:p, p:]),
-        *(
-            source.names,
-            source.theta1,
-            source.model,
-            KeyedRows(sampler) if sampler else KeyedResampling(held),
-        ),
+        theta=np.asarray(point.theta),
+        nu=np.asarray(point.nu),
+        H=(H + H.T) / 2,
+        M=M,
+        S=joint[:p, :p],
+        Q=joint[p:, p:],
+        C0=joint[:p, p:],
+        names=source.names,
+        theta1=source.theta1,
+        model=source.model,
+        rows=KeyedRows(sampler) if sampler else Resampled(held),
     )

@@ -1,4 +1,10 @@
-"""TODO"""
+"""The stored work. A block holds some cells' records for one range of paths, up to one time.
+
+The names of a block's arrays are part of the format, and never change. A name is the way from
+`Paths` or a `Log` to the array, such as ".iterate.deviation.value". The package's own steps on that
+way come from the tables here, so a class or a field may be renamed freely. The steps inside a
+user's state are the user's own.
+"""
 
 import json
 from collections import defaultdict
@@ -26,16 +32,14 @@ from ..sweeps.spec import Named
 from .description import digest
 from .folder import Folder, warn_of_damage
 
-# SECTION: The names under which a block stores its arrays. They are part of the format, and never change.
-#
-# A name is the way from `Paths` or a `Log` to the array, such as ".iterate.deviation.value". The
-# package's own steps on that way come from the tables here, so a class or a field may be renamed
-# freely. The steps inside a user's state are the user's own.
-
 Arrays = dict[str, np.ndarray]
+# The shapes of the tiles that a folder's sweeps have compiled, by the name of the cells' structure.
+# They are hints in spec.json, which let an extension use the same programs, and decide no result.
+Layouts = dict[str, Layout]
 
 INDEX = ".index"  # the one array of `Paths` with no axis of cells
 TRAJECTORIES = ".trajectories"
+_CHECKSUM_BYTES = 32
 
 # The stored name of each field, in the order of the fields.
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -58,60 +62,6 @@ _STATISTICS: dict[type, str] = {Errors: "Errors", Coverage: "Coverage", Named: "
 _ONE_FOR_EACH_STATISTIC = ".record.moments", ".iterate.online_stats"
 
 
-def name_arrays(tree: Paths | Log | None, statistics: tuple[Statistic, ...]) -> dict[str, Any]:
-    """The tree's leaves, by their stored names."""
-    leaves, structure = jax.tree.flatten(tree)
-    names = _list_names(structure, tuple(map(type, statistics)))
-    return dict(zip(names, leaves, strict=True))
-
-
-def build_tree(arrays: Arrays, like: Paths | Log, statistics: tuple[Statistic, ...]) -> Any:
-    """A tree with the structure of `like`, whose leaves are the arrays with their names."""
-    leaves = [arrays[name] for name in name_arrays(like, statistics)]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
-
-
-def pack(arrays: dict[str, Any]) -> bytes:
-    """The arrays as bytes, for the disk or for another process. Nothing is pickled."""
-    buffer = BytesIO()
-    np.savez(buffer, allow_pickle=False, **arrays)
-    return buffer.getvalue()
-
-
-def unpack(packed: bytes) -> Arrays:
-    with np.load(BytesIO(packed)) as arrays:
-        return dict(arrays)
-
-
-@lru_cache(maxsize=64)
-def _list_names(structure: Any, statistics: tuple[type, ...]) -> tuple[str, ...]:
-    tree = structure.unflatten(range(structure.num_leaves))
-    labels = tuple(_STATISTICS.get(kind, kind.__name__) for kind in statistics)
-    return tuple(_walk("", tree, labels))
-
-
-def _walk(name: str, node: PyTree, statistics: tuple[str, ...]) -> Iterator[str]:
-    """The name of each leaf under the node. The leaves are integers."""
-    if isinstance(node, int):
-        yield name
-        return
-    fields = statistics if name in _ONE_FOR_EACH_STATISTIC else _FIELDS.get(type(node))
-    if fields is not None:
-        children = [(f".{field}", child) for field, child in zip(fields, node, strict=True)]
-    elif node is None:
-        children = []
-    else:
-        keyed = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-        children = [(jax.tree_util.keystr(key), child) for key, child in keyed]
-    for step, child in children:
-        yield from _walk(name + step, child, statistics)
-
-
-# SECTION: The stored work. A block holds some cells' records for one range of paths, up to one time.
-
-_CHECKSUM_BYTES = 32
-
-
 class Block:
     """What a block's file says of itself in its first line. Each array has a row for each key.
 
@@ -127,24 +77,35 @@ class Block:
     """
 
     def __init__(self, **header: Any) -> None:
-        self.header, self.keys = header, header["keys"]
-        self.paths, self.t = range(*header.get("paths", [0])), header.get("t", 0)
-        self.times, self.effort = tuple(header.get("times", ())), header.get("effort")
-        self.state_bytes, self.room = header.get("state_bytes", 0), header.get("room", 0)
+        self.header = header
+        self.keys = header["keys"]
+        # A block of the theory has only keys.
+        self.paths = range(*header.get("paths", [0]))
+        self.t = header.get("t", 0)
+        self.times = tuple(header.get("times", ()))
+        self.state_bytes = header.get("state_bytes", 0)
+        self.room = header.get("room", 0)
         self.paired = header.get("paired", False)
+        self.effort = header.get("effort")
+
+    @property
+    def progress(self) -> tuple:
+        """What two blocks of the same paths must share to go on in one batch."""
+        return self.t, self.times, self.room
 
     @cached_property
     def rows(self) -> dict[str, int]:
         return {key: row for row, key in enumerate(self.keys)}
 
-    def serves(self, times: Iterable[int]) -> bool:
+    def can_serve(self, times: Iterable[int]) -> bool:
         """Whether it has each of these records, or can run on to it."""
         return all(t in self.times if t <= self.t else self.state_bytes for t in times)
 
     def replaces(self, other: "Block") -> bool:
-        whole = self.paths == other.paths and set(self.times) >= set(other.times)
-        more = (self.t, self.paired) > (other.t, other.paired) and self.paired >= other.paired
-        return whole and more
+        """Whether it has all that the other has, and has run further or is paired."""
+        has_all = self.paths == other.paths and set(self.times) >= set(other.times)
+        has_more = (self.t, self.paired) > (other.t, other.paired)
+        return has_all and has_more and self.paired >= other.paired
 
 
 class Blocks:
@@ -156,10 +117,10 @@ class Blocks:
 
     def __init__(self, folder: Folder, identity: str, write: Callable) -> None:
         self.folder, self.identity, self.write = folder, identity, write
-        self.of: defaultdict[str, list[Block]] = defaultdict(list)
+        self.by_key: defaultdict[str, list[Block]] = defaultdict(list)
         self.state_bytes = 0
-        self._readers: dict[Block, Callable[[], Arrays]] = {}
-        self._last: dict[Block, Arrays] = {}
+        self._readers: dict[Block, Callable[[], Arrays]] = {}  # of the adopted blocks
+        self._last: dict[Block, Arrays] = {}  # Several batches in a row may need one block.
         for line in self._read_first_lines():
             self._add(Block(**json.loads(line)))
 
@@ -169,87 +130,144 @@ class Blocks:
         self._add(block)
 
     def load(self, block: Block) -> Arrays | None:
-        """None if the block is damaged. It is then forgotten."""
-        if block not in self._last and block in self.of[block.keys[0]]:
-            if block in self._readers:
-                self._last = {block: self._readers[block]()}
-            elif packed := self._read(block):
-                self._last = {block: unpack(packed)}
-            else:
+        """Return the block's arrays, or None if it is damaged. It is then forgotten."""
+        if block not in self._last and block in self.by_key[block.keys[0]]:
+            arrays = self._readers[block]() if block in self._readers else self._read(block)
+            if arrays is None:
                 self._drop(block)
+            else:
+                self._last = {block: arrays}
         return self._last.get(block)
 
     def save(self, block: Block, arrays: Arrays) -> None:
-        """Only once it is on the disk do the blocks that it makes needless go."""
-        line = _line(block)
+        """Write a block, and only then delete those that it makes needless."""
+        line = _encode_header(block)
         content = line + pack(arrays)
-        self.write(self._name(line), content + sha256(content).digest())
+        self.write(self._name_file(line), content + sha256(content).digest())
         self._add(block)
-        for old in self._needless(block):
+        for old in self._find_needless(block):
             self._drop(old)
 
-    def state_bytes_beside(self, block: Block) -> int:
-        """What the other blocks would keep of their paths' states, once this one was saved."""
-        return self.state_bytes - sum(old.state_bytes for old in self._needless(block))
+    def measure_other_states(self, block: Block) -> int:
+        """Return the bytes of states that the other blocks would keep, once this one was saved."""
+        return self.state_bytes - sum(old.state_bytes for old in self._find_needless(block))
 
-    def _needless(self, new: Block) -> list[Block]:
+    def _find_needless(self, new: Block) -> list[Block]:
+        """Return the blocks that the new one replaces, with the help of others for other keys."""
+
         def is_replaced(old: Block, key: str) -> bool:
-            return key in new.rows or any(other.replaces(old) for other in self.of[key])
+            return key in new.rows or any(other.replaces(old) for other in self.by_key[key])
 
-        related = dict.fromkeys(old for key in new.keys for old in self.of[key])
+        related = dict.fromkeys(old for key in new.keys for old in self.by_key[key])
         return [x for x in related if new.replaces(x) and all(is_replaced(x, k) for k in x.keys)]
 
     def _add(self, block: Block) -> None:
         self.state_bytes += block.state_bytes
         for key in block.rows:
-            self.of[key].append(block)
+            self.by_key[key].append(block)
 
     def _drop(self, block: Block) -> None:
         self.state_bytes -= block.state_bytes
         for key in block.rows:
-            self.of[key].remove(block)
+            self.by_key[key].remove(block)
         if block not in self._readers:
-            self.folder.remove(self._name(_line(block)))
+            self.folder.remove(self._name_file(_encode_header(block)))
 
-    def _name(self, line: bytes) -> str:
+    def _name_file(self, line: bytes) -> str:
         return f"blocks/{digest(self.identity.encode() + line)}.block"
 
     def _read_first_lines(self) -> list[bytes]:
         lines = []
-        for name in self.folder.names("blocks/*.block"):
-            if self._name(line := self.folder.first_line(name)) == name:
+        for name in self.folder.list_names("blocks/*.block"):
+            line = self.folder.read_first_line(name)
+            if self._name_file(line) == name:
                 lines.append(line)
             else:
                 warn_of_damage(self.folder.path / name)
                 self.folder.remove(name)
         return lines
 
-    def _read(self, block: Block) -> bytes:
-        content = self.folder.read(name := self._name(line := _line(block))) or b""
+    def _read(self, block: Block) -> Arrays | None:
+        line = _encode_header(block)
+        name = self._name_file(line)
+        content = self.folder.read(name) or b""
         if sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]:
-            return content[len(line) : -_CHECKSUM_BYTES]
+            return unpack(content[len(line) : -_CHECKSUM_BYTES])
         warn_of_damage(self.folder.path / name)
-        return b""
+        return None
 
 
-def _line(block: Block) -> bytes:
+def _encode_header(block: Block) -> bytes:
     return json.dumps(block.header).encode() + b"\n"
 
 
-# SECTION: The shapes of the tiles that a folder's sweeps have compiled, which an extension uses again.
-#
-# They are hints in spec.json, and decide no result.
+# Arrays and their names
 
-Layouts = dict[str, Layout]  # by the name of the cells' structure
+
+def name_arrays(tree: Paths | Log | None, statistics: tuple[Statistic, ...]) -> dict[str, Any]:
+    """Return the tree's leaves, by their stored names."""
+    leaves, structure = jax.tree.flatten(tree)
+    names = _list_names(structure, tuple(map(type, statistics)))
+    return dict(zip(names, leaves, strict=True))
+
+
+def build_tree(arrays: Arrays, like: Paths | Log, statistics: tuple[Statistic, ...]) -> Any:
+    """Return a tree with the structure of `like`, whose leaves are the arrays with their names."""
+    leaves = [arrays[name] for name in name_arrays(like, statistics)]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def pack(arrays: dict[str, Any]) -> bytes:
+    """Return the arrays as bytes, for the disk or for another process. Nothing is pickled."""
+    buffer = BytesIO()
+    np.savez(buffer, allow_pickle=False, **arrays)
+    return buffer.getvalue()
+
+
+def as_plain_arrays(arrays: Arrays) -> Arrays:
+    """Return the arrays with text in place of Python's objects, which would need pickling."""
+    return {name: x.astype(str) if x.dtype == object else x for name, x in arrays.items()}
+
+
+def unpack(packed: bytes) -> Arrays:
+    with np.load(BytesIO(packed)) as arrays:
+        return dict(arrays)
+
+
+@lru_cache(maxsize=64)
+def _list_names(structure: Any, statistics: tuple[type, ...]) -> tuple[str, ...]:
+    tree = structure.unflatten(range(structure.num_leaves))
+    labels = tuple(_STATISTICS.get(kind, kind.__name__) for kind in statistics)
+    return tuple(_walk("", tree, labels))
+
+
+def _walk(name: str, node: PyTree, statistics: tuple[str, ...]) -> Iterator[str]:
+    """Yield the name of each leaf under the node. The leaves are integers."""
+    if isinstance(node, int):
+        yield name
+        return
+    fields = statistics if name in _ONE_FOR_EACH_STATISTIC else _FIELDS.get(type(node))
+    if fields is not None:
+        children = [(f".{field}", child) for field, child in zip(fields, node, strict=True)]
+    elif node is None:
+        children = []
+    else:  # One level of a user's pytree, or of a list or a dict.
+        keyed = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+        children = [(jax.tree_util.keystr(key), child) for key, child in keyed]
+    for step, child in children:
+        yield from _walk(name + step, child, statistics)
+
+
+# Layouts
 
 
 def name_structure(tree: PyTree, *settings: object) -> str:
-    """A name for a tree's structure and some settings, which is the same in any process."""
+    """Return a name for a tree's structure and some settings, which is the same in any process."""
     leaves = jax.tree.leaves_with_path(tree)
     shapes = [(jax.tree_util.keystr(path), x.shape, x.dtype.name) for path, x in leaves]
     return digest(repr((shapes, settings)).encode())
 
 
 def read_layouts(listed: dict[str, Any]) -> Layouts:
-    """From their JSON."""
+    """Return the layouts that spec.json lists."""
     return {name: Layout(paths, cells, tuple(x)) for name, (paths, cells, x) in listed.items()}

@@ -1,4 +1,12 @@
-"""TODO"""
+"""A spec as JSON, and whether a new one extends a stored one or is another experiment.
+
+A `Description` has a sweep's options, its axes, and each cell's `Entries`: the parameters of its
+problem under dotted names, and the fingerprints of any code of the user's. A cell's work is stored
+under a digest of those parameters.
+
+Two sweeps may share a folder if the cells that both have are the same. If they have no cell in
+common, they must agree on everything that no axis changes.
+"""
 
 import dataclasses
 import json
@@ -24,11 +32,21 @@ from ..statistics.statistic import Errors
 from ..study import Study
 from ..sweeps.grid import MAX_CELLS, Grid, where
 from ..sweeps.spec import Named, Spec
-from . import fingerprint as code
-
-# SECTION: A spec as JSON: its options, its axes, and each cell's own parameters.
+from . import fingerprint
+from .fingerprint import TRACER, is_code
 
 _LARGEST_LISTED = 10_000  # A larger array is described by its hash.
+_FIXED_OPTIONS = ("seed", "dtype", "control_variate")
+_STATISTIC_PREFIXES = (*Study._fields, "statistic")  # of the entries that no axis can change
+
+# An entry's name, its value, and whether its field is at its default.
+_Entry = tuple[str, Any, bool]
+# Each array that has been described, with its JSON, by its id. The cells share most of theirs.
+_Memo = dict[int, tuple[Any, Any]]
+
+
+class ProbedFunctionWarning(UserWarning):
+    """A stored sweep's functions could only be compared with yours at a few sample inputs."""
 
 
 class Entries(dict[str, Any]):
@@ -37,7 +55,7 @@ class Entries(dict[str, Any]):
     defaults: frozenset[str] = frozenset()
 
 
-class _Borrowed(Entries):
+class _StoredEntries(Entries):
     """A stored cell's entries. Its problem is built only if its key is needed."""
 
     find_defaults: Callable[[], frozenset[str]]
@@ -48,7 +66,7 @@ class _Borrowed(Entries):
 
 
 class Description(NamedTuple):
-    """The cells go by their labels on the axes. A folder's grid may lack some."""
+    """The cells go by their points, which are their labels. A folder's grid may lack some."""
 
     options: dict[str, Any]
     axes: dict[str, list]
@@ -56,83 +74,104 @@ class Description(NamedTuple):
 
     @classmethod
     def of(cls, document: dict[str, Any]) -> "Description":
-        options, axes = dict(document), dict(document["axes"])
-        first, changes, _ = map(options.pop, ("problem", "cells", "axes"))
-        cells = {
-            point: Entries((name, x) for name, x in (first | own).items() if x is not None)
-            for point, own in zip(product(*axes.values()), changes, strict=True)
-            if own is not None
-        }
+        """Read what `document` wrote."""
+        options = dict(document)
+        axes = dict(options.pop("axes"))
+        first = options.pop("problem")
+        cells = {}
+        for point, changes in zip(product(*axes.values()), options.pop("cells"), strict=True):
+            if changes is not None:
+                entries = (first | changes).items()
+                cells[point] = Entries((name, x) for name, x in entries if x is not None)
         return cls(options, axes, cells)
 
     def document(self) -> dict[str, Any]:
-        """The first cell in full, and each cell by what it changes."""
+        """Return the options, the first cell in full, and each cell by what it changes.
+
+        None stands for a cell that the grid lacks, and for an entry that a cell lacks.
+        """
         first = next(iter(self.cells.values()))
 
-        def changes(own: Entries | None) -> dict[str, Any] | None:
-            if own is None:
+        def list_changes(cell: Entries | None) -> dict[str, Any] | None:
+            if cell is None:
                 return None
             # Most entries are the very objects that the first cell has.
-            changed = {k: x for k, x in own.items() if x is not first.get(k) and x != first.get(k)}
-            return changed | dict.fromkeys(sorted(first.keys() - own.keys()))
+            changed = {k: x for k, x in cell.items() if x is not first.get(k) and x != first.get(k)}
+            return changed | dict.fromkeys(sorted(first.keys() - cell.keys()))
 
-        cells = [changes(self.cells.get(point)) for point in product(*self.axes.values())]
+        cells = [list_changes(self.cells.get(point)) for point in product(*self.axes.values())]
         return self.options | {"axes": list(self.axes.items()), "problem": first, "cells": cells}
 
-    def points(self, axes: Sequence[str]) -> list[tuple]:
-        """Each cell's labels on these axes. Where it has no such axis, its parameter stands in."""
+    def list_points(self, axes: Sequence[str]) -> list[tuple]:
+        """Return each cell's labels on these axes. A parameter stands in for an absent axis."""
         places = {name: k for k, name in enumerate(self.axes)}
         return [
-            tuple(point[places[name]] if name in places else own.get(name) for name in axes)
-            for point, own in self.cells.items()
+            tuple(point[places[name]] if name in places else cell.get(name) for name in axes)
+            for point, cell in self.cells.items()
         ]
 
-    def joined(self, new: "Description") -> "Description":
-        """The grid that holds both. A cell of both keeps its entries, with the longer horizon."""
+    def list_labels(self, axis: str) -> list:
+        """Return the distinct labels that the cells have on an axis, or else that parameter's."""
+        return list(dict.fromkeys(label for (label,) in self.list_points([axis])))
+
+    def index_cells(self, axes: Sequence[str]) -> dict[tuple, Entries]:
+        """Return the cells by their labels on these axes."""
+        return dict(zip(self.list_points(axes), self.cells.values(), strict=True))
+
+    def join(self, new: "Description") -> "Description":
+        """Return the grid that holds both. A shared cell stays, with the longer horizon."""
         names = list(new.axes | self.axes)
-        cells = dict(zip(self.points(names), self.cells.values(), strict=True))
-        axes = {name: _labels(self, new, name) for name in names}
-        if (count := prod(map(len, axes.values()))) > MAX_CELLS:
+        axes = {name: _join_labels(self, new, name) for name in names}
+        count = prod(map(len, axes.values()))
+        if count > MAX_CELLS:
             raise ValueError(f"the folder's grid would have {count:,} cells; choose a new folder")
-        for point, own in zip(new.points(names), new.cells.values(), strict=True):
-            if cells.setdefault(point, own)["steps"] < own["steps"]:
-                cells[point] = Entries(cells[point], steps=own["steps"])
-        ordered = {x: cells[x] for x in product(*axes.values()) if x in cells}
-        both = {name: (self.options.get(name, x), x) for name, x in new.options.items()}
-        options = new.options | {name: max(both[name]) for name in ("paths", "theory")}
-        options |= {x: sorted(set().union(*both[x])) for x in ("steps", "burn_in", "save_at")}
+        cells = self.index_cells(names)
+        for point, cell in new.index_cells(names).items():
+            kept = cells.setdefault(point, cell)
+            if kept["steps"] < cell["steps"]:
+                cells[point] = Entries(kept, steps=cell["steps"])
+        ordered = {point: cells[point] for point in product(*axes.values()) if point in cells}
+
+        options = dict(new.options)
+        for name in "paths", "theory":
+            options[name] = max(self.options[name], options[name])
+        for name in "steps", "burn_in", "save_at":
+            options[name] = sorted({*self.options[name], *options[name]})
         return Description(options, axes, ordered)
 
-    def keys(self, reads: Sequence[str], cells: Iterable[int]) -> dict[int, str]:
-        """What these cells' work is stored under: the same for any horizon, grid and release.
+    def make_keys(self, reads: Sequence[str], cells: Iterable[int]) -> dict[int, str]:
+        """Return what these cells' work is stored under, for any horizon, grid and release."""
 
-        Cells may differ only in a function, so a label counts unless it repeats a parameter.
-        """
-
-        def key(point: tuple, own: Entries) -> str:
-            left_out = own.defaults | {"steps"}
-            given = {k: x for k, x in own.items() if k not in left_out and not code.is_code(k)}
+        def make_key(point: tuple, cell: Entries) -> str:
+            # A later release may add fields, and its traces may differ.
+            left_out = cell.defaults | {"steps"}
+            given = {k: x for k, x in cell.items() if k not in left_out and not is_code(k)}
+            # Cells may differ only in a function, so a label counts unless it repeats a parameter.
             pairs = zip(self.axes, point, strict=True)
-            labels = {k: x for k, x in pairs if k in reads or x != own.get(k)}
+            labels = {axis: x for axis, x in pairs if axis in reads or x != cell.get(axis)}
             return digest(json.dumps([given, labels], sort_keys=True).encode())
 
         listed = list(self.cells.items())
-        return {k: key(*listed[k]) for k in cells}
+        return {cell: make_key(*listed[cell]) for cell in cells}
 
 
 def digest(content: bytes) -> str:
     return sha256(content).hexdigest()[:24]
 
 
-def _labels(old: Description, new: Description, axis: str) -> list:
-    was, now = (
-        each.axes.get(axis) or list(dict.fromkeys(x for (x,) in each.points([axis])))
-        for each in (old, new)
-    )
-    if set(was) <= set(now):
-        return now
-    labels = list(dict.fromkeys(was + now))
-    return labels if len(labels) == len(was) or isinstance(was[0], str) else sorted(labels)
+def _join_labels(old: Description, new: Description, axis: str) -> list:
+    """Return an axis with the labels of both. Numbers are sorted if neither has them all."""
+    old_labels = old.axes.get(axis) or old.list_labels(axis)
+    new_labels = new.axes.get(axis) or new.list_labels(axis)
+    if set(old_labels) <= set(new_labels):
+        return new_labels
+    labels = list(dict.fromkeys(old_labels + new_labels))
+    if len(labels) == len(old_labels) or isinstance(labels[0], str):
+        return labels
+    return sorted(labels)
+
+
+# Describing a spec
 
 
 def describe(
@@ -141,36 +180,40 @@ def describe(
     stored: Description | None = None,
     probes: bool = True,
 ) -> Description:
-    """The spec's description.
+    """Return the spec's description.
 
     With `probes`, a user's functions are probed at times up to `probed_to`, by default the horizon.
     Of the cells that are `stored`, only a few examples are described again. If those have not
     changed, nor have the others.
     """
-    grid, probed_to = spec.grid, probed_to or int(spec.times[-1])
-    points, templates = grid.points(), grid.templates.tolist()
+    grid = spec.grid
+    probed_to = probed_to or int(spec.times[-1])
+    last_probe = probed_to if probes else None
+    points, templates = grid.list_points(), grid.templates.tolist()
     known = _find_known(grid, points, stored) if stored else {}
-    listed, by_template = dict[int, Any](), dict[int, Entries]()
+    memo: _Memo = {}
+    by_template: dict[int, Entries] = {}
     with on_host(), precision(FLOAT64):
-        statistics = _of_statistics(spec, listed, probed_to if probes else None)
+        statistics = _describe_statistics(spec, memo, last_probe)
         for template in {x for cell, x in enumerate(templates) if cell not in known}:
             problem = grid.problem(template)
-            entries = by_template[template] = _of_fields(problem, listed)
-            entries.update(code.fingerprint(problem, probed_to if probes else None) | statistics)
+            entries = by_template[template] = _collect(_walk_fields("", problem, memo))
+            entries.update(fingerprint.describe_problem(problem, last_probe) | statistics)
             entries.defaults |= statistics.defaults
 
     @cache
     def find_defaults(template: int) -> frozenset[str]:
-        return _of_fields(grid.problem(template), listed).defaults | statistics.defaults
+        entries = _collect(_walk_fields("", grid.problem(template), memo))
+        return entries.defaults | statistics.defaults
 
-    columns = {name: np.array(grid.axes[name].values, float) for name in grid.plain}
-    columns = {name: values[grid.positions[name]] for name, values in columns.items()}
+    # A cell differs from its template only in these numbers.
+    columns = {x: np.array(grid.axes[x].values, float)[grid.positions[x]] for x in grid.plain}
     columns |= {"steps": grid.steps, "burn_in": grid.burn_in}
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     cells = {}
     for cell, (point, template, row) in enumerate(zip(points, templates, rows, strict=True)):
         if cell in known:
-            entries = _Borrowed(known[cell])
+            entries = _StoredEntries(known[cell])
             entries.find_defaults = partial(find_defaults, template)
         else:
             entries = Entries(by_template[template])
@@ -193,224 +236,228 @@ def describe(
 
 
 def _find_known(grid: Grid, points: list[tuple], stored: Description) -> dict[int, Entries]:
-    """The stored entries of the cells that need not be described again."""
+    """Return the stored entries of the cells that need not be described again."""
     if stored.axes.keys() != grid.axes.keys():
         return {}
-    by_point = dict(zip(stored.points(list(grid.axes)), stored.cells.values(), strict=True))
+    by_point = stored.index_cells(list(grid.axes))
     known = {cell: by_point[point] for cell, point in enumerate(points) if point in by_point}
     examples = set(grid.find_examples(np.unique(grid.templates[list(known)]).tolist()))
     return {cell: x for cell, x in known.items() if grid.templates[cell] not in examples}
 
 
-def _of_statistics(spec: Spec, listed: dict[int, Any], probed_to: int | None) -> Entries:
-    """Those that every sweep has, and those with no results, are left out."""
+def _describe_statistics(spec: Spec, memo: _Memo, probed_to: int | None) -> Entries:
+    """Return the entries of the intervals, and of a user's statistics that have results."""
     entries = Entries()
     if spec.study.intervals:  # The rest of that statistic follows from each cell's problem.
-        entries.update(described(spec.study._asdict()))
-    if asked := tuple(
-        x for x in spec.statistics if x.results and type(x) not in (Errors, Coverage)
-    ):
-        problem = spec.grid.problem(0)
-        for each in Dynamics.blank(problem, spec.key, FLOAT64, asked).statistics:
-            name = "statistic" if isinstance(each, Named) else type(each).__name__.lower()
-            own = _of_fields(each, listed, f"{name}.")
-            traced = code.of_statistic(name, each, *problem.dimensions, probed_to)
-            entries.update({name: "asked for"} | own | traced)
-            entries.defaults |= own.defaults
+        entries.update(describe_parts(spec.study._asdict()))
+    asked = tuple(x for x in spec.statistics if x.results and type(x) not in (Errors, Coverage))
+    if not asked:
+        return entries
+    problem = spec.grid.problem(0)
+    for statistic in Dynamics.blank(problem, spec.key, FLOAT64, asked).statistics:
+        name = "statistic" if isinstance(statistic, Named) else type(statistic).__name__.lower()
+        fields = _collect(_walk_fields(f"{name}.", statistic, memo))
+        code = fingerprint.describe_statistic(name, statistic, problem.p, problem.q, probed_to)
+        entries.update({name: "asked for"} | fields | code)
+        entries.defaults |= fields.defaults
     return entries
 
 
-def described(parts: dict[str, Any]) -> Entries:
-    return _entries([entry for name, part in parts.items() for entry in _parts(name, part, {})])
+def describe_parts(parts: dict[str, Any]) -> Entries:
+    """Return the entries of these values, under their names."""
+    return _collect(entry for name, part in parts.items() for entry in _walk(name, part, {}))
 
 
-def _of_fields(module: Any, listed: dict[int, Any], prefix: str = "") -> Entries:
-    return _entries(list(_fields(prefix, module, listed)))
-
-
-def _entries(found: list[tuple[str, Any, bool]]) -> Entries:
-    entries = Entries((name, value) for name, value, _ in found)
-    entries.defaults = frozenset(name for name, _, is_default in found if is_default)
+def _collect(walked: Iterable[_Entry]) -> Entries:
+    listed = list(walked)
+    entries = Entries((name, value) for name, value, _ in listed)
+    entries.defaults = frozenset(name for name, _, is_default in listed if is_default)
     return entries
 
 
-def _fields(prefix: str, module: Any, listed: dict[int, Any]) -> Iterator[tuple[str, Any, bool]]:
-    derived = {x.name for x in dataclasses.fields(module) if x.metadata.get("derived")}
-    for field, part in ((k, x) for k, x in fields_of(module).items() if k not in derived):
-        own = list(_parts(prefix + field, part, listed))
-        is_default = [value for _, value, _ in own] == _default(module.__class__, field)
-        yield from ((name, value, is_default or inner) for name, value, inner in own)
-
-
-@cache
-def _default(kind: type, name: str) -> list | None:
-    field = next((x for x in dataclasses.fields(kind) if x.name == name), None)
-    if field is None or field.default is dataclasses.MISSING:
-        return None
-    converter = field.metadata.get("converter") or (lambda value: value)
-    try:
-        return [value for _, value, _ in _parts(name, converter(field.default), {})]
-    except ValueError:  # The default only marks the field as left out.
-        return None
-
-
-def _parts(name: str, value: Any, listed: dict[int, Any]) -> Iterator[tuple[str, Any, bool]]:
-    """`listed` remembers each array, as the cells share most of theirs."""
+def _walk(name: str, value: Any, memo: _Memo) -> Iterator[_Entry]:
+    """Yield the entries of a value, and of all that is in it."""
     if isinstance(value, np.ndarray) or eqx.is_array_like(value):
-        if id(value) not in listed:
-            listed[id(value)] = value, _listed(np.asarray(value))
-        yield name, listed[id(value)][1], False
+        if id(value) not in memo:  # The memo holds the array too, so that its id is not reused.
+            memo[id(value)] = value, _describe_array(np.asarray(value))
+        yield name, memo[id(value)][1], False
     elif isinstance(value, str):
         yield name, value, False
     elif isinstance(value, tuple) and value and all(isinstance(x, str) for x in value):
         yield name, list(value), False
-    elif _is_plain_module(given := as_given(value)):
-        yield name, type(given).__name__, False
-        yield from _fields(f"{name}.", given, listed)
     elif value is not None:
-        yield name, "a function" if callable(value) else type(value).__name__, False
-        for k, leaf in enumerate(filter(eqx.is_array_like, jax.tree.leaves(value))):
-            yield from _parts(f"{name}[{k}]", leaf, listed)
+        given = as_given(value)
+        if isinstance(given, eqx.Module) and all(map(eqx.is_array_like, jax.tree.leaves(given))):
+            yield name, type(given).__name__, False
+            yield from _walk_fields(f"{name}.", given, memo)
+        else:  # Any other pytree has its arrays numbered.
+            yield name, "a function" if callable(value) else type(value).__name__, False
+            for k, leaf in enumerate(filter(eqx.is_array_like, jax.tree.leaves(value))):
+                yield from _walk(f"{name}[{k}]", leaf, memo)
 
 
-def _is_plain_module(value: Any) -> bool:
-    return isinstance(value, eqx.Module) and all(map(eqx.is_array_like, jax.tree.leaves(value)))
+def _walk_fields(prefix: str, module: Any, memo: _Memo) -> Iterator[_Entry]:
+    """Yield the entries of a module's fields, but for those that follow from the others."""
+    derived = {x.name for x in dataclasses.fields(module) if x.metadata.get("derived")}
+    for field, part in fields_of(module).items():
+        if field in derived:
+            continue
+        entries = list(_walk(prefix + field, part, memo))
+        values = [value for _, value, _ in entries]
+        is_all_default = values == _describe_default(module.__class__, field)
+        for name, value, is_default in entries:
+            yield name, value, is_all_default or is_default
 
 
-def _listed(array: np.ndarray) -> Any:
+@cache
+def _describe_default(kind: type, name: str) -> list | None:
+    """Return the values of the entries of a field at its default, or None if it has none."""
+    field = next((x for x in dataclasses.fields(kind) if x.name == name), None)
+    if field is None or field.default is dataclasses.MISSING:
+        return None
+    convert = field.metadata.get("converter") or (lambda value: value)
+    try:
+        return [value for _, value, _ in _walk(name, convert(field.default), {})]
+    except ValueError:  # The default only marks the field as left out.
+        return None
+
+
+def _describe_array(array: np.ndarray) -> Any:
+    """Return an array as lists, or as its hash if it is large or has a NaN, which equals nothing."""
     if array.size > _LARGEST_LISTED or (array.dtype.kind == "f" and np.isnan(array).any()):
         return {"shape": list(array.shape), "sha256": sha256(array.tobytes()).hexdigest()}
     return array.tolist()
 
 
-# SECTION: Whether a sweep extends a stored one, or is another experiment.
-
-_FIXED = ("seed", "dtype", "control_variate")
-_MEASURED = (*Study._fields, "statistic")  # how the names begin of what no axis can change
-
-
-class ProbedFunctionWarning(UserWarning):
-    """A stored sweep's functions could only be compared with yours at a few sample inputs."""
+# Comparing two descriptions. Each `_compare` function yields the differences, in words.
 
 
 def conflict(old: Description, new: Description, reads: Collection[str]) -> str | None:
-    """The first thing, in words, that keeps the two out of one folder.
+    """Return the first thing, in words, that keeps the two out of one folder, or else None.
 
     `reads` has the axes that a user's function turns into problems.
 
     Raises:
         ValueError: if they share no cell, and an edit to a function could not be seen.
     """
-    return next(_conflicts(old, new, reads), None)
+    return next(_compare_sweeps(old, new, reads), None)
 
 
-def difference(old: Description, new: Description) -> str | None:
-    """The first thing, in words, that is not the same in both."""
-    axes = ({f"the axis {name}": labels for name, labels in x.axes.items()} for x in (old, new))
-    order = ({"the list of axes": list(x.axes)} for x in (old, new))
-    for pair in order, axes, (old.options, new.options):
-        if change := next(_changes(*pair), None):
-            return change
-    return conflict(old, new, ["steps"])
+def find_difference(old: Description, new: Description) -> str | None:
+    """Return the first thing, in words, that is not the same in both, or else None."""
+
+    def list_settings(description: Description) -> dict[str, Any]:
+        axes = {f"the axis {name}": labels for name, labels in description.axes.items()}
+        return {"the list of axes": list(description.axes)} | axes | description.options
+
+    old_settings, new_settings = list_settings(old), list_settings(new)
+    change = next(_compare_named(old_settings, new_settings, old_settings | new_settings), None)
+    return change or conflict(old, new, ["steps"])
 
 
 def warn_if_probed(old: Description, new: Description) -> None:
-    tracers = {x.get(code.TRACER, "") for x in old.cells.values() if _has_code(x)}
-    if (others := tracers - {code.tracer()}) and any(map(_has_code, new.cells.values())):
+    """Warn if the folder's functions were traced by other versions, or not at all."""
+    tracers = {cell.get(TRACER, "") for cell in old.cells.values() if _has_code(cell)}
+    others = tracers - {fingerprint.tracer()}
+    if not others or not any(map(_has_code, new.cells.values())):
+        return
+    cause = f"was traced with {min(others)}, so your functions were compared at 1040 points"
+    if "" in others:
         cause = "has no traces of your functions, so they were compared at only 16 points"
-        if was := min(others):
-            cause = f"was traced with {was}, so your functions were compared at 1040 points"
-        message = f"the stored sweep {cause}; if you have edited one, choose a new folder"
-        warnings.warn(message, ProbedFunctionWarning, stacklevel=1)
+    message = f"the stored sweep {cause}; if you have edited one, choose a new folder"
+    warnings.warn(message, ProbedFunctionWarning, stacklevel=1)
 
 
-def _has_code(own: Entries) -> bool:
-    return any(map(code.is_code, own))
+def _has_code(cell: Entries) -> bool:
+    return any(map(is_code, cell))
 
 
-def _conflicts(old: Description, new: Description, reads: Collection[str]) -> Iterator[str]:
-    yield from _changes(*({name: x.options[name] for name in _FIXED} for x in (old, new)))
-    yield from _of_axes(old, new)
+def _compare_sweeps(old: Description, new: Description, reads: Collection[str]) -> Iterator[str]:
+    yield from _compare_named(old.options, new.options, _FIXED_OPTIONS)
+    yield from _compare_axes(old, new)
+    # A horizon may grow, unless a user's function builds the problem from it.
     axes = [name for name in new.axes | old.axes if name != "steps" or name in reads]
-    stored, met = dict(zip(old.points(axes), old.cells.values(), strict=True)), False
-    for k, (point, own) in enumerate(zip(new.points(axes), new.cells.values(), strict=True)):
+    stored = old.index_cells(axes)
+    share_a_cell = False
+    for k, (point, cell) in enumerate(zip(new.list_points(axes), new.cells.values(), strict=True)):
         if point in stored:
-            cell = f"in the cell {where(dict(zip(axes, point, strict=True)))}, " if k else ""
-            yield from (cell + change for change in _of_cell(stored[point], own))
-            met = True
-    if not met:
-        for was, now in _alike(old, new, axes):
-            yield from _of_the_rest(was, now, axes, reads)
+            share_a_cell = True
+            for change in _compare_cells(stored[point], cell):
+                labels = where(dict(zip(axes, point, strict=True)))
+                yield f"in the cell {labels}, {change}" if k else change
+    if not share_a_cell:
+        for old_slice, new_slice in _pair_slices(old, new, axes):
+            yield from _compare_disjoint(old_slice, new_slice, axes, reads)
 
 
-def _of_axes(old: Description, new: Description) -> Iterator[str]:
-    """An axis may come or go, if it is a number that the other sweep holds fixed."""
-    nested = old.axes.keys() <= new.axes.keys() or new.axes.keys() <= old.axes.keys()
+def _compare_axes(old: Description, new: Description) -> Iterator[str]:
+    """Yield what is wrong with the axes. One may come or go, if the other sweep fixes its number."""
+    is_nested = old.axes.keys() <= new.axes.keys() or new.axes.keys() <= old.axes.keys()
     for name in old.axes | new.axes:
-        kinds = {type(x) for each in (old, new) for (x,) in each.points([name])}
+        kinds = {type(x) for (x,) in old.list_points([name]) + new.list_points([name])}
         if name in old.axes and name in new.axes:
             if str in kinds and len(kinds) > 1:
                 yield f"the axis {name} was {brief(old.axes[name])}, which has other labels"
-        elif not (nested and kinds <= {int, float}):
+        elif not (is_nested and kinds <= {int, float}):
             yield f"the list of axes was {list(old.axes)} and is now {list(new.axes)}"
 
 
-def _alike(old: Description, new: Description, axes: list[str]) -> list[tuple]:
-    """Pairs of their parts that differ only on the axes with no label in common, or else both."""
-    shared = [name for name in axes if set(old.points([name])) & set(new.points([name]))]
+def _pair_slices(old: Description, new: Description, axes: list[str]) -> list[tuple]:
+    """Return pairs of an old and a new slice of the grid, or the whole grids if there are none.
 
-    def parts(whole: Description) -> dict[tuple, Description]:
-        cells = defaultdict[tuple, dict](dict)
-        for labels, (point, own) in zip(whole.points(shared), whole.cells.items(), strict=True):
-            cells[labels][point] = own
-        return {labels: whole._replace(cells=own) for labels, own in cells.items()}
+    The slices of a pair have the same labels on every axis on which the sweeps share a label.
+    """
+    shared = [name for name in axes if set(old.list_labels(name)) & set(new.list_labels(name))]
 
-    was = parts(old)
-    return [(was[labels], now) for labels, now in parts(new).items() if labels in was] or [
-        (old, new)
-    ]
+    def cut(whole: Description) -> dict[tuple, Description]:
+        slices = defaultdict[tuple, dict](dict)
+        for labels, point in zip(whole.list_points(shared), whole.cells, strict=True):
+            slices[labels][point] = whole.cells[point]
+        return {labels: whole._replace(cells=cells) for labels, cells in slices.items()}
+
+    old_slices = cut(old)
+    pairs = [(old_slices[labels], x) for labels, x in cut(new).items() if labels in old_slices]
+    return pairs or [(old, new)]
 
 
-def _of_the_rest(
+def _compare_disjoint(
     old: Description, new: Description, axes: list[str], reads: Collection[str]
 ) -> Iterator[str]:
-    """With no cell in common, the two must agree on what no axis changes."""
-    labels = {name: [set(x.points([name])) for x in (old, new)] for name in axes}
-    moved = [name for name, (was, now) in labels.items() if not now <= was]
-    lone = [name for name in moved if len(labels[name][0]) == 1]
-    (was, varied), (now, varies) = map(_first_and_varying, (old, new))
-    names = {*was, *now}
+    """Compare the first cells of two sweeps that share none, apart from what an axis may change."""
+    old_labels = {axis: set(old.list_labels(axis)) for axis in axes}
+    new_labels = {axis: set(new.list_labels(axis)) for axis in axes}
+    moved = [axis for axis in axes if not new_labels[axis] <= old_labels[axis]]
+    # With only one stored value, the folder does not show what the axis changes.
+    lone = [axis for axis in moved if len(old_labels[axis]) == 1]
+    old_cell, old_varying = _find_varying(old)
+    new_cell, new_varying = _find_varying(new)
+    names = {*old_cell, *new_cell}
+    probes = set(filter(fingerprint.is_probe, names))
+    swept = {name for name in names if any(_is_set_by(axis, name, new_cell) for axis in moved)}
 
-    def is_swept(name: str) -> bool:
-        part = code.part_of(name)
-        return any(
-            f"{name}.".replace("[", ".").startswith(f"{axis}.")
-            or (axis.startswith(f"{part}.") and now.get(axis) == "a function")
-            or axis == part
-            for axis in moved
-        )
-
+    # The free entries may differ.
+    free = old_varying | new_varying | swept
     # Probed values may follow an axis, unless several of its numbers have left them unchanged.
-    may_follow = lone or any(isinstance(x, str) for name in moved for (x,) in labels[name][0])
-    probes = set(filter(code.is_probe, names))
-    free = varied | varies | set(filter(is_swept, names)) | (probes if may_follow else set())
+    if lone or any(isinstance(label, str) for axis in moved for label in old_labels[axis]):
+        free |= probes
 
-    def repeats_a_label(name: str) -> bool:
-        pair = (was.get(name),), (now.get(name),)
-        return any(pair in product(*labels[axis]) for axis in moved)
+    def repeats_label(name: str) -> bool:
+        pair = old_cell.get(name), new_cell.get(name)
+        return any(pair in product(old_labels[axis], new_labels[axis]) for axis in moved)
 
-    # Where these differ, nothing tells the effect of an axis from that of an edit.
+    # Where the doubtful entries differ, nothing tells the effect of an axis from that of an edit.
     doubtful = set()
-    if any(name in reads for name in lone):  # The function may make anything of that axis.
-        free |= {x for x in names if not x.startswith(_MEASURED)}
-        doubtful = {x for x in names - probes if not (is_swept(x) or repeats_a_label(x))}
-    elif any(name in reads for name in moved):
-        doubtful = {x for x in names if code.part_of(x) and not is_swept(x)}
-    if code.incomparable(was.get(code.TRACER), now.get(code.TRACER)):
-        doubtful |= probes & was.keys() & now.keys()
-    yield from _of_cell(was, now, free)
-    if any(_of_cell(was, now, names - doubtful)):
-        stored = dict(zip(axes, old.points(axes)[0], strict=True))
+    if any(axis in reads for axis in lone):  # The function may make anything of that axis.
+        free |= {name for name in names if not name.startswith(_STATISTIC_PREFIXES)}
+        doubtful = {name for name in names - probes - swept if not repeats_label(name)}
+    elif any(axis in reads for axis in moved):
+        doubtful = set(filter(fingerprint.find_traced_part, names - swept))
+    if fingerprint.list_incomparable(old_cell, new_cell):
+        doubtful |= probes & old_cell.keys() & new_cell.keys()
+
+    yield from _compare_cells(old_cell, new_cell, free)
+    if any(_compare_cells(old_cell, new_cell, names - doubtful)):
+        stored = dict(zip(axes, old.list_points(axes)[0], strict=True))
         raise ValueError(
             "your functions cannot be compared with the folder's, as the two sweeps share no "
             f"cell; include a stored value on each axis, as in {where(stored)}, or choose a new "
@@ -418,32 +465,44 @@ def _of_the_rest(
         )
 
 
-def _first_and_varying(description: Description) -> tuple[Entries, set[str]]:
-    first, *rest = description.cells.values()
-    return first, {name for own in rest for name in first | own if own.get(name) != first.get(name)}
+def _is_set_by(axis: str, name: str, cell: Entries) -> bool:
+    """Whether the entry is within what the axis sets, or is a trace of code that the axis sets."""
+    part = fingerprint.find_traced_part(name)
+    is_within = f"{name}.".replace("[", ".").startswith(f"{axis}.")
+    sets_function = axis.startswith(f"{part}.") and cell.get(axis) == "a function"
+    return is_within or sets_function or axis == part
 
 
-def _of_cell(old: Entries, new: Entries, free: Collection[str] = ()) -> Iterator[str]:
-    """A field that a later release has added makes no difference while it is at its default."""
+def _find_varying(description: Description) -> tuple[Entries, set[str]]:
+    """Return the first cell, and the names of the entries in which any other differs from it."""
+    first, *others = description.cells.values()
+    return first, {x for cell in others for x in first | cell if cell.get(x) != first.get(x)}
+
+
+def _compare_cells(old: Entries, new: Entries, free: Collection[str] = ()) -> Iterator[str]:
     if old == new:
         return
-    unknown = code.incomparable(old.get(code.TRACER), new.get(code.TRACER))
-    skipped = {"steps", code.TRACER, *free, *new.defaults.difference(old)}
-    names = [x for x in old | new if x not in skipped and not x.endswith(unknown)]
-    yield from _changes(*({name: each.get(name) for name in names} for each in (old, new)))
+    incomparable = fingerprint.list_incomparable(old, new)
+    # A field that a later release has added makes no difference while it is at its default.
+    skipped = {"steps", TRACER, *free, *new.defaults.difference(old)}
+    names = [x for x in old | new if x not in skipped and not x.endswith(incomparable)]
+    yield from _compare_named(old, new, names)
 
 
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
-    for name in old | new:
-        was: Any = old.get(name)
-        now: Any = new.get(name)
-        if ending := next(filter(name.endswith, code.COMPARISONS), None):
-            agree, complaint = code.COMPARISONS[ending]
-            if not agree(was, now):
+def _compare_named(old: dict, new: dict, names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        ending = next(filter(name.endswith, fingerprint.COMPARISONS), None)
+        if ending:
+            is_same, complaint = fingerprint.COMPARISONS[ending]
+            if not is_same(old.get(name), new.get(name)):
                 yield f"{name.removesuffix(ending)} {complaint}"
-        elif was != now:
-            # Two long lists may differ only where `brief` leaves them out.
-            while brief(was) == brief(now) and isinstance(was, list) and len(was) == len(now):
-                k = next(k for k in range(len(was)) if was[k] != now[k])
-                name, was, now = f"{name}[{k}]", was[k], now[k]
-            yield f"{name} was {brief(was)} and is now {brief(now)}"
+        elif old.get(name) != new.get(name):
+            yield _explain_change(name, old.get(name), new.get(name))
+
+
+def _explain_change(name: str, old: Any, new: Any) -> str:
+    # Two long lists may differ only where `brief` leaves them out.
+    while brief(old) == brief(new) and isinstance(old, list) and len(old) == len(new):
+        k = next(k for k in range(len(old)) if old[k] != new[k])
+        name, old, new = f"{name}[{k}]", old[k], new[k]
+    return f"{name} was {brief(old)} and is now {brief(new)}"

@@ -1,4 +1,7 @@
-"""TODO"""
+"""A finished sweep's two files: results.nc and summary.csv.
+
+They are checked before they are used, and replaced only by larger ones.
+"""
 
 import csv
 import json
@@ -19,7 +22,7 @@ from ..sweeps.dataset import (
     THEORY,
     axes_of,
     entries_of,
-    variables_of,
+    list_variables,
 )
 from .folder import (
     BEFORE,
@@ -33,9 +36,7 @@ from .folder import (
     matches_checksum,
 )
 
-# SECTION: Results as netCDF and as CSV.
-
-_THEORY = ("linearised", "theorem1_bound", "theorem1_n", "recursive_bound", *NOTES)
+_THEORY_COLUMNS = ("linearised", "theorem1_bound", "theorem1_n", "recursive_bound", *NOTES)
 _ATTRIBUTES = (
     "paths",
     "seed",
@@ -83,7 +84,7 @@ def load_netcdf(content: bytes) -> xr.Dataset:
 
 
 def from_netcdf(content: bytes, source: Path) -> xr.Dataset:
-    """The results in a file's content, which is refused if it is not a whole sweep's."""
+    """Return the results in a file's content, which is refused if it is not a whole sweep's."""
     try:
         results = load_netcdf(content)
     except (OSError, ValueError, KeyError, RuntimeError):
@@ -91,41 +92,47 @@ def from_netcdf(content: bytes, source: Path) -> xr.Dataset:
         remedy = _REBUILD if stored else "give a sweep's folder"
         raise ValueError(f"{source} is damaged or not netCDF; {remedy}") from None
     check_version(source, results.attrs.get("format_version"))
-    for name in sorted(
-        variables_of((Errors(),)).keys() - {"path_count", ERRORS_NOTE, *THEORY, *results}
-    ):
-        raise ValueError(f"{source} has no {name}; give a sweep's whole results")
+    optional = {"path_count", ERRORS_NOTE, *THEORY}
+    missing = list_variables((Errors(),)).keys() - {*optional, *results}
+    if missing:
+        raise ValueError(f"{source} has no {min(missing)}; give a sweep's whole results")
     return results
 
 
-def as_csv(results: xr.Dataset) -> bytes:
-    """A row for each cell, at its own horizon. The entries of small arrays come last."""
+def _as_csv(results: xr.Dataset) -> bytes:
+    """Return a row for each cell, at its own horizon. The entries of small arrays come last."""
     entries, final = entries_of(results), _FinalValues(results)
     names = [*axes_of(results), "steps", "burn_in", "diverged"]
-    for name in (name for name, index in entries.values() if not index):
-        names += [x for x in (name, f"{name}_se", f"exact_{name}") if x in results]
-    columns = {name: final.read(name) for name in (*names, *_THEORY)}
+    for name, index in entries.values():
+        if not index:
+            names += [x for x in (name, f"{name}_se", f"exact_{name}") if x in results]
+    columns = {name: final.read(name) for name in (*names, *_THEORY_COLUMNS)}
 
-    def free(name: str) -> str:
+    def avoid_clash(name: str) -> str:
         return f"{name}_" if name in columns else name  # An axis may have the name.
 
-    count, limits = len(final.p), final.read("limit_covariance")
-    in_cell = np.arange(limits.shape[-1]) < final.p[:, None]
-    added = {"limit_trace": np.where(in_cell, limits.diagonal(axis1=1, axis2=2), 0).sum(axis=1)}
-    added |= {name: np.full(count, results.attrs.get(name, ""), object) for name in _ATTRIBUTES}
+    # The limit is NaN past a cell's own dimension.
+    variances = final.read("limit_covariance").diagonal(axis1=1, axis2=2)
+    in_cell = np.arange(variances.shape[-1]) < final.read("p")[:, None]
+    added = {"limit_trace": np.where(in_cell, variances, 0).sum(axis=1)}
+    for name in _ATTRIBUTES:
+        added[name] = np.full(final.count, results.attrs.get(name, ""), object)
+    # In a folder that has been extended, these two differ between the cells.
     if "path_count" in results:
         added["paths"] = final.read("path_count")
     if IN_FLOAT32 in results:
         added["dtype"][final.read(IN_FLOAT32)] = "float32"
-    columns = {free("cell"): np.arange(count), **columns, **{free(k): x for k, x in added.items()}}
+    added = {avoid_clash(name): x for name, x in added.items()}
+    columns = {avoid_clash("cell"): np.arange(final.count)} | columns | added
     for label, (name, index) in entries.items():
-        for se in ("", "_se") if index else ():
-            columns[label.replace("[", f"{se}[", 1)] = final.read(name + se).T[index[::-1]]
+        if index:
+            columns[label] = final.read(name)[:, *index]
+            columns[label.replace("[", "_se[", 1)] = final.read(f"{name}_se")[:, *index]
 
     text = StringIO()
     writer = csv.writer(text)
     writer.writerow(columns)
-    writer.writerows(zip(*(map(_inert, x.tolist()) for x in columns.values()), strict=True))
+    writer.writerows(zip(*(map(_as_csv_field, x.tolist()) for x in columns.values()), strict=True))
     return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel garbles Greek letters.
 
 
@@ -135,12 +142,12 @@ class _FinalValues:
     def __init__(self, results: xr.Dataset) -> None:
         self.results = results
         cells = np.argwhere(results.p.values > 0)
-        self.count, self.index = len(cells), dict(zip(axes_of(results), cells.T, strict=True))
+        self.count = len(cells)
+        self.index = dict(zip(axes_of(results), cells.T, strict=True))
         self.index["t"] = np.searchsorted(results.t.values, self.read("steps"), "right") - 1
-        self.p = self.read("p")
 
     def read(self, name: str) -> np.ndarray:
-        """Its values, with a row for each cell."""
+        """Return the variable's values, with a row for each cell."""
         variable = self.results.variables[name]
         index = tuple(self.index[dim] for dim in variable.dims if dim in self.index)
         if not index:
@@ -148,12 +155,12 @@ class _FinalValues:
         return variable.values[index]
 
 
-def summarises(content: bytes, results: xr.Dataset) -> bool:
+def _is_summary(content: bytes, results: xr.Dataset) -> bool:
     """Whether a CSV has every cell's row, apart from columns that a later version has added."""
     try:
         stored, wanted = (
-            list(csv.DictReader(StringIO(each.decode("utf-8-sig"), newline="")))
-            for each in (content, as_csv(results))
+            list(csv.DictReader(StringIO(text.decode("utf-8-sig"), newline="")))
+            for text in (content, _as_csv(results))
         )
     except (ValueError, csv.Error):
         return False
@@ -162,19 +169,20 @@ def summarises(content: bytes, results: xr.Dataset) -> bool:
     return len(stored) == len(wanted) and differing <= {"format_version"}
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    if isinstance(value, str):
+def _as_csv_field(value: Any) -> Any:
+    """Return a value as the CSV has it. NaN is an empty field."""
+    if isinstance(value, str):  # A spreadsheet would run text that begins like a formula.
         return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
     return "" if math.isnan(value) else value
 
 
-# SECTION: A finished sweep's two files: checked before they are used, and replaced only by larger ones.
+# The two files in a folder
 
 
 def read_intact_results(folder: Folder) -> bytes | None:
-    """The content of results.nc. A damaged one is set aside."""
-    if (content := folder.read(RESULTS)) is None:
+    """Return the content of results.nc. A damaged one is set aside."""
+    content = folder.read(RESULTS)
+    if content is None:
         return None
     intact = matches_checksum(folder.path / RESULTS, content)
     if intact or (intact is None and _can_be_read(content, folder)):
@@ -183,37 +191,45 @@ def read_intact_results(folder: Folder) -> bytes | None:
     return None
 
 
-def write(folder: Folder, old: xr.Dataset | None, new: xr.Dataset | None) -> None:
+def write_results(folder: Folder, old: xr.Dataset | None, new: xr.Dataset | None) -> None:
     """Replace the `old` results by the `new`, and mend a summary that is missing or damaged."""
-    kept = {RESULTS: None if old is None else folder.read(RESULTS), SUMMARY: folder.read(SUMMARY)}
     latest = old if new is None else new
     assert latest is not None
-    is_current = False
-    if (summary := kept[SUMMARY]) is not None:
-        intact = matches_checksum(folder.path / SUMMARY, summary)
-        if intact is None:
-            intact = summarises(summary, latest if old is None else old)
-        if not intact:
-            folder.set_aside(SUMMARY)
-            kept[SUMMARY] = None
-        is_current = (
-            intact and new is None and BEFORE.encode() not in (folder.read(CHECKSUMS) or b"")
-        )
-    contents = {
-        RESULTS: as_netcdf(new) if new is not None else kept[RESULTS] or b"",
-        SUMMARY: summary if summary and is_current else as_csv(latest),
+    before = {
+        RESULTS: None if old is None else folder.read(RESULTS),
+        SUMMARY: _read_intact_summary(folder, latest if old is None else old),
     }
+    # After a kill between the two files, the summary may be that of the results before.
+    was_interrupted = BEFORE.encode() in (folder.read(CHECKSUMS) or b"")
+    summary = before[SUMMARY] if new is None and not was_interrupted else None
+    netcdf = before[RESULTS] if new is None else as_netcdf(new)
+    contents = {RESULTS: netcdf or b"", SUMMARY: summary or _as_csv(latest)}
+
     # The record goes first and knows both versions, so a kill leaves no file that fails it.
     record = {name: checksum(content) for name, content in contents.items()}
-    changed = [name for name in contents if contents[name] != kept[name]]
-    _record(folder, record | {x + BEFORE: checksum(was) for x in changed if (was := kept[x])})
+    changed = {name: content for name, content in before.items() if content != contents[name]}
+    replaced = {name + BEFORE: checksum(content) for name, content in changed.items() if content}
+    _write_checksums(folder, record | replaced)
     for name in changed:
         folder.write(name, contents[name])
-    _record(folder, record)
+    _write_checksums(folder, record)
 
 
-def _record(folder: Folder, checksums: dict[str, str]) -> None:
-    if (content := json.dumps(checksums).encode()) != folder.read(CHECKSUMS):
+def _read_intact_summary(folder: Folder, results: xr.Dataset) -> bytes | None:
+    """Return the content of summary.csv. A damaged one is set aside."""
+    content = folder.read(SUMMARY)
+    if content is None:
+        return None
+    intact = matches_checksum(folder.path / SUMMARY, content)
+    if intact or (intact is None and _is_summary(content, results)):
+        return content
+    folder.set_aside(SUMMARY)
+    return None
+
+
+def _write_checksums(folder: Folder, checksums: dict[str, str]) -> None:
+    content = json.dumps(checksums).encode()
+    if content != folder.read(CHECKSUMS):
         folder.write(CHECKSUMS, content)
 
 

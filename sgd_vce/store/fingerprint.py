@@ -49,40 +49,49 @@ _FLOAT64_TOLERANCE = 1e-12
 
 @cache
 def tracer() -> str:
-    """What made the traces and their digests. They can be compared only where this is equal."""
+    """Return what makes the traces and their digests. Only one tracer's can be compared."""
     libraries = ", ".join(f"{name} {version(name)}" for name in ("jax", "equinox", "optax"))
     return f"sgd_vce {VERSION} (digest scheme {DIGEST_SCHEME}), {libraries}"
 
 
-def fingerprint(problem: AnyProblem, steps: int | None) -> dict[str, Any]:
-    """JSON entries for each part that is more than its own numbers. x64 must be on.
+def describe_problem(problem: AnyProblem, steps: int | None) -> dict[str, Any]:
+    """Return JSON entries for each part that is more than its own numbers. x64 must be on.
 
     The parts are probed at times up to `steps`, or with None, not at all.
     """
-    entries = _probed(problem, steps) if steps and _with_code(problem) else {}
-    for name, part in _parts(problem).items() if entries or any(codes_of(problem)) else ():
-        entries |= of_traces(name, part)
-    return entries and entries | {TRACER: tracer()}
+    entries = {}
+    if steps and _find_parts_with_code(problem):
+        probed = _probe(cast(problem, FLOAT64), minimizer(problem), _choose_times(steps))
+        entries = _as_lists(probed)
+    if entries or any(codes_of(problem)):
+        for name, part in _list_parts(problem).items():
+            entries |= _describe_traces(name, part)
+    if entries:
+        entries[TRACER] = tracer()
+    return entries
 
 
-def of_statistic(
+def describe_statistic(
     name: str, statistic: Statistic, p: int, q: int, steps: int | None
 ) -> dict[str, Any]:
-    """The entries for a user's code in it. x64 must be on."""
-    entries = of_traces(name, statistic)
-    entries |= {name + RESULTS: sorted(statistic.results)} if entries else {}
+    """Return the entries for a user's code in a statistic. x64 must be on."""
+    entries = _describe_traces(name, statistic)
+    if entries:
+        entries[name + RESULTS] = sorted(statistic.results)
     if not entries or steps is None:
         return entries
-    times = _times(steps)
-    values = _probe_statistic(statistic, times, _waves(*times.shape, 5 * p + q), p)
+    times = _choose_times(steps)
+    values = _probe_statistic(statistic, times, _make_waves(*times.shape, 5 * p + q), p)
     return entries | _as_lists({name + MANY_POINTS: values})
 
 
-def of_traces(name: str, part: PyTree) -> dict[str, Any]:
-    if not (traces := traces_of(part)):
+def _describe_traces(name: str, part: PyTree) -> dict[str, Any]:
+    """Return the digest and the constants of the traces of a user's code in one part."""
+    traces = traces_of(part)
+    if not traces:
         return {}
     digests = "".join(trace.operations for trace in traces)
-    constants = [constant for trace in traces for constant in _summaries(trace)]
+    constants = [constant for trace in traces for constant in _summarise_constants(trace)]
     large = {repr(x): x for x in constants if x["size"] > _LARGEST_LISTED}
     return {
         name + OPERATIONS: sha256(digests.encode()).hexdigest(),
@@ -94,6 +103,7 @@ def of_traces(name: str, part: PyTree) -> dict[str, Any]:
 
 @cache
 def is_code(name: str) -> bool:
+    """Whether the entry is one of those that this module makes."""
     return name == TRACER or name.endswith(tuple(COMPARISONS))
 
 
@@ -101,33 +111,31 @@ def is_probe(name: str) -> bool:
     return name.endswith((FEW_POINTS, MANY_POINTS))
 
 
-def part_of(name: str) -> str | None:
-    """The part whose traces an entry stands for."""
+def find_traced_part(name: str) -> str | None:
+    """Return the part whose traces an entry stands for."""
     return name.rpartition("'s ")[0] if name.endswith((OPERATIONS, CONSTANTS, ARRAYS)) else None
 
 
-def incomparable(old_tracer: str | None, new_tracer: str | None) -> tuple[str, ...]:
-    """The endings of the entries that say nothing. Release 0.1 named no tracer."""
-    if old_tracer is None:
+def list_incomparable(old: dict[str, Any], new: dict[str, Any]) -> tuple[str, ...]:
+    """Return the endings of the entries in which two cells cannot be compared."""
+    if TRACER not in old:  # Release 0.1 named none.
         return OPERATIONS, CONSTANTS, ARRAYS, MANY_POINTS
-    return () if old_tracer == new_tracer else (OPERATIONS, CONSTANTS)
+    return () if old[TRACER] == new.get(TRACER) else (OPERATIONS, CONSTANTS)
 
 
-def _probed(problem: AnyProblem, steps: int) -> dict[str, Any]:
-    return _as_lists(_probe(cast(problem, FLOAT64), minimizer(problem), _times(steps)))
-
-
-def _times(steps: int) -> np.ndarray:
-    """A row for each round."""
+def _choose_times(steps: int) -> np.ndarray:
+    """Return the times to probe at, up to `steps`, with a row for each round."""
     few, many = (np.geomspace(1, max(steps, 2), _POINTS * n).round() for n in (1, _ROUNDS))
     return np.vstack([few, many.reshape(_POINTS, _ROUNDS).T])
 
 
-def _waves(*shape: int) -> np.ndarray:
+def _make_waves(*shape: int) -> np.ndarray:
+    """Return fixed numbers in [−1, 1] that look random, and need no generator."""
     return np.sin(np.arange(1, 1 + np.prod(shape)) ** 2).reshape(shape)
 
 
 def _as_lists(probed: dict[str, Array]) -> dict[str, Any]:
+    """Return probed values as JSON, with None for any that is not finite."""
     return {
         name: np.where(np.isfinite(rows), rows, np.array(None)).tolist()
         for name, rows in jax.device_get(probed).items()
@@ -135,14 +143,14 @@ def _as_lists(probed: dict[str, Array]) -> dict[str, Any]:
 
 
 def values_agree(old: Any, new: Any, tolerance: float = _TOLERANCE) -> bool:
-    """Relative to the largest number in each row, and in the rows beside it."""
+    """Whether two tables agree, relative to the largest number in each row and its neighbours."""
     if old is None or np.shape(old) != np.shape(new):
         return old is new
-    was, now = np.array(old, float), np.array(new, float)
-    scale = np.nan_to_num(abs(was)).max(axis=-1, keepdims=True, initial=0)
-    if was.ndim > 1:  # A row of few random numbers may be near zero by chance.
+    before, after = np.array(old, float), np.array(new, float)
+    scale = np.nan_to_num(abs(before)).max(axis=-1, keepdims=True, initial=0)
+    if before.ndim > 1:  # A row of few random numbers may be near zero by chance.
         scale = ndimage.maximum_filter1d(scale, size=3, axis=0)
-    return bool(np.isclose(was, now, rtol=0, atol=tolerance * scale, equal_nan=True).all())
+    return bool(np.isclose(before, after, rtol=0, atol=tolerance * scale, equal_nan=True).all())
 
 
 def constants_agree(old: list | None, new: list | None) -> bool:
@@ -151,8 +159,9 @@ def constants_agree(old: list | None, new: list | None) -> bool:
 
 
 def arrays_agree(old: list | None, new: list | None) -> bool:
-    """In any order, as another version of JAX may meet them in another."""
-    return all(any(_constant_agrees(was, now) for now in new or []) for was in old or [])
+    """Whether every old array is among the new ones."""
+    # Another version of JAX may meet them in another order.
+    return all(any(_constant_agrees(before, after) for after in new or []) for before in old or [])
 
 
 # For each ending: whether two entries agree, and what to say if they do not.
@@ -178,16 +187,18 @@ def _constant_agrees(old: dict[str, Any], new: dict[str, Any]) -> bool:
 
 
 @partial(make_cache, size=32)
-def _summaries(trace: Trace) -> list[dict[str, Any]]:
+def _summarise_constants(trace: Trace) -> list[dict[str, Any]]:
     return list(map(_summary, trace.constants))
 
 
 def _summary(constant: np.ndarray) -> dict[str, Any]:
-    """A large array stands as a hash of its leading digits, its norm and two projections.
+    """Return a constant as JSON.
 
+    A large one stands as a hash of its leading digits, its norm and two projections.
     The hash shows an edit to any one entry, however large the others are. The three numbers show
     a change in the later digits, and allow for rounding.
     """
+    # JSON has no NaN or infinity, so unusual numbers stand for them.
     values = np.nan_to_num(constant.astype(float).ravel(), nan=0.375, posinf=0.625, neginf=-0.875)
     with np.errstate(over="ignore"):
         rounded = values.astype(np.float32)
@@ -201,16 +212,18 @@ def _summary(constant: np.ndarray) -> dict[str, Any]:
     return summary | {"values": values.tolist()}
 
 
-def _with_code(problem: AnyProblem) -> set[str]:
+def _find_parts_with_code(problem: AnyProblem) -> set[str]:
+    """Return the names of the parts that are a user's class, or that hold a function."""
+
     def has_code(part: PyTree) -> bool:
         built_in = type(part).__module__.startswith("sgd_vce.")
         return not built_in or any(map(callable, vars(part).values()))
 
-    return {name for name, part in _parts(problem).items() if has_code(part)}
+    return {name for name, part in _list_parts(problem).items() if has_code(part)}
 
 
-def _parts(problem: AnyProblem) -> dict[str, Component | PlugInModel]:
-    """A ready-made model's functions are this package's own."""
+def _list_parts(problem: AnyProblem) -> dict[str, Component | PlugInModel]:
+    """Return the problem's parts, but for a ready-made model, whose code is this package's."""
     return {
         name: part
         for name, part in vars(problem).items()
@@ -221,26 +234,27 @@ def _parts(problem: AnyProblem) -> dict[str, Component | PlugInModel]:
 
 @jax.jit
 def _probe(problem: AnyProblem, centre: Array, times: Array) -> dict[str, Array]:
-    """The first round of points in full, and the means and mean sizes over the other rounds."""
-    waves = _waves(*times.shape, sum(problem.dimensions))
+    """Return the first round of points in full, and the means and mean sizes over the others."""
+    waves = _make_waves(*times.shape, sum(problem.dimensions))
     index = np.arange(times.size, dtype=np.uint32).reshape(times.shape)
-    rounds = lax.map(lambda x: _round(problem, centre, *x), (times, waves, index))
+    rounds = lax.map(lambda x: _probe_round(problem, centre, *x), (times, waves, index))
     finite = {name: jnp.where(jnp.isfinite(x[1:]), x[1:], 0) for name, x in rounds.items()}
-    return {name + FEW_POINTS: x[0] for name, x in rounds.items()} | {
-        name + MANY_POINTS: jnp.hstack([x.mean(axis=0), abs(x).mean(axis=0)])
-        for name, x in finite.items()
-    }
+    probed: dict[str, Array] = {name + FEW_POINTS: x[0] for name, x in rounds.items()}
+    for name, x in finite.items():
+        probed[name + MANY_POINTS] = jnp.hstack([x.mean(axis=0), abs(x).mean(axis=0)])
+    return probed
 
 
-def _round(
-    problem: Any, centre: Array, times: Array, waves: Array, index: Array
+def _probe_round(
+    problem: Any, centre: Array, times: Array, waves: jax.Array, index: Array
 ) -> dict[str, Array]:
-    (p, q), error = problem.dimensions, problem.error
+    """Return the values of each part with a user's code, with a row for each of 16 points."""
+    p, q = problem.dimensions
     offsets = np.geomspace(1e-2, 1e3, _POINTS)[:, None] * waves[:, :p]
     thetas = centre[None] + offsets
     keys = jax.random.wrap_key_data(jnp.stack([index, index], axis=1), impl="threefry2x32")
 
-    probed, with_code = {}, _with_code(problem)
+    probed, with_code = {}, _find_parts_with_code(problem)
     if "objective" in with_code:
         # Points that move with θ* would not see a shift of the whole objective.
         points = jnp.vstack([thetas, offsets])
@@ -253,16 +267,18 @@ def _round(
             sample(noise.prepare(p, q), draws, times, thetas)
         )
     if with_code & {"model", "rows"}:
-        probed["the rows"], probed["the model"] = _on_rows(
+        probed["the rows"], probed["the model"] = _probe_rows(
             problem, thetas, waves[:, p:], keys, index
         )
     if "error" in with_code:
-        probed["the error"] = _error_values(problem, times, waves[:, p:], thetas, keys)
-        probed["the error's remainder"] = jax.vmap(lambda t: error.remainder_at(t, p))(times)
+        probed["the error"] = _probe_error(problem, times, waves[:, p:], thetas, keys)
+        probed["the error's remainder"] = jax.vmap(lambda t: problem.error.remainder_at(t, p))(
+            times
+        )
     if "step_size" in with_code:
         probed["the step size"] = jax.vmap(problem.step_size.__call__)(times)
     if "method" in with_code:
-        probed["the method"] = _directions(problem.method, waves[:, :p], thetas)
+        probed["the method"] = _probe_method(problem.method, waves[:, :p], thetas)
     if problem.project is not None:
         probed["the projection"] = jax.vmap(problem.project.__call__)(jnp.vstack([thetas, offsets]))
     if "theta1" in with_code and isinstance(problem.theta1, RandomStart):
@@ -270,11 +286,13 @@ def _round(
     return {name: rows.reshape(len(rows), -1) for name, rows in probed.items()}
 
 
-def _on_rows(problem: DataProblem, thetas: Array, nus: Array, keys: Array, index: Array) -> tuple:
-    """The fourth row of each of some paths, and the gradient and the statistic on it."""
+def _probe_rows(
+    problem: DataProblem, thetas: Array, nus: Array, keys: Array, index: Array
+) -> tuple:
+    """Return the fourth row of each of some paths, and the gradient and the statistic on it."""
     oracle, model = DataOracle.of(problem), problem.model
 
-    def at(theta: Array, nu: Array, key: Array, draws: list) -> tuple[Array, Array]:
+    def probe_path(theta: Array, nu: Array, key: Array, draws: list) -> tuple[Array, Array]:
         chain = problem.rows.begin(key, FLOAT64)
         for draw in draws:
             chain, rows = oracle.next_rows(chain, draw.noise, FLOAT64)
@@ -287,10 +305,11 @@ def _on_rows(problem: DataProblem, thetas: Array, nus: Array, keys: Array, index
         return row, jnp.concatenate(values)
 
     draws = oracle.draws(BlockStream(index[:2], index[0], index))
-    return jax.vmap(at, (0, 0, 0, -1))(thetas, nus, keys, draws)
+    return jax.vmap(probe_path, (0, 0, 0, -1))(thetas, nus, keys, draws)
 
 
-def _directions(method: Method, gradients: Array, thetas: Array) -> Array:
+def _probe_method(method: Method, gradients: Array, thetas: Array) -> Array:
+    """Return the method's directions along a made-up path."""
     state, directions = method.init(thetas[0]), []
     for gradient, theta in zip(gradients, thetas, strict=True):
         direction, state = method.direction(gradient, state, theta)
@@ -298,9 +317,10 @@ def _directions(method: Method, gradients: Array, thetas: Array) -> Array:
     return jnp.stack(directions)
 
 
-def _error_values(
+def _probe_error(
     problem: AnyProblem, times: Array, eps: Array, thetas: Array, keys: Array
 ) -> Array:
+    """Return a gain's values, some rows of weights, or a process's signal on a made-up path."""
     error = problem.error
     if isinstance(error, GainProcess):
         return jax.vmap(lambda t: jnp.stack([t * error.gain_at(t), error.scale_at(t)]))(times)
@@ -308,10 +328,8 @@ def _error_values(
         row = jax.vmap(lambda t, share: error.weight(t, jnp.ceil(share * t)), (None, 0))
         return jax.vmap(row, (0, None))(times, np.array([1e-10, 0.1, 0.5, 0.9, 0.99, 1]))
     # A plain loop, as the state may change its type in the first step.
-    state, signals = (
-        error.reserve(error.init(0 * jnp.asarray(eps[0]), thetas[0], keys[0]), _POINTS),
-        [],
-    )
+    state = error.reserve(error.init(0 * jnp.asarray(eps[0]), thetas[0], keys[0]), _POINTS)
+    signals = []
     for k in range(_POINTS):
         state, signal = error.step(state, times[k], jnp.asarray(eps[k]), thetas[k], keys[k])
         signals.append(jnp.asarray(signal))
@@ -320,11 +338,11 @@ def _error_values(
 
 @partial(jax.jit, static_argnames="p")
 def _probe_statistic(statistic: Statistic, times: Array, waves: Array, p: int) -> Array:
-    """Each round is a made-up path. A row has the mean and mean size of one number at one step."""
+    """Return the mean and mean size, over made-up paths, of each measured number at each step."""
 
-    def along(path: tuple[Array, Array]) -> Array:
-        online, measured = statistic.init(path[1][0, :p]), []
-        for t, wave, size in zip(*path, np.geomspace(1e-2, 1e3, _POINTS), strict=True):
+    def follow_path(times: jax.Array, waves: jax.Array) -> Array:
+        online, measured = statistic.init(waves[0, :p]), []
+        for t, wave, size in zip(times, waves, np.geomspace(1e-2, 1e3, _POINTS), strict=True):
             theta, mean, xi, b, error_sum, eps = jnp.split(size * wave, p * np.arange(1, 6))
             online = cast(jax.tree.map(jnp.asarray, online), FLOAT64)
             online = statistic.update(online, Step(t, theta, xi, eps, b))
@@ -335,6 +353,6 @@ def _probe_statistic(statistic: Statistic, times: Array, waves: Array, p: int) -
             measured += [jnp.asarray(leaf, FLOAT64).ravel() for leaf in leaves]
         return jnp.concatenate(measured)
 
-    values = lax.map(along, (times, waves))
+    values = lax.map(lambda path: follow_path(*path), (times, waves))
     finite = jnp.where(jnp.isfinite(values), values, 0)
     return jnp.stack([finite.mean(axis=0), abs(finite).mean(axis=0)], axis=1)

@@ -34,6 +34,7 @@ def warn_of_damage(path: Path) -> None:
 
 
 def check_version(source: Path, version: Any) -> None:
+    """Refuse a format that this release cannot read."""
     if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"{source} has format version {version}, and this sgd_vce reads up to "
@@ -42,12 +43,15 @@ def check_version(source: Path, version: Any) -> None:
 
 
 class Folder:
+    """The files under one path. If it is read-only, every change is skipped."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.read_only = path, False
         # The system releases it when a process dies, so a killed run leaves no stale lock.
         self.lock: filelock.BaseFileLock = filelock.FileLock(path / ".lock", blocking=False)
 
     def acquire(self, *subfolders: str) -> None:
+        """Make these subfolders, and take the lock without waiting for it."""
         try:
             for name in subfolders:
                 (self.path / name).mkdir(parents=True, exist_ok=True)
@@ -85,17 +89,21 @@ class Folder:
         self.read_only = not writable and os.path.exists(self.path / RESULTS)
         if not self.read_only:
             self.acquire("blocks")
-        for name in self.names("blocks/.*.part"):  # what a kill has left
+        for name in self.list_names("blocks/.*.part"):  # what a kill has left
             self.remove(name)
-        return self._manifest()
+        return self._read_manifest()
 
     def release(self) -> None:
         self.lock.release()
 
-    def _manifest(self) -> dict[str, Any] | None:
-        if (text := self.read(MANIFEST)) is None:
-            for name in filter(lambda name: (self.path / name).exists(), (RESULTS, SUMMARY)):
-                raise ValueError(f"{self.path} has {name} but no {MANIFEST}; choose a new folder")
+    def _read_manifest(self) -> dict[str, Any] | None:
+        text = self.read(MANIFEST)
+        if text is None:
+            for name in RESULTS, SUMMARY:  # They may be a user's, and must not be overwritten.
+                if (self.path / name).exists():
+                    raise ValueError(
+                        f"{self.path} has {name} but no {MANIFEST}; choose a new folder"
+                    )
             return None
         try:
             manifest = json.loads(text)
@@ -107,15 +115,16 @@ class Folder:
         check_version(self.path / MANIFEST, version)
         return manifest
 
-    def names(self, pattern: str) -> list[str]:
+    def list_names(self, pattern: str) -> list[str]:
         return sorted(path.relative_to(self.path).as_posix() for path in self.path.glob(pattern))
 
-    def first_line(self, name: str) -> bytes:
-        with _reported("read", self.path / name), (self.path / name).open("rb") as file:
+    def read_first_line(self, name: str) -> bytes:
+        with _report_failure("read", self.path / name), (self.path / name).open("rb") as file:
             return file.readline()
 
     def read(self, name: str) -> bytes | None:
-        with _reported("read", self.path / name), suppress(FileNotFoundError):
+        """Return a file's content, or None if it is not there."""
+        with _report_failure("read", self.path / name), suppress(FileNotFoundError):
             return (self.path / name).read_bytes()
         return None
 
@@ -125,15 +134,16 @@ class Folder:
 
     def remove(self, name: str) -> None:
         if not self.read_only:
-            with _reported("remove", self.path / name):
+            with _report_failure("remove", self.path / name):
                 (self.path / name).unlink(missing_ok=True)
 
     def set_aside(self, name: str) -> None:
         """Make way for a damaged file's replacement. It is kept, as it may hold a user's edits."""
-        path, outcome = self.path / name, "the folder is read-only, so the blocks are read instead"
+        path = self.path / name
+        outcome = "the folder is read-only, so the blocks are read instead"
         if not self.read_only:
             aside = _find_free_name(path, "damaged")
-            with _reported("rename", path):
+            with _report_failure("rename", path):
                 path.rename(aside)
             outcome = f"it is rebuilt, and kept as {aside.name}"
         message = f"{path} is damaged or has been changed; {outcome}"
@@ -162,15 +172,15 @@ def matches_checksum(path: Path, content: bytes) -> bool | None:
 
 
 def is_writable(path: Path) -> bool:
-    """True also for a path that is not there yet."""
+    """Whether this process may write to the path, or it is not there yet."""
     effective = os.access in os.supports_effective_ids
     return not os.path.exists(path) or os.access(path, os.W_OK, effective_ids=effective)
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Whatever happens, the path holds either what it held before or all of the content."""
+    """Write a file so that, whatever happens, it has its old content or all of the new."""
     partial = path.with_name(f".{path.name}.part")
-    with _reported("write", path):
+    with _report_failure("write", path):
         try:
             with partial.open("wb") as file:
                 file.write(content)
@@ -182,7 +192,8 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def _reported(verb: str, path: Path) -> Iterator[None]:
+def _report_failure(verb: str, path: Path) -> Iterator[None]:
+    """Turn an error of the file system into a `SweepError` that says what failed."""
     try:
         yield
     except OSError as error:

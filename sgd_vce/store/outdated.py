@@ -35,11 +35,10 @@ class Revision(NamedTuple):
 
 
 def find_revisions(spec: Spec, cells: np.ndarray) -> list[Revision]:
-    """The revision of each of these cells."""
-    grid = spec.grid
-    kinds = list(
-        zip(grid.templates[cells].tolist(), (grid.burn_in[cells] > 0).tolist(), strict=True)
-    )
+    """Return the revision of each of these cells."""
+    # A revision depends only on the template, and on whether there is a burn-in.
+    templates = spec.grid.templates[cells].tolist()
+    kinds = list(zip(templates, (spec.grid.burn_in[cells] > 0).tolist(), strict=True))
     revisions = {kind: _find_revision(spec, *kind) for kind in set(kinds)}
     return [revisions[kind] for kind in kinds]
 
@@ -47,16 +46,16 @@ def find_revisions(spec: Spec, cells: np.ndarray) -> list[Revision]:
 def _find_revision(spec: Spec, template: int, has_burn_in: bool) -> Revision:
     problem, intervals = spec.grid.problem(template), set(spec.study.intervals)
     is_markov = isinstance(problem, DataProblem) and not problem.rows.independent
+    uses_limit = not intervals.isdisjoint(("oracle", "effective"))
     applies = {
         "own-gain": _has_own_gain(problem),
         "corrected": "corrected" in intervals,
         "long-run": "effective" in intervals and is_markov,
-        "burn-in": has_burn_in
-        and bool({"oracle", "effective"} & intervals)
-        and _has_memory(problem),
+        "burn-in": has_burn_in and uses_limit and _has_memory(problem),
     }
     names = [name for name in _REASONS if applies[name]]
-    reasons, tier = [_REASONS[name] for name in names], spec.grid.tier(template)
+    reasons = [_REASONS[name] for name in names]
+    tier = spec.grid.find_tier(template)
     if tier is not None and tier.number != USUAL_TIER:
         names.append(f"tier{tier.number}")
         if tier.number > USUAL_TIER:
@@ -79,14 +78,14 @@ def _has_memory(problem: AnyProblem) -> bool:
 def explain_old_estimates(
     spec: Spec, asked: Description, cells: list[int], in_float32: bool
 ) -> list[str]:
-    """Why each cell's estimates of format 2 are outdated, or "" if they are not."""
+    """Return why each cell's estimates of format 2 are outdated, or "" if they are not."""
     grid, narrow = spec.grid, spec._replace(dtype=np.dtype(np.float32))
 
     @cache
     def explain_rounding(template: int, steps: int) -> str:
         if not in_float32 or steps <= LONGEST_PLAIN_SUM:
             return ""
-        return explain_long_horizon(narrow.blank(grid.problem(template)), steps) or ""
+        return explain_long_horizon(narrow.make_blank(grid.problem(template)), steps) or ""
 
     reasons = [
         revision.reason or explain_rounding(grid.templates[cell], int(grid.steps[cell]))
@@ -94,18 +93,19 @@ def explain_old_estimates(
     ]
     if not spec.control_variate:
         return reasons
+    # A control variate's estimates rest on the exact moments.
     of_theory = explain_old_theory(spec, asked, cells)
-    return [own or inherited for own, inherited in zip(reasons, of_theory, strict=True)]
+    return [reason or inherited for reason, inherited in zip(reasons, of_theory, strict=True)]
 
 
 def explain_old_theory(spec: Spec, asked: Description, cells: list[int]) -> list[str]:
-    """Why each cell's theory of format 2 is outdated, or "" if it is not."""
+    """Return why each cell's theory of format 2 is outdated, or "" if it is not."""
     grid, entries = spec.grid, list(asked.cells.values())
     return [_explain_theory(grid.problem(grid.templates[cell]), entries[cell]) for cell in cells]
 
 
 def _explain_theory(template: AnyProblem, entries: Entries) -> str:
-    """The cell's own numbers are in its entries."""
+    """Return why one cell's old theory is outdated. Its swept numbers are in its entries."""
     if _has_own_gain(template):
         return _OWN_GAIN
     is_harmonic = entries.get("error.rho") == 1

@@ -1,4 +1,4 @@
-"""A sweep's folder, as process 0 uses it."""
+"""What a sweep asks of its folder: to take the sweep on, to find stored work, and to keep more."""
 
 import json
 import secrets
@@ -13,139 +13,167 @@ import numpy as np
 import xarray as xr
 
 from ..core.arrays import FLOAT64
-from ..sweeps.dataset import NO_THEORY, THEORY, Sheet
+from ..sweeps.dataset import NO_THEORY, THEORY, Sheet, write_rows
 from ..sweeps.spec import Spec
 from . import files, migrate
-from . import files as final
-from .blocks import Blocks, read_layouts
+from .blocks import Block, Blocks, as_plain_arrays, read_layouts
 from .description import Description, conflict, describe, digest, warn_if_probed
 from .folder import FORMAT_VERSION, MANIFEST, RESULTS, Folder, SweepError, matches_checksum
 from .outdated import TIER_REASON, explain_old_estimates, explain_old_theory, find_revisions
-from .results import OLD_ESTIMATES, OLD_THEORY, Earlier, Held
+from .results import OLD_ESTIMATES, OLD_THEORY, Held, StoredResults
 
 
 class Store:
-    """spec.json lists every cell that the folder has work of, so that none is ever mixed up.
+    """A locked folder, as process 0 uses it.
+
+    spec.json lists a cell before any of its work is stored, so that none is ever mixed up.
 
     Attributes:
         stored: that list as it was found, or None for a new folder.
         asked: the sweep that has claimed the folder.
+        migration: what an older release's folder needs.
         layouts: the shapes of tiles that the folder's sweeps have compiled.
         outdated: for each reason, the cells whose stored work cannot be used.
     """
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        manifest, self._migration = migrate.upgrade_manifest(folder.open() or {}, folder)
+        manifest, self.migration = migrate.upgrade_manifest(folder.open() or {}, folder)
         self._manifest: dict[str, Any] = {"identity": secrets.token_hex(16)} | manifest
         self.stored = Description.of(manifest["spec"]) if "spec" in manifest else None
         self.layouts = read_layouts(manifest.get("layouts", {}))
         self.outdated = defaultdict[str, set[int]](set)
         self._whole = self.stored  # what spec.json lists once it is written
-        self._is_begun, self._is_written = self.stored is not None, True
+        self._is_begun = self.stored is not None  # whether there is a spec.json
+        self._is_written = True  # whether it is up to date
 
     @property
     def dtype(self) -> np.dtype:
-        """The precision of the folder's work.
-
-        The description keeps the first, in which its functions were traced.
-        """
+        """The precision of the folder's work."""
+        # The description keeps the first precision, in which its functions were traced.
         assert self._whole is not None
         return FLOAT64 if self._manifest.get("widened") else np.dtype(self._whole.options["dtype"])
 
     def check_dtype(self, dtype: np.dtype) -> None:
         if dtype != self.dtype:
-            raise self._refuse(f"dtype was {self.dtype.name!r} and is now {dtype.name!r}")
-
-    def find_truths(self, spec: Spec) -> list[tuple[int, list]]:
-        """The templates that must take a solution that the folder has, with that solution."""
-        return self._migration.find_truths(spec)
+            raise self._make_refusal(f"dtype was {self.dtype.name!r} and is now {dtype.name!r}")
 
     def claim(self, spec: Spec) -> None:
-        """Refuse another experiment. spec.json changes only when there is new work to store."""
+        """Take the sweep on, or refuse it. spec.json changes only once there is work to store."""
         self._spec, self._is_written = spec, False
         if self.stored is None:
             self.asked = self._whole = describe(spec)
             return
-        self.asked = self._migration.describe(spec, self.stored)
+        self.asked = self.migration.describe(spec, self.stored)
         self.asked.options["dtype"] = self.stored.options["dtype"]
         change = conflict(self.stored, self.asked, spec.grid.reads)
         if change:
-            raise self._refuse(change)
+            raise self._make_refusal(change)
         warn_if_probed(self.stored, self.asked)
-        self._whole = self.stored.joined(self.asked)
-        if self.folder.read_only and _measure(self._whole) != _measure(self.stored):
+        self._whole = self.stored.join(self.asked)
+        if self.folder.read_only and _measure_work(self._whole) != _measure_work(self.stored):
             raise SweepError(f"{self.folder.path} is read-only; copy it, and extend the copy")
 
     def begin(self, spec: Spec) -> None:
         """Prepare for an attempt in the spec's precision, which may be wider than the folder's."""
-        if not self._is_begun:
+        if not self._is_begun:  # Until it has work, a new folder takes each attempt's precision.
             self.claim(spec)
         elif spec.dtype != self.dtype:
             self._manifest["widened"], self._is_written = True, False
 
     def list_path_keys(self, spec: Spec, cells: np.ndarray, is_twin: bool) -> list[str]:
-        """What each cell's paths are stored under. Two revisions or precisions never mix."""
+        """Return the keys of these cells' paths. Two revisions or precisions never mix."""
         ending = "-twin" if is_twin else ""
         if self._manifest.get("widened"):
             ending += "-float64"
-        keys, revisions = self.asked.keys(spec.grid.reads, cells), find_revisions(spec, cells)
-        listed = []
-        for cell, revision in zip(cells, revisions, strict=True):
-            listed.append(keys[cell] + ending + revision.ending)
-            if not self.blocks.of[listed[-1]] and keys[cell] + ending in self._stored_cells:
+        bases = self.asked.make_keys(spec.grid.reads, cells)
+        keys = []
+        for cell, revision in zip(cells, find_revisions(spec, cells), strict=True):
+            unrevised = bases[cell] + ending
+            key = unrevised + revision.ending
+            if not self.blocks.by_key[key] and unrevised in self._stored_cells:
                 self.outdated[revision.reason or TIER_REASON].add(int(cell))
-        return listed
+            keys.append(key)
+        return keys
 
-    def list_theory_keys(self, sheet: Sheet, cells: list[int]) -> dict[int, str]:
-        """What each cell's theory is stored under."""
+    def read_theory(self, sheet: Sheet, cells: list[int]) -> np.ndarray:
+        """Write into the sheet what blocks have of these cells' theory, and return the others."""
+        keys = self._theory_keys = self._make_theory_keys(sheet, cells)
+        by_block = defaultdict[Block, list[int]](list)
+        lacking = []
+        for cell, key in keys.items():
+            if self.blocks.by_key[key]:
+                by_block[self.blocks.by_key[key][0]].append(cell)
+            else:
+                lacking.append(cell)
+        for block, its_cells in by_block.items():
+            arrays = self.blocks.load(block)
+            if arrays is None:
+                lacking += its_cells
+                continue
+            rows = [block.rows[keys[cell]] for cell in its_cells]
+            write_rows(sheet.arrays, its_cells, {name: x[rows] for name, x in arrays.items()})
+        return np.array(sorted(lacking), int)
+
+    def save_theory(self, sheet: Sheet, cells: list[int]) -> None:
+        """Store the theory of some cells that `read_theory` did not find."""
+        if cells:
+            rows = as_plain_arrays({name: sheet.arrays[name][cells] for name in THEORY})
+            self.blocks.save(Block(keys=[self._theory_keys[cell] for cell in cells]), rows)
+
+    def _make_theory_keys(self, sheet: Sheet, cells: list[int]) -> dict[int, str]:
         # The notes depend on the paths, and the arrays' shapes on the largest cell and the names.
         spec = sheet.spec
         setting = repr((spec.paths, spec.times.tolist(), sheet.sizes["i"], sorted(THEORY)))
         keys = {
             cell: digest(f"{key} {sheet.steps[cell]} {setting}".encode())
-            for cell, key in self.asked.keys(spec.grid.reads, cells).items()
+            for cell, key in self.asked.make_keys(spec.grid.reads, cells).items()
         }
-        self._migration.add_theory(self.blocks, spec, self.asked, keys)
-        reasons = explain_old_theory(spec, self.asked, cells)
-        revised = (cell for cell, reason in zip(cells, reasons, strict=True) if reason)
-        return keys | {cell: f"{keys[cell]}+revised" for cell in revised}
+        self.migration.add_theory(self.blocks, spec, self.asked, keys)
+        # Where an older release's theory is outdated, another key keeps its blocks from use.
+        for cell, reason in zip(cells, explain_old_theory(spec, self.asked, cells), strict=True):
+            if reason:
+                keys[cell] += "+revised"
+        return keys
 
     @cached_property
     def _stored_cells(self) -> set[str]:
         """The keys that had blocks when the folder was opened, without their revisions."""
-        return {key.partition("+")[0] for key, blocks in self.blocks.of.items() if blocks}
+        return {key.partition("+")[0] for key, blocks in self.blocks.by_key.items() if blocks}
 
     @cached_property
     def blocks(self) -> Blocks:
+        """The stored work. It is listed only for a sweep that the results do not answer."""
         blocks = Blocks(self.folder, self._manifest["identity"], self._write)
-        self._migration.add_paths(blocks, self._spec, self.asked)
+        self.migration.add_paths(blocks, self._spec, self.asked)
         return blocks
 
-    def read_results(self) -> Earlier | None:
-        """The folder's results. Damaged ones are set aside."""
-        path, content = self.folder.path / RESULTS, final.read_intact_results(self.folder)
+    def read_results(self) -> StoredResults | None:
+        """Return the folder's results. Damaged ones are set aside."""
+        path = self.folder.path / RESULTS
+        content = files.read_intact_results(self.folder)
         if not content:
             return None
         self._results = files.from_netcdf(content, path)
         has_checksum = matches_checksum(path, content)
-        is_unchecked = not has_checksum and bool(self.folder.names("blocks/*"))
-        earlier = Earlier(migrate.upgrade_results(self._results), is_unchecked)
+        is_unchecked = not has_checksum and bool(self.folder.list_names("blocks/*"))
+        earlier = StoredResults(migrate.upgrade_results(self._results), is_unchecked)
         # A checksum shows only that the file is intact, as it may have been copied in with it.
-        if change := conflict(earlier.description, self.asked, self._spec.grid.reads):
+        change = conflict(earlier.description, self.asked, self._spec.grid.reads)
+        if change:
             raise ValueError(f"{path} is another sweep's: {change}; move it away")
         return earlier
 
-    def select(self, earlier: Earlier, spec: Spec) -> tuple[Sheet, Held]:
-        """What the results have of the spec's cells, and how much of that answers it."""
+    def select(self, earlier: StoredResults, spec: Spec) -> tuple[Sheet, Held]:
+        """Return what the results have of the spec's cells, and how much of that answers it."""
         stored, held = earlier.select(self.asked, spec)
         if self._forget_outdated(earlier, stored):
             stored, held = earlier.select(self.asked, spec)
-        self._migration.mask(stored, np.flatnonzero(held.estimates & (spec.paths > 0)))
+        self.migration.mask(stored, np.flatnonzero(held.estimates & (spec.paths > 0)))
         return stored, held
 
-    def _forget_outdated(self, earlier: Earlier, stored: Sheet) -> bool:
-        """Whether any old estimates or theory that the sweep asks for are outdated."""
+    def _forget_outdated(self, earlier: StoredResults, stored: Sheet) -> bool:
+        """Drop the outdated numbers of the sweep's cells, and return whether any have gone."""
         spec = stored.spec
         simulated = (stored.arrays["path_count"] > 0).any(axis=1) & (spec.paths > 0)
         has_theory = (stored.arrays["exact_note"] != NO_THEORY) & spec.theory
@@ -164,23 +192,15 @@ class Store:
                 self.outdated[reason].add(cell)
         return earlier.has_forgotten
 
-    @property
-    def may_have_rerun(self) -> bool:
-        """Whether the blocks may hold another run of the paths than the results do."""
-        return self._migration.is_under_way
-
-    def set_results_aside(self) -> None:
-        self.folder.set_aside(RESULTS)
-
-    def finish(self, earlier: Earlier | None, results: xr.Dataset | None) -> None:
-        """With None for `results`, the earlier ones stay."""
+    def finish(self, earlier: StoredResults | None, results: xr.Dataset | None) -> None:
+        """Write the folder's results, summary and checksums. With None, the earlier ones stay."""
         if results is not None:
             self._write_manifest()
             if earlier is not None and earlier.has_forgotten:
                 self.folder.keep_copy(RESULTS)
-        final.write(self.folder, self._results if earlier else None, results)
+        files.write_results(self.folder, self._results if earlier else None, results)
 
-    def _refuse(self, change: str) -> ValueError:
+    def _make_refusal(self, change: str) -> ValueError:
         return ValueError(
             f"{self.folder.path} holds another experiment: {change}; "
             "undo that, or choose a new folder"
@@ -200,15 +220,15 @@ class Store:
         self._is_begun = self._is_written = True
 
 
-def _measure(description: Description) -> tuple[int, int]:
-    """The steps of all its cells, and its paths."""
+def _measure_work(description: Description) -> tuple[int, int]:
+    """Return the steps of all its cells, and its paths."""
     steps = sum(entries["steps"] for entries in description.cells.values())
     return steps, description.options["paths"]
 
 
 @contextmanager
 def open_store(out: Path | None) -> Iterator[Store | None]:
-    """The locked folder's store, or None with no folder."""
+    """Lock the folder, and yield its store, or None with no folder."""
     if out is None:
         yield None
         return

@@ -1,1 +1,1 @@
-"""Grids of experiments: describing them, running them in blocks, and storing the results."""
+"""Grids of experiments. `sweep` checks one, and `run` takes it from there to its Dataset."""

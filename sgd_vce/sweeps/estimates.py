@@ -2,51 +2,43 @@
 
 from collections.abc import Iterator
 from operator import itemgetter
-from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from ..control_variate import CORRECTED, Observed, subtract_twin
 from ..engine import guards
-from ..engine.guards import explain_estimates, lacks_estimates
-from ..engine.results import History, Log, estimate, merge_leading_axes
+from ..engine.results import Log, estimate, merge_leading_axes
 from ..engine.state import Cells
 from .batches import Batch
 from .dataset import ERRORS_NOTE, PAIRED, Sheet, carry_diverged
 
 
-class _Served(NamedTuple):
-    """The cells of the grid that one batch serves."""
-
-    cells: np.ndarray
-    dynamics: Cells
-
-
 class Estimates:
-    """Writes each batch into the sheet, and keeps the paths that need other batches to be used."""
+    """Writes each batch into the sheet, and keeps the paths that are compared with another's."""
 
     def __init__(self, sheet: Sheet) -> None:
         self.sheet, self.spec = sheet, sheet.spec
-        self._served: list[_Served] = []
+        self._served: list[tuple[np.ndarray, Cells]] = []  # each batch's cells, and their dynamics
         self._complete = sheet.due  # where a cell, and its twin too, has every path
+        # Each path's θ − θ* and θ̄ − θ*, by cell, time, which of the two, coordinate and path.
         shape = *self._complete.shape, 2, sheet.sizes["i"], self.spec.trajectories
-        # Each path's θ − θ* and θ̄ − θ*.
         self._errors = np.zeros(shape, self.spec.dtype)
         if self.spec.control_variate:
-            self._twins, self._twin_errors = Sheet(self.spec), np.zeros(shape, self.spec.dtype)
+            self._twins = Sheet(self.spec)
+            self._twin_errors = np.zeros(shape, self.spec.dtype)
 
     def add(self, batch: Batch, log: Log, recorded: np.ndarray) -> None:
-        """`recorded` marks the save times at which the log has every path."""
-        spec, (cells, choices) = self.spec, batch.serves
+        """Write in a batch's estimates. `recorded` marks the save times that have every path."""
+        cells, choices = batch.serves
         sheet = self._twins if batch.is_twin else self.sheet
         with np.errstate(all="ignore"):
-            history = estimate(batch.cells, log.record, batch.plan.save_at, spec.paths)
+            history = estimate(batch.cells, log.record, batch.plan.save_at, self.spec.paths)
         sheet.write_history(cells, history, choices)
         self._complete[cells] &= recorded
         if not batch.is_twin:
-            self._served.append(_Served(cells, batch.cells.take(choices)))
-        if spec.trajectories:
+            self._served.append((cells, batch.cells.take(choices)))
+        if self.spec.trajectories:
             errors = log.trajectories
             if not batch.plan.save_at.centred:
                 minimizers = batch.cells.column(lambda cell: cell.minimizer)
@@ -55,35 +47,39 @@ class Estimates:
             kept[cells, :, :, : batch.cells.example.p] = errors[choices]
 
     def finish(self) -> None:
-        """Call it once the sheet has the exact moments."""
+        """Apply the control variate, the masks and the baseline. The theory must be in first."""
         sheet, arrays = self.sheet, self.sheet.arrays
         for cells, dynamics in self._served:
             if self.spec.control_variate:
                 self._subtract_twins(cells, dynamics.example.p)
             arrays["p"][cells] = dynamics.example.p
-            arrays["path_count"][cells] = self.spec.paths * self._complete[cells]
+            arrays["path_count"][cells] = np.where(self._complete[cells], self.spec.paths, 0)
             sheet.blank_times(sheet.estimate_names, cells, self._complete[cells])
         carry_diverged(arrays["diverged"], arrays["path_count"])
         for cells, dynamics in self._served:
             mask_cells(sheet, cells, dynamics)
-        for cells, _ in self._served if self.spec.baseline else ():
-            self._write_differences(cells)
+        # A cell's baseline may be in another batch, so all are masked before any is compared.
+        if self.spec.baseline:
+            for cells, _ in self._served:
+                self._write_differences(cells)
 
     def _subtract_twins(self, cells: np.ndarray, p: int) -> None:
-        def observe(sheet: Sheet, errors: np.ndarray) -> Observed:
-            return Observed(
-                merge_leading_axes(errors[cells, :, :, :p]), sheet.read_history(cells, p)
-            )
+        """Replace the cells' estimates by those that their twins' known errors correct."""
 
-        run, twin = observe(self.sheet, self._errors), observe(self._twins, self._twin_errors)
-        stored = self.sheet.read([f"exact_{name}" for name in CORRECTED], cells, p)
-        exact = dict(zip(CORRECTED, stored.values(), strict=True))
+        def observe(sheet: Sheet, errors: np.ndarray) -> Observed:
+            trajectories = merge_leading_axes(errors[cells, :, :, :p])
+            return Observed(trajectories, sheet.read_history(cells, p))
+
+        run = observe(self.sheet, self._errors)
+        twin = observe(self._twins, self._twin_errors)
         burn_in = int(self.spec.grid.burn_in[cells[0]])
+        exact = {name: self.sheet.read(f"exact_{name}", cells, p) for name in CORRECTED}
         self.sheet.write_history(cells, subtract_twin(run, twin, exact, burn_in))
 
     def _write_differences(self, cells: np.ndarray) -> None:
-        """Each cell's difference in MSE from its baseline. They share noise, so paths pair up."""
-        arrays, baselines = self.sheet.arrays, self.spec.baselines()[cells]
+        """Write each cell's difference in MSE from its baseline."""
+        arrays, baselines = self.sheet.arrays, self.spec.find_baselines()[cells]
+        # The cells share their noise, so their paths pair up.
         pairs = zip(PAIRED, self._list_squares(cells), self._list_squares(baselines), strict=True)
         for name, ours, theirs in pairs:
             with np.errstate(all="ignore"):
@@ -95,11 +91,12 @@ class Estimates:
             arrays[f"{name}_difference_se"][cells] = np.where(has_errors, se, np.nan)
 
     def _list_squares(self, cells: np.ndarray) -> Iterator[np.ndarray]:
-        """What each MSE in `PAIRED` is the mean of, up to a constant."""
+        """Yield what each MSE in `PAIRED` is the mean of, up to a constant."""
         for k, name in enumerate(PAIRED):
             with np.errstate(all="ignore"):
                 squares = np.square(self._errors[cells, :, k]).sum(axis=2, dtype=float)
                 if self.spec.control_variate:
+                    # The twin is subtracted only where it has an estimate and an exact value.
                     twins = np.square(self._twin_errors[cells, :, k]).sum(axis=2, dtype=float)
                     known = self._twins.arrays[name] + self.sheet.arrays[f"exact_{name}"]
                     squares -= np.where(np.isfinite(known[cells])[..., None], twins, 0)
@@ -109,18 +106,21 @@ class Estimates:
 def mask_cells(sheet: Sheet, cells: np.ndarray, dynamics: Cells) -> None:
     """Set these cells' unreliable results to NaN, and note why. They have one burn-in."""
     spec, arrays, saves = sheet.spec, sheet.arrays, len(sheet.times)
-    burn_in, plain = int(spec.grid.burn_in[cells[0]]), sheet.read_history(cells, dynamics.example.p)
+    burn_in = int(spec.grid.burn_in[cells[0]])
+    unmasked = sheet.read_history(cells, dynamics.example.p)
     with np.errstate(all="ignore"):
         # Blocks hold the control variate's trajectories as θ, not as θ − θ*.
-        history = guards.mask_unreliable(dynamics, plain, burn_in, spec.control_variate)
-    if history is not plain:
+        history = guards.mask_unreliable(dynamics, unmasked, burn_in, spec.control_variate)
+    if history is not unmasked:
         sheet.write_history(cells, history)
     arrays[ERRORS_NOTE][cells[guards.find_heavy_tails(dynamics)]] = guards.HEAVY_TAILS
 
+    # A note is due where a time has all its paths, and still lacks estimates.
     complete = arrays["path_count"][cells] > 0
-    lacking = lacks_estimates(history, burn_in, sheet.steps[cells].repeat(saves))
+    lacking = guards.lacks_estimates(history, burn_in, sheet.steps[cells].repeat(saves))
+    notes = arrays["divergence_note"]
     for k in np.flatnonzero((lacking.reshape(-1, saves) & complete).any(axis=1)).tolist():
         rows = k * saves + np.flatnonzero(complete[k])
-        its_history: History = jax.tree.map(itemgetter(rows), history)
-        note = explain_estimates(dynamics.cell(k), its_history, spec.paths)
-        arrays["divergence_note"][cells[k]] = arrays["divergence_note"][cells[k]] or note
+        its_history = jax.tree.map(itemgetter(rows), history)
+        note = guards.explain_estimates(dynamics.cell(k), its_history, spec.paths)
+        notes[cells[k]] = notes[cells[k]] or note

@@ -1,4 +1,9 @@
-"""TODO"""
+"""A sweep's grid: its axes, the labels of their values, and the problem and horizon of each cell.
+
+Building a problem takes far longer than a card takes to simulate it. So cells that differ only on
+*plain* axes share one built problem, their *template*, and those axes' numbers are stacked into it.
+A cell's labels, one from each axis, are its *point*.
+"""
 
 import dataclasses
 from collections import Counter
@@ -18,7 +23,6 @@ from ..core import inputs
 from ..core.arrays import FLOAT64, default_dtype
 from ..core.cache import Sharing
 from ..core.functions import as_given
-from ..model.closed_forms import Solution
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.gains import HarmonicGain, PowerGain
 from ..model.methods import Momentum
@@ -27,131 +31,8 @@ from ..model.schedules import StepSize
 from ..model.solution import Tier, choose_tier
 from ..theory.chains import MAX_HORIZON
 
-# SECTION: An axis of a sweep, and the labels of its values.
-
 MAX_CELLS = 100_000
 HORIZON_AXES = ("steps", "burn_in")
-
-
-class Axis(NamedTuple):
-    values: list
-    labels: list  # numbers where the values are, and otherwise text
-
-    def holds_numbers(self) -> bool:
-        return _are_numbers(self.values)
-
-
-def _are_numbers(values: list) -> bool:
-    return all(type(_unwrapped(x)) in (int, float) for x in values)
-
-
-def match_labels(labels: list, stored: Iterable) -> list:
-    """Each float gives way to a stored one that prints alike, unless that would join two."""
-    known = dict.fromkeys(x for x in stored if isinstance(x, float))
-    alike, counts = {as_text(x): x for x in known}, Counter(map(as_text, labels))
-    return [
-        alike.get(as_text(x), x)
-        if isinstance(x, float) and x not in known and counts[as_text(x)] == 1
-        else x
-        for x in labels
-    ]
-
-
-def label_on(axis: str, labels: list, value: Any) -> Any:
-    """The label of an axis that a value, or its text, names."""
-    text = as_text(value)
-    with suppress(ValueError):
-        text = text if isinstance(labels[0], str) else as_text(float(text))
-    for label in labels:
-        if as_text(label if isinstance(label, str) else float(label)) == text:
-            return label
-    raise ValueError(f"the axis {axis} has no {text}; give one of {inputs.brief(labels)}")
-
-
-def where(point: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} = {as_text(label)}" for name, label in point.items())
-
-
-@contextmanager
-def naming_cell(point: Mapping[str, Any]) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if point:
-            raise ValueError(f"in the cell {where(point)}: {error}") from error
-        raise
-
-
-def list_values(name: str, listed: Any) -> Any:
-    """The values with a length, so that too many are refused before any is looked at."""
-    if np.iterable(listed) and not isinstance(listed, Sized):
-        listed = list(islice(listed, MAX_CELLS + 1))
-        if len(listed) > MAX_CELLS:
-            raise ValueError(f"the axis {name} has over {MAX_CELLS:,} values; shorten it")
-    if isinstance(listed, str) or not np.iterable(listed) or not length_hint(listed):
-        raise ValueError(f"the axis {name} is {inputs.brief(listed)}; give a list of values")
-    return listed
-
-
-def make_axis(name: str, listed: Any) -> Axis:
-    values = list(_unwrapped(listed))
-    labels: list
-    if name in HORIZON_AXES:
-        if isinstance(listed, Mapping):
-            raise ValueError(f"the axis {name} is labelled by its numbers; give a list of them")
-        labels = values = [inputs.whole_number(name, x, 0, MAX_HORIZON) for x in values]
-    elif isinstance(listed, Mapping):
-        labels, values = [str(label) for label in listed], list(listed.values())
-    elif _are_numbers(values):
-        labels = [float(x) for x in values]
-    else:
-        labels = [as_text(x) for x in values]
-        # Two functions or two large matrices may look alike.
-        counts = Counter(labels)
-        labels = [f"{x} #{k}" if counts[x] > 1 else x for k, x in enumerate(labels, 1)]
-    for label, count in Counter(labels).items():
-        if count > 1:
-            raise ValueError(f"the axis {name} has {as_text(label)} twice; remove one")
-        if "\0" in str(label):
-            raise ValueError(f"the axis {name} has the label {label!r}; remove its null character")
-    return Axis(values, labels)
-
-
-def _unwrapped(value: Any) -> Any:
-    return np.asarray(value).tolist() if hasattr(value, "shape") else value
-
-
-def as_text(value: Any) -> str:
-    """A value as it labels an axis: 0.6, [1, 2], HarmonicGain(c=2), or a file's harmonic(c=2)."""
-    value = _unwrapped(as_given(value))
-    if isinstance(value, float):
-        return f"{value:.12g}"
-    if isinstance(value, tuple) and hasattr(value, "update"):  # an optax transformation
-        return getattr(value.update, "__qualname__", "optax").partition(".")[0]
-    if isinstance(value, list | tuple):
-        entries = [*map(as_text, value[:4]), *["..."] * (len(value) > 4)]
-        return f"[{', '.join(entries)}]"
-    if dataclasses.is_dataclass(value) and not hasattr(value, "function"):
-        names = (field.name for field in dataclasses.fields(value) if field.repr or field.init)
-        fields = {name: getattr(value, name) for name in names}
-        if np.array_equal(fields.get("loading", 0), 1):
-            del fields["loading"]
-        if np.array_equal(fields.get("offset", 1), 0):
-            del fields["offset"]
-        return as_text({"kind": type(value).__name__} | fields)
-    if isinstance(value, dict):
-        given = [f"{k}={as_text(x)}" for k, x in value.items() if k != "kind" and x is not None]
-        kind, arguments = value.get("kind", ""), ", ".join(given)
-        return f"{kind}({arguments})" if kind and arguments else str(kind or arguments)
-    if inner := getattr(value, "func", None) or getattr(value, "function", None):
-        return as_text(inner)
-    return getattr(value, "__name__", type(value).__name__) if callable(value) else str(value)
-
-
-# SECTION: A grid: the product of some axes, with a problem and a horizon in each cell.
-#
-# Building a problem takes far longer than a card takes to simulate it. So cells that differ only on
-# *plain* axes share one built problem, their *template*, and those axes' numbers are stacked into it.
 
 # Numbers from which nothing else is derived, and whose valid values form an interval. A subclass
 # may do anything with them, so only these very classes count.
@@ -167,18 +48,23 @@ _PLAIN_NUMBERS: dict[str, tuple[type, ...]] = {
 }
 
 
+class Axis(NamedTuple):
+    values: list
+    labels: list  # numbers where the values are, and otherwise text
+
+
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """A cell is an index, and the last axis varies fastest.
+    """The product of some axes. A cell is an index, and the last axis varies fastest.
 
     Attributes:
         problem_at: it gets the swept values, but of the horizon's axes only those in `reads`.
         steps: each cell's horizon.
-        burn_in: each cell's.
+        burn_in: each cell's burn-in.
         x64: whether the problems are built with JAX's x64 setting on.
         reads: the axes that a user's function turns into problems.
         plain: the axes whose numbers are stacked.
-        truths: the solutions that some templates take, in place of finding their own.
+        amendments: for some templates, what changes their problems to suit an old folder.
     """
 
     axes: dict[str, Axis]
@@ -188,7 +74,7 @@ class Grid:
     x64: bool
     reads: tuple[str, ...] = ()
     plain: tuple[str, ...] = ()
-    truths: dict[int, Solution] = field(default_factory=dict)
+    amendments: Mapping[int, Callable] = field(default_factory=dict)
     _problems: dict[int, AnyProblem] = field(default_factory=dict)
     _tiers: dict[int, Tier | None] = field(default_factory=dict, init=False)
     _share: Sharing = field(default_factory=Sharing)
@@ -205,11 +91,6 @@ class Grid:
     def positions(self) -> dict[str, np.ndarray]:
         """For each axis, each cell's position on it."""
         return _find_positions(self.axes)
-
-    def move(self, cells: Any, name: str, position: Any) -> Any:
-        """The cells that differ from these only by having that position on one axis."""
-        stride = prod(self.shape[list(self.axes).index(name) + 1 :])
-        return cells + (position - self.positions[name][cells]) * stride
 
     @cached_property
     def owners(self) -> np.ndarray:
@@ -229,51 +110,44 @@ class Grid:
         np.maximum.at(longest, self.templates, self.steps)
         return longest
 
-    def tier(self, template: int) -> Tier | None:
-        """The tier that the template's cells are measured about."""
-        if template not in self._tiers:
-            self._tiers[template] = choose_tier(self.problem(template), int(self.longest[template]))
-        return self._tiers[template]
-
-    def _move_to_start(self, cells: np.ndarray, names: Iterable[str]) -> np.ndarray:
-        for name in names:
-            cells = self.move(cells, name, 0)
-        return cells
-
     def point(self, cell: int) -> dict[str, Any]:
-        """The cell's label on each axis."""
+        """Return the cell's label on each axis."""
         return {name: axis.labels[self.positions[name][cell]] for name, axis in self.axes.items()}
 
-    def points(self) -> list[tuple]:
-        """Every cell's labels."""
+    def list_points(self) -> list[tuple]:
+        """Return every cell's labels."""
         return list(product(*(axis.labels for axis in self.axes.values())))
 
     def problem(self, cell: int) -> AnyProblem:
-        """The cell's problem, which is built on first use."""
+        """Return the cell's problem, which is built on first use."""
         owner = int(self.owners[cell])
         if owner not in self._problems:
             self._problems[owner] = self._build(owner)
         return self._problems[owner]
 
-    def _build(self, cell: int) -> AnyProblem:
-        values = {
-            name: axis.values[self.positions[name][cell]]
-            for name, axis in self.axes.items()
-            if name not in HORIZON_AXES or name in self.reads
-        }
-        with jax.enable_x64(self.x64), naming_cell(self.point(cell)):
-            problem: Any = self._share(self.problem_at(values))
-            truth = self.truths.get(int(self.templates[cell]))
-            return problem if truth is None else replace(problem, truth=truth)
+    def find_tier(self, template: int) -> Tier | None:
+        """Return the tier of the solution that the template's cells are measured about."""
+        if template not in self._tiers:
+            self._tiers[template] = choose_tier(self.problem(template), int(self.longest[template]))
+        return self._tiers[template]
+
+    def move(self, cells: Any, name: str, position: Any) -> Any:
+        """Return the cells that differ from these only by having that position on one axis."""
+        stride = prod(self.shape[list(self.axes).index(name) + 1 :])
+        return cells + (position - self.positions[name][cells]) * stride
 
     def find_examples(self, templates: Iterable[int] | None = None) -> list[int]:
-        """A few templates that show each label, and each problem that a user's function makes.
+        """Return a few templates that show each label, and each problem of a user's function.
 
         Every other template is put together from the same parts.
         """
-        seen, examples = set[tuple](), []
-        for cell in np.unique(self.templates).tolist() if templates is None else templates:
+        if templates is None:
+            templates = np.unique(self.templates).tolist()
+        seen: set[tuple] = set()
+        examples = []
+        for cell in templates:
             point = self.point(cell)
+            # The function's arguments count together, under None in place of an axis's name.
             shown = {*point.items(), (None, *map(point.get, self.reads))}
             if not shown <= seen:
                 seen |= shown
@@ -281,17 +155,33 @@ class Grid:
         return examples
 
     def without_plain(self, *parts: str) -> "Grid":
-        """The grid in which a problem is built for each value of these parts' numbers."""
+        """Return the grid in which a problem is built for each value of these parts' numbers."""
         plain = tuple(name for name in self.plain if name.partition(".")[0] not in parts)
         return replace(self, plain=plain)
 
     def with_numbers(self, numbers: dict[str, list]) -> "Grid":
-        """The grid with these numbers in place of some axes' own."""
+        """Return the grid with these numbers as the values of some axes."""
         axes = self.axes | {name: Axis(values, values) for name, values in numbers.items()}
         return replace(self, axes=axes, _problems={})
 
-    def with_truths(self, truths: dict[int, Solution]) -> "Grid":
-        return replace(self, truths=truths, _problems={})
+    def with_amendments(self, amendments: Mapping[int, Callable]) -> "Grid":
+        return replace(self, amendments=amendments, _problems={})
+
+    def _move_to_start(self, cells: np.ndarray, names: Iterable[str]) -> np.ndarray:
+        for name in names:
+            cells = self.move(cells, name, 0)
+        return cells
+
+    def _build(self, cell: int) -> AnyProblem:
+        values = {
+            name: axis.values[self.positions[name][cell]]
+            for name, axis in self.axes.items()
+            if name not in HORIZON_AXES or name in self.reads
+        }
+        with jax.enable_x64(self.x64), name_cell(self.point(cell)):
+            problem = self._share(self.problem_at(values))
+            amend = self.amendments.get(int(self.templates[cell]))
+            return amend(problem) if amend else problem
 
 
 def build_grid(
@@ -301,26 +191,27 @@ def build_grid(
     burn_in: Any,
     reads: Collection[str] = (),
 ) -> Grid:
-    """The grid of these axes. It builds enough problems to check each value."""
+    """Return the grid of these axes. It builds enough problems to check each value."""
     listed = {name: list_values(name, values) for name, values in listed.items()}
     count = prod(map(len, listed.values()))
     if count > MAX_CELLS:
         raise ValueError(
             f"the sweep has {count:,} cells; shorten its axes to {MAX_CELLS:,} at most"
         )
-    axes = {name: make_axis(name, values) for name, values in listed.items()}
-    horizons = _list_horizons(axes, steps, burn_in)
+    axes = {name: _make_axis(name, values) for name, values in listed.items()}
+    steps, burn_in = _list_horizons(axes, steps, burn_in)
     candidates = tuple(
         name
         for name, axis in axes.items()
-        if name in _PLAIN_NUMBERS and len(axis.values) > 1 and axis.holds_numbers()
+        if name in _PLAIN_NUMBERS and len(axis.values) > 1 and _are_numbers(axis.values)
     )
-    grid = Grid(axes, problem_at, *horizons, default_dtype() == FLOAT64, tuple(reads), candidates)
+    x64 = default_dtype() == FLOAT64
+    grid = Grid(axes, problem_at, steps, burn_in, x64, tuple(reads), plain=candidates)
     examples = grid.find_examples()
     plain = tuple(name for name in candidates if _is_plain(grid, name, examples))
     grid = replace(grid, plain=plain)
     for cell in grid.find_examples():
-        grid.problem(cell)
+        grid.problem(cell)  # Building a problem checks it.
     return grid
 
 
@@ -329,40 +220,167 @@ def _find_positions(axes: dict[str, Axis]) -> dict[str, np.ndarray]:
     return {name: index.ravel() for name, index in zip(axes, indices, strict=True)}
 
 
-def _list_horizons(axes: dict[str, Axis], steps: Any, burn_in: Any) -> tuple[Any, Any]:
-    """Each cell's `steps` and `burn_in`. Each pair of them is checked once."""
+def _list_horizons(axes: dict[str, Axis], steps: Any, burn_in: Any) -> np.ndarray:
+    """Return a row with each cell's `steps`, and a row with its `burn_in`."""
     positions = _find_positions(axes)
     first = {name: axis.labels[0] for name, axis in axes.items()}
     lengths = axes["steps"].values if "steps" in axes else [steps]
     burn_ins = axes["burn_in"].values if "burn_in" in axes else [burn_in]
+    # Each pair is checked once, and an error names the first cell that has it.
     pairs = []
     for length, left_out in product(lengths, burn_ins):
         horizon = {"steps": length, "burn_in": left_out}
-        with naming_cell({name: horizon.get(name, label) for name, label in first.items()}):
+        with name_cell({name: horizon.get(name, label) for name, label in first.items()}):
             T = inputs.whole_number("steps", length, 1, MAX_HORIZON)
             pairs.append((T, inputs.whole_number("burn_in", left_out, 0, T - 1)))
-    start = np.zeros(prod(len(axis.labels) for axis in axes.values()), int)
-    pair = positions.get("steps", start) * len(burn_ins) + positions.get("burn_in", start)
-    return tuple(np.array(pairs)[pair].T)
+    zeros = np.zeros(prod(len(axis.labels) for axis in axes.values()), int)
+    choices = positions.get("steps", zeros) * len(burn_ins) + positions.get("burn_in", zeros)
+    return np.array(pairs)[choices].T
 
 
 def _is_plain(grid: Grid, name: str, examples: list[int]) -> bool:
     """Whether the axis is plain in every example. If so, all its values have been checked."""
     part_name = name.partition(".")[0]
-    one_of_each_class = {}
+    example_by_class = {}
     for cell in examples:
         problem = grid.problem(cell)
         part = getattr(problem, part_name)
-        is_ignored = part_name == "error" and isinstance(problem, DataProblem)
-        is_ignored = is_ignored and not problem.has_nuisance  # type: ignore[union-attr]
+        if part_name == "error" and isinstance(problem, DataProblem) and not problem.has_nuisance:
+            return False  # Such a problem ignores its gain.
         # A stored sweep probes a part with a user's function in it, and at each of its numbers.
         has_function = any(map(callable, vars(part).values()))
-        if type(part) not in _PLAIN_NUMBERS[name] or is_ignored or has_function:
+        if type(part) not in _PLAIN_NUMBERS[name] or has_function:
             return False
-        one_of_each_class[type(part)] = cell
+        example_by_class[type(part)] = cell
+    # The valid values form an interval, so building its two ends checks them all.
     values = np.array(grid.axes[name].values, float)
-    ends = product(one_of_each_class.values(), (values.argmin(), values.argmax()))
+    ends = product(example_by_class.values(), (values.argmin(), values.argmax()))
     return all(
         attrgetter(name)(grid.problem(grid.move(cell, name, end))) == values[end]
         for cell, end in ends
     )
+
+
+# Axes and their labels
+
+
+def list_values(name: str, listed: Any) -> Any:
+    """Return an axis's values with a length, so that too many are refused before any is used."""
+    if np.iterable(listed) and not isinstance(listed, Sized):
+        listed = list(islice(listed, MAX_CELLS + 1))
+        if len(listed) > MAX_CELLS:
+            raise ValueError(f"the axis {name} has over {MAX_CELLS:,} values; shorten it")
+    if isinstance(listed, str) or not np.iterable(listed) or not length_hint(listed):
+        raise ValueError(f"the axis {name} is {inputs.brief(listed)}; give a list of values")
+    return listed
+
+
+def _make_axis(name: str, listed: Any) -> Axis:
+    values = list(_to_python(listed))
+    labels: list
+    if name in HORIZON_AXES:
+        if isinstance(listed, Mapping):
+            raise ValueError(f"the axis {name} is labelled by its numbers; give a list of them")
+        labels = values = [inputs.whole_number(name, x, 0, MAX_HORIZON) for x in values]
+    elif isinstance(listed, Mapping):
+        labels = [str(label) for label in listed]
+        values = list(listed.values())
+    elif _are_numbers(values):
+        labels = [float(x) for x in values]
+    else:
+        labels = [as_text(x) for x in values]
+        # Two functions or two large matrices may look alike.
+        counts = Counter(labels)
+        labels = [f"{x} #{k}" if counts[x] > 1 else x for k, x in enumerate(labels, 1)]
+    for label, count in Counter(labels).items():
+        if count > 1:
+            raise ValueError(f"the axis {name} has {as_text(label)} twice; remove one")
+        if "\0" in str(label):
+            raise ValueError(f"the axis {name} has the label {label!r}; remove its null character")
+    return Axis(values, labels)
+
+
+def _are_numbers(values: list) -> bool:
+    return all(type(_to_python(x)) in (int, float) for x in values)
+
+
+def _to_python(value: Any) -> Any:
+    """Return an array as a number or as lists, and anything else as it is."""
+    return np.asarray(value).tolist() if hasattr(value, "shape") else value
+
+
+def as_text(value: Any) -> str:
+    """Return a value as it labels an axis: 0.6, [1, 2], HarmonicGain(c=2), or harmonic(c=2)."""
+    value = _to_python(as_given(value))
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    if isinstance(value, tuple) and hasattr(value, "update"):  # an optax transformation
+        return getattr(value.update, "__qualname__", "optax").partition(".")[0]
+    if isinstance(value, list | tuple):
+        more = ", ..." if len(value) > 4 else ""
+        return f"[{', '.join(map(as_text, value[:4]))}{more}]"
+    if dataclasses.is_dataclass(value) and not hasattr(value, "function"):
+        return as_text(_as_table(value))
+    if isinstance(value, dict):  # a table of an experiment file
+        kind = value.get("kind", "")
+        arguments = ", ".join(
+            f"{key}={as_text(x)}" for key, x in value.items() if key != "kind" and x is not None
+        )
+        return f"{kind}({arguments})" if kind and arguments else str(kind or arguments)
+    wrapped = getattr(value, "func", None) or getattr(value, "function", None)
+    if wrapped:
+        return as_text(wrapped)
+    return getattr(value, "__name__", type(value).__name__) if callable(value) else str(value)
+
+
+def _as_table(part: Any) -> dict[str, Any]:
+    """Return a part's kind and fields, without a loading of 1 or an offset of 0."""
+    fields = {x.name: getattr(part, x.name) for x in dataclasses.fields(part) if x.repr or x.init}
+    if np.array_equal(fields.get("loading", 0), 1):
+        del fields["loading"]
+    if np.array_equal(fields.get("offset", 1), 0):
+        del fields["offset"]
+    return {"kind": type(part).__name__} | fields
+
+
+def match_labels(labels: list, stored: Iterable) -> list:
+    """Return the labels, with each float replaced by a stored one that prints alike."""
+    known = dict.fromkeys(x for x in stored if isinstance(x, float))
+    known_by_text = {as_text(x): x for x in known}
+    counts = Counter(map(as_text, labels))
+
+    def match(label: Any) -> Any:
+        # Two labels that print alike would become one, so they stay.
+        if isinstance(label, float) and label not in known and counts[as_text(label)] == 1:
+            return known_by_text.get(as_text(label), label)
+        return label
+
+    return list(map(match, labels))
+
+
+def label_on(axis: str, labels: list, value: Any) -> Any:
+    """Return the label of an axis that a value, or its text, names."""
+    text = as_text(value)
+    if not isinstance(labels[0], str):
+        with suppress(ValueError):
+            text = as_text(float(text))
+    for label in labels:
+        if as_text(label if isinstance(label, str) else float(label)) == text:
+            return label
+    raise ValueError(f"the axis {axis} has no {text}; give one of {inputs.brief(labels)}")
+
+
+def where(point: Mapping[str, Any]) -> str:
+    """Return a cell's labels as text, such as "error.c = 2, steps = 100"."""
+    return ", ".join(f"{name} = {as_text(label)}" for name, label in point.items())
+
+
+@contextmanager
+def name_cell(point: Mapping[str, Any]) -> Iterator[None]:
+    """Put the cell's labels before the message of any `ValueError` that the body raises."""
+    try:
+        yield
+    except ValueError as error:
+        if point:
+            raise ValueError(f"in the cell {where(point)}: {error}") from error
+        raise

@@ -26,10 +26,13 @@ from .grid import Grid
 from .spec import Spec
 
 # With few paths over very many steps, the recursions would take far longer than the simulation.
-_ALWAYS_AFFORDABLE, _PATHS_PER_COORDINATE = 10**9, 16
+_ALWAYS_AFFORDABLE = 10**9
+_PATHS_PER_COORDINATE = 16
 _STEPS_LIKE_LEAPS = 50_000  # Leaps to any horizon cost about as much.
 # Fewer like cells are taken in turn, by programs that are often compiled already.
-_FEWEST_TOGETHER, _MOST_TOGETHER, _MOST_ENTRIES = 16, 256, 2**12
+_FEWEST_TOGETHER = 16
+_MOST_TOGETHER = 256
+_MOST_ENTRIES = 2**12  # of the p×p matrices of the cells that are taken together
 _CALLS_LIKE_COMPILING = 256
 # Compiling is most of the theory's time. These take a third off it, and the program is no slower.
 _QUICK_COMPILING = {
@@ -45,8 +48,8 @@ class Question(NamedTuple):
     """Cells of one structure, horizon and burn-in, and how a program takes them. It is JSON."""
 
     cells: list[int]
-    size: int
-    varied: list[int]
+    size: int  # how many cells one call takes
+    varied: list[int]  # the leaves that may differ between those
 
 
 class _Asked(NamedTuple):
@@ -56,15 +59,18 @@ class _Asked(NamedTuple):
 
 
 class _Refusal(eqx.Module):
+    """Why a theorem was not tried. The text is static, so that a compiled program can return it."""
+
     note: str = eqx.field(static=True)
 
 
 def stack_linearised(grid: Grid) -> Stacker[Problem]:
+    """Return the stacker of the cells' linearised problems."""
     return Stacker(grid, lambda template: linearised(grid.problem(template)))
 
 
 def find_refusals(grid: Grid, cells: np.ndarray) -> Iterator[tuple[np.ndarray, Values]]:
-    """Those of the cells that have no linearisation, with the notes that say why."""
+    """Yield those of the cells that have no linearisation, with the notes that say why."""
     for group in group_equal(grid.templates[cells]):
         problem = grid.problem(grid.templates[cells[group[0]]])
         try:
@@ -76,29 +82,29 @@ def find_refusals(grid: Grid, cells: np.ndarray) -> Iterator[tuple[np.ndarray, V
 def plan_questions(
     stacker: Stacker[Problem], cells: np.ndarray, layouts: Layouts
 ) -> list[Question]:
-    """The questions that cover these cells. `layouts` gains the sizes that they compile."""
+    """Return the questions that cover these cells. `layouts` gains the sizes that they compile."""
     grid, questions = stacker.grid, []
-    for alike in stacker.group(cells):
-        for members in group_equal(grid.burn_in[alike], grid.steps[alike]):
-            stack, first = stacker.stack(alike[members]), alike[members[0]]
-            horizon = int(grid.burn_in[first]), int(grid.steps[first])
-            name = name_structure(stack.example, *horizon)
-            layout = layouts.get(name)
-            if layout is None or not _serves(layout, stack.count, set(stack.columns)):
-                varied = sorted({*stack.columns, *(layout.varied if layout else ())})
-                layout = Layout(0, _choose_size(stack.count, stack.example.p), tuple(varied))
-                layouts[name] = layout
-            questions.append(Question(alike[members].tolist(), layout.cells, list(layout.varied)))
+    for members in stacker.group_by_horizon(cells):
+        stack, first = stacker.stack(members), members[0]
+        name = name_structure(stack.example, int(grid.burn_in[first]), int(grid.steps[first]))
+        layout, varied = layouts.get(name), set(stack.columns)
+        if layout is None or not _is_worth_reusing(layout, stack.count, varied):
+            if layout is not None:
+                varied.update(layout.varied)
+            size = _choose_size(stack.count, stack.example.p)
+            layout = layouts[name] = Layout(0, size, tuple(sorted(varied)))
+        questions.append(Question(members.tolist(), layout.cells, list(layout.varied)))
     return questions
 
 
-def _serves(compiled: Layout, count: int, varied: set[int]) -> bool:
+def _is_worth_reusing(compiled: Layout, count: int, varied: set[int]) -> bool:
     """Whether a compiled program takes these cells sooner than a new one would."""
     fits = compiled.cells == 1 or varied <= set(compiled.varied)
     return fits and count <= _CALLS_LIKE_COMPILING * compiled.cells
 
 
 def _choose_size(count: int, p: int) -> int:
+    """Return how many of these cells one call should take."""
     if count < _FEWEST_TOGETHER:
         return 1
     return min(max(_MOST_ENTRIES // p**2, 1), _MOST_TOGETHER, 2 ** (count - 1).bit_length())
@@ -107,9 +113,10 @@ def _choose_size(count: int, p: int) -> int:
 def predict(
     spec: Spec, stacker: Stacker[Problem], question: Question
 ) -> Iterator[tuple[np.ndarray, Values]]:
-    """A few of the question's cells at a time, with their values and notes."""
+    """Yield a few of the question's cells at a time, with their values and notes."""
     grid, cells = spec.grid, np.array(question.cells)
     times = spec.times[spec.times <= grid.steps[cells[0]]]
+    # With no paths, or with a control variate, the theory is needed whatever it costs.
     paths = spec.paths if spec.paths and not spec.control_variate else np.inf
     asked = _Asked(tuple(times.tolist()), int(grid.burn_in[cells[0]]), paths)
     stack = stacker.stack(cells)
@@ -121,7 +128,7 @@ def predict(
             with on_host(), precision(FLOAT64):
                 answers = _answer_together(batch, stack.gather(first, batch), asked)
             values = _read_answers(jax.device_get(answers), asked, len(some))
-            # A traced call has only NaN to say that θ* or H was not found.
+            # A traced call has only NaN to say that θ* or H was not found. Alone, it says why.
             unanswered = np.isnan(values.get("exact_mse_last", np.zeros((len(some), 1)))[:, 0])
             yield some[~unanswered], {name: x[~unanswered] for name, x in values.items()}
         for k in np.flatnonzero(unanswered).tolist():
@@ -140,31 +147,33 @@ def _answer_together(batch: CellBatch, leaves: list[Array], asked: _Asked) -> di
 
 
 def _answer(problem: Problem, asked: _Asked) -> dict[str, Conclusion | _Refusal]:
-    times, burn_in = np.array(asked.times), asked.burn_in
+    """Return each theorem's conclusion about one problem, or why there is none."""
+    times, p = np.array(asked.times), problem.p
 
-    def check_cost(leaps: object) -> None:
-        steps, p = min(times[-1], _STEPS_LIKE_LEAPS if leaps else np.inf), problem.p
+    def check_cost(can_leap: object) -> None:
+        steps = min(times[-1], _STEPS_LIKE_LEAPS if can_leap else np.inf)
         if steps * (64 + p**3) > _ALWAYS_AFFORDABLE and asked.paths < _PATHS_PER_COORDINATE * p:
             raise ValueError("it would take longer than the simulation; compute it from Python")
 
-    def limit() -> Conclusion:
-        if burn_in:
+    def find_limit() -> Conclusion:
+        if asked.burn_in:
             raise ValueError("Theorem 2's limit is for no burn-in")
         return limit_claim(problem)
 
-    def exact() -> Conclusion:
+    def find_moments() -> Conclusion:
         check_cost(is_smooth(problem))
-        return Conclusion.of("exact_moments", exact_moments(problem, times, burn_in))
+        return Conclusion.of("exact_moments", exact_moments(problem, times, asked.burn_in))
 
-    def recursive() -> Conclusion:
+    def find_recursive_bound() -> Conclusion:
         check_cost(problem.step_size.power_law() and known_power_law(linear_error(problem.error)))
         return recursive_claim(problem, times)
 
-    def theorem1() -> Conclusion:
-        return theorem1_claim(problem, times)
-
-    theory = {"limit": limit, "exact": exact, "theorem1": theorem1, "recursive_bound": recursive}
-    return {name: _attempt(compute) for name, compute in theory.items()}
+    return {
+        "limit": _attempt(find_limit),
+        "exact": _attempt(find_moments),
+        "theorem1": _attempt(partial(theorem1_claim, problem, times)),
+        "recursive_bound": _attempt(find_recursive_bound),
+    }
 
 
 def _attempt(compute: Callable[[], Conclusion]) -> Conclusion | _Refusal:
@@ -175,49 +184,55 @@ def _attempt(compute: Callable[[], Conclusion]) -> Conclusion | _Refusal:
 
 
 def _read_answers(answers: dict, asked: _Asked, count: int) -> Values:
-    """The values of the first `count` cells."""
+    """Return the values and notes of the first `count` cells. Any others only filled the call."""
     values: Values = {}
     for name, answer in answers.items():
         if isinstance(answer, _Refusal):
             values[f"{name}_note"] = np.full(count, answer.note, object)
             continue
         rows, notes = _READERS[name](answer.conclusion, asked.times[-1])
+        # A cell that fails a hypothesis gets blanks, and that failure as its note.
         refusals = np.array(answer.refusals()[:count], object)
         refused = refusals != ""
         for key, x in rows.items():
-            values[key] = np.where(by_row(refused, x), THEORY[key][1], x[:count])
+            values[key] = np.where(by_row(refused, x), THEORY[key].blank, x[:count])
         values[f"{name}_note"] = np.where(refused, refusals, np.array(notes[:count], object))
     return values
 
 
-def _limit(limits: np.ndarray, steps: int) -> tuple[Values, list[str]]:
+# Each reader returns one theorem's values by their names in the results, and each cell's note.
+
+
+def _read_limit(limits: np.ndarray, steps: int) -> tuple[Values, list[str]]:
     return {"limit_covariance": limits}, [""] * len(limits)
 
 
-def _exact(moments: Any, steps: int) -> tuple[Values, list[str]]:
-    rows = {f"exact_{name}": getattr(moments, name) for name in EXACT}
+def _read_moments(moments: Any, steps: int) -> tuple[Values, list[str]]:
     lost = np.isnan(moments.mse_average[:, -1] + moments.scaled_cov[:, -1].sum(axis=(1, 2)))
+    rows = {f"exact_{name}": getattr(moments, name) for name in EXACT}
+    rows["linearised"] = np.full(len(lost), moments.linearised)
     note = "the first steps overshoot too far for float64; lower step_size.D or the gain"
-    return rows | {"linearised": np.full(len(lost), moments.linearised)}, [
-        note if x else "" for x in lost
-    ]
+    return rows, [note if is_lost else "" for is_lost in lost]
 
 
-def _theorem1(bound: Any, steps: int) -> tuple[Values, list[str]]:
+def _read_theorem1(bound: Any, steps: int) -> tuple[Values, list[str]]:
     fields = vars(bound) | {"bound": bound.value}
-    caveats = [f"not proved: {caveat}" for caveat in bound.caveats]
-    starts = ([f"it applies from t = {n:,.12g}"] * (steps < n) for n in bound.n.tolist())
     rows = {f"theorem1_{name}": fields[name] for name in THEOREM1_TERMS + THEOREM1_CONSTANTS}
-    return rows, ["; ".join(start + caveats) for start in starts]
+    caveats = [f"not proved: {caveat}" for caveat in bound.caveats]
+    notes = []
+    for n in bound.n.tolist():
+        late_start = [f"it applies from t = {n:,.12g}"] if steps < n else []
+        notes.append("; ".join(late_start + caveats))
+    return rows, notes
 
 
-def _recursive(bound: Any, steps: int) -> tuple[Values, list[str]]:
+def _read_recursive_bound(bound: Any, steps: int) -> tuple[Values, list[str]]:
     return {"recursive_bound": bound.value}, [unproved(bound.caveats)] * len(bound.value)
 
 
 _READERS: dict[str, Callable] = {
-    "limit": _limit,
-    "exact": _exact,
-    "theorem1": _theorem1,
-    "recursive_bound": _recursive,
+    "limit": _read_limit,
+    "exact": _read_moments,
+    "theorem1": _read_theorem1,
+    "recursive_bound": _read_recursive_bound,
 }

@@ -1,132 +1,38 @@
-"""TODO"""
+"""`sweep`: turn a user's problem and axes into a spec, and hand that to `run`."""
 
 import dataclasses
 import inspect
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 import xarray as xr
 from jax.typing import DTypeLike
 
 from ..core import inputs
-from ..core.arrays import Key, Times, copy_with
+from ..core.arrays import Key, Times
 from ..core.functions import as_given
 from ..core.jax_internals import under_transformation
 from ..engine.guards import HEAVY_TAILS, DivergenceWarning, HeavyTailWarning
 from ..engine.options import Placement
-from ..model.data_problem import AnyProblem, DataProblem
-from ..model.errors import NO_LOADING, ErrorProcess
+from ..model.data_problem import AnyProblem
 from ..model.plug_in import PlugInModel
-from ..model.solution import NoTruthError, has_root_at_truth, solution_of, truth_of
 from ..statistics.statistic import Accumulator, Statistic
 from ..study import Study
 from .dataset import ERRORS_NOTE
 from .grid import build_grid, list_values
 from .run import CHECKPOINT_SECONDS, STATE_MEGABYTES, run_sweep
-from .spec import Spec
+from .spec import DEFAULTS as DEFAULTS
+from .spec import KEPT as KEPT
+from .spec import Spec, check_nothing_lost, check_truth_stays, in_place_of, unset_by
+from .spec import lost as lost
 from .team import Team
-
-# SECTION: An axis of whole parts must not undo, unseen, what the problem says about the model.
-
-# They say how any error enters the model, so a swept error that gives none keeps the problem's.
-KEPT = ("loading", "remainder", "initial")
-# A swept part brings its own. But if none does, the problem's was not meant to be lost.
-DEFAULTS = {"noise.S": 1, "noise.Q": 1, "noise.C0": 0, "objective.minimizer": 0}
-_Z_LIMIT, _ROUNDING = 5, 1e-6
-
-
-def in_place_of(old: ErrorProcess, new: Any) -> Any:
-    """The swept error `new`, with what it leaves out taken from the problem's."""
-    if not isinstance(new, ErrorProcess):
-        return new
-    # A user's own process may mean anything by `initial`. Only a gain's is z_0.
-    names = [x for x in KEPT if x != "initial" or (hasattr(old, "z0") and hasattr(new, "z0"))]
-    kept = {x: getattr(old, x) for x in names if _is_left_out(new, x) and _is_given(old, x)}
-    for name, value in kept.items():  # A user's own constructor may not take them.
-        new = eqx.tree_at(attrgetter(name), new, value, is_leaf=lambda node: node is None)
-    return new
-
-
-def _is_left_out(error: ErrorProcess, name: str) -> bool:
-    return hasattr(error, name) and not _is_given(error, name)
-
-
-def _is_given(error: ErrorProcess, name: str) -> bool:
-    value = getattr(error, name, None)
-    return value is not None and value is not NO_LOADING
-
-
-def unset_by(axes: Mapping[str, Any]) -> list[str]:
-    """The names in `DEFAULTS` that an axis leaves at their defaults in every cell."""
-    unset = []
-    for name, default in DEFAULTS.items():
-        part, field = name.split(".")
-        if part in axes and name not in axes:
-            values = axes[part].values() if isinstance(axes[part], Mapping) else axes[part]
-            if all(np.array_equal(getattr(x, field, np.nan), default) for x in values):
-                unset.append(name)
-    return unset
-
-
-def check_nothing_lost(problem: AnyProblem, unset: list[str]) -> None:
-    for name in unset:
-        part, field = name.split(".")
-        value, default = getattr(getattr(problem, part, None), field, None), DEFAULTS[name]
-        if value is not None and not np.array_equal(value, default):
-            raise lost(name)
-
-
-def check_truth_stays(
-    problem: AnyProblem, axes: Collection[str], build_unswept: Callable[[], AnyProblem]
-) -> None:
-    """Refuse a cell whose swept model or rows have moved θ* away from a given truth."""
-    names = [name for name in axes if name.partition(".")[0] in ("model", "rows")]
-    if not names or not isinstance(problem, DataProblem) or problem.truth is None:
-        return
-    truth = truth_of(problem)
-
-    def solve(problem: Any) -> tuple[np.ndarray, np.ndarray]:
-        found = solution_of(copy_with(problem, truth=None, theta1=truth))
-        return found.theta, np.zeros(()) if found.variance is None else found.variance
-
-    def agree(a: tuple, b: tuple) -> bool:
-        rounding = _ROUNDING * abs(truth) + _ROUNDING**2 * (1 + abs(truth).max())
-        return bool((abs(a[0] - b[0]) <= _Z_LIMIT * np.sqrt(a[1] + b[1]) + rounding).all())
-
-    try:
-        swept = solve(problem)
-    except NoTruthError:
-        if has_root_at_truth(problem):
-            return
-    else:
-        # A truth may differ from θ* on purpose, as in a study of a wrong model.
-        with suppress(ValueError):
-            if agree(swept, (truth, 0)) or agree(swept, solve(build_unswept())):
-                return
-    raise ValueError(
-        f"the axis {' or '.join(names)} moves θ*, but truth is the same in every cell; leave truth "
-        "out, or sweep a Python function that builds each problem with its own"
-    )
-
-
-def lost(name: str) -> ValueError:
-    part, field = name.split(".")
-    return ValueError(
-        f"the axis {part} would reset {name} to its default in every cell; "
-        f"give {field} in each of the axis's values, or take it out of the problem"
-    )
-
-
-# SECTION: `sweep`: a grid of experiments from Python.
 
 
 def sweep(
@@ -219,35 +125,23 @@ def sweep(
     if not isinstance(axes, Mapping) or not all(isinstance(name, str) for name in axes):
         raise ValueError(f"axes is {inputs.brief(axes)}; give a dict such as {{'error.c': [1, 2]}}")
     axes = {name: list_values(name, values) for name, values in axes.items()}
-    reads = _arguments_of(problem, axes)
-    unset = unset_by({name: x for name, x in axes.items() if name not in reads})
-
-    def problem_at(values: dict[str, Any]) -> AnyProblem:
-        base = problem(**{name: values[name] for name in reads}) if callable(problem) else problem
-        if not isinstance(base, AnyProblem):
-            raise ValueError(f"problem gives {inputs.brief(base)}; give a Problem or a DataProblem")
-        changes = {name: x for name, x in values.items() if name not in reads}
-        check_nothing_lost(base, unset)
-        if "error" in changes:
-            changes["error"] = in_place_of(base.error, changes["error"])
-        changed = _changed(base, changes)
-        if "truth" not in changes:
-            check_truth_stays(changed, changes, lambda: base)
-        return changed
-
+    reads = _find_arguments(problem, axes)
+    unset = unset_by({name: values for name, values in axes.items() if name not in reads})
     team = team or Team()
+    if devices is None:
+        devices = team.devices
 
-    def check() -> tuple[Spec, Placement]:
+    def make_spec() -> tuple[Spec, Placement]:
         study = Study.of(intervals, level, batch_size)
+        problem_at = partial(_build_problem, problem, reads, unset)
         grid = build_grid(axes, problem_at, steps, burn_in, reads)
         spec = Spec.of(grid, key, paths, save_at, dtype, control_variate, theory)
         spec = spec.measuring(study, accumulator, statistic).compared_with(baseline)
-        return spec, Placement.of(
-            team.devices if devices is None else devices, None, tuned_for, backend
-        )
+        return spec, Placement.of(devices, None, tuned_for, backend)
 
     folder = None if out is None else Path(out).expanduser()
-    spec, placement = team.agree(check)
+    # If one process refuses its input, they all do, so that none waits for it.
+    spec, placement = team.agree(make_spec)
     results, _ = run_sweep(
         spec, folder, placement, team, progress, checkpoint_seconds, state_megabytes
     )
@@ -260,45 +154,68 @@ def sweep(
     return results
 
 
-def _arguments_of(build: Any, axes: Mapping[str, Any]) -> list[str]:
-    """The axes that a function takes."""
-    if not callable(build):
+def _find_arguments(problem: Any, axes: Mapping[str, Any]) -> list[str]:
+    """Return the axes that `problem` takes as arguments, if it is a function."""
+    if not callable(problem):
         return []
-    parameters = inspect.signature(build).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    signature = inspect.signature(problem)
+    parameters = signature.parameters
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
     reads = [name for name in axes if name in parameters or (takes_any and name.isidentifier())]
     try:
-        inspect.signature(build).bind(**dict.fromkeys(reads))
+        signature.bind(**dict.fromkeys(reads))
     except TypeError as error:
         raise ValueError(f"problem is a function that is {error}; give it an axis") from None
     return reads
 
 
+def _build_problem(
+    problem: Any, reads: list[str], unset: list[str], values: dict[str, Any]
+) -> AnyProblem:
+    """Return one cell's problem. A function gets the values in `reads`, and the rest change it."""
+    base = problem(**{name: values[name] for name in reads}) if callable(problem) else problem
+    if not isinstance(base, AnyProblem):
+        raise ValueError(f"problem gives {inputs.brief(base)}; give a Problem or a DataProblem")
+    changes = {name: value for name, value in values.items() if name not in reads}
+    check_nothing_lost(base, unset)
+    if "error" in changes:
+        changes["error"] = in_place_of(base.error, changes["error"])
+    changed = _changed(base, changes)
+    if "truth" not in changes:
+        check_truth_stays(changed, changes, lambda: base)
+    return changed
+
+
 def _changed(component: Any, changes: dict[str, Any], prefix: str = "") -> Any:
-    """Build it again with new values at dotted names, so that its checks run again."""
+    """Return the component with new values at dotted names. Its checks run again."""
     component = as_given(component)
-    known = (
-        [x.name for x in dataclasses.fields(component) if x.init]
-        if dataclasses.is_dataclass(component)
-        else []
-    )
-    if is_model := isinstance(component, PlugInModel):  # Its fields are not its arguments.
-        known = [x for x in inspect.signature(type(component)).parameters if hasattr(component, x)]
-    whole, inner = {}, defaultdict[str, dict[str, Any]](dict)
+    known = _list_arguments(component)
+    arguments = {}
+    nested = defaultdict[str, dict[str, Any]](dict)
     for name, value in changes.items():
         field, _, rest = name.partition(".")
         if field not in known:
             owner = type(component).__name__ if known else prefix[:-1]
-            choices = ", ".join(prefix + each for each in known) or prefix[:-1]
+            choices = ", ".join(prefix + argument for argument in known) or prefix[:-1]
             raise ValueError(f"{prefix}{name} is not a part of {owner}; sweep one of {choices}")
         if rest:
-            inner[field][rest] = value
+            nested[field][rest] = value
         else:
-            whole[field] = value
-    for field, nested in inner.items():
-        whole[field] = _changed(
-            whole.get(field, getattr(component, field)), nested, f"{prefix}{field}."
-        )
-    if is_model:
-        return type(component)(**{name: getattr(component, name) for name in known} | whole)
-    return dataclasses.replace(component, **whole) if whole else component
+            arguments[field] = value
+    # A dotted axis applies to the swept whole part, if there is one.
+    for field, its_changes in nested.items():
+        part = arguments.get(field, getattr(component, field))
+        arguments[field] = _changed(part, its_changes, f"{prefix}{field}.")
+    if isinstance(component, PlugInModel):
+        return type(component)(**{name: getattr(component, name) for name in known} | arguments)
+    return dataclasses.replace(component, **arguments) if arguments else component
+
+
+def _list_arguments(component: Any) -> list[str]:
+    """Return the names of what an axis can change in the component."""
+    if isinstance(component, PlugInModel):  # Its fields are not its arguments.
+        parameters = inspect.signature(type(component)).parameters
+        return [name for name in parameters if hasattr(component, name)]
+    if dataclasses.is_dataclass(component):
+        return [field.name for field in dataclasses.fields(component) if field.init]
+    return []

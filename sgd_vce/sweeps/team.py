@@ -29,9 +29,11 @@ Value = TypeVar("Value")
 
 _FOREVER_MS = 2**31 - 1  # The watch on the other processes ends a wait, not a timeout.
 _RESUME = "start all the processes again, and they resume from the stored blocks"
+_LEADER_LOST = "process 0 has stopped, or cannot be reached"
 _ENDED = b"sgd_vce: this process has ended"
 _ERRORS = {"ValueError": ValueError, "SweepError": SweepError}
 _DONE = "done"
+# Every process makes its exchanges in the same order, so these counts give them the same tags.
 _exchanges, _orders = count(), count()
 
 
@@ -41,29 +43,6 @@ class Message(NamedTuple):
 
 
 Perform = Callable[[str, Message], Message]
-
-
-def _encode(kind: str, message: Message) -> bytes:
-    return json.dumps([kind, message.header]).encode() + b"\n" + pack(message.arrays)
-
-
-def _decode(content: bytes) -> tuple[str, Message]:
-    line, _, packed = content.partition(b"\n")
-    kind, header = json.loads(line)
-    return kind, Message(header, unpack(packed))
-
-
-def _encode_error(error: Exception) -> bytes:
-    kind = "SweepError" if isinstance(error, SweepError) else "ValueError"
-    return _encode(kind, Message({"text": str(error)}, {}))
-
-
-def _attempt(action: Callable[[], Message | None]) -> bytes:
-    """The action's reply or its error, for other processes to read."""
-    try:
-        return _encode(_DONE, action() or Message({}, {}))
-    except (ValueError, SweepError) as error:
-        return _encode_error(error)
 
 
 @dataclass(frozen=True)
@@ -90,11 +69,11 @@ class Team:
         return self.rank == 0
 
     def share(self, items: range, rank: int) -> range:
-        """One process's equal share of the items."""
+        """Return one process's equal share of the items."""
         return items[len(items) * rank // self.size : len(items) * (rank + 1) // self.size]
 
     def agree(self, action: Callable[[], Value]) -> Value:
-        """This process's own result, unless the action fails on any."""
+        """Run the action on every process, and return its result here unless it fails on any."""
         if self.size == 1:
             return action()
         values = []
@@ -103,7 +82,7 @@ class Team:
         return values[0]
 
     def order(self, task: str, orders: list[Message], perform: Perform) -> list[Message]:
-        """On process 0: each process's reply, once it has performed the task with its order."""
+        """On process 0: have each process perform the task with its order, and return replies."""
         if self.size == 1:
             return [perform(task, orders[0])]
         self._scatter([_encode(task, order) for order in orders[1:]])
@@ -127,7 +106,7 @@ class Team:
 
     @contextmanager
     def passing_on_errors(self) -> Iterator[None]:
-        """On process 0: the others' `follow` raises what the body raises."""
+        """On process 0: make the others' `follow` raise what the body raises."""
         try:
             yield
         except (ValueError, SweepError) as error:
@@ -136,7 +115,7 @@ class Team:
             raise
 
     def _read(self, outcomes: list[bytes]) -> list[Message]:
-        """Each process's reply. It raises the first error among them."""
+        """Return each process's reply, or raise the first error among them."""
         replies = []
         for rank, (kind, reply) in enumerate(map(_decode, outcomes)):
             if kind in _ERRORS:
@@ -146,7 +125,7 @@ class Team:
         return replies
 
     def _scatter(self, values: list[bytes]) -> bytes:
-        """Process 0 gives a value for each of the others, and each of those gets its own."""
+        """Send process 0's values, one to each of the others, and there return that one."""
         client, tag = distributed_client(), f"sgd_vce/order/{next(_orders)}"
         try:
             for rank, value in enumerate(values, 1):
@@ -157,11 +136,11 @@ class Team:
             value = client.blocking_key_value_get_bytes(f"{tag}/{self.rank}", _FOREVER_MS)
             client.key_value_delete(f"{tag}/{self.rank}")
         except jax.errors.JaxRuntimeError:
-            _leave("process 0 has stopped, or cannot be reached")
+            _leave(_LEADER_LOST)
         return value
 
     def gather(self, value: bytes, to_all: bool = False) -> list[bytes]:
-        """Every process's value, on process 0 or on all."""
+        """Return every process's value, on process 0 or on all."""
         if self.size == 1:
             return [value]
         client, tag = distributed_client(), f"sgd_vce/{next(_exchanges)}"
@@ -174,14 +153,16 @@ class Team:
             ]
             if _ENDED in values:
                 _leave(f"process {values.index(_ENDED)} has ended before the others")
+            # A value is deleted only once all have read it.
             client.wait_at_barrier(tag, _FOREVER_MS)
             client.key_value_delete(f"{tag}/{self.rank}")
         except jax.errors.JaxRuntimeError:
-            _leave("process 0 has stopped, or cannot be reached")
+            _leave(_LEADER_LOST)
         return values
 
     def _end_together(self) -> None:
-        """Wait for the others, however long they work on. JAX would abort them after 5 minutes."""
+        """Wait at exit for the others, however long they work on."""
+        # JAX would abort them after 5 minutes.
         if jax.distributed.is_initialized():
             client, tag = distributed_client(), f"sgd_vce/{next(_exchanges)}"
             with suppress(jax.errors.JaxRuntimeError):
@@ -206,27 +187,25 @@ class Team:
             watch.join()
 
     def _watch(self, finished: threading.Event) -> None:
-        """Process 0 listens for the others' pulses, and they for its."""
-        client, pulses = distributed_client(), dict[str, str]()
-        heard = dict.fromkeys(range(1, self.size) if self.leads else [0], time.monotonic())
+        """Send this process's pulse, and leave if one that it listens for stops."""
+        client = distributed_client()
+        pulses: dict[str, str] = {}
+        # Process 0 listens for all the others, and they only for it.
+        watched = range(1, self.size) if self.leads else [0]
+        heard = dict.fromkeys(watched, time.monotonic())
         while not finished.wait(self.timeout / 10):
             try:
                 client.key_value_set(f"sgd_vce/pulse/{self.rank}", str(time.monotonic()), True)
                 latest = dict(client.key_value_dir_get("sgd_vce/pulse"))
             except jax.errors.JaxRuntimeError:
-                _leave("process 0 has stopped, or cannot be reached")
+                _leave(_LEADER_LOST)
             for rank in heard:
-                if latest.get(key := f"sgd_vce/pulse/{rank}") != pulses.get(key):
+                key = f"sgd_vce/pulse/{rank}"
+                if latest.get(key) != pulses.get(key):
                     heard[rank] = time.monotonic()
                 if time.monotonic() - heard[rank] > self.timeout:
                     _leave(f"process {rank} has stopped: it was silent for {self.timeout:g} s")
             pulses = latest
-
-
-def _leave(reason: str) -> NoReturn:
-    """An orderly exit would wait for the process that is gone."""
-    os.write(2, f"sgd-vce: {reason}; {_RESUME}\n".encode())
-    os._exit(1)
 
 
 def connect(
@@ -281,7 +260,7 @@ def connect(
         )
 
     try:
-        _in_background(join).result(wait)
+        _run_in_background(join).result(wait)
     except TimeoutError:
         _leave(f"not all {processes} processes came to {coordinator} within {wait:g} s")
     except KeyboardInterrupt:
@@ -301,7 +280,7 @@ def connect(
 
 
 def share_cards(devices: list, views: list[bytes], rank: int) -> tuple | None:
-    """One process's share of the cards that others see too, or None if it has them to itself.
+    """Return one process's share of the cards that others see too, or None if none does.
 
     Two processes see the same cards if their `views` are equal.
     """
@@ -316,8 +295,9 @@ def share_cards(devices: list, views: list[bytes], rank: int) -> tuple | None:
     return tuple(devices[sharing.index(rank) :: len(sharing)])
 
 
-def _in_background(action: Callable[[], None]) -> Future:
-    """Python handles no signal while its main thread is in a call to JAX."""
+def _run_in_background(action: Callable[[], None]) -> Future:
+    """Start the action on a thread that cannot hold up an exit, and return its future."""
+    # Python handles no signal while its main thread is in a call to JAX.
     outcome: Future = Future()
 
     def run() -> None:
@@ -329,3 +309,33 @@ def _in_background(action: Callable[[], None]) -> Future:
 
     threading.Thread(target=run, daemon=True).start()
     return outcome
+
+
+def _encode(kind: str, message: Message) -> bytes:
+    """Return a message as bytes. Its kind is a task's name, an error's name or `_DONE`."""
+    return json.dumps([kind, message.header]).encode() + b"\n" + pack(message.arrays)
+
+
+def _decode(content: bytes) -> tuple[str, Message]:
+    line, _, packed = content.partition(b"\n")
+    kind, header = json.loads(line)
+    return kind, Message(header, unpack(packed))
+
+
+def _encode_error(error: Exception) -> bytes:
+    kind = "SweepError" if isinstance(error, SweepError) else "ValueError"
+    return _encode(kind, Message({"text": str(error)}, {}))
+
+
+def _attempt(action: Callable[[], Message | None]) -> bytes:
+    """Run the action, and return its reply or its error for other processes to read."""
+    try:
+        return _encode(_DONE, action() or Message({}, {}))
+    except (ValueError, SweepError) as error:
+        return _encode_error(error)
+
+
+def _leave(reason: str) -> NoReturn:
+    """End this process at once, with one line that says why."""
+    os.write(2, f"sgd-vce: {reason}; {_RESUME}\n".encode())
+    os._exit(1)  # An orderly exit would wait for the process that is gone.

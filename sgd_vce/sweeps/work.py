@@ -1,7 +1,7 @@
 """The work that every process of a sweep does, and how process 0 hands it out.
 
-Process 0 alone plans and stores. The others know only their own spec: they take an order, and
-return its arrays.
+Process 0 alone plans and stores. It gives its orders through a `Crew`. Each process has a `Worker`,
+which knows only the spec: it takes an order, and returns the arrays.
 """
 
 import time
@@ -24,14 +24,14 @@ from ..engine.options import Placement
 from ..engine.plan import Layout, Plan, measure_footprint
 from ..engine.runner import Runner, map_cells
 from ..engine.state import Dynamics, Paths
-from ..model.closed_forms import Solution
 from ..model.problem import Problem
-from ..store import files
-from ..store.blocks import INDEX, Arrays, build_tree, name_arrays
-from ..store.description import Description, describe, difference
+from ..store.blocks import INDEX, Arrays, Layouts, as_plain_arrays, build_tree, name_arrays
+from ..store.description import Description, describe, find_difference
+from ..store.files import as_netcdf, load_netcdf
+from ..store.migrate import Amendment
 from .batches import Stacker, stack_dynamics
 from .dataset import THEORY, make_blanks, measure_dimensions, write_rows
-from .predictions import Question, predict, stack_linearised
+from .predictions import Question, plan_questions, predict, stack_linearised
 from .spec import Spec
 from .team import Message, Team
 
@@ -43,9 +43,9 @@ class Settings(NamedTuple):
     """What process 0 changes in the spec that each process was given. It is plain JSON."""
 
     dtype: str
-    numbers: dict[str, list]  # of the axes whose labels give way to the folder's
-    truths: list[tuple[int, list]]  # templates, with the solutions that the folder has of them
     times: list[int]
+    numbers: dict[str, list]  # of the axes whose labels give way to the folder's
+    amendments: list[Amendment]  # to the problems, where an older release began the folder
 
 
 class Stretch(NamedTuple):
@@ -82,6 +82,110 @@ class Simulated(NamedTuple):
     run_seconds: float
 
 
+class Crew:
+    """All the processes' workers, as one process sees them. `worker` is that process's."""
+
+    def __init__(self, team: Team, worker: "Worker") -> None:
+        self.team, self.worker = team, worker
+
+    @contextmanager
+    def lead(self) -> Iterator[None]:
+        """Let the body give orders. If it fails, the other processes raise its error too."""
+        try:
+            with self.team.passing_on_errors():
+                yield
+        finally:
+            self.worker.stop_theory()
+
+    def follow(self) -> xr.Dataset:
+        """On any process but the first: take orders until the results come, and return those."""
+        try:
+            last = self.team.follow(self.worker.perform)
+        finally:
+            self.worker.stop_theory()
+        return load_netcdf(last.arrays["results"].tobytes())
+
+    def dismiss(self, results: xr.Dataset) -> None:
+        """Give the other processes the results, with which their `follow` returns."""
+        if self.team.size > 1:
+            content = np.frombuffer(as_netcdf(results), np.uint8)
+            self.team.dismiss(Message({}, {"results": content}))
+
+    def check_same_experiment(self) -> None:
+        """Refuse a team whose processes were given different specs."""
+        if self.team.size == 1:
+            return
+        replies = self._order_all("describe", {})
+        ours, *others = (Description.of(reply.header) for reply in replies)
+        for rank, theirs in enumerate(others, 1):
+            change = find_difference(ours, theirs)
+            if change:
+                raise ValueError(
+                    f"on process {rank}, the experiment is not that of process 0: {change}; "
+                    "give all the same"
+                )
+
+    def configure(self, settings: Settings) -> Spec:
+        """Change every process's spec, and return this one's."""
+        self._order_all("configure", settings._asdict())
+        return self.worker.spec
+
+    def simulate(self, stretch: Stretch, state: Arrays, on_progress: Callable) -> Simulated:
+        """Run a stretch, with an equal share of its paths on each process."""
+        shares = [self.team.share(stretch.paths, rank) for rank in range(self.team.size)]
+        orders = []
+        for share in shares:
+            cut = slice(share.start - stretch.paths.start, share.stop - stretch.paths.start)
+            its_state = {name: x[..., cut] for name, x in state.items()}
+            orders.append(Message(stretch._replace(paths=share).to_json(), its_state))
+        self.worker.on_progress = on_progress
+
+        logs, headers = [], []
+        for reply, share in zip(self._order("simulate", orders), shares, strict=True):
+            if share:  # There may be fewer paths than processes.
+                logs.append((reply.arrays, len(share)))
+                headers.append(reply.header)
+        state = {
+            name: np.concatenate([arrays[name] for arrays, _ in logs], axis=-1)
+            for name in headers[0]["state"]
+        }
+        return Simulated(
+            logs,
+            state,
+            headers[0]["backend"],
+            max(header["compile_seconds"] for header in headers),
+            max(header["run_seconds"] for header in headers),
+        )
+
+    def start_theory(self, cells: np.ndarray, layouts: Layouts) -> None:
+        """Set each process going on an equal share of these cells' theory."""
+        questions = plan_questions(self.worker.linearised, cells, layouts)
+        orders = []
+        for rank in range(self.team.size):
+            # A process takes consecutive cells, so that it compiles for few structures.
+            share = self.team.share(range(len(cells)), rank)
+            first, its_questions = 0, []
+            for question in questions:
+                its_cells = question.cells[max(share.start - first, 0) : max(share.stop - first, 0)]
+                first += len(question.cells)
+                if its_cells:
+                    its_questions.append(question._replace(cells=its_cells))
+            orders.append(Message({"questions": its_questions}, {}))
+        self._order("start_theory", orders)
+
+    def take_theory(self) -> list[tuple[list[int], Arrays]]:
+        """Return the cells that each process has ready, with their rows of the theory."""
+        replies = self._order_all("take_theory", {})
+        return [(reply.header["cells"], reply.arrays) for reply in replies]
+
+    def _order(self, task: str, orders: list[Message]) -> list[Message]:
+        """Return each process's reply to its order. `task` names a method of `Worker`."""
+        return self.team.order(task, orders, self.worker.perform)
+
+    def _order_all(self, task: str, header: dict) -> list[Message]:
+        return self._order(task, [Message(header, {})] * self.team.size)
+
+
 class Worker:
     """One process's work. A method that takes a `Message` is a task that process 0 may order."""
 
@@ -101,13 +205,19 @@ class Worker:
         return Message(describe(self.given).document(), {})
 
     def configure(self, order: Message) -> None:
+        """Apply the order's `Settings` to the spec that this process was given."""
         settings = Settings(**order.header)
         # New save times alone leave the problems as they were built.
         if self._settings is None or settings != self._settings._replace(times=settings.times):
             spec = self._with_dtype(np.dtype(settings.dtype))
-            spec = spec.with_numbers(settings.numbers) if settings.numbers else spec
-            truths = {cell: Solution(*map(np.array, parts)) for cell, parts in settings.truths}
-            self.spec = spec._replace(grid=spec.grid.with_truths(truths)) if truths else spec
+            if settings.numbers:
+                spec = spec.with_numbers(settings.numbers)
+            if settings.amendments:
+                amendments = map(Amendment._make, settings.amendments)  # JSON made them lists.
+                grid = spec.grid.with_amendments({x.template: x.apply for x in amendments})
+                spec = spec._replace(grid=grid)
+            self.spec = spec
+            # These cached properties belong to the last spec.
             vars(self).pop("stackers", None)
             vars(self).pop("linearised", None)
         self.spec = self.spec._replace(times=np.array(settings.times, self.spec.times.dtype))
@@ -115,19 +225,20 @@ class Worker:
 
     @cached_property
     def stackers(self) -> list[Stacker[Dynamics]]:
-        """Of the cells' dynamics, and then of their twins' if there is a control variate."""
+        """The stacker of the cells' dynamics, and then of their twins' for a control variate."""
         twins = [stack_dynamics(self.spec, is_twin=True)] if self.spec.control_variate else []
         return [stack_dynamics(self.spec), *twins]
 
     @cached_property
     def linearised(self) -> Stacker[Problem]:
+        """The stacker of the problems that the theory is about."""
         return stack_linearised(self.spec.grid)
 
     def compile(self, stretch: Stretch, from_start: bool) -> None:
         self._make_runner(stretch).compile(from_start)
 
     def simulate(self, order: Message) -> Message:
-        """The stretch's log, and its state if that is kept, under their stored names."""
+        """Return the stretch's log, and its state if that is kept, under their stored names."""
         stretch, statistics = Stretch.from_json(order.header), self.spec.statistics
         if not stretch.paths:
             return Message({}, {})
@@ -136,7 +247,8 @@ class Worker:
 
         def report(done: int, total: int) -> None:
             nonlocal compiled, reported
-            compiled = compiled if done else time.perf_counter()
+            if not done:  # The runner reports 0 once it has compiled.
+                compiled = time.perf_counter()
             self.on_progress((done - reported) / (total or 1))
             reported = done
 
@@ -147,10 +259,10 @@ class Worker:
                 given, stretch.start, stretch.stop, stretch.saved, report, stretch.keeps_state
             )
         state = {name: x for name, x in name_arrays(paths, statistics).items() if name != INDEX}
+        choice = runner.choice
         header = {
             "state": list(state),
-            "backend": runner.choice.backend.name,
-            "backend_reason": runner.choice.reason,
+            "backend": {"backend": choice.backend.name, "backend_reason": choice.reason},
             "compile_seconds": compiled - began,
             "run_seconds": time.perf_counter() - compiled,
         }
@@ -158,39 +270,41 @@ class Worker:
 
     def _make_runner(self, stretch: Stretch) -> Runner:
         cells = self._stack(self.stackers[stretch.is_twin], tuple(stretch.leads))
-        save_at = self.spec.save_at(self.spec.grid.burn_in[stretch.leads[0]])
+        save_at = self.spec.make_save_at(self.spec.grid.burn_in[stretch.leads[0]])
         footprint = measure_footprint(cells, save_at, stretch.room + 1)
         plan = Plan(save_at, stretch.room, stretch.layout, self.placement, footprint)
         return make_runner(cells, plan, len(stretch.paths))
 
     def _restore(self, runner: Runner, stretch: Stretch, state: Arrays) -> Paths:
+        """Return the paths of a stored state, with any room that a longer horizon needs."""
         index = np.arange(stretch.paths.start, stretch.paths.stop, dtype=np.uint32)
-        like, cells = runner.plan.footprint.path, runner.cells
-        paths = build_tree(state | {INDEX: index}, like, self.spec.statistics)
+        paths = build_tree(state | {INDEX: index}, runner.plan.footprint.path, self.spec.statistics)
         if not stretch.more_room:
             return paths
 
         def grow(k: int) -> Paths:
             its_paths = map_cells(lambda x: x[k], paths)
-            return to_numpy(with_room(cells.cell(k), its_paths, stretch.more_room))
+            return to_numpy(with_room(runner.cells.cell(k), its_paths, stretch.more_room))
 
         with precision(self.spec.dtype):
-            return map_cells(lambda *each: np.stack(each), *map(grow, range(cells.count)))
+            grown = map(grow, range(runner.cells.count))
+            return map_cells(lambda *leaves: np.stack(leaves), *grown)
 
     def start_theory(self, order: Message) -> None:
         """Answer the questions on threads of their own, while the paths are simulated."""
         questions = [Question(*fields) for fields in order.header["questions"]]
-        for question in questions:  # The threads then only read the stacker.
+        for question in questions:  # This fills the stacker, so that the threads only read it.
             self.linearised.group(np.array(question.cells))
         self.stop_theory()
         self._theory = _TheoryThreads(self.spec, self.linearised, questions)
 
     def take_theory(self, order: Message) -> Message:
-        """The cells that are ready after a short wait, with their rows."""
+        """Return the cells that are ready after a short wait, with their rows."""
         assert self._theory is not None
         ready = self._theory.take()
         cells = [int(cell) for its_cells, _ in ready for cell in its_cells]
-        rows, first = make_blanks(THEORY, self._theory.sizes, len(cells)), 0
+        rows = make_blanks(THEORY, self._theory.sizes, len(cells))
+        first = 0
         for its_cells, values in ready:
             write_rows(rows, slice(first, first + len(its_cells)), values)
             first += len(its_cells)
@@ -201,17 +315,13 @@ class Worker:
             self._theory.stop()
 
 
-def as_plain_arrays(arrays: Arrays) -> Arrays:
-    """With text in place of Python's objects, which would need pickling."""
-    return {name: x.astype(str) if x.dtype == object else x for name, x in arrays.items()}
-
-
 class _TheoryThreads:
     """The threads that compute a process's share of the theory. They compile side by side."""
 
     def __init__(self, spec: Spec, stacker: Stacker[Problem], questions: list[Question]) -> None:
         self.sizes = measure_dimensions(spec)
-        self._ready, self._stopped = SimpleQueue[tuple](), Event()
+        self._ready = SimpleQueue[tuple]()
+        self._stopped = Event()
 
         def answer(question: Question) -> None:
             for cells_and_values in predict(spec, stacker, question):
@@ -223,6 +333,7 @@ class _TheoryThreads:
         self._work = [self._threads.submit(answer, question) for question in questions]
 
     def take(self) -> list[tuple]:
+        """Return the answers that have come since the last call, after a short wait."""
         for finished in wait(self._work, _WAIT_SECONDS).done:
             finished.result()  # It raises what the thread raised.
         return [self._ready.get() for _ in range(self._ready.qsize())]
@@ -230,82 +341,3 @@ class _TheoryThreads:
     def stop(self) -> None:
         self._stopped.set()
         self._threads.shutdown(cancel_futures=True)
-
-
-class Crew:
-    """All the processes' workers, as process 0 sees them. `worker` is its own."""
-
-    def __init__(self, team: Team, worker: Worker) -> None:
-        self.team, self.worker = team, worker
-
-    def order(self, task: str, orders: list[Message]) -> list[Message]:
-        """Each process's reply to its own order."""
-        return self.team.order(task, orders, self.worker.perform)
-
-    def order_all(self, task: str, header: dict) -> list[Message]:
-        return self.order(task, [Message(header, {})] * self.team.size)
-
-    def check_same_experiment(self) -> None:
-        if self.team.size == 1:
-            return
-        ours, *others = (Description.of(reply.header) for reply in self.order_all("describe", {}))
-        for rank, theirs in enumerate(others, 1):
-            change = difference(ours, theirs)
-            if change:
-                raise ValueError(
-                    f"on process {rank}, the experiment is not that of process 0: {change}; "
-                    "give all the same"
-                )
-
-    def configure(self, settings: Settings) -> Spec:
-        """Change every process's spec, and return this one's."""
-        self.order_all("configure", settings._asdict())
-        return self.worker.spec
-
-    def simulate(self, stretch: Stretch, state: Arrays, on_progress: Callable) -> Simulated:
-        """Each process takes an equal share of the paths."""
-        shares = [self.team.share(stretch.paths, rank) for rank in range(self.team.size)]
-        orders = []
-        for share in shares:
-            cut = slice(share.start - stretch.paths.start, share.stop - stretch.paths.start)
-            its_state = {name: x[..., cut] for name, x in state.items()}
-            orders.append(Message(stretch._replace(paths=share).to_json(), its_state))
-        self.worker.on_progress = on_progress
-        pairs = zip(self.order("simulate", orders), shares, strict=True)
-        replies = [(reply, len(share)) for reply, share in pairs if share]
-
-        first = replies[0][0].header
-        state = {
-            name: np.concatenate([reply.arrays[name] for reply, _ in replies], axis=-1)
-            for name in first["state"]
-        }
-        backend = {name: first[name] for name in ("backend", "backend_reason")}
-        compiling, running = (
-            max(reply.header[name] for reply, _ in replies)
-            for name in ("compile_seconds", "run_seconds")
-        )
-        logs = [(reply.arrays, count) for reply, count in replies]
-        return Simulated(logs, state, backend, compiling, running)
-
-    @contextmanager
-    def leading(self) -> Iterator[None]:
-        """The other processes take orders while the body runs. They meet its error too."""
-        try:
-            with self.team.passing_on_errors():
-                yield
-        finally:
-            self.worker.stop_theory()
-
-    def dismiss(self, results: xr.Dataset) -> None:
-        """Give the other processes the results, with which their `follow` returns."""
-        if self.team.size > 1:
-            content = np.frombuffer(files.as_netcdf(results), np.uint8)
-            self.team.dismiss(Message({}, {"results": content}))
-
-    def follow(self) -> xr.Dataset:
-        """On any process but the first: take orders until the results come."""
-        try:
-            last = self.team.follow(self.worker.perform)
-        finally:
-            self.worker.stop_theory()
-        return files.load_netcdf(last.arrays["results"].tobytes())
