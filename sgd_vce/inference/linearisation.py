@@ -170,7 +170,8 @@ def linearise(
     if sampler is not None:
         sampler = pinned(sampler, lambda sampler, dtype: sampler(jax.random.key(0)))
         keys = jax.random.split(jax.random.key(0), inputs.whole_number("draws", draws, 2, 2**28))
-        data = jax.device_get(jax.jit(jax.vmap(lambda key: sampler(key)))(keys))
+        # `partial` hands JAX a plain function, as the sampler is a pytree.
+        data = jax.device_get(jax.jit(jax.vmap(partial(sampler)))(keys))
     with on_cpu_in_float64():
         source, pieces = opened(model, data, theta1, None)
         held = rows.joined(*pieces)

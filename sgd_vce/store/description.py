@@ -323,7 +323,7 @@ def _describe_default(kind: type, name: str) -> list | None:
 
 
 def _describe_array(array: np.ndarray) -> Any:
-    """Return an array as lists, or as its hash if it is large or has a NaN, which equals nothing."""
+    """Return an array as lists, or as its hash if it is large or has NaN, which equals nothing."""
     if array.size > _LARGEST_LISTED or (array.dtype.kind == "f" and np.isnan(array).any()):
         return {"shape": list(array.shape), "sha256": sha256(array.tobytes()).hexdigest()}
     return array.tolist()
@@ -391,7 +391,7 @@ def _compare_sweeps(old: Description, new: Description, reads: Collection[str]) 
 
 
 def _compare_axes(old: Description, new: Description) -> Iterator[str]:
-    """Yield what is wrong with the axes. One may come or go, if the other sweep fixes its number."""
+    """Yield what is wrong with the axes. One may come or go, if the other sweep holds it fixed."""
     is_nested = old.axes.keys() <= new.axes.keys() or new.axes.keys() <= old.axes.keys()
     for name in old.axes | new.axes:
         kinds = {type(x) for (x,) in old.list_points([name]) + new.list_points([name])}

@@ -126,8 +126,8 @@ def _as_csv(results: xr.Dataset) -> bytes:
     columns = {avoid_clash("cell"): np.arange(final.count)} | columns | added
     for label, (name, index) in entries.items():
         if index:
-            columns[label] = final.read(name)[:, *index]
-            columns[label.replace("[", "_se[", 1)] = final.read(f"{name}_se")[:, *index]
+            for se in "", "_se":
+                columns[label.replace("[", f"{se}[", 1)] = final.read(name + se).T[index[::-1]]
 
     text = StringIO()
     writer = csv.writer(text)

@@ -194,9 +194,9 @@ def _summarise_constants(trace: Trace) -> list[dict[str, Any]]:
 def _summary(constant: np.ndarray) -> dict[str, Any]:
     """Return a constant as JSON.
 
-    A large one stands as a hash of its leading digits, its norm and two projections.
-    The hash shows an edit to any one entry, however large the others are. The three numbers show
-    a change in the later digits, and allow for rounding.
+    A large one stands as a hash of its leading digits, its norm and two projections. The hash shows
+    an edit to any one entry, however large the others are. The three numbers show a change in the
+    later digits, and allow for rounding.
     """
     # JSON has no NaN or infinity, so unusual numbers stand for them.
     values = np.nan_to_num(constant.astype(float).ravel(), nan=0.375, posinf=0.625, neginf=-0.875)

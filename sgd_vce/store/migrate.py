@@ -13,7 +13,7 @@ that release did, and the checksum proves that we have cut them the same way.
 
 That release stored `linearise(...).problem(linear=False)` as a quadratic, with the rest of its
 gradient as noise. Its paths were the model's own, measured from the θ* and ν* that it stored. So a
-`DataProblem` goes on from them if it takes that solution, and it is describe_parts in the folder's
+`DataProblem` goes on from them if it takes that solution, and it is described in the folder's
 terms for the comparison.
 """
 
@@ -35,7 +35,7 @@ import xarray as xr
 from ..control_variate import linearised_twin
 from ..core.arrays import FLOAT64, Array, cast, on_host, precision
 from ..core.cache import structure_of
-from ..core.functions import as_given, origins_of
+from ..core.functions import origins_of
 from ..core.stack import Stack, group_equal
 from ..engine.oracles import DataOracle
 from ..engine.plan import measure_footprint
@@ -124,7 +124,7 @@ class Amendment(NamedTuple):
 
     def apply(self, problem: DataProblem) -> DataProblem:
         """Return the problem with the old draws of its rows, and with any stored solution."""
-        rows = as_given(problem.rows)
+        rows = problem.rows
         if type(rows) is Resampled:
             rows = KeyedResampling(rows.data)
         truth = Solution(*map(np.array, self.solution)) if self.solution else problem.truth
@@ -155,7 +155,7 @@ class Migration:
         for template in np.unique(grid.templates).tolist():
             # A new cell follows the rest of the folder.
             kinds = by_point.get(tuple(map(grid.point(template).get, axes)), in_folder)
-            rows = as_given(getattr(grid.problem(template), "rows", None))
+            rows = getattr(grid.problem(template), "rows", None)
             is_keyed = KeyedResampling.__name__ in kinds and Resampled.__name__ not in kinds
             if is_keyed and type(rows) is Resampled:
                 amendments.append(Amendment(template, []))
@@ -259,18 +259,18 @@ class _FromFormat1(Migration):
                     blocks.adopt(Block(keys=[keys[cell]]), rows.copy)
 
     def add_paths(self, blocks: Blocks, spec: Spec, asked: Description) -> None:
-        """They can be solution only for a sweep that has all of the old cells."""
+        # The batches can be cut again only by a sweep that has all of the old cells.
         places = self._find_places(spec, asked)
         if min(places) < 0 or not spec.paths:
             return
         numbers = count()
         for group in _group_simulations(self._list_simulations(spec, asked, places)):
-            size = len(group)
-            while group:
+            first, size = 0, len(group)
+            while first < len(group):
                 number = next(numbers)
                 size = self._count_cells(number) or size
-                self._add_batch(blocks, number, group[:size], size, spec)
-                group = group[size:]
+                self._add_batch(blocks, number, group[first : first + size], size, spec)
+                first += size
 
     def _find_places(self, spec: Spec, asked: Description) -> list[int]:
         """Return where each old cell's problem is in the new grid, or −1 if it is not there."""

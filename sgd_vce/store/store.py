@@ -43,6 +43,7 @@ class Store:
         self.stored = Description.of(manifest["spec"]) if "spec" in manifest else None
         self.layouts = read_layouts(manifest.get("layouts", {}))
         self.outdated = defaultdict[str, set[int]](set)
+        self._theory_keys: dict[int, str] = {}
         self._whole = self.stored  # what spec.json lists once it is written
         self._is_begun = self.stored is not None  # whether there is a spec.json
         self._is_written = True  # whether it is up to date

@@ -1,4 +1,4 @@
-"""Plan a sweep: stack like cells, choose their tiles, and cut them into batches and ranges of paths.
+"""Plan a sweep: stack like cells, choose their tiles, and cut batches and ranges of paths.
 
 A *simulation* serves all the cells that differ only in their horizon. Its *lead* is the one of them
 with the longest. A control variate gives each simulation a linearised *twin*.

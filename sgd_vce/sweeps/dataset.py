@@ -1,4 +1,4 @@
-"""A sweep's results: their variables, the sheet that a run fills in, and how to read the Dataset."""
+"""A sweep's results: their variables, the sheet that a run fills in, and reading the Dataset."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from math import prod

@@ -346,7 +346,7 @@ def _find_stored_numbers(spec: Spec, stored: Description) -> dict[str, list]:
     """Return new labels for each axis with a number that the folder has, but for rounding."""
     numbers = {}
     for name, axis in spec.grid.axes.items():
-        labels = match_labels(axis.labels, stored.list_labels(name))
+        labels = match_labels(axis.labels, (label for (label,) in stored.list_points([name])))
         if labels != axis.labels:
             numbers[name] = labels
     return numbers
