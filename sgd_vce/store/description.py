@@ -139,7 +139,7 @@ class Description(NamedTuple):
             options[name] = sorted({*self.options[name], *options[name]})
         return Description(options, axes, ordered)
 
-    def make_keys(self, reads: Sequence[str], cells: Iterable[int]) -> dict[int, str]:
+    def keys(self, reads: Sequence[str], cells: Iterable[int]) -> dict[int, str]:
         """Return what these cells' work is stored under, for any horizon, grid and release."""
 
         def make_key(point: tuple, cell: Entries) -> str:

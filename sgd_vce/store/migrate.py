@@ -280,7 +280,7 @@ class _FromFormat1(Migration):
 
     def _list_simulations(self, spec: Spec, asked: Description, places: list[int]) -> list:
         """Return the old grid's simulations, each with the longest horizon of its cells."""
-        grid, keys = spec.grid, asked.make_keys(spec.grid.reads, places)
+        grid, keys = spec.grid, asked.keys(spec.grid.reads, places)
         simulations: dict[tuple, _Simulation] = {}
         for index, (cell, entries) in enumerate(zip(places, self.old.cells.values(), strict=True)):
             for is_twin in (False, True) if spec.control_variate else (False,):

@@ -87,7 +87,7 @@ class Store:
         ending = "-twin" if is_twin else ""
         if self._manifest.get("widened"):
             ending += "-float64"
-        bases = self.asked.make_keys(spec.grid.reads, cells)
+        bases = self.asked.keys(spec.grid.reads, cells)
         keys = []
         for cell, revision in zip(cells, find_revisions(spec, cells), strict=True):
             unrevised = bases[cell] + ending
@@ -128,7 +128,7 @@ class Store:
         setting = repr((spec.paths, spec.times.tolist(), sheet.sizes["i"], sorted(THEORY)))
         keys = {
             cell: digest(f"{key} {sheet.steps[cell]} {setting}".encode())
-            for cell, key in self.asked.make_keys(spec.grid.reads, cells).items()
+            for cell, key in self.asked.keys(spec.grid.reads, cells).items()
         }
         self.migration.add_theory(self.blocks, spec, self.asked, keys)
         # Where an older release's theory is outdated, another key keeps its blocks from use.
