@@ -1,4 +1,7 @@
-"""The command line: arguments in, tables out."""
+"""The entry of the command line: it reads the arguments, sets up the process and runs a command.
+
+Nothing here imports JAX until the arguments have been read, so that --help need not wait for it.
+"""
 
 import argparse
 import gc
@@ -6,58 +9,98 @@ import io
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ..version import VERSION
 
+# The statuses with which a command exits.
 _STOPPED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 _SHOW_CURSOR = "\x1b[?25h"
+_MOST_CACHED_BYTES = 2**29
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, or else the process's own, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A Windows pipe has no Greek letters.
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = vars(_parser().parse_args(argv))
-    previous = signal.signal(signal.SIGINT, _interrupt)
-    # These import JAX, which --help need not wait for.
+    arguments = vars(_build_parser().parse_args(argv))
+    previous_handler = signal.signal(signal.SIGINT, _exit_at_once)
     from ..store.folder import SweepError
     from . import commands
-    from . import commands as cache
 
-    cache.keep_compiled_programs()
+    _keep_compiled_programs()
     if argv is None:  # The process is this command's own.
         # Tracing makes many objects, and each full collection would walk all that was imported.
         gc.freeze()
         # While one thread traces, the others wait this long for their turn after each call to XLA.
         sys.setswitchinterval(0.0005)
+    command = getattr(commands, arguments.pop("command"))
     try:
-        return getattr(commands, arguments.pop("command"))(**arguments) or 0
+        return command(**arguments) or 0
     except (ValueError, SweepError) as error:
         source = f"{arguments['file']}: " if "file" in arguments else ""
         print(" ".join(f"sgd-vce: {source}{error}".splitlines()), file=sys.stderr)
         return _BAD_INPUT if isinstance(error, ValueError) else _STOPPED
     finally:
-        signal.signal(signal.SIGINT, previous)
+        signal.signal(signal.SIGINT, previous_handler)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _exit_at_once(*_: object) -> None:
+    """Say that the command was interrupted, and end the process."""
+    # A progress bar hides the cursor.
+    restore = f"{_SHOW_CURSOR}\n" if os.isatty(2) else ""
+    os.write(2, f"{restore}sgd-vce: interrupted\n".encode())
+    # A KeyboardInterrupt could be swallowed by JAX's imports and callbacks.
+    os._exit(_INTERRUPTED)
+
+
+def _keep_compiled_programs() -> None:
+    """Have JAX keep its programs in the user's cache folder, unless its settings name another."""
+    # A command's second run then need not wait for the compiler.
+    import jax
+    import platformdirs
+
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    folder = platformdirs.user_cache_path("sgd-vce")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # A program can hold a user's data.
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", _MOST_CACHED_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A full disk or a damaged entry costs only the time to compile.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    """Return the parser. A command's options are the arguments of its function in `commands`."""
     parser = argparse.ArgumentParser(
         prog="sgd-vce", description="Simulate SGD with a vanishing, correlated gradient error."
     )
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary)
-        added.add_argument("file", type=Path, metavar="FILE", help="a TOML experiment file")
-        added.add_argument("--json", action="store_true", help="print JSON, not a table")
-        return added
+    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
 
-    _add_run_options(command("run", "simulate an experiment file or its sweep, beside the theory"))
-    check = command("check", "judge each hypothesis of both theorems")
+    run = add_command("run", "simulate an experiment file or its sweep, beside the theory")
+    check = add_command("check", "judge each hypothesis of both theorems")
+    tune = add_command("tune", "find the best step size and gain at the file's horizon")
+    report = add_command("report", "draw a stored sweep as one HTML file")
+    table = add_command("table", "print a stored sweep as a LaTeX or Markdown table")
+    replicate = add_command("replicate", "check every claim of the theory, and write a report")
+
+    for command in run, check, tune:
+        command.add_argument("file", type=Path, metavar="FILE", help="a TOML experiment file")
+        command.add_argument("--json", action="store_true", help="print JSON, not a table")
+    for command in report, table:
+        command.add_argument("folder", type=Path, metavar="DIR", help="the --out of a finished run")
+
+    _add_run_options(run)
     check.add_argument("--radius", type=float, help="how far from the minimizer to search (256)")
-    tune = command("tune", "find the best step size and gain at the file's horizon")
     tune.add_argument(
         "--over",
         nargs="+",
@@ -72,14 +115,8 @@ def _parser() -> argparse.ArgumentParser:
         help="mse_average (the default), mse_last, mse_bound, recursive_bound, "
         "simulated_mse_average or simulated_mse_last",
     )
-    summary = "draw a stored sweep as one HTML file"
-    report = commands.add_parser("report", help=summary, description=summary)
-    report.add_argument("folder", type=Path, metavar="DIR", help="the --out of a finished run")
     report.add_argument("--output", type=Path, metavar="FILE", help="by default, DIR/report.html")
-    summary = "print a stored sweep as a LaTeX or Markdown table"
-    _add_table_options(commands.add_parser("table", help=summary, description=summary))
-    summary = "check every claim of the theory, and write a report"
-    replicate = commands.add_parser("replicate", help=summary, description=summary)
+    _add_table_options(table)
     replicate.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
     replicate.add_argument("--scale", default="default", help="default, or full for a GPU")
     replicate.add_argument("--only", nargs="+", action="extend", metavar="ID", help="these claims")
@@ -109,7 +146,6 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
 
 
 def _add_table_options(table: argparse.ArgumentParser) -> None:
-    table.add_argument("folder", type=Path, metavar="DIR", help="the --out of a finished run")
     lists = {
         "--names": ("NAME", "the results to show (mse_last and mse_average)"),
         "--rows": ("AXIS", "what runs down the table: axes, t, i, j, interval or result"),
@@ -119,11 +155,10 @@ def _add_table_options(table: argparse.ArgumentParser) -> None:
     for option, (metavar, summary) in lists.items():
         table.add_argument(option, nargs="+", action="extend", metavar=metavar, help=summary)
     table.add_argument("--power", type=float, default=0, help="multiply by this power of n")
-    table.add_argument("--format", default="latex", help="latex (the default) or markdown")
-
-
-def _interrupt(*_: object) -> None:
-    """Leave at once. A KeyboardInterrupt can be swallowed by JAX's imports and callbacks."""
-    restore = f"{_SHOW_CURSOR}\n" if os.isatty(2) else ""
-    os.write(2, f"{restore}sgd-vce: interrupted\n".encode())
-    os._exit(_INTERRUPTED)
+    table.add_argument(
+        "--format",
+        dest="markup",
+        metavar="FORMAT",
+        default="latex",
+        help="latex (the default) or markdown",
+    )

@@ -1,9 +1,8 @@
-"""The experiment file, with its optional [sweep] table."""
+"""Read an experiment file, with its optional [sweep] table, into the spec of a sweep."""
 
 import re
 import tomllib
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,158 +16,221 @@ from ..engine.options import checked_dtype
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.problem import Problem
 from ..study import INTERVALS, Study
-from ..sweeps import sweep as whole_parts
 from ..sweeps.grid import HORIZON_AXES, as_text, build_grid
 from ..sweeps.spec import Spec
-from . import components
-from . import components as spelling
-from .components import OPTIONS, PARTS, PROBLEMS, TOP_KEYS, FunctionLoader
+from ..sweeps.sweep import DEFAULTS, KEPT, check_truth_stays, in_place_of, lost
+from .components import (
+    OPTIONS,
+    PARTS,
+    TOP_KEYS,
+    FunctionLoader,
+    build_part,
+    check_table,
+    drop_keys,
+    get_entry,
+    list_keys,
+    match_choice,
+    match_keys,
+    require_keys,
+)
+
+# For each kind of problem, the parts that it must have, and those that it may.
+_REQUIRED = {
+    Problem: ("theta1", "objective", "noise", "error", "step_size"),
+    DataProblem: ("model", "rows", "step_size"),
+}
+_OPTIONAL = {
+    Problem: ("method", "project"),
+    DataProblem: ("theta1", "error", "method", "project", "batch", "truth"),
+}
 
 
-def read_experiment(path: Path, chosen: np.dtype | None = None) -> Spec:
-    """`chosen` is the precision if the file leaves that open.
+def read_experiment(path: Path, default_dtype: np.dtype | None = None) -> Spec:
+    """Return the checked spec of a file. `default_dtype` serves if the file leaves that open.
 
     Raises:
         ValueError: with one line that names the key and the remedy.
     """
-    top = OPTIONS | spelling.entries("", _parse(path), TOP_KEYS)
-    axes = _axes(components.table("sweep", top.get("sweep", {})))
+    top = OPTIONS | match_keys("", _parse_toml(path), TOP_KEYS)
+    axes = _read_axes(check_table("sweep", top.get("sweep", {})))
     _check_nothing_lost(top, axes)
-    dtype = spelling.choice("dtype", top["dtype"], ("auto", "float32", "float64"))
-    given = chosen if dtype == "auto" else np.dtype(dtype)
-    swept = {axis.partition(".")[0] for axis in axes}
-    parts = [name for name in PARTS if name in top or name in swept]
-    kind, study = DataProblem if {"model", "rows"} & {*parts} else Problem, _study(top)
-    for name in (name for name in parts if name not in sum(PROBLEMS[kind], ())):
-        remedy = "use either [objective] and [noise], or [model] and [rows]"
-        raise ValueError(f"{name} does not go with {PROBLEMS[kind][0][1]}; {remedy}")
-    load, built = FunctionLoader(path.parent), dict[tuple, Any]()
-
-    def key_of(name: str, values: dict[str, Any]) -> tuple:
-        """Of a part in `built`. It is built once for all the cells that agree on it."""
-        own = {axis: x for axis, x in values.items() if axis.partition(".")[0] == name}
-        if (key := (name, *map(id, own.values()))) not in built:
-            built[key] = components.component(name, _changed(name, top.get(name, {}), own), load)
-        return key
-
-    def build_problem(values: dict[str, Any]) -> AnyProblem:
-        keys = {name: key_of(name, values) for name in parts}
-        problem = kind(**{name: built[key] for name, key in keys.items()})
-        # The problem has traced the user's functions, so later cells need not.
-        built.update({key: getattr(problem, name) for name, key in keys.items()})
-        return problem
-
-    def problem_at(values: dict[str, Any]) -> AnyProblem:
-        problem = build_problem(values)
-        others = {k: x for k, x in values.items() if k.partition(".")[0] not in ("model", "rows")}
-        if "truth" not in values:
-            whole_parts.check_truth_stays(problem, values, lambda: build_problem(others))
-        return problem
+    dtype_name = match_choice("dtype", top["dtype"], ("auto", "float32", "float64"))
+    dtype = default_dtype if dtype_name == "auto" else np.dtype(dtype_name)
+    study = _read_study(top)
+    swept = set(map(_get_part, axes))
+    builder = _ProblemBuilder(top, swept, FunctionLoader(path.parent))
 
     # The constants in a user's file take the precision that is in force when it runs.
-    with jax.enable_x64(checked_dtype(given) == FLOAT64):
-        for name in filter(lambda name: name in top and name not in swept, PARTS):
-            key_of(name, {})
-        # Only now, as a key that seems to be missing may have strayed into a table.
-        spelling.require("", top | dict.fromkeys(swept), ("steps", "paths", *PROBLEMS[kind][0]))
-        grid = build_grid(axes, problem_at, top.get("steps"), top["burn_in"])
-    # The data of `jax.random.key(seed)`, which would compile before the checks have run.
+    with jax.enable_x64(checked_dtype(dtype) == FLOAT64):
+        for name in builder.names:
+            if name not in swept:
+                builder.add_part(name, {})
+        # This comes after the parts, as a key that seems to be missing may have strayed into one.
+        require_keys("", [*top, *swept], ("steps", "paths", *_REQUIRED[builder.kind]))
+        grid = build_grid(axes, builder.build_cell, top.get("steps"), top["burn_in"])
+
+    # This is the data of `jax.random.key(seed)`, which would compile before the checks have run.
     key = np.array([0, inputs.whole_number("seed", top["seed"], 0, 2**32 - 1)], np.uint32)
-    options = top["save_at"], given, top["control_variate"], top["theory"]
-    spec = Spec.of(grid, key, top["paths"], *options).measuring(study)
-    spec = spec.compared_with(_baseline(top["baseline"]))
+    spec = Spec.of(
+        grid, key, top["paths"], top["save_at"], dtype, top["control_variate"], top["theory"]
+    )
+    spec = spec.measuring(study).compared_with(_read_baseline(top["baseline"]))
     return spec._replace(reread=partial(read_experiment, path))
 
 
-def _study(top: dict[str, Any]) -> Study:
-    listed = top["intervals"] if isinstance(top["intervals"], list) else [top["intervals"]]
-    names = [spelling.choice("an entry of intervals", name, INTERVALS) for name in listed]
-    return Study.of(names, top["level"], top["batch_size"])
+class _ProblemBuilder:
+    """Builds the problem of any cell. A part is built once for all the cells that agree on it."""
+
+    def __init__(self, top: dict[str, Any], swept: Collection[str], load: FunctionLoader) -> None:
+        self.top = top
+        self.load = load
+        self.parts: dict[tuple, Any] = {}
+        self.names = [name for name in PARTS if name in top or name in swept]
+        self.kind = DataProblem if "model" in self.names or "rows" in self.names else Problem
+        required = _REQUIRED[self.kind]
+        for name in self.names:
+            if name not in required + _OPTIONAL[self.kind]:
+                # The second required part is "objective" or "rows", which tells the kinds apart.
+                raise ValueError(
+                    f"{name} does not go with {required[1]}; "
+                    "use either [objective] and [noise], or [model] and [rows]"
+                )
+
+    def build_cell(self, values: dict[str, Any]) -> AnyProblem:
+        """Return the problem with these values of the axes, which must leave its truth in place."""
+        problem = self._build_problem(values)
+        if "truth" not in values:
+            others = {
+                axis: values[axis] for axis in values if _get_part(axis) not in ("model", "rows")
+            }
+            check_truth_stays(problem, values, partial(self._build_problem, others))
+        return problem
+
+    def _build_problem(self, values: dict[str, Any]) -> AnyProblem:
+        keys = {name: self.add_part(name, values) for name in self.names}
+        problem = self.kind(**{name: self.parts[key] for name, key in keys.items()})
+        # The problem has traced the user's functions, so later cells need not.
+        for name, key in keys.items():
+            self.parts[key] = getattr(problem, name)
+        return problem
+
+    def add_part(self, name: str, values: dict[str, Any]) -> tuple:
+        """Build a part with these values of the axes if it is new. Return its key in `parts`."""
+        changes = {axis: value for axis, value in values.items() if _get_part(axis) == name}
+        # Tables cannot be hashed, but the axes keep each value alive.
+        key = (name, *map(id, changes.values()))
+        if key not in self.parts:
+            written = self.top.get(name, {})
+            part = build_part(name, _apply_changes(name, written, changes), self.load)
+            if "error" in changes:
+                part = in_place_of(self._build_kept_error(written), part)
+            self.parts[key] = part
+        return key
+
+    def _build_kept_error(self, written: Any) -> Any:
+        """Return an error with what the file's [error] hands on to the swept ones."""
+        # That table need not have a kind of its own, and a harmonic gain takes all these keys.
+        table = {"kind": "harmonic", "c": 1}
+        for key in KEPT:
+            value = get_entry(check_table("error", written), key)
+            if value is not None:
+                table[key] = value
+        return build_part("error", table, self.load)
 
 
-def _changed(name: str, value: Any, swept: dict[str, Any]) -> Any:
-    """A part's table, with first the whole and then single keys replaced."""
-    value, own = swept.get(name, value), value
-    if name == "error" and name in swept:
-        kept = {
-            key: spelling.entry(components.table(name, own), key, None) for key in whole_parts.KEPT
-        }
-        kept = {k: x for k, x in kept.items() if x is not None and components.takes(name, value, k)}
-        value = spelling.without(kept, components.table(name, value)) | value
-    keys = {axis.partition(".")[2]: x for axis, x in swept.items() if axis != name}
-    if not keys:
-        return value
-    value = {"mean": value} if name == "theta1" and not isinstance(value, dict) else value
-    return spelling.without(components.table(name, value), keys) | keys
+def _get_part(axis: str) -> str:
+    """Return the part that an axis changes, such as "error" for "error.c"."""
+    return axis.partition(".")[0]
+
+
+def _apply_changes(name: str, written: Any, changes: dict[str, Any]) -> Any:
+    """Return a part as the file has it, with first the whole and then single keys replaced."""
+    whole = changes.get(name, written)
+    entries = {axis.partition(".")[2]: value for axis, value in changes.items() if axis != name}
+    if not entries:
+        return whole
+    if name == "theta1" and not isinstance(whole, dict):
+        whole = {"mean": whole}
+    return drop_keys(check_table(name, whole), entries) | entries
 
 
 def _check_nothing_lost(top: dict[str, Any], axes: dict[str, Any]) -> None:
-    for name, default in whole_parts.DEFAULTS.items():
+    """Refuse an axis of whole parts that would put a value of the file back to its default."""
+    # `sweep` sees only built parts. A file also shows a default that was given on purpose.
+    for name, default in DEFAULTS.items():
         part, key = name.split(".")
         if isinstance(axes.get(part), dict) and name not in axes:
-            own = spelling.entry(components.table(part, top.get(part, {})), key, default)
-            given = (spelling.entry(table, key, None) is not None for table in axes[part].values())
-            if own != default and not any(given):
-                raise whole_parts.lost(name)
+            written = get_entry(check_table(part, top.get(part, {})), key, default)
+            is_left_out = all(get_entry(table, key) is None for table in axes[part].values())
+            if written != default and is_left_out:
+                raise lost(name)
 
 
-def _axes(table: dict[str, Any]) -> dict[str, Any]:
+def _read_study(top: dict[str, Any]) -> Study:
+    listed = top["intervals"] if isinstance(top["intervals"], list) else [top["intervals"]]
+    names = [match_choice("an entry of intervals", name, INTERVALS) for name in listed]
+    return Study.of(names, top["level"], top["batch_size"])
+
+
+def _read_axes(table: dict[str, Any]) -> dict[str, Any]:
+    """Return the values of each axis in the [sweep] table."""
     axes = {}
-    for written, values in _flattened(table):
-        if (axis := _axis_name("sweep", written)) in axes:
+    for written, values in _flatten(table):
+        axis = _match_axis("sweep", written)
+        if axis in axes:
             raise ValueError(f"sweep.{axis} is given twice; remove one")
-        axes[axis] = _labelled(axis, values)
+        is_list_of_tables = isinstance(values, list) and set(map(type, values)) == {dict}
+        axes[axis] = _label_tables(axis, values) if is_list_of_tables else values
     return axes
 
 
-def _axis_name(table: str, written: str) -> str:
-    part, dot, key = written.partition(".")
-    (name,) = spelling.entries(f"{table}.", {part: None}, PARTS if dot else PARTS + HORIZON_AXES)
-    if dot:
-        (key,) = spelling.entries(f"{table}.{name}.", {key: None}, components.keys_of(name))
-    return name + dot + key
+def _label_tables(axis: str, tables: list[dict]) -> dict[str, dict]:
+    """Return the tables by their labels. A table may name itself with the key `label`."""
+    by_label = {}
+    for written in tables:
+        table = drop_keys(written, ["label"])
+        label = str(get_entry(written, "label", as_text(table)))
+        if label in by_label:
+            raise ValueError(f"sweep.{axis} has {label} twice; remove one, or give each a label")
+        by_label[label] = table
+    return by_label
 
 
-def _baseline(given: Any) -> dict[str, Any] | None:
-    if given is None:
+def _read_baseline(table: Any) -> dict[str, Any] | None:
+    if table is None:
         return None
-    entries = _flattened(components.table("baseline", given))
-    return {_axis_name("baseline", written): value for written, value in entries}
+    entries = _flatten(check_table("baseline", table))
+    return {_match_axis("baseline", written): value for written, value in entries}
 
 
-def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """TOML reads error.c, with no quotes, as a table in a table."""
+def _match_axis(table_name: str, written: str) -> str:
+    """Return the axis that a key of [sweep] or [baseline] spells."""
+    part, dot, key = written.partition(".")
+    (part,) = match_keys(f"{table_name}.", {part: None}, PARTS if dot else PARTS + HORIZON_AXES)
+    if dot:
+        (key,) = match_keys(f"{table_name}.{part}.", {key: None}, list_keys(part))
+    return part + dot + key
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each dotted name in a table with its value."""
     for key, value in table.items():
-        yield from (
-            _flattened(value, f"{prefix}{key}.")
-            if isinstance(value, dict)
-            else [(prefix + key, value)]
-        )
+        if isinstance(value, dict):  # TOML reads error.c, with no quotes, as a table in a table.
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
-def _labelled(axis: str, values: Any) -> Any:
-    """A table in a list may name itself with `label`."""
-    if not isinstance(values, list) or set(map(type, values)) != {dict}:
-        return values
-    tables = [spelling.without(table, ["label"]) for table in values]
-    labels = [
-        str(spelling.entry(x, "label", as_text(table)))
-        for x, table in zip(values, tables, strict=True)
-    ]
-    for label in Counter(labels) - Counter(set(labels)):
-        raise ValueError(f"sweep.{axis} has {label} twice; remove one, or give each a label")
-    return dict(zip(labels, tables, strict=True))
-
-
-def _parse(path: Path) -> dict[str, Any]:
+def _parse_toml(path: Path) -> dict[str, Any]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")  # Some editors begin with a byte order mark.
         return tomllib.loads(text)
     except OSError as error:
         raise ValueError(f"{error.strerror}; give the path of an experiment file") from None
     except UnicodeDecodeError:
         raise ValueError("the file is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
+        # An error at the end of the file has no line number.
         number = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1] if number else text.strip().split("\n")[-1]
         raise ValueError(
