@@ -91,7 +91,8 @@ def numpy(workload: Workload) -> Runner:
     return run
 
 
-def numba(workload: Workload) -> Runner:
+# The loops are written out in one function, as they would be for speed.
+def numba(workload: Workload) -> Runner:  # noqa: C901
     """Compiled loops on every core, each with its own `np.random.Generator`."""
     from numba import njit
 
@@ -100,7 +101,7 @@ def numba(workload: Workload) -> Runner:
     factor = factor if correlated else np.eye(2 * p, dtype=np.float32)
 
     @njit(nogil=True, fastmath=True)
-    def paths(rng: np.random.Generator, last: np.ndarray, totals: np.ndarray) -> None:
+    def paths(rng: np.random.Generator, last: np.ndarray, totals: np.ndarray) -> None:  # noqa: C901
         noise, gradient, z = np.empty(2 * p, "f4"), np.empty(p, "f4"), np.empty(p, "f4")
         for path in range(len(last)):
             theta, total = last[path], totals[path]

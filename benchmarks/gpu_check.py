@@ -264,7 +264,8 @@ def _cpu() -> Any:
 
 def _accelerator() -> Any:
     # JAX_PLATFORMS=cuda would hide the CPU, which gives the reference.
-    if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
+    platforms = jax.config.jax_platforms
+    if platforms and "cpu" not in platforms:
         jax.config.update("jax_platforms", f"{platforms},cpu")
     device = jax.local_devices()[0]
     if device.platform == "cpu":

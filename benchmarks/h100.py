@@ -13,7 +13,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from sgd_vce.codegen import compilers as cuda
+from sgd_vce.codegen import compilers
 
 _NAME = '"NVIDIA H100 80GB HBM3"'
 _CARD = {
@@ -96,13 +96,13 @@ def compile_for_h100(jitted: Any, *arguments: Any, cards: int = 1) -> jax.stages
         )
 
     # The engine asks the machine's own cards for their architecture.
-    with mock.patch.object(cuda, "_architecture", lambda: 90):
+    with mock.patch.object(compilers, "_architecture", lambda: 90):
         return jitted.lower(*jax.tree.map(describe, arguments)).compile()
 
 
 def find_launches(hlo: str) -> list[Launch]:
     """The launches of our kernels in a compiled program's text."""
-    target = f'custom_call_target="{cuda.TARGET}"'
+    target = f'custom_call_target="{compilers.TARGET}"'
     return [_read_launch(line) for line in hlo.splitlines() if target in line]
 
 

@@ -92,7 +92,8 @@ def report() -> None:
         count, registers = trace().counted()
         peer = _of_peer(name) if name in WORKLOADS and shutil.which("nvcc") else ""
         print_row([name, f"{count:.1f}", most, registers, peer])
-        missed += [name] * (count > most)
+        if count > most:
+            missed.append(name)
     if missed:
         raise SystemExit(f"over the target: {'; '.join(missed)}")
 

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 
 import sgd_vce as vce
-from sgd_vce.codegen import compilers as cuda
+from sgd_vce.codegen import compilers
 
 from .h100 import has_plugin
 from .rehearsal import Place, Program, record_calls
@@ -88,52 +88,60 @@ def count_call(call: Callable[[], Any]) -> Counter[str]:
 def count_work(hlo: str, visits: Mapping[Place, int]) -> Counter[str]:
     """The work of one run of a compiled program, given how often each of its places runs."""
     computations = _COMPUTATION.findall(hlo)
-    bodies = {name: body for _, name, body in computations}
     (entry,) = (name for is_entry, name, _ in computations if is_entry)
-    work: Counter[str] = Counter()
-    seen: set[Place] = {()}
-
-    def enter(name: str, place: Place) -> int:
-        """Count a loop's body or a branch, and return how often it runs."""
-        if place in seen:
-            raise NotImplementedError(f"two loops or branches are at {place}, and look alike")
-        seen.add(place)
-        times = visits.get(place, 0)
-        add(name, place, times)
-        return times
-
-    def add_loop(line: str, place: Place, times: int) -> None:
-        fixed = re.search(r'known_trip_count":\{"n":"(\d+)', line)
-        if fixed:
-            add(_read_name(line, "body"), place, times * int(fixed[1]))
-            return
-        tests = times + enter(_read_name(line, "body"), (*place, "while"))
-        add(_read_name(line, "condition"), place, tests)
-        work["waits"] += tests
-
-    def add(name: str, place: Place, times: int) -> None:
-        for line in bodies[name].splitlines():
-            kind = _INSTRUCTION.search(line)[1]
-            if kind == "while":
-                add_loop(line, place, times)
-            elif kind == "conditional":
-                work["waits"] += times
-                for k, branch in enumerate(_read_branches(line)):
-                    enter(branch, (*place, k))
-            elif kind in ("call", "async-start"):
-                add(_read_name(line, "(?:to_apply|calls)"), place, times)
-            elif kind == "copy":
-                work["copies"] += times
-            elif kind not in _FREE:
-                work["launches"] += times
-                work["our kernel's"] += times if cuda.TARGET in line else 0
-
-    add(entry, (), visits[()])
+    tally = _Tally({name: body for _, name, body in computations}, visits)
+    tally.add(entry, (), visits[()])
     # XLA may turn a small branch into a selection, whose work has been counted all the same.
-    lost = [place for place in visits if place not in seen and place[-1] == "while"]
+    lost = [place for place in visits if place not in tally.seen and place[-1] == "while"]
     if lost:
         raise NotImplementedError(f"XLA has rewritten the loops at {lost}")
-    return work
+    return tally.work
+
+
+class _Tally:
+    """Walks a program's computations, and adds up their work."""
+
+    def __init__(self, bodies: dict[str, str], visits: Mapping[Place, int]) -> None:
+        self.bodies = bodies
+        self.visits = visits
+        self.work: Counter[str] = Counter()
+        self.seen: set[Place] = {()}
+
+    def add(self, name: str, place: Place, times: int) -> None:
+        """Count a computation that runs so many times."""
+        for line in self.bodies[name].splitlines():
+            kind = _INSTRUCTION.search(line)[1]
+            if kind == "while":
+                self._add_loop(line, place, times)
+            elif kind == "conditional":
+                self.work["waits"] += times
+                for k, branch in enumerate(_read_branches(line)):
+                    self._enter(branch, (*place, k))
+            elif kind in ("call", "async-start"):
+                self.add(_read_name(line, "(?:to_apply|calls)"), place, times)
+            elif kind == "copy":
+                self.work["copies"] += times
+            elif kind not in _FREE:
+                self.work["launches"] += times
+                self.work["our kernel's"] += times if compilers.TARGET in line else 0
+
+    def _add_loop(self, line: str, place: Place, times: int) -> None:
+        fixed = re.search(r'known_trip_count":\{"n":"(\d+)', line)
+        if fixed:
+            self.add(_read_name(line, "body"), place, times * int(fixed[1]))
+            return
+        tests = times + self._enter(_read_name(line, "body"), (*place, "while"))
+        self.add(_read_name(line, "condition"), place, tests)
+        self.work["waits"] += tests
+
+    def _enter(self, name: str, place: Place) -> int:
+        """Count a loop's body or a branch, and return how often it runs."""
+        if place in self.seen:
+            raise NotImplementedError(f"two loops or branches are at {place}, and look alike")
+        self.seen.add(place)
+        times = self.visits.get(place, 0)
+        self.add(name, place, times)
+        return times
 
 
 def _read_name(line: str, attribute: str) -> str:

@@ -147,7 +147,8 @@ def textbook_jax(workload: Workload) -> Callable:
     return lambda seed: _results(workload, *jax.device_get(program(jax.random.key(seed))))
 
 
-def numba(workload: Workload) -> Callable:
+# The loops are written out in one function, as they would be for speed.
+def numba(workload: Workload) -> Callable:  # noqa: C901
     """Compiled loops on every core, each with its own `np.random.Generator`."""
     from numba import njit
 

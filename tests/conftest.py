@@ -16,20 +16,17 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 jax.config.update("jax_compilation_cache_dir", CACHE)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
+# XLA splits a program to compile it on several threads, but there is a worker on each core already.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+
 # Most tests are of logic, on a few paths and steps, so they skip LLVM's optimisation. Those that
-# are marked `optimized` keep it, and so do these files: they test rounding, or run for long.
+# test rounding or run for long keep it: they are marked `optimized`, or are in one of these files.
 OPTIMIZED_FILES = {
-    "test_backends.py",
-    "test_distributions.py",
     "test_docs.py",
     "test_examples.py",
-    "test_float64.py",
     "test_h100.py",
-    "test_invariance.py",
     "test_long_horizons.py",
-    "test_precision.py",
     "test_processes.py",
-    "test_resolution.py",
     "test_update.py",
     "test_variates.py",
 }

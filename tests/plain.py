@@ -49,7 +49,11 @@ def innovations(seed, joint, p, steps, paths):
 
 def tracked(eps, gain, z=0.0):
     """z_1, …, z_T."""
-    return np.array([z := z + gain(t) * (e - z) for t, e in enumerate(eps, start=1)])
+    values = []
+    for t, e in enumerate(eps, start=1):
+        z = z + gain(t) * (e - z)
+        values.append(z)
+    return np.array(values)
 
 
 def iterates(gradient, theta1, D, alpha, xi, b, beta=0.0, offset=0.0):

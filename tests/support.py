@@ -1,6 +1,8 @@
 """Problems and assertions that several test files share."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import equinox as eqx
@@ -24,6 +26,17 @@ CASES = reference("moments")
 
 # A correct engine fails one of a thousand z-scores with probability 1%.
 Z_LIMIT = stats.norm.isf(0.01 / 1000 / 2)
+
+
+def find_program(*names):
+    """Return the first of these programs on the PATH. With none, the test skips or fails."""
+    for name in names:
+        if shutil.which(name):
+            return name
+    reason = f"it needs {' or '.join(names)} on the PATH"
+    if os.environ.get("SGD_VCE_REQUIRE_PROGRAMS") == "1":  # CI installs them all.
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 def unit_problem(**parts):

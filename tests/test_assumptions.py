@@ -66,7 +66,7 @@ def test_the_logistic_closed_forms_enclose_the_search():
     rng = np.random.default_rng(0)
     logistic = vce.RidgeLogistic(rng.normal(size=(30, 3)), rng.integers(2, size=30), 0.1)
     closed = vce.check_assumptions(unit_problem(objective=logistic))
-    searched = check_function(lambda x: logistic(x))
+    searched = check_function(logistic.__call__)
     assert (closed.theorem2, searched.theorem2) == ("holds", "not refuted")
     assert searched["mu"].figure == pytest.approx(closed["mu"].figure, rel=0.01)
     assert searched["L"].figure == pytest.approx(closed["L"].figure, rel=0.01)

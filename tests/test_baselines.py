@@ -2,7 +2,6 @@ import json
 from math import isqrt
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
@@ -57,18 +56,11 @@ def test_float32_tallies_match_their_definitions(centre):
 @pytest.mark.optimized
 def test_outside_results_are_reproduced(kind):
     n, paths, theirs, beta = 40_000, 1000, 1000, np.arange(1, 6) / 5
-    link = jax.nn.sigmoid if kind == "logistic" else jnp.positive
-
-    def sampler(key):
-        for_x, for_y = jax.random.split(key)
-        x = jax.random.normal(for_x, (5,))
-        if kind == "logistic":
-            return x, jax.random.bernoulli(for_y, link(x @ beta))
-        return x, x @ beta + jax.random.normal(for_y)
-
-    model = vce.PlugInModel(lambda theta, _, row: row[0] * (link(row[0] @ theta) - row[1]))
-    linearisation = vce.linearise(model, sampler, np.zeros(5), draws=2**14)
-    problem = linearisation.problem(vce.StepSize(0.05, 0), linear=False)
+    if kind == "logistic":
+        model, rows = vce.Logistic(), vce.LogisticRows(beta)
+    else:
+        model, rows = vce.LeastSquares(), vce.LinearRows(beta)
+    problem = vce.DataProblem(model, rows, vce.StepSize(0.05, 0), np.zeros(5))
     tallies = {
         "random scaling": vce.RandomScaling.empty(5),
         "batch means": vce.BatchMeans.empty(5, n // isqrt(n)),

@@ -128,7 +128,6 @@ def test_minkowskis_bound_is_attained_by_an_error_that_never_changes_direction()
 @pytest.mark.slow
 @pytest.mark.parametrize("bound", [vce.mse_bound, vce.recursive_bound, vce.cumulative_error_bound])
 def test_slopes_match_finite_differences(bound):
-    @jax.jit
     def total(x):
         errors, step_size = (
             (vce.PowerGain(x[0], x[1]), vce.HarmonicGain(x[2])),
@@ -137,8 +136,9 @@ def test_slopes_match_finite_differences(bound):
         return sum(bound(unit_problem(error=e, step_size=step_size), 100) for e in errors)
 
     x = jnp.array([0.8, 0.7, 1.5, 1.1, 0.6])
-    differences = [(total(x + h) - total(x - h)) / 2e-6 for h in 1e-6 * np.eye(5)]
-    np.testing.assert_allclose(jax.grad(total)(x), differences, rtol=1e-5, atol=1e-8)
+    both = jax.jit(jax.value_and_grad(total))  # One program gives the values too.
+    differences = [(both(x + h)[0] - both(x - h)[0]) / 2e-6 for h in 1e-6 * np.eye(5)]
+    np.testing.assert_allclose(both(x)[1], differences, rtol=1e-5, atol=1e-8)
 
 
 def test_t_may_be_traced():
@@ -175,7 +175,7 @@ def test_a_violated_hypothesis_is_named(parts, options, hypothesis):
         vce.mse_bound(unit_problem(**parts), 1000, **options)
 
 
-def test_a_bound_recovers_from_overflow_and_its_slopes_are_honest():
+def test_a_bound_recovers_from_overflow_and_has_the_right_slopes():
     times = np.array([10, 700, 100_000])
 
     def bounds(D):

@@ -96,7 +96,8 @@ def test_check(tmp_path, capsys):
     assert figures["mu"] == approx(1.5 - 0.5**0.5)
     assert report["horizon"] is None
     main(["check", str(path)])
-    assert "t^-0.6 form" in (shown := capsys.readouterr().out)
+    shown = capsys.readouterr().out
+    assert "t^-0.6 form" in shown
     assert "No horizon: Theorem 2 does not apply: it needs c > 1/2" in shown
 
 
@@ -117,7 +118,8 @@ def test_tune(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_model_is_tuned_from_a_file_with_no_paths(tmp_path, capsys):
-    (path := tmp_path / "long.toml").write_text(
+    path = tmp_path / "long.toml"
+    path.write_text(
         'steps = 200\npaths = 0\nmodel = { kind = "least_squares" }\n'
         'rows = { kind = "linear", theta = [1, 0.5] }\nstep_size = { D = 0.01, alpha = 0.6 }\n'
     )

@@ -19,7 +19,7 @@ SKEWED = unit_problem(
 
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_estimates_are_unbiased_and_their_errors_honest():
+def test_estimates_are_unbiased_and_their_errors_match_their_spread():
     def estimates(key):
         run = vce.simulate(SKEWED, key, 40, 200, burn_in=3, save_at=[], control_variate=True)
         return {name: (getattr(run, name), getattr(run, f"{name}_se")) for name in RESULTS}
@@ -61,13 +61,13 @@ def test_a_quadratic_gets_its_exact_moments():
 
 @pytest.mark.slow
 def test_its_gradient_matches_finite_differences(x64):
-    @jax.jit
     def mse(D):
         problem = unit_problem(objective=vce.LogCosh(1.0), step_size=vce.StepSize(D, 0.6))
         run = vce.simulate(problem, KEY, 30, 16, burn_in=3, control_variate=True)
         return run.mse_average + run.scaled_cov.sum()
 
-    assert jax.grad(mse)(0.7) == approx((mse(0.700001) - mse(0.699999)) / 2e-6, rel=1e-6)
+    both = jax.jit(jax.value_and_grad(mse))  # One program gives the values too.
+    assert both(0.7)[1] == approx((both(0.700001)[0] - both(0.699999)[0]) / 2e-6, rel=1e-6)
 
 
 def test_a_sampler_is_refused():

@@ -82,7 +82,8 @@ def test_a_study_from_a_file_is_shown_stored_extended_and_drawn(tmp_path, capsys
     ],
 )
 def test_a_bad_file_gets_one_line(old, new, message, tmp_path, capsys, compilations):
-    (file := tmp_path / "study.toml").write_text(FILE.replace(old, new))
+    file = tmp_path / "study.toml"
+    file.write_text(FILE.replace(old, new))
     assert main(["run", str(file)]) != 0
     assert message in capsys.readouterr().err
     assert not compilations

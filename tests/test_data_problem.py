@@ -10,7 +10,7 @@ import pytest
 from scipy import special, stats
 
 import sgd_vce as vce
-from sgd_vce.model import solution as tiers
+from sgd_vce.model import solution
 from sgd_vce.model.rng import Variates
 from sgd_vce.model.solution import solution_of
 
@@ -151,9 +151,9 @@ def test_each_closed_form_agrees_with_sampled_means(model, rows):
         slopes = jax.jacfwd(model.smoothed, (0, 1))(theta, nu, row, 0.1)
         return g, eps, *slopes, jnp.outer(g, g), jnp.outer(eps, eps), jnp.outer(g, eps)
 
-    for each, expected in zip(jax.jit(jax.vmap(terms))((x, y)), (0, 0, *found[2:7]), strict=True):
-        each = np.asarray(each, float)
-        assert_within_error(each.mean(0), each.std(0) / n**0.5 + 1e-7, expected)
+    samples = [np.asarray(term, float) for term in jax.jit(jax.vmap(terms))((x, y))]
+    for sample, expected in zip(samples, (0, 0, *found[2:7]), strict=True):
+        assert_within_error(sample.mean(0), sample.std(0) / n**0.5 + 1e-7, expected)
 
 
 def test_a_resampled_quantile_is_solved_exactly():
@@ -245,7 +245,7 @@ def leaky(rng, state):
         (lambda: vce.LogisticRows(THETA, np.eye(3), intercept=True), "give a 2×2 matrix"),
         (lambda: sampled(lambda rng: rng.normal(3)), "LeastSquares needs a table and one column"),
         (lambda: sampled(lambda rng: "row"), "a row holds 'row'"),
-        (lambda: sampled(lambda key: jax.random.normal(key)), "first argument is an rng"),
+        (lambda: sampled(lambda key: jax.random.normal(key, ())), "first argument is an rng"),
         (lambda: sampled(lambda rng: MOVES[rng.integers(3)]), "use jax.numpy"),
         (lambda: sampled(lambda rng: jax.vmap(lambda _: rng.normal())(THETA)), "repeat its"),
         (
@@ -345,8 +345,8 @@ def test_a_gain_of_your_own_starts_the_nuisance_like_a_built_in_one(gain, initia
 @pytest.fixture
 def small_tiers(monkeypatch):
     """The usual tier has 2¹⁶ rows, and serves 1310 steps."""
-    monkeypatch.setattr(tiers, "_USUAL_STEPS", 2**6)
-    monkeypatch.setattr(tiers, "SHORT_TIER", -1)
+    monkeypatch.setattr(solution, "_USUAL_STEPS", 2**6)
+    monkeypatch.setattr(solution, "SHORT_TIER", -1)
     model = vce.PlugInModel(lambda theta, nu, x: theta - x[0] + nu, lambda x: x[1])
     return sampled(lambda rng: 0.25 + rng.normal(2), model)
 

@@ -33,6 +33,7 @@ def test_against_a_plain_loop_on_the_same_draws():
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_folder_gains_keeps_and_changes_its_baseline(tmp_path, work):  # noqa: F811
     def both(values, **options):
         straight, _ = run(None, axes={"error.c": values}, **options), work()

@@ -20,6 +20,7 @@ def check(problem, case, exact, paths):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.optimized
 def test_exact_moments(case):
     for exact in case["at"]:
         check(case_problem(case), case, exact, paths=4096 if exact["steps"] > 2000 else 2**16)
@@ -27,6 +28,7 @@ def test_exact_moments(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("noise", [vce.RademacherNoise, partial(vce.StudentTNoise, df=9)])
+@pytest.mark.optimized
 def test_other_noise_has_the_same_second_moments(noise):
     case = CASES[6]
     check(case_problem(case, noise), case, case["at"][0], paths=2**16)
@@ -62,6 +64,7 @@ def test_an_error_has_randomness_of_its_own():
     assert_within_error(run.error_sum_cov, run.error_sum_cov_se, 10 + 2)
 
 
+@pytest.mark.optimized
 def test_a_running_means_error_has_its_exact_variances():
     history = vce.simulate(unit_problem(), KEY, 1000, 2**15).history
     t = np.asarray(history.t, int)
@@ -89,6 +92,7 @@ def test_a_random_start_is_independent_of_the_noise(theta1, mean, cov):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_standard_errors_match_the_spread_over_keys():
     problem, repeats = case_problem(CASES[6], partial(vce.StudentTNoise, df=12)), 2000
 

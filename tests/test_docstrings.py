@@ -19,8 +19,21 @@ def section(thing, title):
     return found[1] if found else ""
 
 
-def public_methods(kind):
-    """Those whose docstrings say how to call them. The reference shows only these."""
+def list_undocumented(kind):
+    """Return the public methods and properties that have no docstring, here or in a base."""
+    documented, public = set(), set()
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            if isinstance(member, property) or inspect.isroutine(member):
+                if getattr(base, name).__doc__:
+                    documented.add(name)
+                if not name.startswith("_"):
+                    public.add(name)
+    return sorted(public - documented)
+
+
+def methods_in_the_reference(kind):
+    """Yield those whose docstrings say how to call them. The reference shows only these."""
     for name in vars(kind):
         method = getattr(kind, name, None)
         if inspect.isroutine(method) and re.search("Args:|Returns:", method.__doc__ or ""):
@@ -33,7 +46,10 @@ def callables(thing):
     made_for_users = section(thing, "Attributes") and not section(thing, "Args")
     if issubclass(thing, Exception):
         return []
-    return [*([] if made_for_users or thing is vce.Stream else [thing]), *public_methods(thing)]
+    return [
+        *([] if made_for_users or thing is vce.Stream else [thing]),
+        *methods_in_the_reference(thing),
+    ]
 
 
 def types_of(thing, signature):
@@ -43,6 +59,27 @@ def types_of(thing, signature):
     types = [converted.get(name, x.annotation) for name, x in signature.parameters.items()]
     # JAX's own DTypeLike includes type[Any].
     return str([*types, signature.return_annotation]).replace("type[typing.Any]", "type")
+
+
+@pytest.mark.parametrize("name", [name for name, x in NAMES.items() if isinstance(x, type)])
+def test_each_public_method_has_a_docstring(name):
+    assert list_undocumented(NAMES[name]) == []
+
+
+def test_a_method_with_no_docstring_is_seen():
+    class Mine(vce.Method):
+        def direction(self, gradient, state, theta):  # The base documents this one.
+            return gradient, state
+
+        def shrink(self):
+            pass
+
+        @property
+        def size(self):
+            pass
+
+    assert set(list_undocumented(Mine)) - set(list_undocumented(vce.Method)) == {"shrink", "size"}
+    assert "direction" not in list_undocumented(Mine)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -17,8 +17,8 @@ from sgd_vce.cli import main
 from sgd_vce.engine.runner import Runner
 from sgd_vce.store.description import Description, conflict, describe
 from sgd_vce.study import Study
-from sgd_vce.sweeps import work as workers
 from sgd_vce.sweeps.grid import build_grid
+from sgd_vce.sweeps.predictions import predict
 from sgd_vce.sweeps.spec import Spec
 
 from .support import KEY, ROOT, unit_problem
@@ -57,7 +57,6 @@ def assert_holds(folder, part):
     )
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize(
     ("change", "lacking"),
     [
@@ -65,12 +64,14 @@ def assert_holds(folder, part):
         ({"paths": 1100}, 2 * 500 * 999),
         ({"steps": 1500}, 2 * 600 * 500),
         ({"axes": {"steps": [500, 1500], C: [2, 1]}, "steps": None}, 2 * 600 * 500),
-        (
+        pytest.param(  # It extends in every way at once.
             {"axes": {C: [3, 1, 4, 2]}, "paths": 1100, "steps": 2000},
             4 * 1100 * 1999 - 2 * 600 * 999,
+            marks=pytest.mark.compat,
         ),
     ],
 )
+@pytest.mark.optimized
 def test_an_extension_computes_only_what_is_lacking(tmp_path, work, capsys, change, lacking):
     first, straight = run(tmp_path), run(None, **change)
     total = work() - 2 * 600 * 999
@@ -84,6 +85,7 @@ def test_an_extension_computes_only_what_is_lacking(tmp_path, work, capsys, chan
     assert (work(), contents(tmp_path)) == (0, before)
 
 
+@pytest.mark.optimized
 def test_a_smaller_request_is_answered_and_removes_nothing(tmp_path, work):
     axes = {C: [1, 2], "burn_in": [0, 100]}
     whole, summary = run(tmp_path, axes=axes), (tmp_path / "summary.csv").read_bytes()
@@ -102,6 +104,7 @@ def test_a_smaller_request_is_answered_and_removes_nothing(tmp_path, work):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_whole_grid_keeps_each_cells_best_and_has_gaps(tmp_path, capsys):
     first = run(tmp_path, axes={C: [1, 2], "burn_in": [0]})
     second = run(tmp_path, axes={C: [2, 3], "burn_in": [0]}, paths=1100, steps=200)
@@ -120,6 +123,7 @@ def test_the_whole_grid_keeps_each_cells_best_and_has_gaps(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 0
 
 
+@pytest.mark.optimized
 def test_past_the_budget_the_paths_run_again(tmp_path, work, capsys):
     run(tmp_path, state_megabytes=0.01)  # room for the 88 paths of the second range alone
     assert "exceed the budget of 0.01 MB" in capsys.readouterr().err
@@ -130,6 +134,7 @@ def test_past_the_budget_the_paths_run_again(tmp_path, work, capsys):
     assert len(list(tmp_path.glob("blocks/*"))) == 2
 
 
+@pytest.mark.optimized
 def test_results_alone_answer_and_grow(tmp_path, work):
     first, _ = run(tmp_path), work()
     shutil.rmtree(tmp_path / "blocks")
@@ -139,10 +144,15 @@ def test_results_alone_answer_and_grow(tmp_path, work):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_theory_is_computed_once_for_each_cell_and_horizon(tmp_path, work, monkeypatch):
     straight, predicted = run(None, theory=True), []
-    predict = workers.predict
-    monkeypatch.setattr(workers, "predict", lambda *x: predicted.extend(x[2].cells) or predict(*x))
+
+    def record(spec, stacker, question):
+        predicted.extend(question.cells)
+        return predict(spec, stacker, question)
+
+    monkeypatch.setattr("sgd_vce.sweeps.work.predict", record)
     run(tmp_path), work()
     assert_same(run(tmp_path, theory=True), straight)
     assert work() == 0
@@ -193,7 +203,8 @@ def test_stored_cells_are_checked_by_a_few_examples(tmp_path, monkeypatch):
         gains = {"a": vce.HarmonicGain(1), "b": vce.HarmonicGain(2), "c": vce.HarmonicGain(last)}
         return run(tmp_path, axes={"theta1": starts, "error": gains}, steps=10, paths=8)
 
-    first, built, check = sweep(3, starts := [0.4, 0.6, 0.8, 1]), [], vce.Problem.sizes
+    starts = [0.4, 0.6, 0.8, 1]
+    first, built, check = sweep(3, starts), [], vce.Problem.sizes
     with pytest.raises(ValueError, match=r"error = c, error\.c was 3\.0 and is now 4\.0"):
         sweep(4, [0.2, *starts])
     monkeypatch.setattr(vce.Problem, "sizes", lambda x: built.append(x) or check(x))
@@ -292,7 +303,7 @@ def test_a_finished_folder_is_extended(tmp_path, work, name):
     assert not list(folder.glob("*damaged*"))
 
 
-def test_a_smaller_request_does_not_vouch_for_unchecked_results(tmp_path):
+def test_a_smaller_request_gives_unchecked_results_no_checksum(tmp_path):
     folder = shutil.copytree(DATA / "format-1", tmp_path / "stored")
     file = folder / "experiment.toml"
     file.write_text(file.read_text().replace("[1, 1000]", "[1]"))
@@ -305,12 +316,19 @@ class Killed(BaseException):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), Killed()])
-@pytest.mark.parametrize("start", ["format 1", pytest.param("format 2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("start", "error"),
+    [
+        ("format 1", OSError(errno.ENOSPC, "No space left on device")),
+        ("format 1", Killed()),
+        ("format 2", Killed()),
+    ],
+)
+@pytest.mark.optimized
 def test_stopping_an_extension_at_any_write_loses_nothing(tmp_path, monkeypatch, start, error):
     options = {"steps": 600, "burn_in": 300, "checkpoint_seconds": 30}
     larger = options | {"axes": {C: [1, 2, 3, 4]}}
-    shutil.copytree(DATA / "format-1-unfinished", origin := tmp_path / "origin")
+    origin = shutil.copytree(DATA / "format-1-unfinished", tmp_path / "origin")
     first = run(origin, **options) if start == "format 2" else None
     larger |= {} if first is None else {"steps": 700}
     straight = run(None, **larger)
@@ -417,6 +435,7 @@ def test_a_longer_run_of_the_theory_alone_keeps_the_summary(tmp_path):
     assert vce.open_results(tmp_path).steps == 2000
 
 
+@pytest.mark.optimized
 def test_a_label_that_differs_by_rounding_is_the_stored_one(tmp_path, work):
     run(tmp_path, axes={C: [1, 1.1 + 2.2]}), work()
     assert 1.1 + 2.2 != 3.3

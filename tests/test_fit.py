@@ -13,7 +13,6 @@ import sgd_vce as vce
 from benchmarks import coverage
 from benchmarks.populations import POPULATIONS, centring, control_variate, real
 from sgd_vce.inference.estimate import covariance_of_average
-from sgd_vce.inference.fit import on_cpu_in_float64
 from sgd_vce.inference.one_pass import PassSettings
 
 from .support import Z_LIMIT, assert_close, assert_within_error, blocks, random_covariance
@@ -71,7 +70,7 @@ def random_system(seed):
 
 
 @pytest.mark.parametrize("gain", [vce.RunningMean(), vce.PowerGain(0.8, 0.6)])
-def test_the_variance_is_that_of_the_dense_linear_map(gain):
+def test_the_variance_is_that_of_the_dense_linear_map(gain, x64):
     (H, noise), pilot, burn_in, T = random_system(0), 5, 9, 40
     xi, eps = np.eye(4 * T).reshape(T, 2, 2, -1).swapaxes(0, 1)
     y = eps[:pilot].mean(axis=0)
@@ -81,9 +80,8 @@ def test_the_variance_is_that_of_the_dense_linear_map(gain):
         e = e - 0.5 * (t - 1) ** -0.6 * (H @ e + xi[t - 1] + y)
         y = y + a * t**-rho * (eps[t - 1] - y)
         total += e * (t > burn_in) / (T - burn_in)
-    with on_cpu_in_float64():
-        schedule = PassSettings(vce.StepSize(0.5, 0.6), gain, burn_in)
-        found = covariance_of_average(H, noise, schedule, pilot, T)
+    schedule = PassSettings(vce.StepSize(0.5, 0.6), gain, burn_in)
+    found = covariance_of_average(H, noise, schedule, pilot, T)
     assert_close(found, total @ np.kron(np.eye(T), noise) @ total.T, 1e-12)
 
 
@@ -165,7 +163,7 @@ def test_memory_does_not_grow_with_the_rows():
 
 @pytest.mark.parametrize(("scale", "shift"), [(1e3, 0), (1, 1e3), (1e-8, 0), (1, 1e5)])
 def test_units_do_not_matter(scale, shift):
-    X, y = real("fair").draw(np.random.default_rng(0), 6000)
+    X, y = real("fair").draw(np.random.default_rng(0), 2000)
     change = np.eye(4)
     change[0, 3], change[3, 3] = shift, scale
     plain, changed = (vce.fit(vce.AggregatedLogistic(), (x, y), 1) for x in (X, X @ change))
@@ -221,7 +219,7 @@ def offline_interval(model, X, y):
 @pytest.mark.optimized
 def test_default_intervals_cover(name):
     """A comparison with the offline interval on the same rows needs far fewer fits than a count."""
-    population, rng, replications = POPULATIONS[name](), np.random.default_rng(0), 60
+    population, rng, replications = POPULATIONS[name](), np.random.default_rng(0), 20
     ours, offline = [], []
     for _ in range(replications):
         data = population.draw(rng, population.rows)

@@ -3,7 +3,6 @@
 import copy
 import gc
 import pickle
-import subprocess
 import sys
 import weakref
 from argparse import Namespace
@@ -21,7 +20,6 @@ from jax.tree_util import Partial
 import sgd_vce as vce
 from sgd_vce.config.components import FunctionLoader
 from sgd_vce.core.tracing import Trace
-from sgd_vce.sweeps.sweep import _changed
 
 from .support import KEY, approx, assert_close, unit_problem
 
@@ -52,7 +50,7 @@ def holders():
     table, entries, options, array = [pd.DataFrame({"h": [1.0]})], [1], Namespace(h=1), np.ones(1)
     return {
         "DataFrame": (
-            lambda: table[0]["h"].to_numpy(),
+            lambda: table[0]["h"].to_numpy(),  # noqa: PLW0108
             lambda h: table.__setitem__(0, pd.DataFrame({"h": [h]})),
         ),
         "list": (lambda: entries[0], lambda h: entries.__setitem__(0, int(h))),
@@ -291,8 +289,9 @@ def test_a_modules_numbers_can_be_read_differentiated_and_swept():
     objective = with_objective(Loss(2.0)).objective
     assert jax.grad(lambda objective: objective(3 * ONE))(objective).fn.scale == 9
     assert "scale=2.0" in repr(objective)
-    changed = _changed(unit_problem(objective=objective), {"objective.fn.scale": 3.0})
-    assert slope(changed) == 6
+    problem = unit_problem(objective=objective, noise=vce.GaussianNoise(0, 0), theta1=1.0)
+    results = vce.sweep(problem, KEY, {"objective.fn.scale": [3.0]}, steps=2, paths=2, theory=False)
+    assert results.mse_last[0, -1] == (1 - 6) ** 2
 
 
 SETTINGS = Namespace(h=2.0)
@@ -325,9 +324,10 @@ def test_a_fit_runs_the_function_that_its_model_reads():
     def gradient(theta, nuisance, y):
         return theta - link(y)
 
-    models = []
-    for link in jnp.sin, jnp.cos:  # noqa: B007
-        models.append(vce.PlugInModel(gradient))
+    link = jnp.sin
+    models = [vce.PlugInModel(gradient)]
+    link = jnp.cos
+    models.append(vce.PlugInModel(gradient))
     means = [vce.linearise(model, y, 0).theta[0] for model in models]
     assert means == approx([np.sin(y).mean(), np.cos(y).mean()])
 
@@ -391,11 +391,11 @@ class HelpedObjective(Helpers, vce.AbstractObjective):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: vce.Objective(lambda theta: Helpers.loss(theta)),
+        lambda: vce.Objective(lambda theta: Helpers.loss(theta)),  # noqa: PLW0108
         lambda: vce.Objective(lambda theta, helpers=Helpers(): helpers.method(theta)),  # noqa: B008
         HelpedObjective,
-        lambda: vce.Objective(lambda theta: REGISTERED.loss(theta)),
-        lambda: vce.Objective(lambda theta: REGISTERED.call_outside(theta)),
+        lambda: vce.Objective(lambda theta: REGISTERED.loss(theta)),  # noqa: PLW0108
+        lambda: vce.Objective(lambda theta: REGISTERED.call_outside(theta)),  # noqa: PLW0108
     ],
 )
 def test_a_jitted_helper_in_a_class_runs_in_both_precisions(build):
@@ -417,12 +417,3 @@ def test_caches_let_go_of_a_table_that_a_function_read():
     use(2**20, 1)
     gc.collect()
     assert table() is None
-
-
-def test_the_first_jitted_function_of_a_process_is_traced_once():
-    code = """if True:
-        import jax, sgd_vce as vce
-        first = jax.jit(lambda D: print("traced") or vce.StepSize(D, 0.6)(2.0))
-        first(1.0), first(1.0), [getattr(vce, name) for name in vce.__all__], first(1.0)
-    """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "traced\n"

@@ -36,6 +36,7 @@ def outcome(run):
 
 
 @pytest.mark.parametrize("options", [{"tile": 1}, {"tile": 7, "threads": 3}, {"threads": 1}])
+@pytest.mark.optimized
 def test_tiles_and_threads_change_nothing(options):
     for _, problem, key, steps, burn_in in random_runs():
         run, other = (
@@ -47,6 +48,7 @@ def test_tiles_and_threads_change_nothing(options):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_path_does_not_depend_on_the_path_count():
     for _, problem, key, steps, burn_in in random_runs():
         one, some, many = (vce.simulate(problem, key, steps, n, burn_in) for n in (1, PATHS, 1501))
@@ -94,6 +96,7 @@ def test_jit_and_vmap_give_the_plain_results():
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1e-9, 0.0), (1e9, 0.0), (1.0, 1e3)])
+@pytest.mark.optimized
 def test_units_and_origin_carry_through(scale, shift):
     for seed in range(4):
         base, moved = (

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from sgd_vce.codegen import compilers as cuda
-from sgd_vce.codegen import program as batches
-from sgd_vce.codegen.launch import KernelWarning, Unsupported, compile_cuda, per_thread, sources_of
+import sgd_vce as vce
+from sgd_vce.codegen import compilers
+from sgd_vce.codegen.launch import Unsupported, compile_cuda, per_thread, sources_of
 from sgd_vce.codegen.program import FULL_CARD
 from sgd_vce.core.jax_internals import equations_of
 
@@ -164,7 +164,7 @@ def test_a_scan_stores_them_for_a_group_and_its_tangents_too():
 
     rates = jnp.linspace(0.5, 0.9, 6).reshape(3, 2)
     x = jnp.arange(6.0).reshape(2, 3)
-    with mock.patch.object(batches, "FULL_CARD", 1):  # Three paths then fill a card.
+    with mock.patch("sgd_vce.codegen.program.FULL_CARD", 1):  # Three paths then fill a card.
         (program,) = agree(record, rates, x)
     assert program.jaxpr.out_avals[-1].shape == (3, 2, 600, 2)
 
@@ -197,7 +197,7 @@ def test_a_new_array_does_not_change_the_text():
 def test_it_runs_on_two_devices():
     script = """
 import jax, jax.numpy as jnp, numpy as np
-from sgd_vce.engine.backends.kernel.threads import per_thread
+from sgd_vce.codegen.launch import per_thread
 jax.config.update("jax_num_cpu_devices", 2)
 def path(a, own):
     return jax.lax.fori_loop(0, 2, lambda _, x: a * x, own[0]) + jax.random.uniform(own[1])
@@ -226,7 +226,7 @@ def run_script(script):
 def test_each_device_of_a_mesh_runs_only_its_own_part():
     script = """
 import jax, jax.numpy as jnp, numpy as np
-from sgd_vce.engine.backends.kernel.threads import per_thread
+from sgd_vce.codegen.launch import per_thread
 jax.config.update("jax_num_cpu_devices", 4)
 mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
 shift = jax.jit(lambda x: x + np.arange(3, dtype=np.float32))
@@ -260,7 +260,7 @@ assert compare(20, 2**15, ("a", "b"), None) == "3,7,3,32768"  # These do not, an
 def test_the_disk_cache_can_tell_the_kernels_on_a_mesh_apart():
     script = """
 import tempfile, jax, numpy as np
-from sgd_vce.engine.backends.kernel.threads import per_thread
+from sgd_vce.codegen.launch import per_thread
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -329,14 +329,14 @@ def test_a_derivative_that_cannot_be_written_falls_back():
 
         return jax.vmap(one)(a)
 
-    with pytest.warns(KernelWarning, match="digamma"):
+    with pytest.warns(vce.KernelWarning, match="digamma"):
         agree(derivative, jnp.array([1.0, 2.0]), jnp.arange(6.0).reshape(2, 3))
 
 
 @pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])
 def test_a_failing_compiler_falls_back(compiler, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
-    with pytest.warns(KernelWarning, match="compiler"):
+    with pytest.warns(vce.KernelWarning, match="compiler"):
         agree(lambda mapper, x: mapper(lambda _, x: x + 17, (), x), jnp.ones(3))
 
 
@@ -348,20 +348,20 @@ def test_compiling_leaves_no_files(tmp_path, monkeypatch):
 
 
 def exported(platform):
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(cuda.TARGET)]
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(compilers.TARGET)]
     function = jax.jit(partial(run, per_thread, paths=100))
     return jax.export.export(function, platforms=[platform], disabled_checks=allowed)(0.1)
 
 
 def test_another_platform_falls_back():
-    with pytest.warns(KernelWarning, match="neither"):
+    with pytest.warns(vce.KernelWarning, match="neither"):
         assert "stablehlo.while" in exported("rocm").mlir_module()
 
 
 def test_a_card_gets_one_launch():
     pytest.importorskip("cuda.bindings")
     module = exported("cuda").mlir_module()
-    assert module.count(cuda.TARGET) == 1
+    assert module.count(compilers.TARGET) == 1
     assert "stablehlo.while" not in module
     assert "grid_x = 4 : i32" in module and "block_x = 32 : i32" in module
 
@@ -369,18 +369,18 @@ def test_a_card_gets_one_launch():
 @pytest.mark.parametrize(("architecture", "version"), [(75, "8.0"), (90, "8.0"), (100, "8.7")])
 def test_ptx_declares_the_version_of_its_architecture_whatever_nvrtc_is(architecture, version):
     pytest.importorskip("cuda.bindings")
-    ptx = cuda.portable_ptx('extern "C" __global__ void run() {}', architecture)
+    ptx = compilers.portable_ptx('extern "C" __global__ void run() {}', architecture)
     assert f"\n.version {version}\n.target sm_{architecture}\n" in ptx
 
 
 def test_ptx_that_the_driver_refuses_falls_back(monkeypatch):
     pytest.importorskip("cuda.bindings")
     # A CPU stands in for the card, as it too fails when it is given PTX.
-    monkeypatch.setattr(cuda, "_local_cards", lambda: jax.local_devices(backend="cpu"))
-    monkeypatch.setattr(cuda, "_architecture", lambda: 90)
-    with pytest.warns(KernelWarning, match="driver refused"):
+    monkeypatch.setattr(compilers, "_local_cards", lambda: jax.local_devices(backend="cpu"))
+    monkeypatch.setattr(compilers, "_architecture", lambda: 90)
+    with pytest.warns(vce.KernelWarning, match="driver refused"):
         module = exported("cuda").mlir_module()
-    assert cuda.TARGET not in module
+    assert compilers.TARGET not in module
     assert "stablehlo.while" in module
 
 

@@ -26,11 +26,11 @@ def compare(function, shared, own, rtol=0.0, atol=0.0):
     unoptimised = {"xla_backend_optimization_level": 0}
     mapped = jax.vmap(function, (None, -1), -1)
     expected = jax.jit(mapped, compiler_options=unoptimised)(shared, own)
-    for (name, a), b in zip(
+    for (name, ours), theirs in zip(
         jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
     ):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype), name
-        a, b = (np.asarray(random.key_data(x) if is_key(x.dtype) else x) for x in (a, b))
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
+        a, b = (np.asarray(random.key_data(x) if is_key(x.dtype) else x) for x in (ours, theirs))
         if a.dtype.kind == "f" and rtol:
             np.testing.assert_allclose(a, b, rtol, atol, err_msg=str(name))
             continue
@@ -53,7 +53,8 @@ def float_pairs(bits):
 
 
 def integer_pairs(dtype):
-    ends, negatives = np.iinfo(dtype), [-1, -7] * (dtype[0] == "i")
+    ends = np.iinfo(dtype)
+    negatives = [-1, -7] if ends.min < 0 else []
     return pairs([ends.min, ends.max, 0, 1, 2, 5, 31, 32, 33, 63, 64, *negatives], dtype)
 
 
@@ -63,7 +64,8 @@ def applied(names, *operands):
 
 def conversions(x):
     names = ["bool", "int32", "uint32", "float32"]
-    names += ["int64", "uint64", "float64"] * jax.config.jax_enable_x64
+    if jax.config.jax_enable_x64:
+        names += ["int64", "uint64", "float64"]
     numbers = {f"to {name}": x.astype(name) for name in names}
     if x.dtype == bool:
         return numbers
@@ -462,10 +464,11 @@ def test_known_indices_cost_nothing():
 
 
 @pytest.mark.parametrize(
-    "architecture",
-    ["sm_90", *(pytest.param(f"sm_{k}", marks=pytest.mark.slow) for k in (75, 80, 100))],
+    "architectures",
+    [["sm_90"], pytest.param(["sm_75", "sm_80", "sm_100"], marks=pytest.mark.slow)],
+    ids=" ".join,
 )
-def test_nvrtc_takes_every_primitive(architecture):
+def test_nvrtc_takes_every_primitive(architectures):
     pytest.importorskip("cuda.bindings")
     cases = [(control, *loops()), (draws, *keyed()), (engine_primitives, (), WORDS)]
     for bits in (32, 64):
@@ -479,7 +482,8 @@ def test_nvrtc_takes_every_primitive(architecture):
 
     with with_width(64):
         text = text_of(everything, shared, jax.tree.map(lambda x: x[..., :2], own))
-    assert compile_cuda(text, architecture, "cubin").startswith(b"\x7fELF")
+    for architecture in architectures:
+        assert compile_cuda(text, architecture, "cubin").startswith(b"\x7fELF")
 
 
 def test_a_large_matrix_is_read_at_each_use_and_not_spilled():

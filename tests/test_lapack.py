@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import sgd_vce as vce
-from sgd_vce.core import xla as lapack
+from sgd_vce.core import xla
 from sgd_vce.core.host import cores
 from sgd_vce.core.jax_internals import cpu_lowering_rules, mlir
 
@@ -65,7 +65,7 @@ def lu_batches(monkeypatch):
         assert sizes[-1] * rows * columns**2 < QUEUED
         return rules[lax.linalg.lu_p](context, *operands)
 
-    monkeypatch.setattr(lapack, "_is_pending", True)
+    monkeypatch.setattr(xla, "_is_pending", True)
     mlir.register_lowering(lax.linalg.lu_p, check, platform="cpu")
     yield sizes
     for primitive, rule in rules.items():
@@ -95,7 +95,7 @@ def nested_identity(x):
 @only_where_it_hangs
 @pytest.mark.parametrize("name", ROUTINES)
 def test_a_large_batch_is_split_and_keeps_its_results(name):
-    lapack.prevent_lapack_deadlock()
+    xla.prevent_lapack_deadlock()
     matrices = positive_matrices(3, 41, side=SIDE).astype(np.float32)
     lowered = jax.jit(jax.vmap(jax.vmap(ROUTINES[name]))).lower(matrices)
     assert "stablehlo.while" in lowered.as_text()
@@ -109,7 +109,7 @@ def test_a_large_batch_is_split_and_keeps_its_results(name):
 
 @only_where_it_hangs
 def test_float64_survives_being_lowered_with_x64_off():
-    lapack.prevent_lapack_deadlock()
+    xla.prevent_lapack_deadlock()
     matrices = positive_matrices(200, side=SIDE)
 
     @jax.jit
@@ -121,7 +121,7 @@ def test_float64_survives_being_lowered_with_x64_off():
 
 
 def test_only_large_batches_on_jax_0_10_get_a_loop():
-    lapack.prevent_lapack_deadlock()
+    xla.prevent_lapack_deadlock()
     small, large = (np.zeros((count, 3, 3), np.float32) for count in (100, 100_000))
     factorise = jax.jit(lax.linalg.cholesky)
     assert "stablehlo.while" not in factorise.lower(small).as_text()
@@ -130,7 +130,7 @@ def test_only_large_batches_on_jax_0_10_get_a_loop():
 
 def test_independent_calls_on_every_thread_end():
     """Without the mend, this hangs on JAX 0.10."""
-    lapack.prevent_lapack_deadlock()
+    xla.prevent_lapack_deadlock()
     matrices = positive_matrices(512, side=SIDE).astype(np.float32)
     scales = np.arange(1.0, 9.0)
     invert_each = jax.jit(lambda a: [scale * jnp.linalg.inv(scale * a) for scale in scales])

@@ -191,7 +191,8 @@ def test_the_experiment_file_has_them(tmp_path):
         "def box(theta): return theta.clip(-1, 1)\n"
         "def signs(): return optax.scale_by_sign()\n"
     )
-    (path := tmp_path / "experiment.toml").write_text(
+    path = tmp_path / "experiment.toml"
+    path.write_text(
         'steps = 10\npaths = 4\ntheta1 = 1\nproject = "own.py:box"\nnoise = {}\n'
         'objective = {kind = "quadratic", H = 1}\nerror = {kind = "none"}\n[sweep]\n'
         'step_size = [{D = 1, alpha = 1, offset = 3}, "own.py:eta"]\n'

@@ -40,7 +40,7 @@ def test_newton_finds_a_minimizer_far_from_a_flat_start():
 def test_a_built_in_gradient_is_the_gradient_of_its_value(objective):
     rng = np.random.default_rng(0)
     built, theta = objective(random_covariance(rng, 3), rng.normal(size=3)), rng.normal(size=3)
-    assert_close(built.grad(theta), jax.grad(lambda x: built(x))(theta))
+    assert_close(built.grad(theta), jax.grad(built.__call__)(theta))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ class Holder:
     "fn",
     [
         reads_a_global,
-        lambda theta: reads_a_global(theta),
+        lambda theta: reads_a_global(theta),  # noqa: PLW0108
         lambda theta, data=DATA: theta @ (data * theta) / 2,
         partial(lambda data, theta: theta @ (data * theta) / 2, DATA),
         jax.tree_util.Partial(lambda scale, theta: scale * reads_a_global(theta), 1.0),

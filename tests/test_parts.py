@@ -2,7 +2,6 @@
 
 import csv
 import json
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +9,18 @@ import numpy as np
 import pytest
 
 import sgd_vce as vce
-from sgd_vce.cli import results as documents
-from sgd_vce.engine.options import Placement
-from sgd_vce.model.methods import Method
-from sgd_vce.report.sweep import sweep_page
-from sgd_vce.statistics.statistic import Result, Statistic
+from sgd_vce.cli import main
+from sgd_vce.cli.documents import dump_results
 from sgd_vce.sweeps.grid import build_grid
-from sgd_vce.sweeps.run import run_sweep
-from sgd_vce.sweeps.spec import Spec
 
 from . import plain
 from .support import KEY, approx, assert_close, unit_problem
 
 
-class Excursion(Statistic):
+class Excursion(vce.Statistic):
     @property
     def results(self):
-        return {"farthest": Result("largest ‖θ‖"), "highest": Result("largest θ_i", ("i",))}
+        return {"farthest": vce.Result("largest ‖θ‖"), "highest": vce.Result("largest θ_i", ("i",))}
 
     def init(self, theta):
         return {"farthest": 0.0, "highest": theta}
@@ -45,9 +39,8 @@ def plain_iterates(steps, paths):
 
 
 def test_a_new_statistic_reaches_the_dataset_the_csv_the_json_and_the_report(tmp_path):
-    spec = Spec.of(build_grid({}, lambda _: unit_problem(), 40, 0), KEY, 50, [], None, False, False)
-    spec = spec._replace(statistics=(*spec.statistics, Excursion()))
-    run_sweep(spec, tmp_path, Placement.of(), vce.Team())
+    options = {"steps": 40, "paths": 50, "save_at": [], "theory": False, "out": tmp_path}
+    vce.sweep(unit_problem(), KEY, {}, statistic=Excursion(), **options)
     results, thetas = vce.open_results(tmp_path), plain_iterates(40, 50)
     farthest, highest = abs(thetas).max(0).mean(), thetas.max(0).mean()
 
@@ -56,19 +49,20 @@ def test_a_new_statistic_reaches_the_dataset_the_csv_the_json_and_the_report(tmp
     with open(tmp_path / "summary.csv", encoding="utf-8-sig", newline="") as file:
         (row,) = csv.DictReader(file)
     assert [float(row["farthest"]), float(row["highest[0]"])] == approx([farthest, highest], 1e-5)
-    (cell,) = json.loads(documents.of_results(results, spec.grid, None))["cells"]
+    grid = build_grid({}, lambda _: unit_problem(), 40, 0)  # No file can name a Statistic.
+    (cell,) = json.loads(dump_results(results, grid, None))["cells"]
     assert cell["highest"] == cell["history"]["highest"][-1] == approx([highest], 1e-5)
-    assert "largest θ_i" in sweep_page(results)
+    assert main(["report", str(tmp_path)]) == 0
+    assert "largest θ_i" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
-class Doubled(Method):
+class Doubled(vce.Method):
     def direction(self, gradient, state, theta):
         return 2 * gradient, state
 
 
 def test_the_step_takes_another_method():
-    state = vce.init(unit_problem(step_size=vce.StepSize(0.5, 0.6)), KEY, 50)
-    state = replace(state, dynamics=replace(state.dynamics, method=Doubled()))
+    state = vce.init(unit_problem(step_size=vce.StepSize(0.5, 0.6), method=Doubled()), KEY, 50)
     assert_close(vce.advance(state, 40).last, plain_iterates(40, 50)[-1])
 
 

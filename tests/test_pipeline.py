@@ -22,7 +22,7 @@ from sgd_vce.engine.options import Placement
 from sgd_vce.engine.plan import Footprint, choose_layout, plan_one_cell
 from sgd_vce.engine.results import SaveAt
 from sgd_vce.engine.state import Dynamics
-from sgd_vce.store import folder as folders
+from sgd_vce.store.folder import Folder
 from sgd_vce.sweeps.team import share_cards
 
 from .support import KEY, ROOT, approx, assert_close, unit_problem
@@ -275,9 +275,9 @@ def test_a_file_system_with_no_flock_gets_a_marker_file(tmp_path, monkeypatch, c
         raise OSError(code, "no flock here")
 
     monkeypatch.setattr(filelock.FileLock, "_acquire", refuse)
-    with folders.Folder(tmp_path).locked(), pytest.raises(vce.SweepError, match="another run"):
-        folders.Folder(tmp_path).acquire()
-    with folders.Folder(tmp_path).locked():
+    with Folder(tmp_path).locked(), pytest.raises(vce.SweepError, match="another run"):
+        Folder(tmp_path).acquire()
+    with Folder(tmp_path).locked():
         assert (tmp_path / ".lock-marker").exists()
 
 

@@ -19,6 +19,7 @@ OBJECTIVES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("alpha", [0.6, 0.9])
+@pytest.mark.optimized
 def test_float32_is_within_a_hundredth_of_a_deviation_of_float64(objective, alpha):
     steps = 10**7
     problem = unit_problem(objective=OBJECTIVES[objective], step_size=vce.StepSize(1, alpha))
@@ -28,6 +29,7 @@ def test_float32_is_within_a_hundredth_of_a_deviation_of_float64(objective, alph
     assert abs(np.asarray(single.last) - double.last).max() < 0.01 * np.sqrt(steps**-alpha / 2)
 
 
+@pytest.mark.optimized
 def test_the_last_steps_before_the_limit_are_counted_exactly():
     count = vce.Accumulator(0, lambda total, step: total + 1)
     state = vce.init(unit_problem(), KEY, 2, burn_in=2**31 - 1, accumulator=count)
@@ -52,12 +54,18 @@ def test_float64_with_x64_off_keeps_the_digits_of_the_problem():
     assert not jax.config.jax_enable_x64
 
 
-def test_importing_changes_no_jax_setting():
-    program = (
-        "import jax; before = dict(jax.config.values); from sgd_vce import *; "
-        "assert before.items() <= jax.config.values.items()"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)
+def test_importing_changes_no_jax_setting_and_has_no_function_traced_again():
+    program = """
+import jax
+before = dict(jax.config.values)
+import sgd_vce as vce
+first = jax.jit(lambda D: print("traced") or vce.StepSize(D, 0.6)(2.0))
+first(1.0), first(1.0)
+from sgd_vce import *
+first(1.0)
+assert before.items() <= jax.config.values.items()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "traced\n"
 
 
 def test_a_start_near_a_large_minimizer_keeps_its_digits():
@@ -65,6 +73,7 @@ def test_a_start_near_a_large_minimizer_keeps_its_digits():
     assert vce.simulate(problem, KEY, 1, 4).mse_last == pytest.approx(0.03**2, rel=1e-5)
 
 
+@pytest.mark.optimized
 def test_arithmetic_on_the_save_times_does_not_wrap():
     t = vce.simulate(unit_problem(), KEY, 10**5, 4).history.t
     assert ((t - 10)[0], (t**2)[-1]) == (-9, 10**10)

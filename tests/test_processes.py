@@ -16,9 +16,8 @@ import xarray as xr
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.config.experiment import read_experiment
 
-from .support import ROOT, assert_close
+from .support import ROOT, assert_close, unit_problem
 
 EXPERIMENT = """
 steps = 400_000
@@ -31,6 +30,8 @@ error = { kind = "harmonic" }
 step_size = { D = 1.0, alpha = 0.6 }
 sweep.error.c = [1, 2]
 """
+# For a process that takes so few steps that compiling is all of its time.
+SHORT_RUN = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "True"}
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +102,8 @@ def assert_same_estimates(folder, shared):
 def test_sigkill_at_random_moments_and_a_second_run(tmp_path, shared, launch, capsys):
     times, command = [], ["run", str(shared / "experiment.toml"), "--out", str(tmp_path)]
     for delay in np.random.default_rng(0).uniform(0, 0.05, 3):
-        wait_for_a_checkpoint(tmp_path, process := launch())
+        process = launch()
+        wait_for_a_checkpoint(tmp_path, process)
         time.sleep(delay)
         process.send_signal(signal.SIGSTOP)
         assert main(command) == 1
@@ -173,10 +175,12 @@ if team.leads:
 
 
 @pytest.mark.slow
-def test_a_commands_second_run_compiles_nothing(tmp_path, shared):
+def test_a_commands_second_run_compiles_nothing(tmp_path):
     variables = {name: x for name, x in os.environ.items() if "CACHE" not in name}
-    variables |= {"HOME": str(tmp_path), "JAX_EXPLAIN_CACHE_MISSES": "1"}
-    command = [sys.executable, "-m", "sgd_vce", "run", shared / "experiment.toml"]
+    variables |= {"HOME": str(tmp_path), "JAX_EXPLAIN_CACHE_MISSES": "1", **SHORT_RUN}
+    file = tmp_path / "short.toml"
+    file.write_text(EXPERIMENT.replace("400_000", "400"))
+    command = [sys.executable, "-m", "sgd_vce", "run", file]
     first, second = (
         subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stderr
         for _ in range(2)
@@ -226,7 +230,7 @@ with jax.set_mesh(jax.make_mesh((4,), ("cells",), (jax.sharding.AxisType.Explici
         np.testing.assert_allclose(jax.jit(mended)(sharded), plain, rtol=1e-4)
 np.savez(sys.argv[1], **found)
 """
-    variables = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    variables = os.environ | {"JAX_NUM_CPU_DEVICES": "4", **SHORT_RUN}
     command = [sys.executable, "-c", script, tmp_path / "found.npz"]
     subprocess.run(command, env=variables, cwd=ROOT, check=True, timeout=300)
     found = np.load(tmp_path / "found.npz")
@@ -250,11 +254,12 @@ def test_an_incomplete_team_is_refused(capsys, options, message):
 @pytest.mark.slow
 def test_processes_share_the_theory(tmp_path, launch):
     text = EXPERIMENT.replace("theory = false", "").replace("[1, 2]", "[1, 2, 3]")
-    (file := tmp_path / "theory.toml").write_text(text.replace("paths = 333", "paths = 0"))
+    file = tmp_path / "theory.toml"
+    file.write_text(text.replace("paths = 333", "paths = 0"))
     team = [launch(*options, "--timeout", 30, file=file) for options in team_options(2)]
     assert [ending(process)[0] for process in team] == [0, 0]
-    grid = read_experiment(file).grid
-    expected = [vce.exact_moments(grid.problem(k), grid.steps[k]).mse_last for k in range(3)]
+    problems = [unit_problem(error=vce.HarmonicGain(c), theta1=1.0) for c in (1, 2, 3)]
+    expected = [vce.exact_moments(problem, 400_000).mse_last for problem in problems]
     assert_close(vce.open_results(tmp_path).exact_mse_last[:, -1].values, np.array(expected))
 
 
@@ -273,7 +278,7 @@ with pytest.raises(ValueError, match="seed was 0 and is now 1"):
     run(700, team, key=jax.random.key(1))
 """
     command = [sys.executable, "-c", script, team_options(2)[0][1], tmp_path]
-    options = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "cwd": ROOT}
+    options = {"env": os.environ | SHORT_RUN, "cwd": ROOT}
     with subprocess.Popen([*command, "1"], **options) as other:
         try:
             subprocess.run([*command, "0"], timeout=200, check=True, **options)

@@ -2,7 +2,6 @@ import io
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 
@@ -15,6 +14,7 @@ from sgd_vce.replication.checks import Equal
 from sgd_vce.replication.claims import CLAIMS, EXPLORATIONS
 from sgd_vce.replication.lab import SCALES, Scale
 
+from .support import find_program
 from .test_storage import PROBLEM
 
 # It reports what the browser made of the page, in the title.
@@ -124,9 +124,7 @@ def test_bad_options(tmp_path, capsys, options, message):
 
 @pytest.mark.slow
 def test_the_report_in_a_browser(tmp_path, monkeypatch):
-    browser = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
-    if browser is None:
-        pytest.skip("it needs Chromium or Chrome on the PATH")
+    browser = find_program("chromium", "google-chrome")
     exploration = EXPLORATIONS["across-the-line"]._replace(run=lambda lab, left, right: [])
     monkeypatch.setitem(EXPLORATIONS, "across-the-line", exploration)
     _, document = replicate(tmp_path, "--only", "weight-order", "across-the-line")
@@ -139,8 +137,9 @@ def test_the_report_in_a_browser(tmp_path, monkeypatch):
         *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
         *("--disable-background-networking", "--disable-component-update"),
         *("--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"),
-        *["--no-sandbox"] * (os.geteuid() == 0),
     ]
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
     command = [browser, *flags, "--dump-dom", (tmp_path / "probed.html").as_uri()]
     shown = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
     seen = json.loads(re.search("<title>(.*?)</title>", shown.stdout)[1])

@@ -12,7 +12,7 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.model import minimum as gradients
+from sgd_vce.model.minimum import resolution
 from sgd_vce.statistics.statistic import Custom
 
 from .support import KEY, RESULTS, ROOT, approx, assert_close, unit_problem
@@ -35,6 +35,7 @@ def estimates(run):
     return [getattr(run, name + se) for name in RESULTS for se in ("", "_se")]
 
 
+@pytest.mark.optimized
 def test_the_default_becomes_float64_only_where_float32_cannot_resolve_the_problem():
     near, far = (vce.simulate(at(centre), KEY, 1000, 64) for centre in (0.0, FAR))
     assert (near.last.dtype, far.last.dtype) == (np.float32, np.float64)
@@ -59,6 +60,7 @@ def test_a_chains_far_states_take_float64_only_if_they_need_it(reward, dtype):
     assert np.isfinite(run.mse_average)
 
 
+@pytest.mark.optimized
 def test_an_explicit_float32_gives_nan_and_the_cause():
     with pytest.warns(vce.DivergenceWarning, match=ROUNDS):
         run = vce.simulate(at(FAR), KEY, 1000, 64, dtype="float32")
@@ -83,6 +85,7 @@ def test_a_traced_call_gives_nan_with_a_nan_derivative():
     assert vce.explain_divergence(run) is None
 
 
+@pytest.mark.optimized
 def test_advance_changes_to_float64_when_it_needs_to():
     straight = vce.simulate(at(0.0), KEY, 1000, 64)
     early = vce.advance(vce.init(at(1e4), KEY, 64), 5)
@@ -93,17 +96,19 @@ def test_advance_changes_to_float64_when_it_needs_to():
 
 
 @pytest.mark.parametrize("offset", [0.0, 1e3, 1e7])
+@pytest.mark.optimized
 def test_rounding_inside_an_objective_is_measured(offset):
     def fn(offset, theta):
         return (jax.lax.optimization_barrier(theta[0] + offset) - offset) ** 2 + theta[1] ** 4
 
     objective = vce.Objective(jax.tree_util.Partial(fn, np.float32(offset)))
-    inner, plain = gradients.resolution(objective, np.zeros(2, np.float32))
+    inner, plain = resolution(objective, np.zeros(2, np.float32))
     gap = np.spacing(np.float32(offset)) * (offset > 0)
     assert gap / 8 <= inner <= 2 * gap
     assert plain < 1e-9
 
 
+@pytest.mark.optimized
 def test_the_control_variate_keeps_differences_and_paths_keep_their_spread():
     def run(centre, **options):
         problem = unit_problem(objective=vce.LogCosh(1.0, minimizer=centre), theta1=centre)
@@ -117,6 +122,7 @@ def test_the_control_variate_keeps_differences_and_paths_keep_their_spread():
     assert_close((estimates(far), far.average - FAR), (estimates(near), near.average), 1e-3)
 
 
+@pytest.mark.optimized
 def test_a_function_of_time_gets_every_t_past_2_to_the_24():
     problem = unit_problem(error=vce.NoError(remainder=lambda t: 1 - 2 * (t % 2)))
     state = dataclasses.replace(vce.init(problem, KEY, 4), t=2**24)
@@ -128,6 +134,7 @@ def test_a_function_of_time_gets_every_t_past_2_to_the_24():
         jax.jit(lambda: vce.simulate(problem, KEY, 2**24 + 1, 4))()
 
 
+@pytest.mark.optimized
 def test_a_long_plain_sum_is_taken_in_float64():
     tenths = vce.Accumulator(0.0, lambda total, step: total + 0.1)
     run = vce.simulate(unit_problem(), KEY, 10**6, 2, accumulator=tenths)
@@ -151,7 +158,7 @@ def test_only_arithmetic_on_what_is_carried_counts_as_a_plain_sum(initial, updat
 
 def swept(**options):
     options = {"steps": 300, "paths": 16, "theory": False} | options
-    return vce.sweep(lambda centre: at(centre), KEY, {"centre": [0.0, FAR]}, **options)
+    return vce.sweep(at, KEY, {"centre": [0.0, FAR]}, **options)
 
 
 @pytest.mark.slow
@@ -171,7 +178,7 @@ def test_a_sweep_chooses_its_precision_and_a_stored_one_keeps_it(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_format_1_folder_withholds_what_its_blocks_cannot_resolve(tmp_path):
+def test_a_format_1_folder_gives_nan_for_what_its_blocks_cannot_resolve(tmp_path):
     """Release 0.1.0 stored numbers for the far cell. They are not served, and are no damage."""
     folder = shutil.copytree(ROOT / "tests/data/format-1-rounded", tmp_path / "stored")
     before, old = (folder / "results.nc").read_bytes(), vce.open_results(folder)
@@ -196,7 +203,8 @@ def test_an_experiment_file_is_read_again_in_float64(tmp_path, capsys):
     (tmp_path / "f.py").write_text(
         f"import jax.numpy as jnp\nc = jnp.array({FAR})\ndef f(x): return (x - c) ** 2 / 2\n"
     )
-    (file := tmp_path / "e.toml").write_text(
+    file = tmp_path / "e.toml"
+    file.write_text(
         f"steps = 100\npaths = 64\ntheta1 = {FAR}\ntheory = false\n"
         'noise = {}\nerror.kind = "none"\n'
         'objective = { kind = "python", target = "f.py:f" }\nstep_size = { D = 1, alpha = 0.6 }'
@@ -307,6 +315,7 @@ def test_an_error_that_reads_theta_is_judged_with_theta_moving():
     assert report["beta"].figure == approx(0.3, abs=0.02)  # E|θ_t| is of order t^(−α/2)
 
 
+@pytest.mark.optimized
 def test_a_traced_call_keeps_the_digits_of_a_concrete_start():
     problem = unit_problem(objective=vce.Quadratic(1, 1e6 + 0.01), theta1=1e6 + 0.04)
     first = jax.jit(lambda: vce.init(problem, KEY, 2).paths.iterate.deviation.value)()

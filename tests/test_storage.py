@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from functools import cache
 from html.parser import HTMLParser
 
+import filelock
 import jax
 import numpy as np
 import pytest
@@ -34,6 +36,26 @@ def run(out, problem=PROBLEM, axes=None, key=KEY, **options):
     """It saves every 256 steps, so each of its two ranges of paths is written four times."""
     options = {"steps": 1000, "paths": 600, "checkpoint_seconds": 1e-9, "theory": False} | options
     return vce.sweep(problem, key, axes or {"error.c": [1, 2]}, out=out, **options)
+
+
+@cache
+def run_in_memory():
+    return run(None)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """A folder that the first test to need `finished` fills."""
+    return tmp_path_factory.mktemp("original")
+
+
+@pytest.fixture
+def finished(original, tmp_path):
+    """Fill `tmp_path` as `run` does, by a copy, and return the results."""
+    if not (original / "results.nc").exists():
+        run(original)
+    shutil.copytree(original, tmp_path, dirs_exist_ok=True)
+    return vce.open_results(tmp_path)
 
 
 def contents(folder):
@@ -68,7 +90,7 @@ def test_plain_xarray_opens_the_results_and_a_rerun_changes_nothing(tmp_path, st
 
 @pytest.mark.parametrize("writes", range(12))
 def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch, stretches, writes):
-    straight, room = run(None), iter(range(writes))
+    straight, room = run_in_memory(), iter(range(writes))
 
     def sync(descriptor):
         if next(room, None) is None:
@@ -86,19 +108,18 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch, str
 
 
 @pytest.mark.parametrize("damage", ["truncated", "empty", "another's"])
-def test_only_a_damaged_block_is_computed_again(tmp_path, stretches, damage):
-    straight, (first, second) = run(tmp_path), sorted(tmp_path.glob("blocks/*"))
+def test_only_a_damaged_block_is_computed_again(tmp_path, finished, stretches, damage):
+    first, second = sorted(tmp_path.glob("blocks/*"))
     (tmp_path / "results.nc").unlink()
     wrong = {"truncated": first.read_bytes()[:-99], "empty": b"", "another's": second.read_bytes()}
     first.write_bytes(wrong[damage])
     stretches.clear()
     with pytest.warns(vce.DamagedBlockWarning, match=first.name):
-        xr.testing.assert_equal(run(tmp_path), straight)
+        xr.testing.assert_equal(run(tmp_path), finished)
     assert stretches == [1, 256, 512, 768]
 
 
-def test_a_damaged_spec_is_left_alone(tmp_path):
-    run(tmp_path)
+def test_a_damaged_spec_is_left_alone(tmp_path, finished):
     os.truncate(tmp_path / "spec.json", 300)
     before = contents(tmp_path)
     with pytest.raises(ValueError, match="damaged or not a sweep's"):
@@ -118,8 +139,10 @@ def flip_a_bit(path, results):
 @pytest.mark.parametrize("has_checksums", [True, False])
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda path, _: os.truncate(path, 300)])
 @pytest.mark.parametrize("name", ["results.nc", "summary.csv"])
-def test_a_damaged_result_is_rebuilt_and_kept(tmp_path, stretches, name, damage, has_checksums):
-    straight, summary = run(tmp_path), (tmp_path / "summary.csv").read_bytes()
+def test_a_damaged_result_is_rebuilt_and_kept(
+    tmp_path, finished, stretches, name, damage, has_checksums
+):
+    straight, summary = finished, (tmp_path / "summary.csv").read_bytes()
     damage(tmp_path / name, straight)
     damaged = (tmp_path / name).read_bytes()
     if not has_checksums:
@@ -156,13 +179,14 @@ def test_report_replaces_only_what_it_wrote(tmp_path, monkeypatch):
     shutil.copy(STORED / "results.nc", tmp_path)
     report, command = tmp_path / "report.html", ["report", str(tmp_path)]
     assert (main(command), main(command), report.read_text()[0]) == (0, 0, "b")
-    report.write_text(edited := "my notes" + report.read_text())
+    edited = "my notes" + report.read_text()
+    report.write_text(edited)
     assert (main(command), main([*command, "--output", str(report)])) == (0, 2)
     assert (report.read_text(), (tmp_path / "report-2.html").read_text()[0]) == (edited, "c")
 
 
 @pytest.mark.parametrize("has_blocks", [True, False])
-def test_a_sound_folder_of_format_1_keeps_its_files(tmp_path, stretches, has_blocks):
+def test_an_undamaged_folder_of_format_1_keeps_its_files(tmp_path, stretches, has_blocks):
     folder = shutil.copytree(STORED, tmp_path / "stored")
     if not has_blocks:
         shutil.rmtree(folder / "blocks")
@@ -197,7 +221,7 @@ def test_another_folders_results_are_refused_with_their_checksums_too(tmp_path):
 @pytest.mark.compat
 def test_a_folder_in_use_or_with_someone_elses_results(tmp_path):
     with (
-        Folder(tmp_path).lock,
+        filelock.FileLock(tmp_path / ".lock"),
         pytest.raises(vce.SweepError, match=r"another run .* delete .*\.lock"),
     ):
         run(tmp_path)
@@ -227,8 +251,7 @@ def test_a_folder_in_use_or_with_someone_elses_results(tmp_path):
         ({"problem": replace(PROBLEM, noise=vce.RademacherNoise())}, "noise was 'GaussianNoise'"),
     ],
 )
-def test_a_changed_spec_is_refused_by_name(tmp_path, change, message):
-    run(tmp_path)
+def test_a_changed_spec_is_refused_by_name(tmp_path, finished, change, message):
     before = contents(tmp_path)
     with pytest.raises(ValueError, match=message):
         run(tmp_path, **change)

@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import sgd_vce as vce
-from sgd_vce.store import blocks as names
+from sgd_vce.store import blocks
 
 from .stored_cases import CASES, OUTDATED, run_outdated
 from .support import KEY, ROOT
@@ -21,7 +21,7 @@ def copy_fixture(name, tmp_path):
 
 def list_names(folder):
     (block,) = folder.glob("blocks/*")
-    return list(names.unpack(block.read_bytes().partition(b"\n")[2][:-32]))
+    return list(blocks.unpack(block.read_bytes().partition(b"\n")[2][:-32]))
 
 
 def extend(case, out, steps=70):
@@ -73,5 +73,5 @@ def test_only_outdated_results_are_computed_again_and_only_once(tmp_path, capsys
 
 def test_a_renamed_field_keeps_its_stored_name(monkeypatch):
     Renamed = namedtuple("Renamed", ["total", "rounding"])
-    monkeypatch.setitem(names._FIELDS, Renamed, names._FIELDS[names.Sum])
-    assert list(names.name_arrays(Renamed(np.ones(1), np.zeros(1)), ())) == [".value", ".lost"]
+    monkeypatch.setitem(blocks._FIELDS, Renamed, blocks._FIELDS[blocks.Sum])
+    assert list(blocks.name_arrays(Renamed(np.ones(1), np.zeros(1)), ())) == [".value", ".lost"]

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import sgd_vce as vce
-from sgd_vce.model.gains import check_tracking_gain
 
 from .support import KEY, assert_close, unit_problem
 
@@ -39,7 +38,10 @@ def overriding(base, *methods):
     """A problem whose part overrides the methods in a mixin, two classes up."""
 
     def passed_on(name):
-        return lambda self, *arguments: getattr(base, name)(self, *arguments)
+        def method(self, *arguments):
+            return getattr(base, name)(self, *arguments)
+
+        return method
 
     mixin = type("Mixin", (), {name: passed_on(name) for name in methods})
     part, arguments = PARTS[base]
@@ -63,9 +65,10 @@ def overriding(base, *methods):
     ],
 )
 def test_a_changed_part_is_refused_by_name(base, method, refusing):
+    problem = overriding(base, method)
     for name in refusing:
         with pytest.raises(ValueError, match=rf"Mine \(it overrides {method}\)"):
-            THEORY[name](overriding(base, method))
+            THEORY[name](problem)
 
 
 @pytest.mark.parametrize(
@@ -131,8 +134,11 @@ def test_a_changed_gain_is_followed():
 
 
 def test_a_nuisance_is_not_tracked_by_a_gain_that_steps_otherwise():
+    error = overriding(vce.RunningMean, "step").error
     with pytest.raises(ValueError, match=r"Mine \(it overrides step\)"):
-        check_tracking_gain(overriding(vce.RunningMean, "step").error)
+        vce.DataProblem(
+            vce.CentredRegression(), vce.LinearRows([1.0]), vce.StepSize(1.0, 0.6), error=error
+        )
 
 
 def test_a_changed_objective_is_followed():

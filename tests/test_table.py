@@ -1,5 +1,4 @@
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -8,7 +7,7 @@ import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.sweeps.grid import label_on
 
-from .support import ROOT
+from .support import ROOT, find_program
 
 FOLDER = ROOT / "tests/data/format-1"
 RESULTS = vce.open_results(FOLDER)
@@ -76,8 +75,8 @@ def test_labels_stay_text():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="it needs pdflatex on the PATH")
 def test_latex_compiles_it(tmp_path):
+    find_program("pdflatex")
     results = RESULTS.assign_coords(error=AWKWARD)
     names = ["scaled_cov", "theorem1_bound", "limit_note"]
     body = vce.table(results) + vce.table(results, names, columns="error")

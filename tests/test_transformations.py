@@ -142,7 +142,7 @@ def test_second_derivatives_and_a_function_with_only_a_reverse_rule(x64):
         return x
 
     same.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent,))
-    reverse_only = vce.Objective(lambda x: x @ x / 2, lambda x: same(x), minimizer=0.0)
+    reverse_only = vce.Objective(lambda x: x @ x / 2, same, minimizer=0.0)
     slope = jax.jit(jax.grad(lambda D: of_step(D).mse_last))
     own = jax.jit(jax.grad(lambda D: of_step(D, reverse_only).mse_last))
     assert own(1.0) == pytest.approx(float(slope(1.0)), rel=1e-9)

@@ -10,7 +10,7 @@ import pytest
 import sgd_vce as vce
 from benchmarks.searches import stiff_problem, tuned_value
 from sgd_vce.core.host import Meter
-from sgd_vce.tuning import targets as trials
+from sgd_vce.tuning import targets
 
 from .support import KEY, approx, assert_within_error, unit_problem
 
@@ -158,7 +158,7 @@ def test_the_trials_keep_to_their_budget_and_to_the_start(monkeypatch, steps, pe
         value = 2 + np.log(c / 4) ** 2 + penalty * (c != 2)
         return SimpleNamespace(mse_average=1e3 * value / steps, mse_average_se=0.0)
 
-    monkeypatch.setattr(trials, "simulate", simulate)
+    monkeypatch.setattr(targets, "simulate", simulate)
     result = vce.tune(logistic(2.0), steps, "c", paths=256)
     assert len(costs) <= 9 + 12
     assert max(costs) <= 256 * 65_536

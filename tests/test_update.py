@@ -66,15 +66,6 @@ OBJECTIVES = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", OBJECTIVES)
-def test_objectives_match_a_plain_loop(name):
-    objective, gradient = OBJECTIVES[name]
-    run = simulate(objective, vce.RunningMean(loading=LOADING), burn_in=37)
-    thetas = plain.iterates(gradient, THETA1, D, ALPHA, XI, EPS.cumsum(0) / T @ LOADING.T)
-    assert_close((run.last, run.average), (thetas[-1], thetas[37:].mean(0)))
-
-
 def matrix_weight(t, s):
     return (LOADING + jnp.sin(s) * np.eye(P, Q)) / (t + s)
 
@@ -94,6 +85,7 @@ def remainder(t):
 ERRORS = {
     "none": (vce.NoError(), 0 * XI),
     "remainder alone": (vce.NoError(remainder=remainder), 0 * XI + CENTRE / T),
+    "running mean": (vce.RunningMean(loading=LOADING), EPS.cumsum(0) / T @ LOADING.T),
     "harmonic": (
         vce.HarmonicGain(2.5, initial=[1, -2], loading=LOADING, remainder=remainder),
         plain.tracked(EPS, lambda t: 2.5 / t, z=np.array([1, -2])) @ LOADING.T + CENTRE / T,
@@ -114,12 +106,26 @@ ERRORS = {
 }
 
 
-@pytest.mark.parametrize("name", ERRORS)
-def test_errors_match_a_plain_loop(name):
-    error, b = ERRORS[name]
-    run = simulate(vce.Quadratic(H), error)
-    thetas = plain.iterates(lambda x: x @ H, THETA1, D, ALPHA, XI, b)
-    assert_close((run.last, run.average), (thetas[-1], thetas.mean(0)))
+# Each pair is a program to compile, and neither part sees the other. So each part comes up once.
+@pytest.mark.parametrize(
+    ("objective_name", "error_name", "burn_in"),
+    [
+        ("quadratic", "none", 0),
+        ("quadratic", "harmonic", 37),
+        ("quadratic", "scalar weights", 0),
+        ("log cosh", "power", 37),
+        pytest.param("quadratic", "matrix weights", 0, marks=pytest.mark.slow),
+        pytest.param("logistic", "custom", 37, marks=pytest.mark.slow),
+        pytest.param("autodiff", "running mean", 37, marks=pytest.mark.slow),
+        pytest.param("given gradient", "remainder alone", 37, marks=pytest.mark.slow),
+    ],
+)
+def test_objectives_and_errors_match_a_plain_loop(objective_name, error_name, burn_in):
+    objective, gradient = OBJECTIVES[objective_name]
+    error, b = ERRORS[error_name]
+    run = simulate(objective, error, burn_in=burn_in)
+    thetas = plain.iterates(gradient, THETA1, D, ALPHA, XI, b)
+    assert_close((run.last, run.average), (thetas[-1], thetas[burn_in:].mean(0)))
     assert_close(run.mse_error, (b[-1] ** 2).sum(1).mean())
     assert np.allclose(run.error_sum_cov, np.cov(b.sum(0).T) / STEPS, rtol=1e-4, atol=1e-9)
 

@@ -5,8 +5,7 @@ import pytest
 from scipy import stats
 
 from sgd_vce.core.xla import in_one_pass
-from sgd_vce.engine import random as variates
-from sgd_vce.engine.random import BlockStream
+from sgd_vce.engine.random import BlockStream, approximate_normal_pair, normal_pair, philox
 
 from . import plain
 from .support import Z_LIMIT
@@ -39,13 +38,13 @@ def sample(method, *arguments, block=0, paths=2**19):
     return np.array(draw(words("0 7")), float)
 
 
-@pytest.mark.parametrize("philox", [jax.jit(variates.philox), plain.philox])
+@pytest.mark.parametrize("generate", [jax.jit(philox), plain.philox])
 @pytest.mark.parametrize(("counter", "key", "output"), KNOWN_ANSWERS)
-def test_philox_known_answers(philox, counter, key, output):
-    np.testing.assert_array_equal(philox(words(key), list(words(counter))), words(output))
+def test_philox_known_answers(generate, counter, key, output):
+    np.testing.assert_array_equal(generate(words(key), list(words(counter))), words(output))
 
 
-@pytest.mark.parametrize("pair", [variates.normal_pair, variates.approximate_normal_pair])
+@pytest.mark.parametrize("pair", [normal_pair, approximate_normal_pair])
 def test_normals_match_library_functions_out_to_the_extreme_words(pair):
     edges = words("0 1 2 3 7fffffff 80000000 80000001 fffffffc fffffffe ffffffff")
     random = np.random.default_rng(0).integers(2**32, size=(2, 10**5), dtype=np.uint32)
