@@ -219,7 +219,7 @@ def offline_interval(model, X, y):
 @pytest.mark.optimized
 def test_default_intervals_cover(name):
     """A comparison with the offline interval on the same rows needs far fewer fits than a count."""
-    population, rng, replications = POPULATIONS[name](), np.random.default_rng(0), 20
+    population, rng, replications = POPULATIONS[name](), np.random.default_rng(0), 60
     ours, offline = [], []
     for _ in range(replications):
         data = population.draw(rng, population.rows)
