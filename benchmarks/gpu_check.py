@@ -149,8 +149,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = _cpu() if options.small else _accelerator()
     tuned_for = "accelerator" if options.small else None
     sizes = sorted(options.paths or (_SMALL_PATHS if options.small else _PATHS))
-    note = ", with the accelerator's settings: these times say nothing of a GPU" * options.small
-    print(f"JAX {jax.__version__} on {device.device_kind}{note}\n")
+    note = ", with the accelerator's settings: these times say nothing of a GPU"
+    print(f"JAX {jax.__version__} on {device.device_kind}{note if options.small else ''}\n")
     if device.platform == "gpu":
         _say_what_is_missing()
 

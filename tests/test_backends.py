@@ -306,6 +306,7 @@ def test_the_lowering_check_sees_both_faults(platform, x64):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_gpu_check_passes_with_a_sweep_and_a_gradient(capsys):
     gpu_check.main(["--small", "--workloads", "W1", "--paths", "200"])
     expected = r"kernel.*gradient of W1 \| \d.*\| W1 \| 200 \| \d.*\| 200 \| \d.*All results agree"
@@ -313,6 +314,7 @@ def test_gpu_check_passes_with_a_sweep_and_a_gradient(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_gpu_check_fails_on_wrong_results(monkeypatch):
     def faulty(problem, *arguments, tuned_for=None, **options):
         wrong = replace(problem, step_size=vce.StepSize(5.0, 0.6))
@@ -326,6 +328,7 @@ def test_gpu_check_fails_on_wrong_results(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_gpu_check_times_the_scan_where_no_kernel_compiles(monkeypatch, capsys):
     def refuse(text):
         raise Unsupported("the compiler is missing")

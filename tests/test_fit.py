@@ -54,7 +54,8 @@ def test_the_average_and_the_baselines_are_those_of_a_plain_loop():
         x = np.r_[1, X[t - 1] - nu]
         theta = theta - 0.4 * (t - 1) ** -0.7 * inverse @ x * (x @ theta - y[t - 1])
         nu = nu + 3 / t * (X[t - 1] - nu)
-        path += [theta] * (t > burn_in)
+        if t > burn_in:
+            path.append(theta)
     mean, n = np.mean(path, axis=0), len(path)
     assert_close(result.average, mean, 1e-10)
     radius = 6.747 * np.sqrt((np.cumsum(path - mean, axis=0) ** 2).sum(axis=0) / n**3)
