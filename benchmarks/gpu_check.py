@@ -149,8 +149,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = _cpu() if options.small else _accelerator()
     tuned_for = "accelerator" if options.small else None
     sizes = sorted(options.paths or (_SMALL_PATHS if options.small else _PATHS))
-    note = ", with the accelerator's settings: these times say nothing of a GPU" * options.small
-    print(f"JAX {jax.__version__} on {device.device_kind}{note}\n")
+    note = ", with the accelerator's settings: these times say nothing of a GPU"
+    print(f"JAX {jax.__version__} on {device.device_kind}{note if options.small else ''}\n")
     if device.platform == "gpu":
         _say_what_is_missing()
 
@@ -264,7 +264,8 @@ def _cpu() -> Any:
 
 def _accelerator() -> Any:
     # JAX_PLATFORMS=cuda would hide the CPU, which gives the reference.
-    if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
+    platforms = jax.config.jax_platforms
+    if platforms and "cpu" not in platforms:
         jax.config.update("jax_platforms", f"{platforms},cpu")
     device = jax.local_devices()[0]
     if device.platform == "cpu":
