@@ -17,6 +17,8 @@ class Constructors(griffe.Extension):
                 continue
             if _has_section(built, "Args") and issubclass(built, eqx.Module | tuple):
                 read.members.setdefault("__init__", _constructor(built, read))
+            if name == "Statistic":  # It has these from a base that is not exported.
+                read.members.update({x: read.inherited_members[x] for x in ("init", "fold")})
             read.extra["sgd_vce"]["shown"] = [
                 x for x, member in read.members.items() if _is_public(x, member)
             ]

@@ -17,8 +17,7 @@ from ..model.data_problem import AnyProblem, DataProblem
 from ..model.problem import Problem
 from ..study import INTERVALS, Study
 from ..sweeps.grid import HORIZON_AXES, as_text, build_grid
-from ..sweeps.spec import Spec
-from ..sweeps.sweep import DEFAULTS, KEPT, check_truth_stays, in_place_of, lost
+from ..sweeps.spec import DEFAULTS, KEPT, Spec, check_truth_stays, in_place_of, lost
 from .components import (
     OPTIONS,
     PARTS,

@@ -17,8 +17,8 @@ from jax import lax
 from ..core import inputs
 from ..core.arrays import Array, PyTree, Vector, matvec
 from ..core.sums import Sum
-from ..engine.oracles import DataOracle, Draw, OracleState
-from ..engine.state import Dynamics, Iterate
+from ..engine.oracles import Draw, GivenRowOracle, OracleState
+from ..engine.state import Iterate, Rule
 from ..engine.step import following
 from ..model.errors import ErrorProcess, NoError
 from ..model.gains import GainProcess
@@ -214,28 +214,6 @@ class _Preconditioned(Method):
         return direction, state
 
 
-class _GivenRows(DataOracle):
-    """An oracle whose draw is the row itself."""
-
-    def __init__(self, model: PlugInModel, error: ErrorProcess, nu: Array, p: int) -> None:
-        # The model reads ν itself, so the loaded error b is never used.
-        self.error = eqx.tree_at(lambda error: error.loading, error, np.zeros((p, len(nu))))
-        self.model, self.nu, self.p, self.q, self.batch = model, nu, p, len(nu), 1
-        self.rows = self.prepared_rows = None  # type: ignore[assignment]
-
-    def next_rows(self, chain: PyTree, variates: PyTree, dtype: np.dtype) -> tuple[PyTree, PyTree]:
-        return chain, variates
-
-
-def _make_dynamics(
-    oracle: DataOracle, method: Method, theta: Array, scaling: Scaling, eta: Array
-) -> Dynamics:
-    """Return the parts of one step of the size `eta`."""
-    parts: dict[str, Any] = {"statistics": (scaling,), "step_size": lambda t: eta}
-    parts |= dict.fromkeys(["project", "theta1", "start_rounding", "key"])
-    return Dynamics(oracle, method, minimizer=theta, **parts)
-
-
 @jit_for_cpu
 def _take_steps(
     model: PlugInModel,
@@ -252,14 +230,16 @@ def _take_steps(
     times = (stretch.t + jnp.arange(size)).astype(float)
     etas = jnp.minimum(jax.vmap(settings.step_size.__call__)(times), stretch.longest_steps)
     has_nuisance = model.statistic is not None
-    oracle = _GivenRows(model, settings.error if has_nuisance else NoError(), nu, p)
-    scaling = Scaling(quantile=None)
+    error = settings.error if has_nuisance else NoError()
+    # The model reads ν itself, so the loaded error b is never used.
+    error = eqx.tree_at(lambda error: error.loading, error, np.zeros((p, q)))
+    oracle = GivenRowOracle(error, p, q, model, nu=nu)
+    scaling = Scaling()
 
     def step(i: Array, state: tuple) -> tuple:
         iterate, deviations, zs = state
-        dynamics = _make_dynamics(oracle, method, theta, scaling, etas[i])
-        draw = Draw(rows.select(stretch.slab.rows, i), None)
-        iterate = following(dynamics, times[i], iterate, draw)
+        rule = Rule(oracle, method, lambda t: etas[i], theta, statistics=(scaling,))
+        iterate = following(rule, times[i], iterate, Draw(rows.select(stretch.slab.rows, i)))
         if has_nuisance:
             zs = zs.at[i].set(iterate.oracle.error.value)
         # The loop need not carry the loaded error b.
@@ -275,7 +255,7 @@ def _take_steps(
     # The stretch is one of the engine's segments.
     end = times[0] + jnp.asarray(stretch.slab.n, float)
     count = jnp.where(end > burn_in, end - times[0], 0)
-    segment = Segment(end, count, averaged=end - burn_in, deviation_sum=None)
+    segment = Segment(end, count, averaged=end - burn_in, deviation_sum=deviations.sum(axis=0))
     closed = scaling.fold(last.online_stats[0], segment).closed
     z = last.oracle.error if has_nuisance else position.z
     return _Position(last.deviation, z, closed), deviations, zs

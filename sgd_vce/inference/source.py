@@ -22,6 +22,7 @@ from scipy import special
 from ..core import inputs
 from ..core.arrays import Array, PyTree
 from ..core.functions import in_python, renewed, traces_of
+from ..model.parts import find_index_error
 from ..model.plug_in import PlugInModel, pinned_for
 from . import rows
 from .rows import FitError, Layout
@@ -177,8 +178,8 @@ def _takes_indexes(model: PlugInModel, theta: np.ndarray, piece: PyTree) -> bool
         function = model.gradient or model.loss
         in_python(function, theta, model.nuisance(model.phi(row, float), row), row)
 
-    failure = inputs.failure(run_with_numpy)
-    if isinstance(failure, IndexError) and "out of bounds" in str(failure):
+    failure = find_index_error(run_with_numpy)
+    if failure is not None:
         raise _make_index_error(theta, failure) from failure
     with _explain_failure(theta, f"of shape {jax.tree.map(np.shape, row)}"):
         checks = _index_errors.eval_shape(model, theta, rows.cut(piece, 0, 1))
@@ -221,11 +222,11 @@ def _gradient(model: PlugInModel, theta: Array, row: PyTree) -> Array:
 
 
 @jax.jit
-def _index_errors(model: PlugInModel, theta: Array, block: PyTree) -> PyTree:
+def _index_errors(model: PlugInModel, theta: Array, piece: PyTree) -> PyTree:
     from jax.experimental import checkify
 
     checked = checkify.checkify(lambda row: _gradient(model, theta, row), checkify.index_checks)
-    return jax.vmap(checked)(block)[0]
+    return jax.vmap(checked)(piece)[0]
 
 
 @contextmanager

@@ -287,6 +287,10 @@ class RidgeLogistic(AbstractObjective):
 class Objective(AbstractObjective):
     """An objective from your own JAX function.
 
+    A given gradient must match autodiff to three digits, at about 1000 points around θ* that
+    lie as far out as the paths go. A given minimizer must be right to three digits, and is
+    polished. Otherwise a run raises `ValueError`, or gives NaN if it is traced.
+
     Args:
         fn: `fn(theta)` returns F(θ), a number, for θ of shape (p,).
         gradient: `gradient(theta)` returns ∇F(θ), of shape (p,). By default it comes from autodiff.

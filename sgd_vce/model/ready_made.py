@@ -69,6 +69,9 @@ class Quantile(_Regression):
     It adds no intercept. The gradient is a step function of θ, so autodiff cannot find H. H is
     Powell's (1991) estimate instead, with a Gaussian kernel.
 
+    In a `DataProblem`, the bandwidth on n rows is the median absolute residual times n^−0.2.
+    On `LinearRows`, θ* is the rows' `theta` with the intercept shifted by `noise` · Φ⁻¹(τ).
+
     Args:
         tau: the quantile, between 0 and 1.
 

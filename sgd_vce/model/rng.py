@@ -125,6 +125,8 @@ class Rng:
     def choice(self, probabilities: VectorLike) -> Int[jax.Array, ""]:
         """Draw an index.
 
+        Probabilities that are only known during the run are divided by their sum.
+
         Args:
             probabilities: a vector of numbers of at least 0 that sum to 1.
 

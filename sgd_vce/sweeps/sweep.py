@@ -28,10 +28,7 @@ from ..study import Study
 from .dataset import ERRORS_NOTE
 from .grid import build_grid, list_values
 from .run import CHECKPOINT_SECONDS, STATE_MEGABYTES, run_sweep
-from .spec import DEFAULTS as DEFAULTS
-from .spec import KEPT as KEPT
 from .spec import Spec, check_nothing_lost, check_truth_stays, in_place_of, unset_by
-from .spec import lost as lost
 from .team import Team
 
 
