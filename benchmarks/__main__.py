@@ -4,7 +4,7 @@ from importlib import import_module
 
 import jax
 
-from sgd_vce.core.host import cores
+from sgd_vce.core.host import count_cores
 
 from .workloads import WORKLOADS
 
@@ -37,7 +37,7 @@ parser.add_argument(
 arguments = parser.parse_args()
 
 device = jax.devices()[0].device_kind
-print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device} × {cores()}")
+print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device} × {count_cores()}")
 chosen = {name: WORKLOADS[name] for name in arguments.workloads}
 report = import_module(f"benchmarks.{arguments.benchmark}").report
 if arguments.benchmark in ("rows", "theory", "searches", "sweeps", "fit"):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sgd_vce as vce
-from sgd_vce.core.host import cores
+from sgd_vce.core.host import count_cores
 
 from .workloads import ALPHA, D, Workload
 
@@ -128,7 +128,7 @@ def numba(workload: Workload) -> Runner:  # noqa: C901
                     total[i] += theta[i]
 
     def run(seed: int) -> tuple[np.ndarray, np.ndarray]:
-        threads = cores()
+        threads = count_cores()
         last, totals = np.zeros((2, workload.paths, p), np.float32)
         shares = (np.array_split(array, threads) for array in (last, totals))
         with ThreadPoolExecutor(threads) as pool:

@@ -96,7 +96,7 @@ def compile_for_h100(jitted: Any, *arguments: Any, cards: int = 1) -> jax.stages
         )
 
     # The engine asks the machine's own cards for their architecture.
-    with mock.patch.object(compilers, "_architecture", lambda: 90):
+    with mock.patch.object(compilers, "_choose_architecture", lambda: 90):
         return jitted.lower(*jax.tree.map(describe, arguments)).compile()
 
 

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 import sgd_vce as vce
-from sgd_vce.core.jax_internals import equations_of
-from sgd_vce.engine.random import BLOCK
+from sgd_vce.core.jax_internals import walk_equations
+from sgd_vce.engine.random import QUAD
 
 from . import curand, rows
 from .machine_code import disassembled, largest_inner_loop, machine_code
@@ -33,14 +33,14 @@ class Traced(NamedTuple):
     @classmethod
     def of(cls, trace: Any, paths: int) -> "Traced":
         (kernel,) = (
-            x.params["program"] for x in equations_of(trace.jaxpr) if "program" in x.params
+            x.params["program"] for x in walk_equations(trace.jaxpr) if "program" in x.params
         )
         return cls(kernel.source.text, paths / kernel.threads)
 
     def counted(self) -> tuple[float, int]:
         """The instructions a path-step, and a thread's registers."""
         loop, registers = machine_code(self.text)
-        return loop.total() / BLOCK / self.paths, registers
+        return loop.total() / QUAD / self.paths, registers
 
 
 def _simulation(name: str, differentiate: bool = False) -> Traced:

@@ -15,9 +15,9 @@ from jax._src import pjit
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.stages import Compiled, Lowered, Traced
 
-from sgd_vce.codegen.launch import sources_of
-from sgd_vce.codegen.writer import scan_layout
-from sgd_vce.core.jax_internals import equations_of, evaluate
+from sgd_vce.codegen.launch import list_sources
+from sgd_vce.codegen.writer import count_scan_operands
+from sgd_vce.core.jax_internals import evaluate, walk_equations
 
 from .h100 import compile_for_h100
 
@@ -44,11 +44,11 @@ class Program(NamedTuple):
         return cls(traced.jaxpr, donated, jax.config.jax_enable_x64)
 
     def has_kernel(self) -> bool:
-        return bool(sources_of(self.jaxpr))
+        return bool(list_sources(self.jaxpr))
 
     def has_loop(self) -> bool:
         """Whether it has a loop whose length depends on its numbers."""
-        return any(x.primitive.name == "while" for x in equations_of(self.jaxpr.jaxpr))
+        return any(x.primitive.name == "while" for x in walk_equations(self.jaxpr.jaxpr))
 
     def compile(self) -> Compiled:
         """The program for an H100."""
@@ -176,7 +176,7 @@ def _watch_compiled(record: Callable[[Program, Any], None]) -> Iterator[None]:
 
 def _has_control_flow(closed: ClosedJaxpr) -> bool:
     """Whether the trace has a branch, or a loop whose length depends on its numbers."""
-    return any(x.primitive.name in ("while", "cond") for x in equations_of(closed.jaxpr))
+    return any(x.primitive.name in ("while", "cond") for x in walk_equations(closed.jaxpr))
 
 
 def _run_counting(visits: Counter[Place], place: Place, closed: ClosedJaxpr, *inputs: Any) -> list:
@@ -219,7 +219,7 @@ def _run_counting(visits: Counter[Place], place: Place, closed: ClosedJaxpr, *in
         elif name == "jit":
             results = _run_counting(visits, place, params["jaxpr"], *operands)
         elif name == "scan":
-            results = run_scan(operands, params, *scan_layout(equation))
+            results = run_scan(operands, params, *count_scan_operands(equation))
         else:
             results = evaluate([equation], known, equation.outvars)
         known.update(zip(equation.outvars, results, strict=True))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sgd_vce as vce
-from sgd_vce.core.host import cores
+from sgd_vce.core.host import count_cores
 
 from . import speed
 from .timing import interleaved, print_header, print_row
@@ -195,7 +195,10 @@ def numba(workload: Workload) -> Callable:  # noqa: C901
             results[path, 0], results[path, 1] = theta - truth, total
 
     def run(seed: int) -> list[np.ndarray]:
-        threads, results = cores(), np.zeros((workload.paths, 2 if is_chain else 4, p), np.float32)
+        threads, results = (
+            count_cores(),
+            np.zeros((workload.paths, 2 if is_chain else 4, p), np.float32),
+        )
         shares = np.random.default_rng(seed).spawn(threads), np.array_split(results, threads)
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(chain if is_chain else regression, *shares))

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import differential_evolution
 
 import sgd_vce as vce
-from sgd_vce.theory.moments import system_of
+from sgd_vce.theory.moments import build_system
 from sgd_vce.tuning.targets import ExactTarget
 
 from .horizons import problem, timed
@@ -70,7 +70,7 @@ def global_value(seed: int) -> float:
     settings = {"maxiter": _GENERATIONS, "popsize": _POPULATION // len(box), "tol": 1e-5}
     settings |= {"vectorized": True, "updating": "deferred", "polish": False}
     with jax.enable_x64(True):
-        target = ExactTarget(system_of(start).diagonalised(), name, STIFF_STEPS, 0)
+        target = ExactTarget(build_system(start).diagonalise(), name, STIFF_STEPS, 0)
         heights = partial(_heights, target, start)
         ends = [
             differential_evolution(heights, box, strategy=strategy, seed=seed, **settings)

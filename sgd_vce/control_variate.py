@@ -12,21 +12,21 @@ import numpy as np
 
 from .core.arrays import (
     Array,
-    by_row,
+    align_with_rows,
     cast,
+    get_namespace,
     is_traced,
-    namespace,
+    jit_if_on_device,
     on_host,
-    precision,
     to_numpy,
-    where_it_lies,
+    use_precision,
 )
-from .core.jax_internals import under_transformation
+from .core.jax_internals import is_call_traced
 from .engine.options import find_widest_dtype
 from .engine.results import History
 from .model.minimum import hessian, minimizer
 from .model.objectives import Quadratic
-from .model.parts import named
+from .model.parts import name_part
 from .model.problem import Problem
 from .statistics.moments import Estimate, count_freedom, root
 from .theory.hypotheses import check_step
@@ -43,37 +43,37 @@ class Observed(NamedTuple):
     history: History
 
 
-def check_linearisable(problem: Any) -> None:
+def check_has_twin(problem: Any) -> None:
     """Refuse a problem whose linearised twin has no exact moments."""
     if not isinstance(problem, Problem):
         raise ValueError("control_variate needs a Problem, as a row's noise depends on θ; drop it")
     if not problem.noise.is_iid():
         raise ValueError(
-            f"control_variate needs noise that does not depend on θ, not {named(problem.noise)}; "
+            f"control_variate needs noise that does not depend on θ, not {name_part(problem.noise)}; "
             "give noise a built-in kind"
         )
     if not problem.error.is_linear():
         raise ValueError(
-            f"control_variate needs a linear error, not {named(problem.error)}; "
+            f"control_variate needs a linear error, not {name_part(problem.error)}; "
             "give a gain, or Weights"
         )
     check_step("control_variate", problem, momentum=True)
     check_start(problem)
 
 
-def linearised_twin(problem: Any) -> Problem:
+def make_linear_twin(problem: Any) -> Problem:
     """Return the problem with its objective replaced by the quadratic that fits it at θ*."""
-    check_linearisable(problem)
-    with on_host(), precision(find_widest_dtype()):
+    check_has_twin(problem)
+    with on_host(), use_precision(find_widest_dtype()):
         return replace(problem, objective=Quadratic(hessian(problem), minimizer(problem)))
 
 
 def compute_twin_moments(twin: Problem, times: Array, burn_in: int) -> dict[str, Array]:
     """Return the twin's exact values of the estimates in `CORRECTED`."""
-    with precision(find_widest_dtype()):
+    with use_precision(find_widest_dtype()):
         moments = exact_moments(twin, times, burn_in)
     exact = {name: getattr(moments, name) for name in CORRECTED}
-    return exact if under_transformation() else to_numpy(exact)
+    return exact if is_call_traced() else to_numpy(exact)
 
 
 def subtract_twin(run: Observed, twin: Observed, exact: dict[str, Array], burn_in: int) -> History:
@@ -85,10 +85,10 @@ def subtract_twin(run: Observed, twin: Observed, exact: dict[str, Array], burn_i
     return replace(history, estimates=history.estimates | estimates)
 
 
-@where_it_lies
+@jit_if_on_device
 def _correct(run: Observed, twin: Observed, exact: dict, averaged: Array) -> dict[str, Array]:
     """Return the better estimates, and their standard errors."""
-    xp = namespace((run, twin, exact))
+    xp = get_namespace((run, twin, exact))
     # The NaN of an average in the burn-in must not reach a gradient.
     ours, twins = xp.nan_to_num(run.errors), xp.nan_to_num(twin.errors)
     # Squares are differenced as (x − y)(x + y), which does not cancel.
@@ -99,7 +99,7 @@ def _correct(run: Observed, twin: Observed, exact: dict, averaged: Array) -> dic
         "mse_last": _estimate_mean(squares[:, 0]),
         "mse_average": _estimate_mean(squares[:, 1]),
         "bias_average": _estimate_mean(gap[:, 1]),
-        "scaled_cov": Estimate(*(by_row(averaged, x) * x for x in covariance)),
+        "scaled_cov": Estimate(*(align_with_rows(averaged, x) * x for x in covariance)),
     }
     estimates = {}
     for name, (difference, se) in differences.items():
@@ -117,7 +117,9 @@ def _estimate_mean(samples: Array) -> Estimate:
     count = samples.shape[-1]
     scale, unit = _centre_and_scale(samples)
     variance = (unit**2).sum(axis=-1) / count_freedom(count)
-    return Estimate(samples.mean(axis=-1), by_row(scale, variance) * root(variance / count))
+    return Estimate(
+        samples.mean(axis=-1), align_with_rows(scale, variance) * root(variance / count)
+    )
 
 
 def _estimate_covariance_gap(gap: Array, total: Array) -> Estimate:
@@ -128,7 +130,7 @@ def _estimate_covariance_gap(gap: Array, total: Array) -> Estimate:
     v_scale, v = _centre_and_scale(total)
     mean = (u @ v.mT + v @ u.mT) / (2 * count)
     square = (u**2 @ (v**2).mT + v**2 @ (u**2).mT + 2 * (u * v) @ (u * v).mT) / (4 * count)
-    scale = by_row(u_scale * v_scale, mean)
+    scale = align_with_rows(u_scale * v_scale, mean)
     freedom = count_freedom(count)
     return Estimate(scale * mean * count / freedom, scale * root((square - mean**2) / freedom))
 
@@ -139,8 +141,8 @@ def _centre_and_scale(x: Array) -> tuple[Array, Array]:
     Their fourth powers then stay within float32's range.
     """
     centred = x - x.mean(axis=-1, keepdims=True)
-    xp = namespace(x)
+    xp = get_namespace(x)
     scale = xp.maximum(xp.abs(centred).reshape(len(x), -1).max(axis=1), 1e-30)
     if is_traced(scale):
         scale = jax.lax.stop_gradient(scale)
-    return scale, centred / by_row(scale, x)
+    return scale, centred / align_with_rows(scale, x)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from .control_variate import Observed, compute_twin_moments, linearised_twin, subtract_twin
+from .control_variate import Observed, compute_twin_moments, make_linear_twin, subtract_twin
 from .core import inputs
 from .core.arrays import (
     Array,
@@ -18,21 +18,21 @@ from .core.arrays import (
     PyTree,
     Times,
     copy_with,
-    default_dtype,
-    namespace,
-    precision,
-    where_it_lies,
+    get_default_dtype,
+    get_namespace,
+    jit_if_on_device,
+    use_precision,
 )
-from .core.jax_internals import under_transformation
+from .core.jax_internals import is_call_traced
 from .core.stack import Stack
 from .engine import guards, options
 from .engine.first_use import make_runner
 from .engine.guards import DivergenceWarning, explain_divergence, lacks_estimates
-from .engine.loop import Choice, start_paths, with_room
+from .engine.loop import Choice, reserve_room, start_paths
 from .engine.options import Placement, default_device
 from .engine.plan import Plan, measure_footprint, plan_one_cell
 from .engine.precision import Precision, choose_precision
-from .engine.random import key_words
+from .engine.random import read_key_words
 from .engine.results import History, Run, SaveAt, Trajectories, estimate
 from .engine.runner import Progress
 from .engine.state import Cells, Dynamics, Paths, State, count_paths
@@ -40,7 +40,7 @@ from .engine.traced import run_traced
 from .model.data_problem import AnyProblem
 from .model.problem import Problem
 from .model.solution import Tier, choose_tier
-from .statistics.statistic import Accumulator, Custom, Errors, Statistic, own_statistics
+from .statistics.statistic import Accumulator, Custom, Errors, Statistic, split_user_statistic
 from .study import Study
 
 
@@ -117,19 +117,21 @@ def simulate(
         >>> print(f"{run.mse_average:.3f} ± {run.mse_average_se:.3f}")
         0.028 ± 0.002
     """
-    traced = under_transformation()
-    placement = Placement.of(devices, threads, tuned_for, backend)
-    steps = inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS)
-    paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
-    burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
-    trajectories = inputs.whole_number("trajectories", trajectories, 0, paths)
+    traced = is_call_traced()
+    placement = Placement.from_options(devices, threads, tuned_for, backend)
+    steps = inputs.as_whole_number("steps", steps, 1, inputs.MAX_STEPS)
+    paths = inputs.as_whole_number("paths", paths, 1, options.MAX_PATHS)
+    burn_in = inputs.as_whole_number("burn_in", burn_in, 0, steps - 1)
+    trajectories = inputs.as_whole_number("trajectories", trajectories, 0, paths)
     # The control variate compares every path with its twin, at each save time.
-    kept = paths if inputs.flag("control_variate", control_variate) else trajectories
-    saves = SaveAt(options.save_times(save_at, 1, steps), np.uint32(burn_in), kept, centred=True)
-    words = key_words(key)
-    coverage = Study.of(intervals, level, batch_size).statistics(problem)
+    kept = paths if inputs.as_flag("control_variate", control_variate) else trajectories
+    saves = SaveAt(
+        options.list_save_times(save_at, 1, steps), np.uint32(burn_in), kept, centred=True
+    )
+    words = read_key_words(key)
+    coverage = Study.from_options(intervals, level, batch_size).statistics(problem)
     built_in = Errors(), *coverage
-    users, function = own_statistics(statistic, built_in)
+    users, function = split_user_statistic(statistic, built_in)
     statistics = *built_in, *users, Custom(accumulator, function)
     tier = choose_tier(problem, steps)
 
@@ -138,8 +140,8 @@ def simulate(
         blank = Dynamics.blank(problem, words, policy.dtype, statistics)
         policy.check_horizon(blank, steps)
         plan = plan_one_cell(Stack(blank), saves, paths, tile, placement, traced)
-        twin = linearised_twin(problem) if control_variate else None
-        cells = Stack(blank.centred(problem, traced, tier))
+        twin = make_linear_twin(problem) if control_variate else None
+        cells = Stack(blank.centre(problem, traced, tier))
         call = _Call(plan, policy, traced, trajectories, progress, tier)
         return call.run(cells, range(paths), 1, problem, twin)
 
@@ -178,21 +180,23 @@ def init(
     Raises:
         ValueError: if an argument is malformed, or the paths would not fit in memory.
     """
-    traced = under_transformation()
-    placement = Placement.of(backend="scan")  # No step is taken, so no kernel need be checked.
-    paths = inputs.whole_number("paths", paths, 1, options.MAX_PATHS)
-    burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
+    traced = is_call_traced()
+    placement = Placement.from_options(
+        backend="scan"
+    )  # No step is taken, so no kernel need be checked.
+    paths = inputs.as_whole_number("paths", paths, 1, options.MAX_PATHS)
+    burn_in = inputs.as_whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
     saves = SaveAt(np.ones(1, np.uint32), np.uint32(burn_in), 0, centred=True)
-    words = key_words(key)
+    words = read_key_words(key)
     policy = choose_precision(dtype, traced)
-    coverage = Study.of(intervals, level, batch_size).statistics(problem)
+    coverage = Study.from_options(intervals, level, batch_size).statistics(problem)
     statistics = Errors(), *coverage, Custom(accumulator)
     blank = Dynamics.blank(problem, words, policy.dtype, statistics)
     plan = plan_one_cell(Stack(blank), saves, paths, None, placement, traced)
     tier = choose_tier(problem, None)
-    dynamics = blank.centred(problem, traced, tier)
+    dynamics = blank.centre(problem, traced, tier)
     if traced:
-        with precision(policy.dtype):
+        with use_precision(policy.dtype):
             first = start_paths(dynamics, jnp.arange(paths, dtype="u4"), saves.burn_in, 0)
     else:
         first = make_runner(Stack(dynamics), plan, paths).start(range(paths))
@@ -249,13 +253,13 @@ def advance(
         >>> run.history.t.tolist()
         [50, 100]
     """
-    traced = under_transformation()
-    placement = Placement.of(devices, threads, tuned_for, backend)
-    dtype = options.checked_dtype(state.dynamics.dtype, traced)
+    traced = is_call_traced()
+    placement = Placement.from_options(devices, threads, tuned_for, backend)
+    dtype = options.read_dtype(state.dynamics.dtype, traced)
     paths = len(state.paths.index)
-    steps = inputs.whole_number("steps", steps, state.t, inputs.MAX_STEPS)
-    trajectories = inputs.whole_number("trajectories", trajectories, 0, paths)
-    times = options.save_times(save_at, state.t, steps)
+    steps = inputs.as_whole_number("steps", steps, state.t, inputs.MAX_STEPS)
+    trajectories = inputs.as_whole_number("trajectories", trajectories, 0, paths)
+    times = options.list_save_times(save_at, state.t, steps)
     *others, custom = state.dynamics.statistics
     assert isinstance(custom, Custom)
     statistics = *others, Custom(custom.accumulator, statistic)
@@ -343,10 +347,10 @@ class _Call(NamedTuple):
         if twin is not None:
             exact = compute_twin_moments(twin, save_at.times, burn_in)
             blank = Dynamics.blank(twin, dynamics.key, dynamics.dtype, (Errors(), Custom()))
-            twins = Stack(blank.centred(twin, self.traced))
+            twins = Stack(blank.centre(twin, self.traced))
 
         # The NaN of a diverged path is reported once, and not by each NumPy operation.
-        with precision(dynamics.dtype), np.errstate(all="ignore"):
+        with use_precision(dynamics.dtype), np.errstate(all="ignore"):
             progress = self.progress if twin is None else _report_as_half(self.progress, 0)
             final, observed, choice = self._observe(cells, paths, start, progress)
             history = observed.history
@@ -369,7 +373,7 @@ class _Call(NamedTuple):
         """Return the paths at the horizon, what was recorded of them, and the back end that ran."""
         dynamics, plan = cells.example, self.plan
         if isinstance(paths, Paths):
-            paths = with_room(dynamics, paths, plan.room - dynamics.room_for(start))
+            paths = reserve_room(dynamics, paths, plan.room - dynamics.room_for(start))
         count = count_paths(paths)
         if self.traced:
             final, log, choice = run_traced(dynamics, plan, paths, start)
@@ -383,7 +387,7 @@ class _Call(NamedTuple):
     def _summarise(self, state: State, history: History, errors: Array, choice: Choice) -> _Outcome:
         """Return the `Run`, with each path's θ and θ̄ in place of their `errors`."""
         minimizer = state.dynamics.minimizer
-        xp = namespace(history.estimates)
+        xp = get_namespace(history.estimates)
         # Where rounding made the estimates NaN, no path is better than they are.
         intact = history.diverged == 0
         masked = Trajectories(
@@ -420,7 +424,7 @@ class _Call(NamedTuple):
         return _Outcome(run, lacking.any() | bool(rounded))
 
 
-@where_it_lies
+@jit_if_on_device
 def _read_paths(
     paths: Paths, minimizer: Array, averaged: float, masked: Trajectories
 ) -> tuple[Array, Array, PyTree, Array]:
@@ -430,7 +434,7 @@ def _read_paths(
     average = paths.deviation_sum.value.T[:, None] / averaged
     final, rounded = guards.add_minimizer(Trajectories(last, average), minimizer, masked)
     custom = paths.iterate.online_stats[-1]
-    accumulated = jax.tree.map(lambda x: namespace(x).moveaxis(x, -1, 0), custom)
+    accumulated = jax.tree.map(lambda x: get_namespace(x).moveaxis(x, -1, 0), custom)
     return final.last[:, 0], final.average[:, 0], accumulated, rounded
 
 
@@ -441,12 +445,12 @@ def _deliver(outcome: _Outcome, placement: Placement, traced: bool) -> Run:
         return run
     dynamics = run.state.dynamics
     if outcome.lacking:
-        with precision(dynamics.dtype):
+        with use_precision(dynamics.dtype):
             explanation = explain_divergence(run)
         warnings.warn(str(explanation), DivergenceWarning, stacklevel=3)
     if not dynamics.oracle.has_fourth_moments():
         warnings.warn(guards.HEAVY_TAILS, guards.HeavyTailWarning, stacklevel=3)
-    if dynamics.dtype.itemsize > default_dtype().itemsize:
+    if dynamics.dtype.itemsize > get_default_dtype().itemsize:
         return jax.device_get(run)
     # The state stays where it is, and the times keep their 64 bits.
     results = copy_with(run, state=None, history=copy_with(run.history, t=None))

@@ -12,24 +12,24 @@ from .core.arrays import (
     Array,
     Number,
     cast,
+    get_namespace,
     is_traced,
-    namespace,
-    precision,
+    use_precision,
 )
 from .engine.options import find_widest_dtype
 from .model.data_problem import AnyProblem, DataProblem
 from .model.errors import NoError
 from .model.gains import GainProcess, check_tracking_gain
 from .model.methods import SGD
-from .model.parts import named
+from .model.parts import name_part
 from .model.schedules import StepSize
-from .statistics.baselines import checked_level, normal_quantile, random_scaling_quantile
+from .statistics.baselines import check_level, normal_quantile, random_scaling_quantile
 from .statistics.intervals import Batching, Coverage, Estimator, Known, Scaling
 from .statistics.plug_in import Corrected, Sandwich, WeightFactors
 from .statistics.statistic import Statistic
 from .theory.hypotheses import Conclusion, HypothesisError
 from .theory.limits import limit_covariance
-from .theory.linear import linearised
+from .theory.linear import as_linear_problem
 
 INTERVALS = "sandwich", "random_scaling", "batch_means", "effective", "corrected", "oracle"
 # An interval may be tried with any step. Σ_eff does not depend on which admissible one it is.
@@ -46,7 +46,7 @@ class Study(NamedTuple):
     batch_size: int | None = None
 
     @classmethod
-    def of(cls, intervals: Any, level: Any, batch_size: Any) -> "Study":
+    def from_options(cls, intervals: Any, level: Any, batch_size: Any) -> "Study":
         """Check the options, as `simulate` takes them."""
         if intervals is None:
             intervals = ()
@@ -55,9 +55,9 @@ class Study(NamedTuple):
         for name in names:
             if not isinstance(name, str) or name not in INTERVALS:
                 known = ", ".join(INTERVALS)
-                raise ValueError(f"intervals has {inputs.brief(name)}; choose from {known}")
+                raise ValueError(f"intervals has {inputs.abridge(name)}; choose from {known}")
         if batch_size is not None:
-            batch_size = inputs.whole_number("batch_size", batch_size, 1, 2**30)
+            batch_size = inputs.as_whole_number("batch_size", batch_size, 1, 2**30)
             if "batch_means" not in names:
                 raise ValueError(
                     'batch_size is for the interval "batch_means"; ask for that, or for '
@@ -65,7 +65,7 @@ class Study(NamedTuple):
                 )
         if is_traced(level):
             raise ValueError("level is traced, but its quantiles are not; pass it as a static one")
-        return cls(tuple(dict.fromkeys(map(str, names))), checked_level(level), batch_size)
+        return cls(tuple(dict.fromkeys(map(str, names))), check_level(level), batch_size)
 
     def statistics(self, problem: AnyProblem) -> tuple[Statistic, ...]:
         """Return one statistic, or none if no interval was asked for."""
@@ -134,14 +134,16 @@ def _find_weight_factors(problem: AnyProblem) -> WeightFactors:
     subject = 'the interval "effective"'
     if _reads_theta(problem):
         raise HypothesisError(f"{subject} needs a statistic that does not read theta")
-    with precision(find_widest_dtype()):
+    with use_precision(find_widest_dtype()):
         limits = problem.error.weight_limits(_ADMISSIBLE_ALPHA)
         if limits is None:
             raise HypothesisError(
-                f"{subject} needs the weight limits of {named(problem.error)}, which are not "
+                f"{subject} needs the weight limits of {name_part(problem.error)}, which are not "
                 'known; use "corrected", or a built-in gain'
             )
-        both = Conclusion.of(subject, (limits.square, limits.mean), *limits.hypotheses).concluded()
+        both = Conclusion.from_hypotheses(
+            subject, (limits.square, limits.mean), *limits.hypotheses
+        ).conclude()
     square, mean = both if is_traced(both) else cast(both, FLOAT64)
     return WeightFactors(square, mean, _find_rate(problem))
 
@@ -154,11 +156,11 @@ def _find_rate(problem: AnyProblem) -> Number:
         return 1.0
     if not isinstance(error, GainProcess) or not error.is_linear():
         return np.nan
-    with precision(dtype):
+    with use_precision(dtype):
         law = error.power_law()
         if law is not None:
             factor, exponent = law
-            rate = namespace(law).where(exponent < 1, _LARGEST_RATE, factor)
+            rate = get_namespace(law).where(exponent < 1, _LARGEST_RATE, factor)
         else:
             late = jnp.asarray(_LATE, dtype)
             is_plain = error.scale_at(late) == error.scale_at(late / 2)
@@ -170,8 +172,8 @@ def _find_rate(problem: AnyProblem) -> Number:
 def _limit_variances(problem: AnyProblem) -> tuple[Array, Array]:
     """Return the limit variances of √n · θ̄ with no error, and what the error adds to them."""
     step = StepSize(1.0, _ADMISSIBLE_ALPHA)
-    plain = replace(linearised(problem), step_size=step, method=SGD(), project=None)
-    with precision(find_widest_dtype()):
+    plain = replace(as_linear_problem(problem), step_size=step, method=SGD(), project=None)
+    with use_precision(find_widest_dtype()):
         limits = limit_covariance(plain), limit_covariance(plain, 0.0, np.zeros(plain.dimensions))
     whole, without = (jnp.diag(x) if is_traced(x) else np.diag(np.asarray(x)) for x in limits)
     return without, whole - without

@@ -18,10 +18,10 @@ import sgd_vce as vce
 from benchmarks import gpu_check, instructions, rehearsal
 from benchmarks.workloads import WORKLOADS
 from sgd_vce.codegen import compilers
-from sgd_vce.codegen.launch import compile_cuda, sources_of
+from sgd_vce.codegen.launch import compile_cuda, list_sources
 from sgd_vce.codegen.values import Unsupported
 from sgd_vce.core import arrays
-from sgd_vce.core.jax_internals import equations_of, jaxpr_as_fun
+from sgd_vce.core.jax_internals import jaxpr_as_fun, walk_equations
 from sgd_vce.engine import random
 
 from .support import KEY, assert_close, blocks, random_covariance, unit_problem
@@ -103,7 +103,7 @@ def test_a_wide_statistic_is_observed_at_fewer_times_at_once():
             options = {"statistic": statistic, "backend": "kernel"}
             return vce.simulate(unit_problem(), key, 10_000, PATHS, **options).last
 
-        equations = equations_of(jax.make_jaxpr(last)(KEY).jaxpr)
+        equations = walk_equations(jax.make_jaxpr(last)(KEY).jaxpr)
         (launch,) = (x for x in equations if x.primitive.name == "per_thread")
         return launch.outvars[0].aval.shape[0]
 
@@ -234,7 +234,7 @@ def test_the_kernel_under_jit_vmap_and_grad():
         jax.jit(jax.vmap(jax.value_and_grad(partial(loss, backend=backend))))
         for backend in ("kernel", "scan")
     )
-    assert len(sources_of(ours.trace(step_sizes).jaxpr)) == 1
+    assert len(list_sources(ours.trace(step_sizes).jaxpr)) == 1
     assert_close(ours(step_sizes), scans(step_sizes), 1e-4)
 
 
@@ -243,7 +243,7 @@ def test_no_thread_computes_the_step_size_and_the_table_is_bounded():
     def last(steps):
         return vce.simulate(unit_problem(), KEY, steps, PATHS, save_at=[], backend="kernel").last
 
-    (text,) = sources_of(jax.make_jaxpr(partial(last, 2**31))())
+    (text,) = list_sources(jax.make_jaxpr(partial(last, 2**31))())
     assert "pow" not in text.partition('extern "C"')[2]
     compiled = jax.jit(partial(last, 2**31)).lower().compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**15
@@ -333,7 +333,7 @@ def test_gpu_check_times_the_scan_where_no_kernel_compiles(monkeypatch, capsys):
     def refuse(text):
         raise Unsupported("the compiler is missing")
 
-    monkeypatch.setattr(compilers, "_target", refuse)
+    monkeypatch.setattr(compilers, "_build_on_host", refuse)
     with (
         jax.make_user_context()(1),  # It keeps the failed kernels out of other tests' caches.
         pytest.warns(vce.KernelWarning),

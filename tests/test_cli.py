@@ -11,7 +11,7 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.core.inputs import with_error
+from sgd_vce.core.inputs import format_with_error
 
 from .support import RESULTS, approx, assert_close
 from .test_experiment_file import QUADRATIC, problem_in, write
@@ -49,11 +49,12 @@ def test_the_table_shows_estimates_beside_the_limit(tmp_path, capsys):
     cell, _ = run_json(path, capsys)
     main(["run", str(path)])
     table = " ".join(capsys.readouterr().out.split())
-    estimate = with_error(cell["scaled_cov"][0][1], cell["scaled_cov_se"][0][1])
+    estimate = format_with_error(cell["scaled_cov"][0][1], cell["scaled_cov_se"][0][1])
     exact, z = (cell[name]["scaled_cov"][0][1] for name in ("exact", "z"))
     assert f"scaled_cov[0, 1] {estimate} {exact:.4g} {z:+.1f} -1.469" in table
     assert (
-        f"777 {with_error(*(cell['history'][k][0] for k in ('mse_last', 'mse_last_se')))}" in table
+        f"777 {format_with_error(*(cell['history'][k][0] for k in ('mse_last', 'mse_last_se')))}"
+        in table
     )
     assert "path-steps a second" in table
     assert f"within 10% of its limit from T = {cell['horizon']:,.0f}." in table
@@ -177,7 +178,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_clean_ctrl_c(tmp_path):
     ],
 )
 def test_rounding_follows_the_standard_error(value, se, text):
-    assert with_error(value, se) == text
+    assert format_with_error(value, se) == text
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from scipy import special, stats
 import sgd_vce as vce
 from sgd_vce.model import solution
 from sgd_vce.model.rng import Variates
-from sgd_vce.model.solution import solution_of
+from sgd_vce.model.solution import find_solution
 
 from . import plain
 from .support import KEY, Z_LIMIT, assert_close, assert_within_error
@@ -49,7 +49,7 @@ def test_logistic_rows_with_a_covariance_an_intercept_and_minibatches():
         theta = theta - eta(t) * ((x[t] * fitted).mean(1) - nu[t - 1])
     assert_close(run.last, theta)
     assert_close(run.mse_last, ((theta - THETA) ** 2).sum(1).mean())
-    assert_close(run.mse_error, ((nu[-1] - solution_of(problem).nu) ** 2).sum(1).mean())
+    assert_close(run.mse_error, ((nu[-1] - find_solution(problem).nu) ** 2).sum(1).mean())
 
 
 @pytest.mark.slow
@@ -73,7 +73,7 @@ def test_centred_td_along_a_chain_with_momentum_and_a_projection(backend):
         nu, state = nu + (REWARDS[state] - nu) / (t + 1), following
     assert_close(run.last, theta)
 
-    found = solution_of(problem)
+    found = find_solution(problem)
     values = np.linalg.solve(np.eye(3) - 0.8 * MOVES, REWARDS - STATIONARY @ REWARDS)
     assert_within_error(found.theta, found.variance**0.5, values)
     assert found.variance.max() < 0.005**2
@@ -134,7 +134,7 @@ def test_rng_gives_new_numbers_of_the_right_law_at_each_call():
 )
 def test_each_closed_form_agrees_with_sampled_means(model, rows):
     found, n, rng = (
-        solution_of(vce.DataProblem(model, rows, STEP)),
+        find_solution(vce.DataProblem(model, rows, STEP)),
         400_000,
         np.random.default_rng(0),
     )
@@ -203,7 +203,7 @@ def test_errors_are_measured_about_a_truth_whose_own_error_is_counted():
         return x, x @ THETA + rng.normal()
 
     problem = vce.DataProblem(vce.LeastSquares(), vce.SampledRows(sampler), STEP)
-    found = solution_of(problem)
+    found = find_solution(problem)
     assert_close(found.variance, np.full(3, 2.0**-23), 0.2)
     assert_within_error(found.theta, found.variance**0.5, THETA)
     own, given = (

@@ -15,7 +15,7 @@ import xarray as xr
 import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.engine.runner import Runner
-from sgd_vce.store.description import Description, conflict, describe
+from sgd_vce.store.description import Description, describe, find_conflict
 from sgd_vce.study import Study
 from sgd_vce.sweeps.grid import build_grid
 from sgd_vce.sweeps.predictions import predict
@@ -224,8 +224,10 @@ def test_a_sweep_with_no_stored_cell_is_still_compared(tmp_path):
 
 
 def description_of(build, values, intervals=None):
-    spec = Spec.of(build_grid({"x": values}, build, 10, 0, ["x"]), KEY, 8, None, None, False, False)
-    return describe(spec.measuring(Study.of(intervals, 0.95, None)))
+    spec = Spec.from_options(
+        build_grid({"x": values}, build, 10, 0, ["x"]), KEY, 8, None, None, False, False
+    )
+    return describe(spec.with_statistics(Study.from_options(intervals, 0.95, None)))
 
 
 def test_a_function_of_one_value_cannot_drop_the_stored_statistics():
@@ -233,8 +235,8 @@ def test_a_function_of_one_value_cannot_drop_the_stored_statistics():
         return unit_problem(error=vce.HarmonicGain(values["x"]))
 
     stored = description_of(build, [1], "sandwich")
-    assert conflict(stored, description_of(build, [2], "sandwich"), ["x"]) is None
-    assert "intervals was" in conflict(stored, description_of(build, [2]), ["x"])
+    assert find_conflict(stored, description_of(build, [2], "sandwich"), ["x"]) is None
+    assert "intervals was" in find_conflict(stored, description_of(build, [2]), ["x"])
 
 
 def test_new_values_alone_are_probed_where_traces_cannot_be_compared():
@@ -245,23 +247,23 @@ def test_new_values_alone_are_probed_where_traces_cannot_be_compared():
     stored = described(1, [1, 2])
     for own in stored.cells.values():
         own["traced_with"] = "other versions"
-    assert conflict(stored, described(1, [3]), ["x"]) is None
-    assert "the error gives other values" in conflict(stored, described(2, [3]), ["x"])
+    assert find_conflict(stored, described(1, [3]), ["x"]) is None
+    assert "the error gives other values" in find_conflict(stored, described(2, [3]), ["x"])
 
 
 def test_a_later_field_at_its_default_changes_neither_key_nor_experiment():
     def described(step_size):
         grid = build_grid({}, lambda _: replace(PROBLEM, step_size=step_size), 10, 0)
-        return describe(Spec.of(grid, KEY, 8, None, None, False, False))
+        return describe(Spec.from_options(grid, KEY, 8, None, None, False, False))
 
     now, moved = described(vce.StepSize(1, 0.6)), described(vce.StepSize(1, 0.6, offset=2))
     assert {"step_size.offset", "method"} <= now.cells[()].defaults
     earlier = described(vce.StepSize(1, 0.6))
     del earlier.cells[()]["step_size.offset"], earlier.cells[()]["method"]
-    assert earlier.keys([], [0]) == now.keys([], [0]) != moved.keys([], [0])
-    stored = Description.of(json.loads(json.dumps(earlier.document())))
-    assert conflict(stored, now, []) is None
-    assert "step_size.offset" in conflict(stored, moved, [])
+    assert earlier.make_keys([], [0]) == now.make_keys([], [0]) != moved.make_keys([], [0])
+    stored = Description.from_json(json.loads(json.dumps(earlier.to_json())))
+    assert find_conflict(stored, now, []) is None
+    assert "step_size.offset" in find_conflict(stored, moved, [])
 
 
 @pytest.mark.compat
@@ -368,8 +370,8 @@ def test_what_cannot_be_compared_needs_a_stored_value():
     for build, values in (in_a_number, [2]), (in_a_function, [2]), (in_a_function, [2, 4]):
         stored = described(build, values)
         with pytest.raises(ValueError, match="include a stored value on each axis, as in x = 2,"):
-            conflict(stored, described(build, [3], shift=0.5), ["x"])
-        assert conflict(stored, described(build, [2, 3]), ["x"]) is None
+            find_conflict(stored, described(build, [3], shift=0.5), ["x"])
+        assert find_conflict(stored, described(build, [2, 3]), ["x"]) is None
 
 
 def test_one_stored_value_and_no_traces_let_no_edit_in():
@@ -378,13 +380,13 @@ def test_one_stored_value_and_no_traces_let_no_edit_in():
         grid = build_grid(
             {"theta1": [start]}, lambda values: unit_problem(error=gain, **values), 10, 0
         )
-        return describe(Spec.of(grid, KEY, 8, None, None, False, False))
+        return describe(Spec.from_options(grid, KEY, 8, None, None, False, False))
 
     stored = described(1, 1.0)
     stored.cells[1.0,]["traced_with"] = "other versions"
-    assert conflict(stored, described(1, 3.0), []) is None
+    assert find_conflict(stored, described(1, 3.0), []) is None
     with pytest.raises(ValueError, match="include a stored value"):
-        conflict(stored, described(2, 3.0), [])
+        find_conflict(stored, described(2, 3.0), [])
 
 
 @pytest.mark.slow
@@ -397,13 +399,15 @@ def test_one_stored_value_and_no_traces_let_no_edit_in():
 )
 def test_a_statistic_is_probed_where_traces_cannot_be_compared(own):
     def described(c):
-        spec = Spec.of(build_grid({}, lambda _: PROBLEM, 10, 0), KEY, 8, None, None, False, False)
-        return describe(spec.measuring(Study(), **own(c)))
+        spec = Spec.from_options(
+            build_grid({}, lambda _: PROBLEM, 10, 0), KEY, 8, None, None, False, False
+        )
+        return describe(spec.with_statistics(Study(), **own(c)))
 
     stored = described(1.0)
     stored.cells[()]["traced_with"] = "other versions"
-    assert conflict(stored, described(1.0), []) is None
-    assert "statistic gives other values" in conflict(stored, described(1.001), [])
+    assert find_conflict(stored, described(1.0), []) is None
+    assert "statistic gives other values" in find_conflict(stored, described(1.001), [])
 
 
 @pytest.mark.slow

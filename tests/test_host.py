@@ -54,14 +54,14 @@ def cgroups(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_least_cgroup_limit_holds(cgroups, monkeypatch, layout):
-    assert host.cores() == 64
+    assert host.count_cores() == 64
     membership, files = LAYOUTS[layout]
     for name, text in (files | {"membership": membership}).items():
         (cgroups / name).parent.mkdir(parents=True, exist_ok=True)
         (cgroups / name).write_text(text + "\n")
-    assert (host.cores(), host.available_memory()) == (3, 7000)
+    assert (host.count_cores(), host.measure_free_memory()) == (3, 7000)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(2))
-    assert host.cores() == 2
+    assert host.count_cores() == 2
     with pytest.raises(ValueError, match=r"paths is 100000, .* 7e-06 GB is free"):
         vce.simulate(unit_problem(), KEY, 10, 100_000)
 
@@ -73,7 +73,7 @@ def test_a_process_limit_holds(cgroups, name, usage):
     before = process.rlimit(kind)
     process.rlimit(kind, (getattr(process.memory_info(), usage) + 2**28, before[1]))
     try:
-        room = host.available_memory()
+        room = host.measure_free_memory()
     finally:
         process.rlimit(kind, before)
     assert room == pytest.approx(2**28, rel=0.1)

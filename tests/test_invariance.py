@@ -132,10 +132,13 @@ def test_merged_moments_are_those_of_the_whole(x64):
         rng = np.random.default_rng(seed)
         x, cut = 1e6 + rng.exponential(size=(3, 20)), (1, 8)[seed % 2]
         left, right = (
-            Moments.of(part, np.ones(part.shape[1], bool), joint=True)
+            Moments.from_sample(part, np.ones(part.shape[1], bool), joint=True)
             for part in np.hsplit(x, [cut])
         )
-        merged, whole = left.merge(cut, right, 20 - cut), Moments.of(x, np.ones(20, bool), True)
+        merged, whole = (
+            left.merge(cut, right, 20 - cut),
+            Moments.from_sample(x, np.ones(20, bool), True),
+        )
         assert_close(tuple(merged.estimate_mean(20)), (x.mean(1), x.std(1, ddof=1) / 20**0.5), 1e-8)
         assert_close(merged.estimate_covariance(20).value, np.cov(x), 1e-8)
         assert_close(merged.estimate_covariance(20), whole.estimate_covariance(20), 1e-8)

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sgd_vce.codegen.launch import Unsupported, per_thread, sources_of
+from sgd_vce.codegen.launch import Unsupported, list_sources, per_thread
 from sgd_vce.core import jax_internals
-from sgd_vce.core.cache import cached_by_structure
-from sgd_vce.core.jax_internals import equations_of
+from sgd_vce.core.cache import cache_by_structure
+from sgd_vce.core.jax_internals import walk_equations
 
 from .support import ROOT
 
@@ -56,7 +56,7 @@ def list_unstable_imports(walk):
 
 
 def find_kernel(function, *arguments):
-    equations = equations_of(jax.make_jaxpr(function)(*arguments).jaxpr)
+    equations = walk_equations(jax.make_jaxpr(function)(*arguments).jaxpr)
     (program,) = [x.params["program"] for x in equations if "program" in x.params]
     return program
 
@@ -118,7 +118,7 @@ def test_results_open_and_a_cpu_simulates_without_them(tmp_path):
 
 def test_without_the_trace_context_nothing_stale_is_cached(monkeypatch):
     calls = []
-    record = cached_by_structure(calls.append)
+    record = cache_by_structure(calls.append)
     record(1.0)
     record(2.0)
     monkeypatch.setitem(sys.modules, "jax._src.config", None)
@@ -138,12 +138,12 @@ def test_without_its_private_name_a_kernel_is_refused(monkeypatch):
 )
 def test_a_transformation_is_seen_and_can_be_left(transform):
     def look(x):
-        seen.append(jax_internals.under_transformation())
+        seen.append(jax_internals.is_call_traced())
         with jax_internals.eval_context():
-            seen.append(jax_internals.under_transformation())
+            seen.append(jax_internals.is_call_traced())
         return x
 
-    seen = [jax_internals.under_transformation()]
+    seen = [jax_internals.is_call_traced()]
     transform(look)(1.0)
     assert seen == [False, True, False]
 
@@ -151,7 +151,7 @@ def test_a_transformation_is_seen_and_can_be_left(transform):
 def test_a_trace_is_walked_and_evaluated():
     trace = jax.make_jaxpr(lambda x: jax.jit(jnp.sin)(jax.nn.relu(x)) + 1)(0.0)
     jaxpr = trace.jaxpr
-    assert {"sin", "max"} <= {x.primitive.name for x in equations_of(jaxpr)}
+    assert {"sin", "max"} <= {x.primitive.name for x in walk_equations(jaxpr)}
     assert jax_internals.evaluate(jaxpr.eqns, {jaxpr.invars[0]: -2.0}, jaxpr.outvars) == [1]
     assert jax_internals.eval_jaxpr(jaxpr, trace.consts, -2.0) == [1]
     assert jax_internals.get_source_file(trace) == __file__
@@ -189,12 +189,12 @@ def test_a_copy_of_a_jitted_function_keeps_its_static_arguments():
 def test_the_distributed_client_is_the_one_in_jax(monkeypatch):
     client = object()
     monkeypatch.setattr("jax._src.distributed.global_state.client", client)
-    assert jax_internals.distributed_client() is client
+    assert jax_internals.get_distributed_client() is client
 
 
 def test_a_kernel_is_written_from_the_gamma_sampler_of_jax():
     draw = partial(per_thread, lambda _, key: jax.random.gamma(key, 2.0), None)
-    (text,) = sources_of(jax.make_jaxpr(draw)(jax.random.split(jax.random.key(0))))
+    (text,) = list_sources(jax.make_jaxpr(draw)(jax.random.split(jax.random.key(0))))
     assert "while (true)" in text  # It rejects draws until one passes.
 
 

@@ -16,9 +16,9 @@ from jax import lax
 
 import sgd_vce as vce
 from sgd_vce.codegen import compilers
-from sgd_vce.codegen.launch import Unsupported, compile_cuda, per_thread, sources_of
+from sgd_vce.codegen.launch import Unsupported, compile_cuda, list_sources, per_thread
 from sgd_vce.codegen.program import FULL_CARD
-from sgd_vce.core.jax_internals import equations_of
+from sgd_vce.core.jax_internals import walk_equations
 
 
 def by_vmap(function, shared, own):
@@ -58,7 +58,7 @@ def agree(transformed, *arguments):
 
 
 def programs_of(closed):
-    return [x.params["program"] for x in equations_of(closed.jaxpr) if "program" in x.params]
+    return [x.params["program"] for x in walk_equations(closed.jaxpr) if "program" in x.params]
 
 
 def over_rates(mapper, rates, **settings):
@@ -93,14 +93,14 @@ def test_a_batch_of_tangents_shares_one_thread_with_its_primal():
 
 def test_a_batch_is_padded_into_groups_that_draw_once():
     (program,) = agree(partial(over_rates, paths=FULL_CARD // 2), jnp.linspace(0.1, 0.5, 17))
-    (single,) = sources_of(jax.make_jaxpr(partial(run, per_thread))(0.1))
-    assert (program.grid, program.block) == ((3, FULL_CARD // 2), 128)
+    (single,) = list_sources(jax.make_jaxpr(partial(run, per_thread))(0.1))
+    assert (program.grid, program.group_size) == ((3, FULL_CARD // 2), 128)
     assert program.source.text.count("threefry(") == single.count("threefry(")
 
 
 def test_few_paths_of_many_cells_get_a_thread_each():
     (program,) = agree(over_rates, jnp.linspace(0.1, 0.5, 11))
-    assert (program.grid, program.block) == ((11, 3), 32)
+    assert (program.grid, program.group_size) == ((11, 3), 32)
 
 
 @pytest.mark.slow
@@ -188,7 +188,7 @@ def test_a_new_array_does_not_change_the_text():
         scale = jnp.float32(seed)
         shifted = jax.jit(lambda x: x + inner)
         traced = jax.make_jaxpr(partial(per_thread, lambda _, x: shifted(x * outer * scale), ()))
-        return sources_of(traced(jnp.ones((3, 2))))
+        return list_sources(traced(jnp.ones((3, 2))))
 
     assert text(1) == text(2) != []
 
@@ -369,15 +369,15 @@ def test_a_card_gets_one_launch():
 @pytest.mark.parametrize(("architecture", "version"), [(75, "8.0"), (90, "8.0"), (100, "8.7")])
 def test_ptx_declares_the_version_of_its_architecture_whatever_nvrtc_is(architecture, version):
     pytest.importorskip("cuda.bindings")
-    ptx = compilers.portable_ptx('extern "C" __global__ void run() {}', architecture)
+    ptx = compilers.make_portable_ptx('extern "C" __global__ void run() {}', architecture)
     assert f"\n.version {version}\n.target sm_{architecture}\n" in ptx
 
 
 def test_ptx_that_the_driver_refuses_falls_back(monkeypatch):
     pytest.importorskip("cuda.bindings")
     # A CPU stands in for the card, as it too fails when it is given PTX.
-    monkeypatch.setattr(compilers, "_local_cards", lambda: jax.local_devices(backend="cpu"))
-    monkeypatch.setattr(compilers, "_architecture", lambda: 90)
+    monkeypatch.setattr(compilers, "_list_local_cards", lambda: jax.local_devices(backend="cpu"))
+    monkeypatch.setattr(compilers, "_choose_architecture", lambda: 90)
     with pytest.warns(vce.KernelWarning, match="driver refused"):
         module = exported("cuda").mlir_module()
     assert compilers.TARGET not in module
@@ -387,7 +387,7 @@ def test_ptx_that_the_driver_refuses_falls_back(monkeypatch):
 def test_a_batched_table_is_read_four_numbers_at_a_time():
     pytest.importorskip("cuda.bindings")
     cells = jax.vmap(lambda table: run(per_thread, 0.1, table, paths=FULL_CARD)[0])
-    (text,) = sources_of(jax.make_jaxpr(cells)(jnp.ones((16, 6, 4))))
+    (text,) = list_sources(jax.make_jaxpr(cells)(jnp.ones((16, 6, 4))))
     assert compile_cuda(text, "sm_90", "ptx").count(b".v4.f32") == 8
 
 

@@ -11,7 +11,7 @@ import pytest
 from jax import lax, random
 
 from benchmarks.machine_code import machine_code
-from sgd_vce.codegen.launch import compile_cuda, per_thread, sources_of
+from sgd_vce.codegen.launch import compile_cuda, list_sources, per_thread
 from sgd_vce.codegen.values import is_key
 from sgd_vce.core.jax_internals import Primitive
 from sgd_vce.engine.random import high_word
@@ -278,7 +278,7 @@ def test_a_loop_reads_small_and_large_inputs_and_steady_sums():
 
 def test_offsets_past_32_bits_are_written_in_64():
     shapes = [jax.ShapeDtypeStruct(x, np.int32) for x in ((2**30, 8), (3, 2**31))]
-    (text,) = sources_of(jax.make_jaxpr(partial(per_thread, lambda a, i: a[i[2]]))(*shapes))
+    (text,) = list_sources(jax.make_jaxpr(partial(per_thread, lambda a, i: a[i[2]]))(*shapes))
     assert "EACH_THREAD(u64" in text and f"in1[{2**32}]" in text and "in0 + (i64)" in text
 
 
@@ -451,7 +451,7 @@ def test_batched_tangents_of_loops_and_indices(function, given):
 
 
 def text_of(function, shared, own):
-    (text,) = sources_of(jax.make_jaxpr(partial(per_thread, function))(shared, own))
+    (text,) = list_sources(jax.make_jaxpr(partial(per_thread, function))(shared, own))
     return text
 
 

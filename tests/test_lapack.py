@@ -13,8 +13,8 @@ from jax import lax
 
 import sgd_vce as vce
 from sgd_vce.core import xla
-from sgd_vce.core.host import cores
-from sgd_vce.core.jax_internals import cpu_lowering_rules, mlir
+from sgd_vce.core.host import count_cores
+from sgd_vce.core.jax_internals import get_cpu_lowering_rules, mlir
 
 from .support import KEY, assert_close, unit_problem
 
@@ -57,7 +57,7 @@ def lu_batches(monkeypatch):
 
     One that jaxlib would queue fails at once, before its program can hang.
     """
-    rules, sizes = cpu_lowering_rules(), []
+    rules, sizes = get_cpu_lowering_rules(), []
 
     def check(context, *operands):
         *batch, rows, columns = context.avals_in[0].shape
@@ -69,7 +69,7 @@ def lu_batches(monkeypatch):
     mlir.register_lowering(lax.linalg.lu_p, check, platform="cpu")
     yield sizes
     for primitive, rule in rules.items():
-        if rule is not cpu_lowering_rules()[primitive]:
+        if rule is not get_cpu_lowering_rules()[primitive]:
             mlir.register_lowering(primitive, rule, platform="cpu")
 
 
@@ -139,8 +139,8 @@ def test_independent_calls_on_every_thread_end():
         return jax.device_get(invert_each(matrices))
 
     expected = [np.linalg.inv(matrices)] * len(scales)
-    with ThreadPoolExecutor(cores()) as threads:
-        for inverses in threads.map(invert, range(10 * cores())):
+    with ThreadPoolExecutor(count_cores()) as threads:
+        for inverses in threads.map(invert, range(10 * count_cores())):
             assert_close(inverses, expected)
 
 

@@ -9,7 +9,7 @@ import pytest
 from scipy import special
 
 import sgd_vce as vce
-from sgd_vce.theory.moments import moments_of, system_of
+from sgd_vce.theory.moments import build_system, compute_system_moments
 
 from .support import approx, assert_close, blocks, linear_field, random_covariance, unit_problem
 
@@ -275,7 +275,11 @@ def test_a_diagonalised_system_has_the_same_errors():
     problem = replace(
         problem, error=replace(problem.error, remainder=lambda t: np.array([1, 2]) / t)
     )
-    diagonal = system_of(problem).diagonalised()
+    diagonal = build_system(problem).diagonalise()
     assert diagonal.S.shape == (2, 1, 1)
     expected = vce.exact_moments(problem, [500], 9)
-    assert_close(moments_of(diagonal, np.array([500]), 9)[:2], jax.tree.leaves(expected)[:2], 1e-11)
+    assert_close(
+        compute_system_moments(diagonal, np.array([500]), 9)[:2],
+        (expected.mse_last, expected.mse_average),
+        1e-11,
+    )

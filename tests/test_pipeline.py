@@ -275,9 +275,9 @@ def test_a_file_system_with_no_flock_gets_a_marker_file(tmp_path, monkeypatch, c
         raise OSError(code, "no flock here")
 
     monkeypatch.setattr(filelock.FileLock, "_acquire", refuse)
-    with Folder(tmp_path).locked(), pytest.raises(vce.SweepError, match="another run"):
+    with Folder(tmp_path).hold_lock(), pytest.raises(vce.SweepError, match="another run"):
         Folder(tmp_path).acquire()
-    with Folder(tmp_path).locked():
+    with Folder(tmp_path).hold_lock():
         assert (tmp_path / ".lock-marker").exists()
 
 
@@ -292,7 +292,7 @@ def test_processes_on_one_machine_share_out_its_cards():
 
 
 def test_paths_that_would_not_fill_a_card_run_as_one_tile():
-    placement = Placement.of(threads=1, tuned_for="accelerator")
+    placement = Placement.from_options(threads=1, tuned_for="accelerator")
     wide = Footprint(None, None, state=1033, scratch=128, record=0)  # p = 32
     assert choose_layout(wide, 1, 10_000, placement).paths >= 10_000
 
@@ -324,7 +324,7 @@ def test_a_tile_leaves_room_for_its_minibatches_and_for_a_loss_over_data(compila
     def plan_for(problem, tile=None):
         cells = Stack(Dynamics.blank(problem, np.zeros(2, "u4"), np.dtype("f4"), ()))
         save_at = SaveAt(np.array([10], "u4"), np.uint32(0), 0)
-        return plan_one_cell(cells, save_at, 4096, tile, Placement.of(), traced=False)
+        return plan_one_cell(cells, save_at, 4096, tile, Placement.from_options(), traced=False)
 
     rows, step = vce.LinearRows(np.ones(500)), vce.StepSize(0.1, 0.6)
     batched = vce.DataProblem(vce.LeastSquares(), rows, step, batch=8192)

@@ -3,7 +3,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import sgd_vce as vce
-from sgd_vce.report.sweep import _cells
+from sgd_vce.report.sweep import _tabulate_cells
 
 from .support import KEY, ROOT, assert_close, unit_problem
 
@@ -113,4 +113,4 @@ def test_cells_with_a_shorter_horizon_are_marked():
             assert [text.get_text() for text in ax.texts].count("*") == stars
             assert ax.get_xlabel().count("* at T = 100; the others at T = 300") == stars
     assert line.texts[0].xy == (0, RESULTS.mse_average.sel(t=100)[0, 0])
-    assert [row[2] for row in _cells(mixed).table.rows] == ["100", "300", "300", "300"]
+    assert [row[2] for row in _tabulate_cells(mixed).table.rows] == ["100", "300", "300", "300"]

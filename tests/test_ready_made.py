@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import sgd_vce as vce
-from sgd_vce.model.plug_in import kernel_bandwidth
+from sgd_vce.model.plug_in import smoothing_bandwidth
 
 from .support import assert_close
 
@@ -31,7 +31,7 @@ def test_each_gradient_is_the_textbooks(model, factor):
 def test_powells_estimate_finds_the_density_at_the_quantile():
     rng, n = np.random.default_rng(0), 200_000
     x, noise = rng.normal(size=(n, 2)), 3 * (rng.normal(size=n) - stats.norm.ppf(0.3))
-    bandwidth = kernel_bandwidth(np.median(abs(noise)), n)
+    bandwidth = smoothing_bandwidth(np.median(abs(noise)), n)
     each = jax.vmap(jax.jacfwd(vce.Quantile(0.3).smoothed), (None, None, 0, None))
     H = jax.jit(each)(THETA, NU, (x, x @ THETA + noise), bandwidth).mean(axis=0)
     assert_close(H, stats.norm.pdf(stats.norm.ppf(0.3)) / 3 * np.eye(2), 0.04)

@@ -29,7 +29,7 @@ LABELS = ['=HYPERLINK("x")', "<script>alert(1)</script> $\\bad{$ _ρ,漢\n"]
 
 @pytest.fixture(autouse=True)
 def two_ranges(monkeypatch):
-    monkeypatch.setattr(Limits, "of", lambda backend: Limits(32, 2**16))
+    monkeypatch.setattr(Limits, "from_placement", lambda backend: Limits(32, 2**16))
 
 
 def run(out, problem=PROBLEM, axes=None, key=KEY, **options):
@@ -175,7 +175,7 @@ def test_a_finished_read_only_folder_is_shown(tmp_path, monkeypatch, capsys):
 
 def test_report_replaces_only_what_it_wrote(tmp_path, monkeypatch):
     pages = iter("abcd")
-    monkeypatch.setattr("sgd_vce.report.sweep.sweep_page", lambda results: next(pages))
+    monkeypatch.setattr("sgd_vce.report.sweep.render_sweep_page", lambda results: next(pages))
     shutil.copy(STORED / "results.nc", tmp_path)
     report, command = tmp_path / "report.html", ["report", str(tmp_path)]
     assert (main(command), main(command), report.read_text()[0]) == (0, 0, "b")
@@ -321,7 +321,9 @@ def test_another_version_resumes_on_many_probes(tmp_path, monkeypatch):
 def test_stored_constants_allow_for_rounding_alone():
     data = np.random.default_rng(0).normal(size=10_000)
     changed = data + 1e-6 * (np.arange(len(data)) == 77)
-    old, rounded, new = ([fingerprint._summary(x)] for x in (data, np.nextafter(data, 9), changed))
+    old, rounded, new = (
+        [fingerprint._summarise(x)] for x in (data, np.nextafter(data, 9), changed)
+    )
     for agree in fingerprint.constants_agree, fingerprint.arrays_agree:
         assert agree(old, rounded)
         assert not agree(old, new)
@@ -331,10 +333,10 @@ def test_stored_constants_allow_for_rounding_alone():
 @pytest.mark.parametrize(("dtype", "clock"), [(np.float32, 1.7e9), (np.float64, 1.7e18)])
 def test_one_edited_entry_is_seen_beside_large_numbers(rows, dtype, clock):
     table = np.c_[np.full(rows, clock), np.random.default_rng(0).normal(size=rows)].astype(dtype)
-    old = [fingerprint._summary(table)]
-    assert fingerprint.constants_agree(old, [fingerprint._summary(table.copy())])
+    old = [fingerprint._summarise(table)]
+    assert fingerprint.constants_agree(old, [fingerprint._summarise(table.copy())])
     table[5, 1] *= 1.001
-    assert not fingerprint.constants_agree(old, [fingerprint._summary(table)])
+    assert not fingerprint.constants_agree(old, [fingerprint._summarise(table)])
 
 
 def test_a_statistic_with_new_names_is_refused_under_any_version(tmp_path, monkeypatch):

@@ -41,7 +41,7 @@ def assert_as_alone(cell, problem, paths, **options):
 
 def test_each_cell_equals_its_experiment_alone(monkeypatch):
     # Three blocks of paths, and two batches, of which one is filled up with a repeat.
-    monkeypatch.setattr(Limits, "of", lambda backend: Limits(2, 2**15))
+    monkeypatch.setattr(Limits, "from_placement", lambda backend: Limits(2, 2**15))
     axes = {"error.c": [0.3, 1, 2], "steps": [300, 777], "burn_in": [0, 100]}
     results = vce.sweep(HARMONIC, KEY, axes, paths=1001, save_at=[1, 50])
     assert results.mse_last.dims == (*axes, "t")
@@ -88,7 +88,7 @@ def test_whole_components_with_other_sizes_and_a_cell_that_diverges():
 
 
 def test_a_function_builds_the_cells_and_one_structure_compiles_once(compilations, monkeypatch):
-    monkeypatch.setattr(Limits, "of", lambda backend: Limits(3, 2**20))
+    monkeypatch.setattr(Limits, "from_placement", lambda backend: Limits(3, 2**20))
 
     def on_the_line(alpha, delta):
         gain = vce.PowerGain(1.0, 2 * alpha - 1 + delta)
@@ -213,7 +213,7 @@ def test_cells_that_are_predicted_together_get_what_each_gets_alone(monkeypatch)
         return unit_problem(step_size=vce.StepSize(values["D"], values["alpha"]), theta1=1.0)
 
     grid = build_grid({"D": [0.1, 1, 2, 5, 22], "alpha": [0.4, 0.6, 0.7, 0.9]}, problem_at, 1000, 0)
-    spec = Spec.of(grid, KEY, 8, None, None, False, True)
+    spec = Spec.from_options(grid, KEY, 8, None, None, False, True)
     stacker = predictions.stack_linearised(grid)
     (question,) = predictions.plan_questions(stacker, np.arange(grid.count), {})
     alone = [values for _, values in predictions.predict(spec, stacker, question._replace(size=1))]

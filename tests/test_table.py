@@ -5,7 +5,7 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.cli import main
-from sgd_vce.sweeps.grid import label_on
+from sgd_vce.sweeps.grid import find_label
 
 from .support import ROOT, find_program
 
@@ -63,7 +63,7 @@ def test_unequal_horizons_are_shown():
 
 
 def test_a_long_horizon_can_be_named():
-    assert label_on("t", [10, 10**12, 10**15], "1e12") == 10**12
+    assert find_label("t", [10, 10**12, 10**15], "1e12") == 10**12
 
 
 def test_labels_stay_text():

@@ -182,7 +182,7 @@ def test_a_plain_call_compiles_once_for_all_values_horizons_and_near_counts(comp
 
 @pytest.mark.parametrize("state", [45, 153, 1033])
 def test_all_path_counts_share_a_few_tile_sizes(state):
-    path, placement = Footprint(None, None, state, 4, 0), Placement.of(threads=2)
+    path, placement = Footprint(None, None, state, 4, 0), Placement.from_options(threads=2)
     counts = np.unique(np.geomspace(1, 1e8, 500).astype(int))
     sizes = np.array([choose_layout(path, 1, count, placement).paths for count in counts])
     assert len(set(sizes)) <= 7

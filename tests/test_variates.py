@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sgd_vce.core.xla import in_one_pass
-from sgd_vce.engine.random import BlockStream, approximate_normal_pair, normal_pair, philox
+from sgd_vce.core.xla import compute_together
+from sgd_vce.engine.random import QuadStream, approximate_normal_pair, normal_pair, philox
 
 from . import plain
 from .support import Z_LIMIT
@@ -32,7 +32,7 @@ def sample(method, *arguments, block=0, paths=2**19):
 
     @jax.jit
     def draw(key):
-        stream = BlockStream(key, jnp.uint32(block), jnp.arange(paths, dtype=jnp.uint32))
+        stream = QuadStream(key, jnp.uint32(block), jnp.arange(paths, dtype=jnp.uint32))
         return getattr(stream, method)(arguments[0], 2, *arguments[1:])
 
     return np.array(draw(words("0 7")), float)
@@ -91,6 +91,6 @@ def test_signs_are_fair():
 def test_one_pass_is_the_identity():
     floats = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1e-30, -3.1], np.float32)
     tree = {"a": floats, "b": -floats, "bits": words("0 ffffffff"), "flag": np.array([True])}
-    for name, leaf in jax.jit(in_one_pass)(tree).items():
+    for name, leaf in jax.jit(compute_together)(tree).items():
         np.testing.assert_array_equal(leaf, tree[name], strict=True)
-    assert np.signbit(jax.jit(in_one_pass)(floats)[1])
+    assert np.signbit(jax.jit(compute_together)(floats)[1])

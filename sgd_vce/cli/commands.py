@@ -12,16 +12,16 @@ from typing import Any
 from ..config.components import match_choice
 from ..config.experiment import read_experiment
 from ..core.arrays import FLOAT64
-from ..core.host import metering
-from ..core.inputs import whole_number
+from ..core.host import show_progress
+from ..core.inputs import as_whole_number
 from ..engine.options import Placement
-from ..report.signature import may_replace, signed
+from ..report.signature import may_replace, sign_page
 from ..report.table import FORMATS
 from ..report.table import table as format_table
 from ..store.files import open_results
 from ..store.folder import is_writable, write_whole
-from ..sweeps.dataset import axes_of
-from ..sweeps.grid import label_on
+from ..sweeps.dataset import list_axes
+from ..sweeps.grid import find_label
 from ..sweeps.run import run_sweep
 from ..sweeps.spec import Spec
 from ..sweeps.team import Team, connect
@@ -46,7 +46,13 @@ def run(
     with _divert_output():
         spec = team.agree(partial(read_experiment, file))
         results, effort = run_sweep(
-            spec, out, Placement.of(team.devices), team, None, checkpoint_seconds, state_megabytes
+            spec,
+            out,
+            Placement.from_options(team.devices),
+            team,
+            None,
+            checkpoint_seconds,
+            state_megabytes,
         )
     if not team.leads:
         return
@@ -68,7 +74,7 @@ def check(file: Path, json: bool, radius: float | None) -> None:
     """Print the verdict on each hypothesis, and the horizon at which the limit arrives."""
     options = {} if radius is None else {"radius": radius}
     with _divert_output():
-        with metering("Checking"):
+        with show_progress("Checking"):
             problem = _read_one_cell(file).grid.problem(0)
             verdicts = check_assumptions(problem, **options)
         horizon = Horizon.from_problem(problem)
@@ -102,7 +108,7 @@ def tune(file: Path, json: bool, over: list[str] | None, target: str) -> None:
 
 def report(folder: Path, output: Path | None) -> None:
     """Draw a stored sweep as one HTML file, and print that file's path."""
-    from ..report.sweep import sweep_page  # The other commands need not wait for Matplotlib.
+    from ..report.sweep import render_sweep_page  # The other commands need not wait for Matplotlib.
 
     results = open_results(folder)
     output = output or _choose_report_path(folder if folder.is_dir() else folder.parent)
@@ -110,7 +116,7 @@ def report(folder: Path, output: Path | None) -> None:
         raise ValueError(f"--output is {output}; give a name that ends in .html")
     if not may_replace(output):
         raise ValueError(f"{output} is not a report as sgd-vce wrote it; give another --output")
-    write_whole(output, signed(sweep_page(results).encode()))
+    write_whole(output, sign_page(render_sweep_page(results).encode()))
     print(output)
 
 
@@ -123,13 +129,13 @@ def table(
     for condition in where or ():
         axis, _, text = map(str.strip, condition.partition("="))
         axis = match_choice("--where", axis, list(map(str, results.dims)))
-        label = label_on(axis, results[axis].values.tolist(), text)
+        label = find_label(axis, results[axis].values.tolist(), text)
         selection.setdefault(axis, []).append(label)
     layout: dict[str, Any] = {name: _split_words(words) for name, words in lists.items() if words}
     columns = layout.get("columns", ())
     # A table shows only the horizon unless t is in it, so several times need rows of their own.
     if len(selection.get("t", ())) > 1 and "t" not in columns:
-        rows = dict.fromkeys([*layout.get("rows", axes_of(results)), "t"])
+        rows = dict.fromkeys([*layout.get("rows", list_axes(results)), "t"])
         layout["rows"] = [axis for axis in rows if axis not in columns]
     markup = match_choice("--format", markup, FORMATS)
     print(format_table(results.sel(selection), **layout, power=power, format=markup))
@@ -142,7 +148,7 @@ def replicate(out: Path, scale: str, only: list[str] | None, seed: int) -> int:
     known = [*replication.CLAIMS, *replication.EXPLORATIONS]
     ids = list(dict.fromkeys(match_choice("--only", name, known) for name in only or known))
     scale = match_choice("--scale", scale, replication.SCALES)
-    seed = whole_number("--seed", seed, 0, 2**32 - 1)
+    seed = as_whole_number("--seed", seed, 0, 2**32 - 1)
 
     def print_outcome(outcome: dict[str, Any]) -> None:
         verdict = {True: "passed", False: "FAILED", None: "explored"}[outcome.get("passed")]

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..core.inputs import strict_json
+from ..core.inputs import format_json
 from ..sweeps.dataset import (
     EXACT,
     NOTES,
     THEOREM1_CONSTANTS,
     THEOREM1_TERMS,
-    cells_of,
-    estimates_of,
+    iterate_cells,
+    list_estimate_titles,
     z_score,
 )
 from ..sweeps.grid import Grid
@@ -40,20 +40,20 @@ def dump_results(results: xr.Dataset, grid: Grid, horizon: Horizon | None) -> st
         run |= horizon._asdict()
     run["control_variate"] = bool(results.attrs["control_variate"])
     names = ["diverged"]
-    for name in estimates_of(results):
+    for name in list_estimate_titles(results):
         names += [name, f"{name}_se"]
     points = product(*(axis.values for axis in grid.axes.values()))
     cells = [
         {"params": dict(zip(grid.axes, point, strict=True))} | _describe_cell(cell, names) | run
-        for point, cell in zip(points, cells_of(results), strict=True)
+        for point, cell in zip(points, iterate_cells(results), strict=True)
     ]
-    return strict_json({"cells": cells})
+    return format_json({"cells": cells})
 
 
 def dump_assumptions(report: Assumptions, horizon: Horizon) -> str:
     """Return the JSON of `check`."""
     findings = [vars(finding) for finding in report.findings]
-    return strict_json(
+    return format_json(
         {"theorem1": report.theorem1, "theorem2": report.theorem2, "findings": findings}
         | horizon._asdict()
     )
@@ -62,7 +62,7 @@ def dump_assumptions(report: Assumptions, horizon: Horizon) -> str:
 def dump_tuning(tuning: Tuning, target: str) -> str:
     """Return the JSON of `tune`."""
     fields = {name: value for name, value in vars(tuning).items() if name != "problem"}
-    return strict_json({"target": target, **fields})
+    return format_json({"target": target, **fields})
 
 
 def _describe_cell(cell: dict[str, Any], names: list[str]) -> dict[str, Any]:

@@ -16,28 +16,28 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..core.arrays import FLOAT64, precision
-from ..core.host import metering
-from ..core.inputs import number, with_error
+from ..core.arrays import FLOAT64, use_precision
+from ..core.host import show_progress
+from ..core.inputs import format_number, format_with_error
 from ..engine.guards import HEAVY_TAILS
-from ..engine.options import save_times
+from ..engine.options import list_save_times
 from ..model.data_problem import AnyProblem
 from ..model.minimum import hessian
 from ..store.results import Effort
 from ..sweeps.dataset import (
     ERRORS_NOTE,
     INTERVAL_HEADERS,
-    axes_of,
-    cells_of,
-    interval_rows,
+    iterate_cells,
+    list_axes,
+    list_interval_rows,
     z_score,
 )
-from ..sweeps.grid import as_text, where
+from ..sweeps.grid import as_text, format_point
 from ..theory.findings import Assumptions
 from ..theory.limits import horizon
-from ..theory.linear import linearised
+from ..theory.linear import as_linear_problem
 from ..theory.moments import is_symmetric
-from ..tuning.region import value_of
+from ..tuning.region import get_value
 from ..tuning.tune import Tuning
 
 _MOST_COORDINATES, _MOST_CELLS, _MOST_NOTES = 5, 200, 5
@@ -57,7 +57,7 @@ class Horizon(NamedTuple):
     def from_problem(cls, problem: AnyProblem) -> "Horizon":
         """Search for the problem's horizon. A refusal becomes the note."""
         try:
-            with metering("Finding the horizon"):
+            with show_progress("Finding the horizon"):
                 _check_search_is_quick(problem)
                 steps = horizon(problem, _WITHIN)
         except ValueError as error:
@@ -77,8 +77,8 @@ class Horizon(NamedTuple):
 def show_results(results: xr.Dataset, horizon: Horizon | None, effort: Effort) -> None:
     """Print the results of `run`, and the wall time that this command took to simulate."""
     console = _make_console()
-    cells = list(cells_of(results))
-    axes = axes_of(results)
+    cells = list(iterate_cells(results))
+    axes = list_axes(results)
     run = results.attrs
 
     heading = f"{len(cells):,} cells, each with " if axes else ""
@@ -100,7 +100,7 @@ def show_results(results: xr.Dataset, horizon: Horizon | None, effort: Effort) -
         return
 
     if "coverage" in results.data_vars:
-        rows = islice(interval_rows(results), _MOST_CELLS * results.sizes["interval"])
+        rows = islice(list_interval_rows(results), _MOST_CELLS * results.sizes["interval"])
         console.print(_make_table([*axes, *INTERVAL_HEADERS], rows))
         console.print(
             f"The nominal level is {float(results.level):g}; the least is over θ's coordinates."
@@ -116,9 +116,9 @@ def show_results(results: xr.Dataset, horizon: Horizon | None, effort: Effort) -
 
 def explain_failures(results: xr.Dataset) -> Iterator[str]:
     """Yield the lines that say why cells have no estimates, or no standard errors."""
-    failed = [cell for cell in cells_of(results) if cell["divergence_note"]]
+    failed = [cell for cell in iterate_cells(results) if cell["divergence_note"]]
     for cell in failed[:_MOST_NOTES]:
-        point = where({name: cell[name] for name in axes_of(results)})
+        point = format_point({name: cell[name] for name in list_axes(results)})
         place = f" at {point}" if point else ""
         yield f"No estimates{place}: {cell['divergence_note']}."
     if len(failed) > _MOST_NOTES:
@@ -135,7 +135,7 @@ def show_assumptions(report: Assumptions, horizon: Horizon) -> None:
     rows = []
     for finding in report.findings:
         theorems = ", ".join(map(str, finding.theorems))
-        rows.append([finding.hypothesis, theorems, finding.verdict, number(finding.figure)])
+        rows.append([finding.hypothesis, theorems, finding.verdict, format_number(finding.figure)])
     console.print(_make_table(["hypothesis", "theorem", "verdict", "figure"], rows))
     for finding in report.findings:
         if finding.remark:
@@ -147,11 +147,13 @@ def show_tuning(result: Tuning, problem: AnyProblem, steps: int, target: str) ->
     """Print the results of `tune`: each number and the target, before and after."""
     console = _make_console()
     rows = [
-        (name, number(float(value_of(problem, name)), 6), number(value, 6))
+        (name, format_number(float(get_value(problem, name)), 6), format_number(value, 6))
         for name, value in result.values.items()
     ]
     for label, factor in (target, 1), (f"{target} × {steps:,}", steps):
-        rows.append((label, number(factor * result.before), number(factor * result.after)))
+        rows.append(
+            (label, format_number(factor * result.before), format_number(factor * result.after))
+        )
     console.print(_make_table(["", "before", "after"], rows))
     endings = {
         "converged": "Converged",
@@ -162,13 +164,13 @@ def show_tuning(result: Tuning, problem: AnyProblem, steps: int, target: str) ->
     console.print("; ".join([endings[result.status], *result.caveats]) + ".")
 
 
-@precision(FLOAT64)
+@use_precision(FLOAT64)
 def _check_search_is_quick(problem: AnyProblem) -> None:
     p = problem.p
     if p <= _LARGEST_UNSYMMETRIC_P:
         return
     # A symmetric Hessian is diagonalised, and then each direction is searched alone.
-    if p > _LARGEST_P or not is_symmetric(np.asarray(hessian(linearised(problem)))):
+    if p > _LARGEST_P or not is_symmetric(np.asarray(hessian(as_linear_problem(problem)))):
         raise ValueError(f"it would take long at p = {p}; call vce.horizon from Python")
 
 
@@ -182,9 +184,9 @@ def _present_sweep(cells: list[dict], axes: list[str]) -> Iterator[Table | str]:
             *(as_text(cell[name]) for name in axes),
             _format_estimate(cell, "mse_last", -1),
             _format_estimate(cell, "mse_average", -1, factor=n),
-            number(n * cell["exact_mse_average"][-1]),
+            format_number(n * cell["exact_mse_average"][-1]),
             _format_z(cell, "mse_average"),
-            number(cell["limit_covariance"].trace()),
+            format_number(cell["limit_covariance"].trace()),
         ]
         if has_baseline:
             row.append(_format_estimate(cell, "mse_average_difference", -1, factor=n))
@@ -213,7 +215,7 @@ def _present_cell(cell: dict) -> Iterator[Table | str]:
     """Yield the tables of a lone cell, and then the notes on them."""
     times = cell["t"]
     # Only a user who chose the save times is shown them.
-    if len(times) > 1 and not np.array_equal(times, save_times(None, 1, cell["steps"])):
+    if len(times) > 1 and not np.array_equal(times, list_save_times(None, 1, cell["steps"])):
         names = ["mse_last", "mse_average", "mse_error"]
         rows = []
         for k, t in enumerate(times):
@@ -247,9 +249,9 @@ def _list_final_rows(cell: dict) -> Iterator[list[str]]:
         return [
             f"{name}{list(index) or ''}" if factor == 1 else f"{name} × {factor:,}",
             _format_estimate(cell, name, -1, *index, factor=factor),
-            number(factor * cell[f"exact_{name}"][-1, *index]),
+            format_number(factor * cell[f"exact_{name}"][-1, *index]),
             _format_z(cell, name, *index),
-            number(limit),
+            format_number(limit),
         ]
 
     yield make_row("mse_last")
@@ -281,7 +283,7 @@ def _describe_theorem1(cell: dict) -> str:
 
 def _format_estimate(cell: dict, name: str, *index: int, factor: int = 1) -> str:
     """Return `factor` times an entry of an estimate, ± its standard error."""
-    return with_error(factor * cell[name][index], factor * cell[f"{name}_se"][index])
+    return format_with_error(factor * cell[name][index], factor * cell[f"{name}_se"][index])
 
 
 def _format_z(cell: dict, name: str, *index: int) -> str:

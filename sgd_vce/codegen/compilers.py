@@ -57,13 +57,13 @@ _compiling = threading.Lock()  # XLA refuses a second handler of one name.
 
 def prepare_on_card(program: Program, results: Sequence[jax.ShapeDtypeStruct]) -> Callable:
     """Return the function that launches the program, or raise `Unsupported` if a card cannot."""
-    ptx = portable_ptx(program.source.text, _architecture()) + _PROBE
+    ptx = make_portable_ptx(program.source.text, _choose_architecture()) + _PROBE
     # XLA gives the PTX to the driver only at the first launch, when it is too late to fall back.
-    cards = _local_cards()
+    cards = _list_local_cards()
     if cards:
         _check_driver_loads(ptx, cards[0])
-    groups = -(-program.threads // program.block)
-    return _bind_entry(ptx, "run", results, groups, program.block)
+    groups = -(-program.threads // program.group_size)
+    return _bind_entry(ptx, "run", results, groups, program.group_size)
 
 
 def _bind_entry(
@@ -99,7 +99,7 @@ def _check_driver_loads(ptx: str, card: Any) -> None:
         raise Unsupported(f"the card's driver refused it ({first_line})") from error
 
 
-def portable_ptx(text: str, architecture: int) -> str:
+def make_portable_ptx(text: str, architecture: int) -> str:
     """Return PTX that every driver for this architecture takes, from CUDA 12 on.
 
     A driver refuses PTX that declares a later version than its own, and pip installs the latest
@@ -116,7 +116,7 @@ def compile_cuda(text: str, architecture: str, kind: Literal["ptx", "cubin"]) ->
     """Compile a kernel. No card is needed.
 
     Args:
-        text: The kernel, as `sources_of` gives it.
+        text: The kernel, as `list_sources` gives it.
         architecture: Such as "sm_90".
         kind: "ptx" for the portable assembly, or "cubin" for the machine code.
 
@@ -149,7 +149,7 @@ def compile_cuda(text: str, architecture: str, kind: Literal["ptx", "cubin"]) ->
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _local_cards() -> list[Any]:
+def _list_local_cards() -> list[Any]:
     """Return this machine's NVIDIA cards. There may be none, if a program is only compiled."""
     try:
         return jax.local_devices(backend="cuda")
@@ -157,9 +157,11 @@ def _local_cards() -> list[Any]:
         return []
 
 
-def _architecture() -> int:
+def _choose_architecture() -> int:
     """Return the latest architecture that all this machine's cards run."""
-    oldest = min((round(10 * float(card.compute_capability)) for card in _local_cards()), default=0)
+    oldest = min(
+        (round(10 * float(card.compute_capability)) for card in _list_local_cards()), default=0
+    )
     return max((x for x in _ARCHITECTURES if x <= oldest), default=_WITHOUT_A_CARD)
 
 
@@ -169,11 +171,11 @@ def _architecture() -> int:
 def prepare_on_host(program: Program, results: Sequence[jax.ShapeDtypeStruct]) -> Callable:
     """Return the function that runs the program's threads one after another on the CPU."""
     with _compiling:
-        return jax.ffi.ffi_call(_target(program.source.text), results)
+        return jax.ffi.ffi_call(_build_on_host(program.source.text), results)
 
 
 @cache
-def _target(text: str) -> str:
+def _build_on_host(text: str) -> str:
     """Compile the kernel for the host, register it with XLA, and return its name."""
     whole = text + _HANDLER
     compiler = shlex.split(os.environ.get("CXX") or "c++")

@@ -19,12 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arrays import Array, Tree
-from ..core.jax_internals import ClosedJaxpr, Primitive, ad, batching, equations_of, mlir, xla
+from ..core.jax_internals import ClosedJaxpr, Primitive, ad, batching, mlir, walk_equations, xla
 from .compilers import Launcher, compile_cuda, prepare_on_card, prepare_on_host
 from .program import Bundling, Program
 from .values import KernelWarning, Unsupported, is_key
 
-__all__ = ["KernelWarning", "Unsupported", "compile_cuda", "per_thread", "sources_of"]
+__all__ = ["KernelWarning", "Unsupported", "compile_cuda", "per_thread", "list_sources"]
 
 # For each axis of an array, the axis of the grid that it runs along, or None.
 _GridAxes = tuple[int | None, ...]
@@ -84,9 +84,9 @@ def _lift_constants(closed: ClosedJaxpr) -> ClosedJaxpr:
     return ClosedJaxpr(convert_constvars_jaxpr(closed.jaxpr), ())
 
 
-def sources_of(jaxpr: Any) -> list[str]:
+def list_sources(jaxpr: Any) -> list[str]:
     """Return the text of every kernel in an open or closed jaxpr, in its calls and loops too."""
-    equations = equations_of(getattr(jaxpr, "jaxpr", jaxpr))
+    equations = walk_equations(getattr(jaxpr, "jaxpr", jaxpr))
     return [x.params["program"].source.text for x in equations if x.primitive is _per_thread]
 
 

@@ -82,7 +82,7 @@ class Program:
         return prod(self.grid)
 
     @property
-    def block(self) -> int:
+    def group_size(self) -> int:
         """The size of a thread group, which CUDA calls a block."""
         # Small groups spread a small grid over all the multiprocessors.
         return 32 if self.threads < FULL_CARD else 128
@@ -168,7 +168,7 @@ class Program:
         lines = [
             _PRELUDE,
             f"#define BUFFERS {len(buffers)}",
-            f"KERNEL({self.block}) run({', '.join(parameters)}) {{",
+            f"KERNEL({self.group_size}) run({', '.join(parameters)}) {{",
             f"EACH_THREAD({'u32' if self.threads < 2**31 else 'u64'}, {self.threads}) {{",
             *places,
             *pointers,

@@ -91,7 +91,7 @@ def _prune_equation(equation: JaxprEqn, used: list[bool]) -> LiveEquation:
         needs = [*test.needs[:m], *body.needs[:n], *body.wanted]
         return LiveEquation(equation, needs, [test, body])
     if name == "scan":  # Its operands are n constants, the state, and the scanned arrays.
-        n, carried = scan_layout(equation)
+        n, carried = count_scan_operands(equation)
         body = _prune_loop(params["jaxpr"], n, used[:carried], used[carried:])
         needs = [*body.needs[:n], *body.wanted[:carried], *body.needs[n + carried :]]
         return LiveEquation(equation, needs, [body])
@@ -106,7 +106,7 @@ def _prune_loop(trace: Any, first: int, carried: list[bool], stacked: list[bool]
     return body if more == carried else _prune_loop(trace, first, more, stacked)
 
 
-def scan_layout(equation: JaxprEqn) -> tuple[int, int]:
+def count_scan_operands(equation: JaxprEqn) -> tuple[int, int]:
     """Return how many operands of a scan are constant, and how many are carried."""
     body = equation.params["jaxpr"]
 
@@ -283,7 +283,7 @@ class Writer:
     def _write_scan(self, equation: Any, operands: Values, body: Live) -> Values:
         """Write a scan as a loop if all that it indexes is in memory, or else turn by turn."""
         code, params = self.code, equation.params
-        n, carried = scan_layout(equation)
+        n, carried = count_scan_operands(equation)
         fixed, state, scanned = operands[:n], operands[n : n + carried], operands[n + carried :]
         length = params["length"]
 

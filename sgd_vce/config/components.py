@@ -36,9 +36,9 @@ def _make_objective(
 def _make_adam(b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8) -> methods.Method:
     import optax
 
-    b1 = float(methods.decay_rate("b1", b1))
-    b2 = float(methods.decay_rate("b2", b2))
-    eps = float(inputs.scalar("eps", eps, above=0))
+    b1 = float(methods.as_decay_rate("b1", b1))
+    b2 = float(methods.as_decay_rate("b2", b2))
+    eps = float(inputs.as_scalar("eps", eps, above=0))
     return methods.as_method(optax.scale_by_adam(b1, b2, eps))
 
 
@@ -175,7 +175,7 @@ def list_keys(part: str) -> list[str]:
 def check_table(name: str, value: Any) -> dict[str, Any]:
     """Return `value`, which must be a table."""
     if not isinstance(value, dict):
-        raise ValueError(f"{name} is {inputs.brief(value)}; write it as the table [{name}]")
+        raise ValueError(f"{name} is {inputs.abridge(value)}; write it as the table [{name}]")
     return value
 
 
@@ -188,7 +188,7 @@ def match_choice(key: str, value: Any, known: Collection[str]) -> str:
         raise ValueError(f"{key} is missing; use one of {', '.join(known)}")
     name = _find_match(str(value), known)
     if name is None:
-        raise ValueError(f"{key} is {inputs.brief(value)}; {_suggest(str(value), known)}")
+        raise ValueError(f"{key} is {inputs.abridge(value)}; {_suggest(str(value), known)}")
     return name
 
 
@@ -265,7 +265,7 @@ class FunctionLoader:
     def _load(self, key: str, target: Any) -> Callable:
         file, _, name = map(str.strip, str(target).rpartition(":"))
         if not file.endswith(".py"):
-            raise ValueError(f'{key} is {inputs.brief(target)}; give "file.py:function"')
+            raise ValueError(f'{key} is {inputs.abridge(target)}; give "file.py:function"')
         path = (self.folder / Path(file).expanduser()).resolve()
         if not path.is_file():
             raise ValueError(f"{key} names {path}, which is not a file; correct the path")

@@ -12,12 +12,19 @@ import numpy as np
 
 from ..core import inputs
 from ..core.arrays import FLOAT64
-from ..engine.options import checked_dtype
+from ..engine.options import read_dtype
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.problem import Problem
 from ..study import INTERVALS, Study
 from ..sweeps.grid import HORIZON_AXES, as_text, build_grid
-from ..sweeps.spec import DEFAULTS, KEPT, Spec, check_truth_stays, in_place_of, lost
+from ..sweeps.spec import (
+    DEFAULTS,
+    KEPT,
+    Spec,
+    check_truth_stays,
+    keep_error_settings,
+    make_lost_error,
+)
 from .components import (
     OPTIONS,
     PARTS,
@@ -60,7 +67,7 @@ def read_experiment(path: Path, default_dtype: np.dtype | None = None) -> Spec:
     builder = _ProblemBuilder(top, swept, FunctionLoader(path.parent))
 
     # The constants in a user's file take the precision that is in force when it runs.
-    with jax.enable_x64(checked_dtype(dtype) == FLOAT64):
+    with jax.enable_x64(read_dtype(dtype) == FLOAT64):
         for name in builder.names:
             if name not in swept:
                 builder.add_part(name, {})
@@ -69,11 +76,11 @@ def read_experiment(path: Path, default_dtype: np.dtype | None = None) -> Spec:
         grid = build_grid(axes, builder.build_cell, top.get("steps"), top["burn_in"])
 
     # This is the data of `jax.random.key(seed)`, which would compile before the checks have run.
-    key = np.array([0, inputs.whole_number("seed", top["seed"], 0, 2**32 - 1)], np.uint32)
-    spec = Spec.of(
+    key = np.array([0, inputs.as_whole_number("seed", top["seed"], 0, 2**32 - 1)], np.uint32)
+    spec = Spec.from_options(
         grid, key, top["paths"], top["save_at"], dtype, top["control_variate"], top["theory"]
     )
-    spec = spec.measuring(study).compared_with(_read_baseline(top["baseline"]))
+    spec = spec.with_statistics(study).with_baseline(_read_baseline(top["baseline"]))
     return spec._replace(reread=partial(read_experiment, path))
 
 
@@ -122,7 +129,7 @@ class _ProblemBuilder:
             written = self.top.get(name, {})
             part = build_part(name, _apply_changes(name, written, changes), self.load)
             if "error" in changes:
-                part = in_place_of(self._build_kept_error(written), part)
+                part = keep_error_settings(self._build_kept_error(written), part)
             self.parts[key] = part
         return key
 
@@ -162,13 +169,13 @@ def _check_nothing_lost(top: dict[str, Any], axes: dict[str, Any]) -> None:
             written = get_entry(check_table(part, top.get(part, {})), key, default)
             is_left_out = all(get_entry(table, key) is None for table in axes[part].values())
             if written != default and is_left_out:
-                raise lost(name)
+                raise make_lost_error(name)
 
 
 def _read_study(top: dict[str, Any]) -> Study:
     listed = top["intervals"] if isinstance(top["intervals"], list) else [top["intervals"]]
     names = [match_choice("an entry of intervals", name, INTERVALS) for name in listed]
-    return Study.of(names, top["level"], top["batch_size"])
+    return Study.from_options(names, top["level"], top["batch_size"])
 
 
 def _read_axes(table: dict[str, Any]) -> dict[str, Any]:

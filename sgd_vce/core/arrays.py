@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import Float, Real, Shaped
 from jaxtyping import PyTree as PyTree
 
-from .jax_internals import Tracer, under_transformation
+from .jax_internals import Tracer, is_call_traced
 
 Array: TypeAlias = jax.Array | np.ndarray
 Number: TypeAlias = Array | float  # where a Python number will do too
@@ -52,7 +52,7 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def namespace(tree: PyTree) -> ModuleType:
+def get_namespace(tree: PyTree) -> ModuleType:
     """Return `jax.numpy` for traced values, or else NumPy, which always has float64."""
     return jnp if is_traced(tree) else np
 
@@ -61,7 +61,7 @@ def to_numpy(tree: Tree) -> Tree:
     return jax.tree.map(np.asarray, tree)
 
 
-def where_it_lies(function: Callable, static: tuple[int, ...] = ()) -> Callable:
+def jit_if_on_device(function: Callable, static: tuple[int, ...] = ()) -> Callable:
     """Return a function that is jitted if its first argument is a JAX array, and else runs as is.
 
     On the host it then runs in NumPy, where a new shape compiles nothing.
@@ -76,13 +76,13 @@ def where_it_lies(function: Callable, static: tuple[int, ...] = ()) -> Callable:
     return call
 
 
-def size_in_bytes(tree: PyTree) -> int:
+def count_bytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def by_row(values: Number, array: Array) -> Array:
+def align_with_rows(values: Number, array: Array) -> Array:
     """Reshape one value for each row of the array, or one for all, to broadcast with it."""
-    return namespace(values).asarray(values).reshape((-1,) + (1,) * (array.ndim - 1))
+    return get_namespace(values).asarray(values).reshape((-1,) + (1,) * (array.ndim - 1))
 
 
 def make_unrelated(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -133,16 +133,16 @@ class Printed(Module):
 # Precision and device
 
 
-def default_dtype() -> np.dtype:
+def get_default_dtype() -> np.dtype:
     """Return float64 if JAX's x64 setting is on, or else float32."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
 @contextmanager
-def precision(dtype: np.dtype) -> Iterator[None]:
+def use_precision(dtype: np.dtype) -> Iterator[None]:
     """Make `dtype` available, and keep accelerators from rounding matrix products below it."""
     # A user's x64 is never switched off.
-    x64 = dtype == np.float64 or default_dtype() == np.float64
+    x64 = dtype == np.float64 or get_default_dtype() == np.float64
     with jax.enable_x64(x64), jax.default_matmul_precision("highest"):
         yield
 
@@ -150,7 +150,7 @@ def precision(dtype: np.dtype) -> Iterator[None]:
 @contextmanager
 def on_host() -> Iterator[None]:
     """Compute on the CPU. An accelerator is slow at long, small recursions, and at float64."""
-    if under_transformation() or jax.default_backend() == "cpu":
+    if is_call_traced() or jax.default_backend() == "cpu":
         yield
         return
     platforms = jax.config.jax_platforms
@@ -179,6 +179,6 @@ def cast(tree: Tree, dtype: np.dtype) -> Tree:
     def convert(leaf: Any) -> Any:
         is_float = isinstance(leaf, float) or eqx.is_inexact_array(leaf)
         # A copy, as JAX remembers a NumPy array at the precision in which it first met it.
-        return namespace(leaf).array(leaf, dtype) if is_float else leaf
+        return get_namespace(leaf).array(leaf, dtype) if is_float else leaf
 
     return jax.tree.map(convert, tree)

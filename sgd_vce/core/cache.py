@@ -12,22 +12,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from .arrays import PyTree, default_dtype
-from .functions import codes_of
-from .jax_internals import trace_context, under_transformation
+from .arrays import PyTree, get_default_dtype
+from .functions import find_codes
+from .jax_internals import is_call_traced, trace_context
 from .tracing import make_cache
 
 
-def cached(function: Callable) -> Callable:
+def cache_by_value(function: Callable) -> Callable:
     """Cache a pure function of pytrees by their numbers. A traced call passes through."""
     find_slot = _make_slots(size=32)
 
     @wraps(function)
     def call(*trees: PyTree) -> Any:
-        if under_transformation():
+        if is_call_traced():
             return function(*trees)
         digests = map(_hash, jax.tree.leaves(trees))
-        slot = find_slot(structure_of(trees), default_dtype(), *digests)
+        slot = find_slot(describe_structure(trees), get_default_dtype(), *digests)
         if not slot:
             slot.append(function(*trees))
         return slot[0]
@@ -35,7 +35,7 @@ def cached(function: Callable) -> Callable:
     return call
 
 
-def cached_by_structure(function: Callable) -> Callable:
+def cache_by_structure(function: Callable) -> Callable:
     """Cache a function of its pytrees' structure, of hashable keywords and of JAX's settings.
 
     An argument with a `signature`, such as a `Stack`, is known by that.
@@ -44,7 +44,9 @@ def cached_by_structure(function: Callable) -> Callable:
 
     @wraps(function)
     def call(*trees: PyTree, **settings: Hashable) -> Any:
-        structures = [getattr(tree, "signature", None) or structure_of(tree) for tree in trees]
+        structures = [
+            getattr(tree, "signature", None) or describe_structure(tree) for tree in trees
+        ]
         slot = find_slot(*structures, trace_context(), *settings.items())
         if not slot:
             slot.append(function(*trees, **settings))
@@ -59,11 +61,11 @@ def _make_slots(size: int) -> Callable:
     return make_cache(lambda *key: [], size)
 
 
-def structure_of(tree: PyTree) -> Hashable:
+def describe_structure(tree: PyTree) -> Hashable:
     """Return a key that is equal for two trees if one compiled program serves both."""
     leaves, structure = jax.tree.flatten(tree)
     shapes = tuple(map(_get_shape_and_dtype, leaves))
-    return structure, shapes, tuple(codes_of(tree))  # The structure's hash leaves out the code.
+    return structure, shapes, tuple(find_codes(tree))  # The structure's hash leaves out the code.
 
 
 def _get_shape_and_dtype(leaf: Any) -> tuple:

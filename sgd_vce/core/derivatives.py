@@ -23,16 +23,16 @@ from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
 from .arrays import Array, Number, PyTree, Tree, is_traced, make_unrelated
-from .functions import codes_of
+from .functions import find_codes
 from .jax_internals import (
     ClosedJaxpr,
     Primitive,
     Tracer,
     ad,
     batching,
-    equations_of,
     eval_jaxpr,
     mlir,
+    walk_equations,
 )
 
 _MOST_FORWARD_NUMBERS = 8
@@ -71,7 +71,7 @@ class Jumps(NamedTuple):
     dtype: Any = None
 
 
-def differentiable(
+def call_differentiably(
     forward: Callable[..., Tree],
     reversible: Callable[..., Tree],
     *arguments: PyTree,
@@ -104,7 +104,7 @@ def differentiable(
         jumps = jumps._replace(probe=probe)
 
     # Forward mode cannot pass through a `custom_vjp`.
-    has_custom_vjp = any("custom_vjp" in x.primitive.name for x in equations_of(trace.jaxpr))
+    has_custom_vjp = any("custom_vjp" in x.primitive.name for x in walk_equations(trace.jaxpr))
     most = 0 if has_custom_vjp else _MOST_FORWARD_NUMBERS
     # The rule may outlive the leaves, so it knows those that jump by their positions.
     known = {k for k, leaf in enumerate(leaves, len(outer)) if any(leaf is x for x in jumps.known)}
@@ -112,7 +112,7 @@ def differentiable(
     return _add_derivative(fast, slow, most, on_reverse, find_jumps)(*outer, *leaves)
 
 
-def bounded_loop(
+def run_bounded_loop(
     body: Callable[[Array, Tree], Tree], carry: Tree, count: Array | int, most: int
 ) -> Tree:
     """Run `fori_loop(0, count)` as a scan of the static length `most`, which reverse mode needs."""
@@ -125,7 +125,7 @@ def bounded_loop(
     return lax.scan(turn, carry, jnp.arange(most, dtype=jnp.uint32))[0]
 
 
-def varying(function: Callable, values: Sequence, positions: list[int]) -> Callable:
+def fix_other_arguments(function: Callable, values: Sequence, positions: list[int]) -> Callable:
     """Return `function` of the arguments at `positions`, with the others fixed at `values`."""
     # The old values at those positions may be tracers, which the closure must not keep.
     fixed = {k: None if k in positions else value for k, value in enumerate(values)}
@@ -182,7 +182,7 @@ def _add_derivative(
         if not 0 < sum(x.size for x in change) <= most:
             on_reverse()
             point = [values[k] for k in moving]
-            return jax.jvp(varying(reversible, values, moving), point, change)
+            return jax.jvp(fix_other_arguments(reversible, values, moving), point, change)
         # The Jacobian gets such a rule too, for the sake of second derivatives.
         fast = partial(_compute_jacobian, forward, moving)
         slow = partial(_compute_jacobian, reversible, moving)
@@ -212,7 +212,9 @@ def _compute_jacobian(function: Callable, moving: list[int], *values: Array) -> 
     flat, unravel = ravel_pytree(point)
 
     def split_results(*moved: Array) -> tuple:
-        return eqx.partition(varying(function, values, moving)(*moved), eqx.is_inexact_array)
+        return eqx.partition(
+            fix_other_arguments(function, values, moving)(*moved), eqx.is_inexact_array
+        )
 
     def push(direction: jax.Array) -> tuple:
         floats, slopes, others = jax.jvp(split_results, point, unravel(direction), has_aux=True)
@@ -238,9 +240,9 @@ def _apply_jacobian(jacobian: PyTree, results: PyTree, change: list[Array]) -> P
 
 def may_jump(tree: PyTree) -> bool:
     """Whether some user's code in the tree compares, rounds or picks numbers."""
-    programs = [trace.program for code in codes_of(tree) for trace in code.traces]
+    programs = [trace.program for code in find_codes(tree) for trace in code.traces]
     # A trace that was pickled has no program, and so may do anything.
-    return any(x is None or any(map(_may_break, equations_of(x.jaxpr))) for x in programs)
+    return any(x is None or any(map(_may_break, walk_equations(x.jaxpr))) for x in programs)
 
 
 def _may_break(equation: Any) -> bool:
@@ -353,7 +355,7 @@ def _spoil_jumps(changes: PyTree, jumping: Array, change: list[Array]) -> PyTree
 # A plain product with NaN would, in reverse mode, spoil the gradient of a loss that ignores it.
 
 
-def undefined_where(condition: Array | bool, x: Number, fill: float = np.nan) -> Array:
+def mask_where(condition: Array | bool, x: Number, fill: float = np.nan) -> Array:
     """Return x, but `fill`, with a NaN derivative, where the condition holds."""
     if is_traced(condition) or is_traced(x):
         return _fill_traced(condition, x, fill)
@@ -373,21 +375,21 @@ def _(primals: tuple, tangents: tuple) -> tuple:
 
 
 @jax.custom_jvp
-def made_finite(x: Array) -> Array:
+def make_finite(x: Array) -> Array:
     """Return x with 1 for NaN and inf, so that what follows has slopes. It keeps x's derivative."""
     return jnp.where(jnp.isfinite(x), x, 1)
 
 
-made_finite.defjvp(lambda primals, tangents: (made_finite(*primals), tangents[0]))
+make_finite.defjvp(lambda primals, tangents: (make_finite(*primals), tangents[0]))
 
 
 @jax.custom_jvp
-def without_slope(x: Array, cause: Array) -> Array:
+def spoil_slope(x: Array, cause: Array) -> Array:
     """Return x, with a NaN derivative in any direction that moves `cause`, broadcast to x."""
     return x
 
 
-without_slope.defjvp(lambda primals, tangents: (primals[0], _spoil_change(*tangents)))
+spoil_slope.defjvp(lambda primals, tangents: (primals[0], _spoil_change(*tangents)))
 
 
 def _spoil_change(change: Array, cause: Number) -> Array:

@@ -32,7 +32,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from .arrays import FLOAT64, Module, Printed, PyTree, Tree, copy_with, default_dtype, precision
+from .arrays import (
+    FLOAT64,
+    Module,
+    Printed,
+    PyTree,
+    Tree,
+    copy_with,
+    get_default_dtype,
+    use_precision,
+)
 from .tracing import Signature, Skeleton, Snapshot, Trace, make_helpers_unseen, make_unseen
 from .xla import prevent_lapack_deadlock
 
@@ -40,7 +49,7 @@ ANY_SIZE = ()  # the `sizes` of a function of time
 _PRECISIONS = FLOAT64, np.dtype(np.float32)
 
 
-def pinned(
+def pin(
     tree: Tree,
     rehearse: Callable[[Tree, np.dtype], Any],
     sizes: Hashable = None,
@@ -61,7 +70,7 @@ def pinned(
         is_function_of_time = code.sizes == ANY_SIZE and code.source is not None
         return sizes is not None and (code.sizes == sizes or is_function_of_time)
 
-    if all(map(is_ready, codes_of(tree))):
+    if all(map(is_ready, find_codes(tree))):
         return tree
     # A user's code may call LAPACK, and whatever runs it maps it over paths, rows or points.
     prevent_lapack_deadlock()
@@ -71,14 +80,14 @@ def pinned(
         def run(dtype: np.dtype = dtype) -> None:
             rehearse(tree, dtype)  # Its result is dropped, as it need not be made of arrays.
 
-        with precision(dtype), np.errstate(all="ignore"), suppress(Exception):
+        with use_precision(dtype), np.errstate(all="ignore"), suppress(Exception):
             jax.eval_shape(run)
-    for code in codes_of(tree):
+    for code in find_codes(tree):
         code.seal(sizes)
     return tree
 
 
-def renewed(tree: Tree) -> Tree:
+def renew(tree: Tree) -> Tree:
     """Return `tree` unpinned, with the values that its functions' outer variables have now.
 
     Parts that were built from one function while a variable changed, as in a loop, keep the values
@@ -213,7 +222,7 @@ def _split_call(
     )
     numbers = list(map(_as_jax, numbers))
     shapes = tuple((x.shape, x.dtype) for x in numbers)
-    return Signature(function, dtype, default_dtype() == FLOAT64, shapes, skeleton), numbers
+    return Signature(function, dtype, get_default_dtype() == FLOAT64, shapes, skeleton), numbers
 
 
 def _as_jax(value: Any, dtype: Any = None) -> jax.Array:
@@ -241,7 +250,7 @@ class Function:
         self._numbers = list(numbers)
 
     @classmethod
-    def of(cls, given: Callable) -> "Function":
+    def from_callable(cls, given: Callable) -> "Function":
         if isinstance(given, Function):
             return given
         part = getattr(given, "__self__", None)
@@ -280,7 +289,7 @@ def as_given(value: Any) -> Any:
     return value._code.source.given.fill(value._numbers) if isinstance(value, Function) else value
 
 
-def in_python(function: Any, *arguments: Any) -> Any:
+def run_python(function: Any, *arguments: Any) -> Any:
     """Run a `Function`'s Python and not its trace, to see what it makes of odd arguments."""
     return function._code.source(function._numbers, *arguments)
 
@@ -393,26 +402,26 @@ def _wrap_method(method: Any) -> Callable:
 # Finding the code in a pytree
 
 
-def codes_of(tree: PyTree) -> Iterator[Code]:
+def find_codes(tree: PyTree) -> Iterator[Code]:
     """Yield the `Code` of each user's function or subclass in a tree."""
     for node in filter(_has_code, jax.tree.leaves(tree, is_leaf=_has_code)):
         yield node._code or Code(None)  # An object has None until it is first pinned.
         if not isinstance(node, Function):
-            yield from codes_of(fields_of(node))
+            yield from find_codes(get_fields(node))
 
 
-def traces_of(tree: PyTree) -> list[Trace]:
+def list_traces(tree: PyTree) -> list[Trace]:
     """Return the float64 traces of the pinned code in a tree, in the order of the rehearsal."""
-    traces = (trace for code in codes_of(tree) for trace in code.traces)
+    traces = (trace for code in find_codes(tree) for trace in code.traces)
     return [trace for trace in traces if trace.signature.dtype == FLOAT64]
 
 
-def origins_of(tree: PyTree) -> tuple:
+def list_origins(tree: PyTree) -> tuple:
     """Return a key for the Python functions that a tree holds, whatever they compute."""
-    return tuple((x.source.origin, _Unhashed(x.source.given)) for x in codes_of(tree) if x.source)
+    return tuple((x.source.origin, _Unhashed(x.source.given)) for x in find_codes(tree) if x.source)
 
 
-def fields_of(module: Any) -> dict[str, Any]:
+def get_fields(module: Any) -> dict[str, Any]:
     """Return a module's fields, without its `Code`."""
     return {name: value for name, value in vars(module).items() if name != "_code"}
 
@@ -425,7 +434,7 @@ def _map_codes(tree: Tree, change: Callable[[Code], Code]) -> Tree:
             return Function(change(node._code), node._numbers)
         if not _has_code(node):
             return node
-        fields = _map_codes(fields_of(node), change)
+        fields = _map_codes(get_fields(node), change)
         return copy_with(node, **fields, _code=change(node._code or Code(None)))
 
     return jax.tree.map(change_node, tree, is_leaf=_has_code)

@@ -25,13 +25,13 @@ _MEMORY_FILES = (
 )
 
 
-def cores() -> int:
+def count_cores() -> int:
     """Return how many threads can run at once: the least of the affinity and every CPU quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([allowed or 1, *_list_cpu_quotas(_read_text(_MEMBERSHIP))])
 
 
-def available_memory() -> int:
+def measure_free_memory() -> int:
     """Return the bytes that can still be allocated, within the machine and within every limit."""
     rooms = [psutil.virtual_memory().available, *_find_cgroup_room(), *_find_rlimit_room()]
     return max(min(rooms), 0)
@@ -117,7 +117,7 @@ class Meter:
 
 
 @contextmanager
-def metering(description: str, shown: bool | None = None) -> Iterator[Meter]:
+def show_progress(description: str, shown: bool | None = None) -> Iterator[Meter]:
     """Yield a `Meter`. By default it shows on a terminal, and in a notebook that has widgets."""
     console = Console(stderr=True, force_terminal=shown or None)
     quiet = shown is False

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arrays import Array, is_traced
-from .functions import ANY_SIZE, Function, Overridable, pinned
-from .host import available_memory
-from .jax_internals import under_transformation
+from .functions import ANY_SIZE, Function, Overridable, pin
+from .host import measure_free_memory
+from .jax_internals import is_call_traced
 
 # Relative slack for a matrix that was computed in float32, or typed to seven digits.
 ROUNDING = 1e-6
@@ -51,23 +51,23 @@ class Component(Overridable):
 
     def _pin_times(self) -> None:
         """Pin the functions of time in place. A part that has some calls it in `__check_init__`."""
-        copy = pinned(self, lambda part, dtype: part._rehearse_times(jnp.ones((), dtype)), ANY_SIZE)
+        copy = pin(self, lambda part, dtype: part._rehearse_times(jnp.ones((), dtype)), ANY_SIZE)
         vars(self).update(vars(copy))
 
 
-def derived(**options: Any) -> Any:
+def derived_field(**options: Any) -> Any:
     """Return a static field that follows from the others, and so is no part of a description."""
     return eqx.field(static=True, repr=False, metadata={"derived": True}, **options)
 
 
-def sizes_of(name: str, array: Array | None, dimensions: str) -> list[Size]:
+def list_sizes(name: str, array: Array | None, dimensions: str) -> list[Size]:
     """Return what an array's axes say about `dimensions`. A scalar fits any size."""
     shape = () if array is None else array.shape
     source = f"{name} has shape {shape}"
     return [Size(letter, n, source) for letter, n in zip(dimensions, shape, strict=False)]
 
 
-def agreed_size(sizes: Iterable[Size], dimension: str, default: int) -> int:
+def find_common_size(sizes: Iterable[Size], dimension: str, default: int) -> int:
     """Return the size that all claims give a dimension, or `default` if there is no claim."""
     claims = [size for size in sizes if size.dimension == dimension]
     for claim in claims:
@@ -79,12 +79,12 @@ def agreed_size(sizes: Iterable[Size], dimension: str, default: int) -> int:
     return claims[0].value if claims else default
 
 
-def brief(value: Any) -> str:
+def abridge(value: Any) -> str:
     """Return a value as it fits in a one-line message."""
     return reprlib.repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
 
 
-def numbers(name: str, value: Any, *ranks: int) -> Array:
+def as_numbers(name: str, value: Any, *ranks: int) -> Array:
     """Return a finite array of one of the given ranks."""
     expected = " or ".join(_RANK_NAMES[rank] for rank in ranks)
     if isinstance(value, bool):
@@ -99,29 +99,29 @@ def numbers(name: str, value: Any, *ranks: int) -> Array:
                 expected += ", without quotes"
             elif 2 in ranks:
                 expected += ", with rows of equal length"
-            raise ValueError(f"{name} is {brief(value)}; give {expected}") from None
+            raise ValueError(f"{name} is {abridge(value)}; give {expected}") from None
         if not np.isfinite(array).all():
-            raise ValueError(f"{name} is {brief(array)}; replace NaN and inf with finite numbers")
+            raise ValueError(f"{name} is {abridge(array)}; replace NaN and inf with finite numbers")
     if array.ndim not in ranks or array.size == 0:
         raise ValueError(f"{name} has shape {array.shape}; give {expected}")
     return array
 
 
-def optional_vector(name: str, value: Any) -> Array | None:
-    return None if value is None else numbers(name, value, 0, 1)
+def as_optional_vector(name: str, value: Any) -> Array | None:
+    return None if value is None else as_numbers(name, value, 0, 1)
 
 
-def scalar(name: str, value: Any, *, above: float = -np.inf, least: float = -np.inf) -> Array:
-    number = numbers(name, value, 0)
+def as_scalar(name: str, value: Any, *, above: float = -np.inf, least: float = -np.inf) -> Array:
+    number = as_numbers(name, value, 0)
     if not is_traced(number) and not (number > above and number >= least):
         bound = f"above {above:g}" if above >= least else f"of at least {least:g}"
         raise ValueError(f"{name} is {number:g}; give a number {bound}")
     return number
 
 
-def symmetric(name: str, value: Any) -> Array:
+def as_symmetric(name: str, value: Any) -> Array:
     """Return a number or a symmetric matrix."""
-    matrix = numbers(name, value, 0, 2)
+    matrix = as_numbers(name, value, 0, 2)
     if matrix.shape != matrix.shape[::-1]:
         raise ValueError(f"{name} has shape {matrix.shape}; give a number or a square matrix")
     if matrix.ndim and not is_traced(matrix):
@@ -138,7 +138,7 @@ def symmetric(name: str, value: Any) -> Array:
     return (matrix + matrix.T) / 2
 
 
-def whole_number(name: str, value: Any, least: int, most: int) -> int:
+def as_whole_number(name: str, value: Any, least: int, most: int) -> int:
     """Return an integer in a range. A float such as 1e6 counts if it is whole."""
     if type(value) is int and least <= value <= most:  # the usual case, taken quickly
         return value
@@ -146,7 +146,7 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
         raise ValueError(f"{name} is traced, but it sets a size; pass it as a static argument")
     number = np.asarray(value).item() if eqx.is_array(value) and value.ndim == 0 else value
     if type(number) not in (int, float) or not least <= number <= most or number % 1:
-        raise ValueError(f"{name} is {brief(value)}; give a whole number from {least} to {most}")
+        raise ValueError(f"{name} is {abridge(value)}; give a whole number from {least} to {most}")
     return int(number)
 
 
@@ -155,27 +155,27 @@ def check_parts(owner: Any, *expected: tuple[str, type, str]) -> None:
     for name, kind, example in expected:
         value = getattr(owner, name)
         if not isinstance(value, kind):
-            raise ValueError(f"{name} is {brief(value)}; give one such as {example}")
+            raise ValueError(f"{name} is {abridge(value)}; give one such as {example}")
 
 
-def flag(name: str, value: Any) -> bool:
+def as_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise ValueError(f"{name} is {brief(value)}; give true or false")
+        raise ValueError(f"{name} is {abridge(value)}; give true or false")
     return value
 
 
-def function(name: str, value: Any) -> Callable:
+def as_function(name: str, value: Any) -> Callable:
     """Return a callable as a pytree, for its owner to pin. Its numbers, if any, stay leaves."""
     if not callable(value):
-        raise ValueError(f"{name} is {brief(value)}; give a function")
-    return Function.of(value)
+        raise ValueError(f"{name} is {abridge(value)}; give a function")
+    return Function.from_callable(value)
 
 
-def optional_function(name: str, value: Any) -> Callable | None:
-    return None if value is None else function(name, value)
+def as_optional_function(name: str, value: Any) -> Callable | None:
+    return None if value is None else as_function(name, value)
 
 
-def returned(name: str, value: Any, dtype: Any) -> Array:
+def as_result(name: str, value: Any, dtype: Any) -> Array:
     """Return the result of a user's function, as an array."""
     try:
         return jnp.asarray(value, dtype)
@@ -191,7 +191,7 @@ def check_output(name: str, output: Any, *shapes: tuple[int, ...]) -> None:
         raise ValueError(f"{name} returns shape {output.shape}; make it return shape {expected}")
 
 
-def failure(call: Callable) -> Exception | None:
+def catch_error(call: Callable) -> Exception | None:
     """Return what a user's code raises when it is traced, if anything."""
     try:
         with np.errstate(all="ignore"):
@@ -205,8 +205,8 @@ def check_memory(needed: int, cause: str, remedy: str) -> None:
     """Refuse work that would not fit on the host, or on the device if it is traced."""
     if needed < _ALWAYS_FITS:  # Reading the limits takes longer than a small run.
         return
-    available = available_memory()
-    if under_transformation():
+    available = measure_free_memory()
+    if is_call_traced():
         device = jax.local_devices()[0].memory_stats() or {}  # A CPU gives None.
         available = device.get("bytes_limit", available)
     if needed > available:
@@ -219,7 +219,7 @@ def check_memory(needed: int, cause: str, remedy: str) -> None:
 # Formatting numbers
 
 
-def with_error(value: float, se: float) -> str:
+def format_with_error(value: float, se: float) -> str:
     """Return a value and its standard error, both rounded to the error's second digit."""
     if not math.isfinite(value):
         return "n/a"
@@ -235,11 +235,11 @@ def with_error(value: float, se: float) -> str:
     return f"({pair})e{exponent}" if exponent else pair
 
 
-def number(value: float | None, digits: int = 4) -> str:
+def format_number(value: float | None, digits: int = 4) -> str:
     return "" if value is None or math.isnan(value) else f"{value:.{digits}g}"
 
 
-def strict_json(document: dict[str, Any]) -> str:
+def format_json(document: dict[str, Any]) -> str:
     """Return the document as strict JSON, in which NaN and inf are null."""
     return json.dumps(_as_json_value(document), allow_nan=False)
 

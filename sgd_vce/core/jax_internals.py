@@ -37,7 +37,7 @@ _MESH_REMEDIES = {
 }
 
 
-def under_transformation() -> bool:
+def is_call_traced() -> bool:
     """Whether the caller is inside `jit`, `vmap` or `grad`."""
     # Looking at the arguments is not enough: a user's function may close over a traced value.
     here = get_opaque_trace_state()
@@ -45,12 +45,12 @@ def under_transformation() -> bool:
         return here != get_opaque_trace_state()
 
 
-def equations_of(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+def walk_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Yield all the equations of a trace, those inside its calls and loops too."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from equations_of(inner)
+            yield from walk_equations(inner)
 
 
 def evaluate(equations: list[JaxprEqn], known: dict, wanted: list) -> list:
@@ -70,7 +70,7 @@ def evaluate(equations: list[JaxprEqn], known: dict, wanted: list) -> list:
 
 
 @contextmanager
-def naming_mesh_remedies() -> Iterator[None]:
+def explain_mesh_errors() -> Iterator[None]:
     """Say what to do, if a traced call cannot follow the axes of the caller's mesh."""
     try:
         yield
@@ -107,7 +107,7 @@ def forget_arguments() -> None:
         sys.modules["jax._src.pjit"]._process_in_axis_resources.cache_clear()
 
 
-def cpu_lowering_rules() -> dict[Primitive, Callable]:
+def get_cpu_lowering_rules() -> dict[Primitive, Callable]:
     """Return the rule of each primitive that has a special lowering for a CPU."""
     from jax._src.interpreters.mlir import _platform_specific_lowerings
 
@@ -115,7 +115,7 @@ def cpu_lowering_rules() -> dict[Primitive, Callable]:
     return {primitive: entry.rule for primitive, entry in entries.items()}
 
 
-def distributed_client() -> Any:
+def get_distributed_client() -> Any:
     """Return the key-value store of `jax.distributed`, which must have been initialised."""
     from jax._src.distributed import global_state
 

@@ -8,8 +8,8 @@ from typing import Any, Generic, NamedTuple
 import jax
 import numpy as np
 
-from .arrays import Array, PyTree, Tree, namespace
-from .cache import structure_of
+from .arrays import Array, PyTree, Tree, get_namespace
+from .cache import describe_structure
 
 
 class CellBatch(NamedTuple):
@@ -50,7 +50,7 @@ class Stack(Generic[Tree]):
     @cached_property
     def signature(self) -> Hashable:
         """A key that is equal for two stacks if one compiled program serves both."""
-        return structure_of(self.example)
+        return describe_structure(self.example)
 
     @cached_property
     def _leaves(self) -> list[Array]:
@@ -100,7 +100,7 @@ class Stack(Generic[Tree]):
             table, rows = self.columns[varied[0]]
             return table[rows]
         leaf = select(self.example)
-        return namespace(leaf).asarray(leaf)[None].repeat(self.count, axis=0)
+        return get_namespace(leaf).asarray(leaf)[None].repeat(self.count, axis=0)
 
     def with_column(
         self, select: Callable[[Tree], Array], table: np.ndarray, rows: np.ndarray

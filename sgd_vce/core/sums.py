@@ -24,7 +24,7 @@ class Sum(NamedTuple):
     lost: Array
 
     @classmethod
-    def of(cls, value: Array) -> "Sum":
+    def from_value(cls, value: Array) -> "Sum":
         return cls(value, jnp.zeros_like(value))
 
     def add(self, term: Array) -> "Sum":

@@ -1,6 +1,6 @@
 """Two changes to what XLA compiles for a CPU: one for speed, and one against a hang.
 
-`in_one_pass` makes XLA compute several arrays in one loop. `prevent_lapack_deadlock` splits large
+`compute_together` makes XLA compute several arrays in one loop. `prevent_lapack_deadlock` splits large
 batches of matrices on JAX 0.10. Each has its reasons above its code.
 """
 
@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from .arrays import Array, Tree
-from .jax_internals import Primitive, ad, batching, cpu_lowering_rules, mlir
+from .jax_internals import Primitive, ad, batching, get_cpu_lowering_rules, mlir
 
 # Computing several arrays in one loop
 #
@@ -32,7 +32,7 @@ _in_one_pass = Primitive("in_one_pass")
 _in_one_pass.multiple_results = True
 
 
-def in_one_pass(tree: Tree) -> Tree:
+def compute_together(tree: Tree) -> Tree:
     """Return the tree unchanged. A CPU computes leaves of one shape and dtype in one loop."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=lambda leaf: isinstance(leaf, ad.Zero))
     chosen = [k for k, leaf in enumerate(leaves) if _can_fuse(leaf)]
@@ -66,7 +66,7 @@ def _pass_through_reduce(arrays: dict[int, Array]) -> dict[int, Array]:
 
 
 def _jvp(arrays: Sequence, tangents: Sequence) -> tuple[list, list]:
-    return in_one_pass(list(arrays)), in_one_pass(list(tangents))
+    return compute_together(list(arrays)), compute_together(list(tangents))
 
 
 _in_one_pass.def_impl(lambda *arrays: arrays)
@@ -126,7 +126,7 @@ def prevent_lapack_deadlock() -> None:
     with _lock:
         if not _is_pending:
             return
-        for primitive, rule in cpu_lowering_rules().items():
+        for primitive, rule in get_cpu_lowering_rules().items():
             if primitive.name in _COST_FACTORS:
                 mlir.register_lowering(primitive, partial(_lower, primitive, rule), platform="cpu")
         _is_pending = False

@@ -13,8 +13,8 @@ import numpy as np
 
 from ..codegen.launch import KernelWarning, Unsupported
 from ..core import inputs
-from ..core.arrays import Array, precision
-from ..core.cache import cached_by_structure
+from ..core.arrays import Array, use_precision
+from ..core.cache import cache_by_structure
 from ..core.jax_internals import eval_context
 from ..core.stack import Stack
 from ..core.sums import Sum
@@ -26,7 +26,7 @@ from ..model.schedules import StepSize
 from .kernel import Kernel
 from .loop import Choice
 from .options import Placement
-from .plan import Layout, Plan, measure_footprint, one_path
+from .plan import Layout, Plan, describe_one_path, measure_footprint
 from .results import SaveAt
 from .runner import Runner
 from .scan import Scan
@@ -89,18 +89,20 @@ def _choose_scan(placement: Placement, reason: str) -> Choice:
     return Choice(Scan(placement.accelerated), reason)
 
 
-@cached_by_structure
+@cache_by_structure
 def _find_obstacle(dynamics: Dynamics, *, room: int) -> str | None:
     """Return why no kernel can be written for this problem, or None."""
     try:
-        with precision(dynamics.dtype):
+        with use_precision(dynamics.dtype):
             t = np.uint32(1)
             stops = np.full(Kernel.most_stops, t)
-            jax.eval_shape(Kernel().advance, dynamics, one_path(dynamics, room), t, stops, t)
+            jax.eval_shape(
+                Kernel().advance, dynamics, describe_one_path(dynamics, room), t, stops, t
+            )
     except Unsupported as error:
         return str(error)
     except Exception as error:  # If the fault is the user's, the scan will meet it too.
-        return f"the kernel could not be written ({inputs.brief(error)})"
+        return f"the kernel could not be written ({inputs.abridge(error)})"
     return None
 
 
@@ -146,7 +148,7 @@ def _find_fault_on_fixed_problem(dtype: np.dtype, placement: Placement) -> str |
     return _find_fault(cells, Plan(save_at, 0, Layout(64), placement, footprint))
 
 
-@cached_by_structure
+@cache_by_structure
 def _find_verdict(cells: Cells, **settings: Any) -> list[str | None]:
     """Return a slot for the fault of one kernel. It is empty until the kernel has been checked."""
     return []

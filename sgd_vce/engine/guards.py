@@ -10,8 +10,16 @@ from operator import attrgetter
 import jax
 import numpy as np
 
-from ..core.arrays import FLOAT64, Array, by_row, is_traced, namespace, precision, to_numpy
-from ..core.derivatives import undefined_where
+from ..core.arrays import (
+    FLOAT64,
+    Array,
+    align_with_rows,
+    get_namespace,
+    is_traced,
+    to_numpy,
+    use_precision,
+)
+from ..core.derivatives import mask_where
 from ..core.stack import Stack, group_equal
 from ..model.gains import GainProcess
 from ..model.minimum import spacing
@@ -58,7 +66,7 @@ def mask_unreliable(
     if cells.example.oracle.has_own_gradient:
         unreliable = unreliable | ~_check_gradients(cells, history)
     if is_traced(unreliable) or unreliable.any():
-        estimates = jax.tree.map(lambda x: undefined_where(by_row(unreliable, x), x), estimates)
+        estimates = jax.tree.map(lambda x: mask_where(align_with_rows(unreliable, x), x), estimates)
 
     heavy = find_heavy_tails(cells).repeat(len(history.t) // cells.count)
     if is_traced(heavy) or heavy.any():
@@ -66,7 +74,7 @@ def mask_unreliable(
         for name in _SQUARES:
             se = estimates[f"{name}_se"]
             # The standard error of a constant is still 0.
-            estimates[f"{name}_se"] = undefined_where(by_row(heavy, se) & (se != 0), se)
+            estimates[f"{name}_se"] = mask_where(align_with_rows(heavy, se) & (se != 0), se)
     return history if estimates is history.estimates else replace(history, estimates=estimates)
 
 
@@ -74,7 +82,7 @@ def find_heavy_tails(cells: Cells) -> Array:
     """Return, for each cell, whether its noise has no fourth moment."""
     if cells.count == 1:  # It may be traced.
         light = cells.cell(0).oracle.has_fourth_moments()
-        return ~namespace(light).array([light])
+        return ~get_namespace(light).array([light])
     heavy = np.zeros(cells.count, bool)
     for group in cells.group(lambda cell: getattr(cell.oracle, "noise", None)):
         heavy[group] = not cells.cell(group[0]).oracle.has_fourth_moments()
@@ -93,11 +101,11 @@ def _find_unresolved(cells: Cells, history: History, burn_in: int, keeps_theta: 
         return late
 
     # The blur is compared with the root mean square errors of the last iterate and the average.
-    xp = namespace((blur, history.estimates))
+    xp = get_namespace((blur, history.estimates))
     last = xp.sqrt(abs(history.mse_last))
     variance = xp.diagonal(history.scaled_cov, axis1=1, axis2=2)
     # One path has no variance.
-    variance = xp.nan_to_num(abs(variance)) / by_row(np.maximum(t - burn_in, 1), variance)
+    variance = xp.nan_to_num(abs(variance)) / align_with_rows(np.maximum(t - burn_in, 1), variance)
     average = xp.sqrt(history.bias_average**2 + variance)
     coarse = is_unresolved(blur.max(axis=1), last) | is_unresolved(blur, average).any(axis=1)
 
@@ -112,7 +120,7 @@ def _check_gradients(cells: Cells, history: History) -> Flag:
 
     Unless the call is traced, a wrong one raises.
     """
-    xp = namespace(history.estimates)
+    xp = get_namespace(history.estimates)
     squares = xp.nan_to_num(abs(history.mse_last)).reshape(cells.count, -1).max(axis=1)
     diverged = history.diverged.reshape(cells.count, -1).any(axis=1)
     reach = _REACH * xp.where(diverged, 0, squares) ** 0.5
@@ -136,13 +144,13 @@ def add_minimizer(
     """
 
     def locate(error: Array, masked: Array) -> tuple[Array, Array]:
-        xp = namespace((error, minimizer, masked))
+        xp = get_namespace((error, minimizer, masked))
         rounded = xp.zeros(error.shape[1:], bool)
         if minimizer.dtype != FLOAT64:
             # Paths that are all alike have a range of exactly 0, unlike their deviation.
             rounded = is_unresolved(spacing(minimizer)[None], xp.ptp(error, axis=0) / 4)
         lost = rounded | masked[:, None]
-        return minimizer[None, None] + undefined_where(lost[None], error), rounded.any()
+        return minimizer[None, None] + mask_where(lost[None], error), rounded.any()
 
     last, last_rounded = locate(errors.last, masked.last)
     average, average_rounded = locate(errors.average, masked.average)
@@ -221,7 +229,7 @@ def explain_estimates(dynamics: Dynamics, history: History, paths: int) -> str:
     unresolved = np.isnan(history.mse_last)
     if counts.any():
         t = int(history.t[counts > 0][0])
-        with precision(dynamics.dtype):
+        with use_precision(dynamics.dtype):
             cause = _guess_cause(dynamics, t)
         return f"{counts[-1]} of {paths} paths diverged, the first by t = {t}: {cause}"
     if not unresolved.any():

@@ -24,7 +24,7 @@ from ..statistics.statistic import Time
 from . import step
 from .oracles import Draw
 from .paths_last import list_arrays
-from .random import BLOCK, BlockStream
+from .random import QUAD, QuadStream
 from .segments import SEGMENT, Carry, run_segments
 from .state import Dynamics, Paths
 
@@ -53,13 +53,13 @@ class Kernel(eqx.Module):
         first_path = partial(jax.tree.map, itemgetter((..., 0)))
 
         def draw_quad(quad: Array, index: Array) -> list[Draw]:
-            stream = BlockStream(dynamics.key, quad, index[None], approximate=True)
+            stream = QuadStream(dynamics.key, quad, index[None], approximate=True)
             return first_path(dynamics.oracle.draws(stream))
 
         path = first_path(paths)
         t = jnp.ones((), dynamics.dtype)
         draw = jax.eval_shape(draw_quad, start, path.index)[0]
-        split = _split_step(partial(step.following, dynamics.rule), t, path.iterate, draw)
+        split = _split_step(partial(step.update_iterate, dynamics.rule), t, path.iterate, draw)
         require_at_most(MOST_ENTRIES, split.width, "a function of time takes {} numbers")
 
         # The table covers whole segments from `origin` on, with a row for each time.
@@ -70,7 +70,7 @@ class Kernel(eqx.Module):
         # The rows that no step reads still get a time within the run.
         last = jnp.maximum(start, stops[-1] - 1)
         times = jnp.clip(origin + jnp.arange(span, dtype=jnp.uint32), start, last)
-        table = jax.vmap(jax.vmap(split.make_row))(times.astype(t.dtype).reshape(-1, BLOCK))
+        table = jax.vmap(jax.vmap(split.make_row))(times.astype(t.dtype).reshape(-1, QUAD))
 
         def take_one(carry: Carry, row: list[Array], draw: Draw) -> Carry:
             return carry.add(split.take_step(row, carry.iterate, draw))
@@ -78,8 +78,8 @@ class Kernel(eqx.Module):
         def run_thread(_: PyTree, path: Paths) -> Paths:
             def read_quad(quad: Array) -> list[tuple]:
                 """Return the table's row and the draw for each of the quad's times."""
-                columns = jax.tree.map(partial(_read_entry, quad - origin // BLOCK), table)
-                rows = [jax.tree.map(itemgetter(k), columns) for k in range(BLOCK)]
+                columns = jax.tree.map(partial(_read_entry, quad - origin // QUAD), table)
+                rows = [jax.tree.map(itemgetter(k), columns) for k in range(QUAD)]
                 return list(zip(rows, draw_quad(quad, path.index), strict=True))
 
             def run_to(path_and_t: tuple[Paths, Array], stop: Array) -> tuple[tuple, Paths]:
@@ -113,17 +113,17 @@ def _take_steps(
         return carry
 
     def take_single(t: Array, carry: Carry) -> Carry:
-        choices = [lambda given=given: given for given in read_quad(t // BLOCK)]
-        row, draw = lax.switch((t % BLOCK).astype(jnp.int32), choices)
+        choices = [lambda given=given: given for given in read_quad(t // QUAD)]
+        row, draw = lax.switch((t % QUAD).astype(jnp.int32), choices)
         return take_one(carry, row, draw)
 
     def take_turn(t_and_carry: tuple[Array, Carry]) -> tuple[Array, Carry]:
         """Take single steps up to the next quad or to `stop`, and then all the whole quads."""
         t, carry = t_and_carry
-        ragged_end = jnp.where(stop - t < BLOCK, stop, (t + BLOCK - 1) // BLOCK * BLOCK)
+        ragged_end = jnp.where(stop - t < QUAD, stop, (t + QUAD - 1) // QUAD * QUAD)
         carry = lax.fori_loop(t, ragged_end, take_single, carry)
-        carry = lax.fori_loop(ragged_end // BLOCK, stop // BLOCK, take_quad, carry)
-        return jnp.maximum(ragged_end, stop // BLOCK * BLOCK), carry
+        carry = lax.fori_loop(ragged_end // QUAD, stop // QUAD, take_quad, carry)
+        return jnp.maximum(ragged_end, stop // QUAD * QUAD), carry
 
     # A second turn takes the single steps at the end, so their code is written only once.
     return lax.while_loop(lambda t_and_carry: t_and_carry[0] < stop, take_turn, (start, carry))[1]

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..core.arrays import Array, by_row
-from ..core.derivatives import bounded_loop
+from ..core.arrays import Array, align_with_rows
+from ..core.derivatives import run_bounded_loop
 from . import segments, step
 from .kernel import Kernel
 from .paths_last import list_arrays
-from .random import CHANNEL_START, BlockStream
+from .random import CHANNEL_START, QuadStream
 from .results import Log, SaveAt, observe
 from .scan import Scan
 from .state import Dynamics, Paths
@@ -51,7 +51,7 @@ class Tile(NamedTuple):
 @partial(jax.jit, static_argnames="room")
 def start_paths(dynamics: Dynamics, index: Array, burn_in: Array, room: int) -> Paths:
     """Return the paths with these indices, at t = 1."""
-    stream = BlockStream(dynamics.key, jnp.uint32(0), index)
+    stream = QuadStream(dynamics.key, jnp.uint32(0), index)
     # No step ends at t = 1, so the first of the quad's four times is free for the start.
     iterate = jax.vmap(partial(step.start_iterate, dynamics), -1, -1)(
         dynamics.oracle.draws(stream)[0],
@@ -59,10 +59,10 @@ def start_paths(dynamics: Dynamics, index: Array, burn_in: Array, room: int) -> 
         stream.normal(CHANNEL_START, dynamics.p)[0],
     )
     paths = segments.close_first_segment(dynamics.statistics, index, iterate, burn_in)
-    return with_room(dynamics, paths, room)
+    return reserve_room(dynamics, paths, room)
 
 
-def with_room(dynamics: Dynamics, paths: Paths, room: int) -> Paths:
+def reserve_room(dynamics: Dynamics, paths: Paths, room: int) -> Paths:
     """Make room for more steps, in an error whose state grows."""
     if not room:
         return paths
@@ -140,7 +140,7 @@ def _count_stops(dynamics: Dynamics, backend: Backend, save_at: SaveAt, tile: Ti
 def _write_rows(first: Array, is_new: Array, rows: Array, new: Array) -> Array:
     """Return `rows`, with those of `new` from row `first` on, wherever `is_new`."""
     old = lax.dynamic_slice_in_dim(rows, first, len(new), allow_negative_indices=False)
-    window = jnp.where(by_row(is_new, new), new, old)
+    window = jnp.where(align_with_rows(is_new, new), new, old)
     return lax.dynamic_update_slice_in_dim(rows, window, first, 0, allow_negative_indices=False)
 
 
@@ -164,7 +164,7 @@ def run_reversibly(dynamics: Dynamics, scan: Scan, save_at: SaveAt, tile: Tile, 
 
     @partial(jax.checkpoint, prevent_cse=False)
     def take_group(tile: Tile, first: Array) -> tuple[Tile, None]:
-        return bounded_loop(take_segment, tile, count - first, group_size), None
+        return run_bounded_loop(take_segment, tile, count - first, group_size), None
 
     return lax.scan(take_group, tile, jnp.arange(0, count, group_size, dtype=jnp.uint32))[0]
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, Module, PyTree, Scalar, Vector, is_traced, matvec, namespace
-from ..core.functions import codes_of
+from ..core.arrays import Array, Module, PyTree, Scalar, Vector, get_namespace, is_traced, matvec
+from ..core.functions import find_codes
 from ..model import minimum
 from ..model.closed_forms import Solution
 from ..model.data_problem import DataProblem
@@ -29,9 +29,9 @@ from ..model.problem import Problem
 from ..model.ready_made import Quantile
 from ..model.rng import Variates
 from ..model.rows import LogisticRows, Rows
-from ..model.solution import mean_over
+from ..model.solution import average_over
 from ..statistics.statistic import Probe
-from .random import BLOCK, CHANNEL_ERROR, BlockStream
+from .random import CHANNEL_ERROR, QUAD, QuadStream
 
 Flag = Array | np.bool_  # a truth value, which may be traced
 
@@ -87,7 +87,7 @@ class Oracle(StepOracle):
     """The oracle of a simulation, which also draws the noise and describes the problem."""
 
     @abstractmethod
-    def draws(self, stream: BlockStream) -> list[Draw]:
+    def draws(self, stream: QuadStream) -> list[Draw]:
         """Return a draw of all the paths for each time of the stream's quad."""
 
     @abstractmethod
@@ -133,7 +133,7 @@ class Oracle(StepOracle):
     @property
     def reads_time(self) -> bool:
         """Whether a user's code gets t."""
-        return any(codes_of(self.error))
+        return any(find_codes(self.error))
 
     @property
     def has_own_gradient(self) -> bool:
@@ -177,7 +177,7 @@ class ObjectiveOracle(Oracle):
         prepared = problem.noise.prepare(p, q)
         return cls(problem.error, p, q, problem.objective, problem.noise, prepared)
 
-    def draws(self, stream: BlockStream) -> list[Draw]:
+    def draws(self, stream: QuadStream) -> list[Draw]:
         return list(map(Draw, self.noise.draw(stream, self.p, self.q), stream.keys(CHANNEL_ERROR)))
 
     def first_innovation(
@@ -214,11 +214,11 @@ class ObjectiveOracle(Oracle):
         if self.noise.is_iid() and self.error.is_linear():
             return blur
         # Any other noise or error may read θ itself.
-        return namespace((blur, minimizer)).maximum(blur, spacing(minimizer))
+        return get_namespace((blur, minimizer)).maximum(blur, spacing(minimizer))
 
     @property
     def reads_time(self) -> bool:
-        return any(codes_of((self.noise, self.error)))
+        return any(find_codes((self.noise, self.error)))
 
     @property
     def has_own_gradient(self) -> bool:
@@ -244,7 +244,7 @@ class _RowOracle(StepOracle):
 
     def mean(self, function: Callable, rows: PyTree) -> PyTree:
         """Return the mean of a function of one row, over what `next_rows` gave."""
-        return function(rows) if self.batch == 1 else mean_over(rows, function)
+        return function(rows) if self.batch == 1 else average_over(rows, function)
 
     def gradient(
         self, state: OracleState, t: Scalar, minimizer: Vector, deviation: Array, draw: Draw
@@ -323,10 +323,10 @@ class DataOracle(_RowOracle, Oracle):
     nu_in_theta: Array | None = None  # the size of ν*, as a shift of θ*
 
     @classmethod
-    def of(cls, problem: DataProblem) -> "DataOracle":
+    def from_problem(cls, problem: DataProblem) -> "DataOracle":
         """Return the problem's oracle, with ν* and M still zero."""
         p, q = problem.dimensions
-        error = problem.centred_error(np.zeros(q), np.zeros((p, q)))
+        error = problem.centre_error(np.zeros(q), np.zeros((p, q)))
         return cls(
             error,
             p,
@@ -342,11 +342,11 @@ class DataOracle(_RowOracle, Oracle):
         truth = problem.truth
         if not isinstance(truth, Solution):  # It was given, and the run needs no more.
             return self
-        error = problem.centred_error(truth.nu, truth.M)
+        error = problem.centre_error(truth.nu, truth.M)
         shift = self.nu_in_theta
         if problem.has_nuisance:
             fixed = lax.stop_gradient(truth) if is_traced(truth) else truth
-            shift = abs(namespace(fixed.H).linalg.pinv(fixed.H) @ fixed.M) @ abs(fixed.nu)
+            shift = abs(get_namespace(fixed.H).linalg.pinv(fixed.H) @ fixed.M) @ abs(fixed.nu)
         return replace(
             self, error=error, nu=truth.nu, H=truth.H, variance=truth.variance, nu_in_theta=shift
         )
@@ -355,9 +355,9 @@ class DataOracle(_RowOracle, Oracle):
     def truth_variance(self) -> Array | None:
         return self.variance
 
-    def draws(self, stream: BlockStream) -> list[Draw]:
+    def draws(self, stream: QuadStream) -> list[Draw]:
         normals, words, keys = self.rows.counts
-        nothing = [None] * BLOCK
+        nothing = [None] * QUAD
         parts: tuple = (
             stream.normal(CHANNEL_XI, self.batch * normals) if normals else nothing,
             stream.words(CHANNEL_EPS, self.batch * words) if words else nothing,
@@ -395,13 +395,15 @@ class DataOracle(_RowOracle, Oracle):
         return self.H
 
     def compute_widest(self, minimizer: Array) -> PyTree:
-        row = self.rows.examples(jax.eval_shape(lambda: self.rows.rehearsed(minimizer.dtype)))
+        row = self.rows.make_examples(
+            jax.eval_shape(lambda: self.rows.rehearse_row(minimizer.dtype))
+        )
         return jnp.zeros((self.batch, sum(part[0].size for part in jax.tree.leaves(row))))
 
     def resolution(self, minimizer: Array) -> Array:
         # The model sees θ and ν themselves, so both are rounded.
         shift = 0 if self.nu_in_theta is None else self.nu_in_theta
-        return spacing(namespace(minimizer).abs(minimizer) + shift)
+        return spacing(get_namespace(minimizer).abs(minimizer) + shift)
 
     @property
     def jumping_part(self) -> str | None:

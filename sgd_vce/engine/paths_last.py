@@ -16,7 +16,7 @@ from jax import lax
 
 from ..codegen.primitives import ELEMENTWISE
 from ..core.arrays import Array, PyTree
-from ..core.jax_internals import JaxprEqn, Literal, equations_of, evaluate
+from ..core.jax_internals import JaxprEqn, Literal, evaluate, walk_equations
 
 _MOST_UNROLLED_TERMS = 32
 _MOST_UNROLLED_PRODUCTS = 64
@@ -55,7 +55,7 @@ def map_over_paths(function: Callable, shared: tuple, per_path: tuple, on_cpu: b
 
 def list_arrays(jaxpr: Any) -> list[Any]:
     """Return the shape and type of each array that the trace computes, in inner calls too."""
-    made = (x.aval for equation in equations_of(jaxpr) for x in equation.outvars)
+    made = (x.aval for equation in walk_equations(jaxpr) for x in equation.outvars)
     return [aval for aval in made if hasattr(aval, "size")]
 
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from ..codegen.program import FULL_CARD
 from ..core import inputs
-from ..core.arrays import Array, precision, size_in_bytes
-from ..core.cache import cached_by_structure
-from ..core.functions import codes_of
+from ..core.arrays import Array, count_bytes, use_precision
+from ..core.cache import cache_by_structure
+from ..core.functions import find_codes
 from . import options, step
 from .loop import make_blank_log, start_paths
 from .options import Placement
 from .paths_last import list_arrays
-from .random import BlockStream
+from .random import QuadStream
 from .results import Log, SaveAt
 from .state import Cells, Dynamics, Iterate, Paths
 
@@ -78,7 +78,7 @@ def plan_one_cell(
     footprint = measure_footprint(cells, save_at, steps)
     check_memory(cells.example, footprint, save_at, steps, paths, placement)
     if tile is not None:
-        layout = Layout(min(inputs.whole_number("tile", tile, 1, options.MAX_PATHS), paths))
+        layout = Layout(min(inputs.as_whole_number("tile", tile, 1, options.MAX_PATHS), paths))
         inputs.check_memory(layout.paths * footprint.work, f"tile is {tile}", "leave it out")
     elif traced:
         layout = _cut_evenly(footprint, paths, placement)
@@ -92,40 +92,40 @@ def measure_footprint(cells: Cells, save_at: SaveAt, steps: int) -> Footprint:
     return _measure_footprint(cells, room=cells.example.room_for(steps), centred=save_at.centred)
 
 
-@cached_by_structure
+@cache_by_structure
 def _measure_footprint(cells: Cells, *, room: int, centred: bool) -> Footprint:
     dynamics = cells.example
     once = SaveAt(np.ones(1, np.uint32), np.uint32(0), 1, centred)
-    with precision(dynamics.dtype):
-        path = one_path(dynamics, room)
+    with use_precision(dynamics.dtype):
+        path = describe_one_path(dynamics, room)
         row = make_blank_log.eval_shape(dynamics, once, path)
         arrays = list_arrays(_compute_widest.trace(dynamics).jaxpr.jaxpr)
     scratch = max((x.size for x in arrays), default=0) * dynamics.dtype.itemsize
     # A small step of built-in parts is not worth another trace.
-    may_be_large = any(codes_of(dynamics)) or scratch > 2**10
+    may_be_large = any(find_codes(dynamics)) or scratch > 2**10
     work = _measure_work(dynamics, room) if may_be_large else 0
-    return Footprint(path, row, size_in_bytes(path), scratch, size_in_bytes(row), work)
+    return Footprint(path, row, count_bytes(path), scratch, count_bytes(row), work)
 
 
 def _measure_work(dynamics: Dynamics, room: int) -> int:
     """Return about the bytes that one path's step holds at once, without what all paths share."""
 
     def step_paths(dynamics: Dynamics, index: Array, iterate: Iterate) -> Iterate:
-        draw = dynamics.oracle.draws(BlockStream(dynamics.key, index[0], index))[0]
-        step_path = partial(step.following, dynamics.rule, jnp.ones((), dynamics.dtype))
+        draw = dynamics.oracle.draws(QuadStream(dynamics.key, index[0], index))[0]
+        step_path = partial(step.update_iterate, dynamics.rule, jnp.ones((), dynamics.dtype))
         return jax.vmap(step_path, -1)(iterate, draw)
 
-    with precision(dynamics.dtype):
+    with use_precision(dynamics.dtype):
         paths = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((*x.shape[:-1], _TRACED_PATHS), x.dtype),
-            one_path(dynamics, room),
+            describe_one_path(dynamics, room),
         )
         trace = jax.make_jaxpr(step_paths)(dynamics, paths.index, paths.iterate)
     largest = max(x.size for x in list_arrays(trace.jaxpr) if _TRACED_PATHS in x.shape)
     return _WORKING_ARRAYS * largest // _TRACED_PATHS * dynamics.dtype.itemsize
 
 
-def one_path(dynamics: Dynamics, room: int) -> Paths:
+def describe_one_path(dynamics: Dynamics, room: int) -> Paths:
     """Return the shapes of a tile of one path."""
     return start_paths.eval_shape(dynamics, np.zeros(1, np.uint32), np.uint32(0), room)
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import FLOAT64, Array, namespace, precision
-from ..core.functions import codes_of
+from ..core.arrays import FLOAT64, Array, get_namespace, use_precision
+from ..core.functions import find_codes
 from ..core.stack import CellBatch
 from ..core.sums import piles_up_rounding
 from ..model.minimum import spacing
@@ -23,7 +23,7 @@ from ..model.starts import RandomStart
 from . import options, step
 from .oracles import Draw, Flag
 from .plan import Layout, Plan, count_fitting_paths
-from .random import CHANNEL_START, BlockStream
+from .random import CHANNEL_START, QuadStream
 from .state import Cells, Dynamics
 
 _Result = TypeVar("_Result")
@@ -83,7 +83,7 @@ class Precision(NamedTuple):
 
 def choose_precision(dtype: Any, traced: bool = False) -> Precision:
     """Return the precision of the first attempt, from the user's `dtype`."""
-    chosen = options.checked_dtype(dtype, traced)
+    chosen = options.read_dtype(dtype, traced)
     return Precision(chosen, dtype is None and chosen == np.float32 and not traced)
 
 
@@ -96,9 +96,9 @@ def find_blur(cells: Cells, keeps_theta: bool) -> Array:
     blur = cells.column(lambda cell: cell.blur)
     # A user's code in these parts gets θ itself, and a random start is drawn as θ.
     given_theta = dynamics.method, dynamics.project, dynamics.statistics
-    if keeps_theta or isinstance(dynamics.theta1, RandomStart) or any(codes_of(given_theta)):
+    if keeps_theta or isinstance(dynamics.theta1, RandomStart) or any(find_codes(given_theta)):
         gap = spacing(cells.column(lambda cell: cell.minimizer))
-        return namespace((blur, gap)).maximum(blur, gap)
+        return get_namespace((blur, gap)).maximum(blur, gap)
     return blur
 
 
@@ -113,7 +113,7 @@ def rounds_time(dynamics: Dynamics, t: int) -> bool:
     if dynamics.dtype == FLOAT64 or t <= LAST_EXACT_TIME:
         return False
     # The built-in functions of t are smooth, so a rounded t changes them only by rounding.
-    return dynamics.oracle.reads_time or any(codes_of((dynamics.step_size, dynamics.statistics)))
+    return dynamics.oracle.reads_time or any(find_codes((dynamics.step_size, dynamics.statistics)))
 
 
 def explain_long_horizon(dynamics: Dynamics, steps: int) -> str | None:
@@ -135,14 +135,14 @@ def _has_plain_state(dynamics: Dynamics) -> bool:
     error, method = dynamics.oracle.error, dynamics.method
     shapes = (), (dynamics.p,), (dynamics.oracle.q,)
     t, theta, eps = (jax.ShapeDtypeStruct(shape, dynamics.dtype) for shape in shapes)
-    with precision(dynamics.dtype):
-        if any(codes_of(error)) and not error.is_linear():
+    with use_precision(dynamics.dtype):
+        if any(find_codes(error)) and not error.is_linear():
             key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
             # JAX hashes a function, which a module's bound method may not allow.
             state = jax.eval_shape(partial(error.init), eps, theta, key)
             if piles_up_rounding(error.step, state, t, eps, theta, key):
                 return True
-        if not any(codes_of(method)):
+        if not any(find_codes(method)):
             return False
         state = jax.eval_shape(partial(method.init), theta)
         return piles_up_rounding(lambda state, x: method.direction(x, state, x), state, theta)
@@ -160,7 +160,7 @@ def _may_round(cells: Cells, steps: int, layout: Layout) -> bool:
     for first in range(0, cells.count, batch.size):
         rows = cells.list_cells(first, batch.size) if batch.size > 1 else first
         needed = shifts[rows]
-        with precision(cells.example.dtype):
+        with use_precision(cells.example.dtype):
             responses = _run_pilot(batch, cells.gather(first, batch), needed)
         noise, changes, first_step = map(np.asarray, responses)
         # The average settles where the gradient's mean is lost in its noise.
@@ -183,7 +183,7 @@ def _measure_response(dynamics: Dynamics, shifts: Array) -> tuple[Array, Array, 
     """Return the noisy gradient's spread at θ*, its mean change for each shift, and η_1."""
     oracle, minimizer = dynamics.oracle, dynamics.rule.minimizer
     t = jnp.ones((), dynamics.dtype)
-    stream = BlockStream(dynamics.key, jnp.uint32(0), jnp.arange(_PILOT_PATHS, dtype="u4"))
+    stream = QuadStream(dynamics.key, jnp.uint32(0), jnp.arange(_PILOT_PATHS, dtype="u4"))
     draws = oracle.draws(stream)
     keys = stream.keys(CHANNEL_START)[0]
 

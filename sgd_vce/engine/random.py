@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, namespace
-from ..core.inputs import brief
+from ..core.arrays import Array, get_namespace
+from ..core.inputs import abridge
 from ..core.jax_internals import Primitive, batching, mlir, xla
-from ..core.xla import in_one_pass
+from ..core.xla import compute_together
 
-BLOCK = 4  # Quad k covers the times 4k + 1, …, 4k + 4.
+QUAD = 4  # Quad k covers the times 4k + 1, …, 4k + 4.
 CHANNEL_ERROR, CHANNEL_START = 2, 3  # The noise has channels 0 and 1.
 _CALLS_PER_CHANNEL = 4
 
@@ -37,7 +37,7 @@ _MANTISSA_BITS = 23
 _SQRT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
 
 
-class BlockStream(NamedTuple):
+class QuadStream(NamedTuple):
     """One quad's random numbers. Each method returns four arrays, with paths on the last axis."""
 
     key: Array
@@ -49,12 +49,12 @@ class BlockStream(NamedTuple):
         coordinates = jnp.arange(size, dtype=jnp.uint32)[:, None]
         use = np.uint32(_CALLS_PER_CHANNEL * channel + call)
         # The first round multiplies words 0 and 2, which are the same for all paths.
-        return in_one_pass(philox(self.key, (self.quad, self.paths, coordinates, use)))
+        return compute_together(philox(self.key, (self.quad, self.paths, coordinates, use)))
 
     def normal(self, channel: int, size: int) -> list[jax.Array]:
         a, b, c, d = self.words(channel, size)
         make_pair: Callable = approximate_normal_pair if self.approximate else normal_pair
-        return in_one_pass([*make_pair(a, b), *make_pair(c, d)])
+        return compute_together([*make_pair(a, b), *make_pair(c, d)])
 
     def signs(self, channel: int, size: int) -> list[jax.Array]:
         words = self.words(channel, size)
@@ -62,7 +62,7 @@ class BlockStream(NamedTuple):
 
     def student_t(self, channel: int, size: int, df: Any) -> list[jax.Array]:
         calls = [self.words(channel, size, call) for call in range(3)]
-        return in_one_pass([_student_t(a, b, c, df) for a, b, c in zip(*calls, strict=True)])
+        return compute_together([_student_t(a, b, c, df) for a, b, c in zip(*calls, strict=True)])
 
     def keys(self, channel: int) -> list[Array]:
         # The channel's last call, which no distribution reaches.
@@ -70,19 +70,19 @@ class BlockStream(NamedTuple):
         return [jax.random.wrap_key_data(pair.T, impl="threefry2x32") for pair in words]
 
 
-def key_words(key: Any) -> Array:
+def read_key_words(key: Any) -> Array:
     """Return Philox's two key words, from a JAX key. Two words are taken as they are."""
     if getattr(key, "shape", None) == (2,) and key.dtype == np.uint32:
-        return namespace(key).asarray(key)
+        return get_namespace(key).asarray(key)
     try:
         words = jax.random.key_data(key)
     except TypeError:
         words = None
     if words is None or words.ndim != 1:
-        raise ValueError(f"key is {brief(key)}; give one key, such as jax.random.key(0)")
+        raise ValueError(f"key is {abridge(key)}; give one key, such as jax.random.key(0)")
     if len(words) != 2:  # Some of JAX's generators have longer keys.
         words = jax.random.bits(key, (2,), jnp.uint32)
-    return namespace(words).asarray(words)
+    return get_namespace(words).asarray(words)
 
 
 # Random bits and their distributions

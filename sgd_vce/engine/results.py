@@ -10,8 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from ..core.arrays import FLOAT64, Array, Module, NDArray, Number, PyTree, by_row, cast, namespace
-from ..core.derivatives import made_finite, undefined_where
+from ..core.arrays import (
+    FLOAT64,
+    Array,
+    Module,
+    NDArray,
+    Number,
+    PyTree,
+    align_with_rows,
+    cast,
+    get_namespace,
+)
+from ..core.derivatives import make_finite, mask_where
 from ..statistics.moments import compute_moments, map_moments
 from ..statistics.statistic import Ensemble, Observation, Time, take_snapshot
 from .state import Cells, Dynamics, Paths, State
@@ -201,16 +211,16 @@ def estimate(cells: Cells, record: Record, save_at: SaveAt, paths: int) -> Histo
                 estimates[name], estimates[f"{name}_se"] = value, se
         return estimates
 
-    xp = namespace((record, variance))
+    xp = get_namespace((record, variance))
 
     def mask(plain: Array, smooth: Array) -> Array:
         # Statistics are never taken over the survivors.
-        undefined = by_row(record.diverged > 0, plain) | ~xp.isfinite(plain)
-        return undefined_where(undefined, smooth).astype(dynamics.dtype)
+        undefined = align_with_rows(record.diverged > 0, plain) | ~xp.isfinite(plain)
+        return mask_where(undefined, smooth).astype(dynamics.dtype)
 
     plain = smooth = estimate_all(record.moments)
     if xp is not np:  # The NaN of one row must not reach the gradient of another.
-        smooth = estimate_all(jax.tree.map(made_finite, record.moments))
+        smooth = estimate_all(jax.tree.map(make_finite, record.moments))
     return History(t, record.diverged, jax.tree.map(mask, plain, smooth))
 
 

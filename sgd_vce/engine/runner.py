@@ -18,14 +18,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import Array, PyTree, Tree, namespace, precision, to_numpy, where_it_lies
-from ..core.cache import cached_by_structure
-from ..core.host import cores
+from ..core.arrays import (
+    Array,
+    PyTree,
+    Tree,
+    get_namespace,
+    jit_if_on_device,
+    to_numpy,
+    use_precision,
+)
+from ..core.cache import cache_by_structure
+from ..core.host import count_cores
 from . import loop
 from .loop import Backend, Choice, Tile
 from .plan import Plan
 from .results import Log, SaveAt, merge_logs
-from .segments import segment_end_near
+from .segments import find_segment_end
 from .state import Cells, Paths, count_paths
 
 Progress = Callable[[int, int], object]
@@ -51,7 +59,7 @@ _SHARED: Any = None
 _PATH_AXES = Paths(_SHARED, _CELL, _CELL, _CELL, _CELL, _CELL)
 _TILE_AXES = Tile(paths=_PATH_AXES, real=_SHARED, t=_SHARED, saved=_SHARED, log=_CELL)
 
-_compilers = ThreadPoolExecutor(cores())
+_compilers = ThreadPoolExecutor(count_cores())
 _find_pool = cache(ThreadPoolExecutor)  # one for each number of threads
 
 
@@ -83,7 +91,7 @@ class Runner:
     def start(self, paths: range) -> Paths:
         """Return one cell's paths at t = 1."""
         programs, size = self._programs[0], self.layout.paths
-        with precision(self.dtype):
+        with use_precision(self.dtype):
             leaves = self._gather_leaves(0, programs)
             tiles = []
             for first in range(0, len(paths), size):
@@ -158,7 +166,7 @@ class Runner:
             cell, first = corners[k]
             programs = self._programs[k % len(self._programs)]
             real = min(count - first, layout.paths)
-            with precision(self.dtype):
+            with use_precision(self.dtype):
                 leaves = self._gather_leaves(cell, programs)
                 if isinstance(paths, range):
                     tile = self._start_tile(programs, leaves, paths[first : first + real])
@@ -219,7 +227,7 @@ class Runner:
         program = programs.loop.result()
         t = steps.start
         while not counter.closed:
-            until = segment_end_near(t + _SECONDS_PER_CALL * programs.pace, t, steps.stop)
+            until = find_segment_end(t + _SECONDS_PER_CALL * programs.pace, t, steps.stop)
             began = time.perf_counter()
             tile = program(leaves, self._times, self.plan.save_at.burn_in, tile, np.uint32(until))
             tile.t.block_until_ready()
@@ -261,7 +269,7 @@ class Runner:
     def _join(self, tiles: list[Paths], count: int) -> Paths:
         if len(tiles) == 1 and count == self.layout.paths:
             return tiles[0]
-        with precision(self.dtype), jax.default_device(self.plan.placement.devices[0]):
+        with use_precision(self.dtype), jax.default_device(self.plan.placement.devices[0]):
             return _join_paths(tiles, count)
 
 
@@ -270,16 +278,16 @@ def map_cells(function: Callable, *paths: Paths) -> Paths:
     return jax.tree.map(function, *map(Paths.drop_index, paths))._replace(index=paths[0].index)
 
 
-@partial(where_it_lies, static=(2,))
+@partial(jit_if_on_device, static=(2,))
 def cut_tile(paths: Paths, first: Array, size: int) -> Paths:
     """Return `size` paths from `first` on. Past the last path, they repeat it."""
-    chosen = first + namespace(paths).arange(size)
+    chosen = first + get_namespace(paths).arange(size)
     return jax.tree.map(lambda x: x.take(chosen, -1, mode="clip"), paths)
 
 
-@partial(where_it_lies, static=(1,))
+@partial(jit_if_on_device, static=(1,))
 def _join_paths(tiles: list[Paths], count: int) -> Paths:
-    xp = namespace(tiles)
+    xp = get_namespace(tiles)
     return jax.tree.map(lambda *parts: xp.concatenate(parts, -1)[..., :count], *tiles)
 
 
@@ -339,7 +347,7 @@ class _Programs:
         self._trajectories = min(save_at.trajectories, layout.paths)
         self._centred = save_at.centred
         # These hold only the shapes of the programs' arguments.
-        with precision(self._dtype):
+        with use_precision(self._dtype):
             self._leaves = jax.tree.map(_describe_array, cells.gather(0, self._batch))
         self._times = jax.ShapeDtypeStruct((rows,), np.uint32)
         self._tile = _describe_tile(plan, rows, self._trajectories)
@@ -383,7 +391,7 @@ class _Programs:
 
     def _compile(self, function: Callable, shapes: PyTree, **options: Any) -> Future:
         # It is traced in this thread, as other threads do not have the caller's JAX settings.
-        with precision(self._dtype), jax.default_device(self.device):
+        with use_precision(self._dtype), jax.default_device(self.device):
             return _compilers.submit(jax.jit(function, **options).lower(*shapes).compile)
 
 
@@ -396,7 +404,7 @@ def _find_programs(cells: Cells, plan: Plan, rows: int, backend: Backend, device
     return slot[0]
 
 
-@cached_by_structure
+@cache_by_structure
 def _find_slot(cells: Cells, *, key: tuple) -> list[_Programs]:
     return []
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..core.arrays import Array
-from ..core.derivatives import bounded_loop
-from ..core.xla import in_one_pass
+from ..core.derivatives import run_bounded_loop
+from ..core.xla import compute_together
 from ..statistics.statistic import Time
 from . import step
 from .oracles import Draw
 from .paths_last import map_over_paths
-from .random import BLOCK, BlockStream
+from .random import QUAD, QuadStream
 from .segments import SEGMENT, Carry, run_segments
 from .state import Dynamics, Iterate, Paths
 
@@ -52,18 +52,18 @@ class Scan(eqx.Module):
         take_quad = partial(self._take_quad, dynamics, start, stop)
 
         def draw(quad: Array) -> tuple[Array, list[Draw]]:
-            return quad, dynamics.oracle.draws(BlockStream(dynamics.key, quad, index))
+            return quad, dynamics.oracle.draws(QuadStream(dynamics.key, quad, index))
 
         def take_turn(turn: Array, carry: Carry) -> Carry:
-            first = start // BLOCK + turn * quads
+            first = start // QUAD + turn * quads
             if quads == 1:
                 return take_quad(carry, draw(first))[0]
             numbered_draws = jax.vmap(draw)(first + jnp.arange(quads, dtype="u4"))
             return lax.scan(take_quad, carry, numbered_draws)[0]
 
-        turns = jnp.where(stop > start, ((stop - 1) // BLOCK - start // BLOCK) // quads + 1, 0)
+        turns = jnp.where(stop > start, ((stop - 1) // QUAD - start // QUAD) // quads + 1, 0)
         if reversible:
-            return bounded_loop(take_turn, carry, turns, SEGMENT // (BLOCK * quads))
+            return run_bounded_loop(take_turn, carry, turns, SEGMENT // (QUAD * quads))
         return lax.fori_loop(jnp.uint32(0), turns, take_turn, carry)
 
     def _take_quad(
@@ -77,13 +77,13 @@ class Scan(eqx.Module):
         """Take those steps t → t + 1 of one quad that have start ≤ t < stop."""
         quad, draws = numbered_draws
         step_paths = map_over_paths(
-            partial(step.following, dynamics.rule),
+            partial(step.update_iterate, dynamics.rule),
             shared=(jnp.ones((), dynamics.dtype),),
             per_path=(carry.iterate, draws[0]),
             on_cpu=not self.accelerated,
         )
         for k, draw in enumerate(draws):
-            t = BLOCK * quad + k
+            t = QUAD * quad + k
             # A step that is thrown away still needs a valid time: its NaN would reach a gradient.
             valid_t = jnp.clip(t, start, stop - 1)
             is_valid = t == valid_t
@@ -104,5 +104,5 @@ def _select_iterate(is_valid: Array, stepped: Iterate, before: Iterate) -> Itera
     # Only what the step has changed is written again.
     changed = {k: jnp.where(is_valid, x, old[k]) for k, x in enumerate(new) if x is not old[k]}
     # A matrix is left out, so that XLA can add all four steps' terms to it in one pass.
-    changed |= in_one_pass({k: x for k, x in changed.items() if x.ndim < 3})
+    changed |= compute_together({k: x for k, x in changed.items() if x.ndim < 3})
     return jax.tree.unflatten(structure, [changed.get(k, x) for k, x in enumerate(old)])

@@ -50,8 +50,8 @@ def close_first_segment(
     return Paths(
         index=index,
         iterate=_fold(statistics, iterate, deviation, jnp.uint32(0), jnp.uint32(1), burn_in),
-        deviation_sum=Sum.of(averaged),
-        error_sum=Sum.of(b),
+        deviation_sum=Sum.from_value(averaged),
+        error_sum=Sum.from_value(b),
         diverged=_has_escaped(deviation, b),
         peak=_squared_norm(averaged),
     )
@@ -120,7 +120,7 @@ def count_segments(statistics: _Statistics, start: int, save_at: Array, burn_in:
     return stop // SEGMENT - start // SEGMENT + extra
 
 
-def segment_end_near(t: float, after: int, stop: int) -> int:
+def find_segment_end(t: float, after: int, stop: int) -> int:
     """Return a time near t, and past `after`, at which a pause does not change the rounding."""
     return min(max(int(t) // SEGMENT, after // SEGMENT + 1) * SEGMENT, stop)
 

@@ -11,13 +11,13 @@ from jax import lax
 
 from ..core import inputs
 from ..core.arrays import FLOAT64, Array, Module, PyTree, Vector, cast, copy_with, is_traced
-from ..core.functions import pinned
+from ..core.functions import pin
 from ..core.stack import Stack
 from ..core.sums import Sum
 from ..core.xla import prevent_lapack_deadlock
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.methods import Method, Projection
-from ..model.minimum import first_guess, minimizer
+from ..model.minimum import guess_minimizer, minimizer
 from ..model.schedules import Schedule
 from ..model.solution import USUAL_TIER, Tier, solve_for_run
 from ..statistics.statistic import Online, Statistic
@@ -53,9 +53,11 @@ class Dynamics(Module):
     def blank(cls, problem: Any, key: Array, dtype: np.dtype, statistics: tuple) -> "Dynamics":
         """Return the dynamics with θ* still zero: enough to check a run, with no compiling."""
         if not isinstance(problem, AnyProblem):
-            raise ValueError(f"problem is {inputs.brief(problem)}; give a Problem or a DataProblem")
+            raise ValueError(
+                f"problem is {inputs.abridge(problem)}; give a Problem or a DataProblem"
+            )
         oracle = (
-            DataOracle.of(problem)
+            DataOracle.from_problem(problem)
             if isinstance(problem, DataProblem)
             else ObjectiveOracle.from_problem(problem)
         )
@@ -85,20 +87,20 @@ class Dynamics(Module):
                 statistic.rehearse(jnp.ones((), dtype), jnp.ones(p, dtype), jnp.ones(q, dtype))
 
         statistics = cast(statistics, self.dtype)
-        statistics = pinned(statistics, rehearse, (p, q, self.dtype), [self.dtype])
+        statistics = pin(statistics, rehearse, (p, q, self.dtype), [self.dtype])
         return copy_with(self, statistics=statistics)
 
-    def centred(
+    def centre(
         self, problem: AnyProblem, traced: bool = False, tier: Tier | None = None
     ) -> "Dynamics":
         """Return the dynamics with the problem's θ*. `tier` says how many rows may estimate it."""
         if isinstance(problem, DataProblem):
             problem = solve_for_run(problem, tier.number if tier else USUAL_TIER)
         dtype = self.dtype
-        start = first_guess(problem)
+        start = guess_minimizer(problem)
         theta_star = minimizer(problem, dtype if traced else FLOAT64)
         if traced and not is_traced((start, theta_star)):  # They still have all their digits.
-            return self.centred(problem)
+            return self.centre(problem)
         oracle = self.oracle.centre(problem)
         if oracle is not self.oracle:
             oracle = cast(oracle, dtype)
@@ -197,5 +199,5 @@ class State(Module):
         """Return the same paths, in this precision and with the solution of this tier."""
         assert self.problem is not None
         blank = Dynamics.blank(self.problem, self.dynamics.key, dtype, self.dynamics.statistics)
-        dynamics = blank.centred(self.problem, traced, tier)
+        dynamics = blank.centre(self.problem, traced, tier)
         return copy_with(self, dynamics=dynamics, paths=cast(self.paths, dtype), tier=tier)

@@ -39,7 +39,7 @@ def start_iterate(dynamics: Dynamics, draw: Draw, key: Array, normals: Vector) -
 
     oracle_state, innovation = dynamics.oracle.init(t, rule.minimizer, theta, draw, oracle_key)
     iterate = Iterate(
-        deviation=Sum.of(theta - rule.minimizer + dynamics.start_rounding),
+        deviation=Sum.from_value(theta - rule.minimizer + dynamics.start_rounding),
         oracle=oracle_state,
         online_stats=init_all(rule.statistics, theta),
         method=rule.method.init(theta),
@@ -47,14 +47,14 @@ def start_iterate(dynamics: Dynamics, draw: Draw, key: Array, normals: Vector) -
     return _arrive(rule, iterate, t, theta, innovation, draw)
 
 
-def following(rule: Rule, t: Scalar, iterate: Iterate, draw: Draw) -> Iterate:
+def update_iterate(rule: Rule, t: Scalar, iterate: Iterate, draw: Draw) -> Iterate:
     """Return the iterate at t + 1, from the one at t."""
     minimizer = rule.minimizer
     deviation = iterate.deviation.value
 
     gradient, innovation = rule.oracle.gradient(iterate.oracle, t, minimizer, deviation, draw)
     output, method_state = rule.method.direction(gradient, iterate.method, minimizer + deviation)
-    direction = inputs.returned("method", output, t.dtype)  # The method may be a user's.
+    direction = inputs.as_result("method", output, t.dtype)  # The method may be a user's.
     inputs.check_output("method", direction, gradient.shape)
     # Only the plug-in intervals read this. For other runs the compiler drops it.
     probe = rule.oracle.probe(iterate.oracle, minimizer, innovation)
@@ -71,7 +71,7 @@ def _project(rule: Rule, deviation: Sum) -> Sum:
         return deviation
     theta = rule.minimizer + deviation.value
     projected = rule.project(theta)
-    moved = Sum.of(projected - rule.minimizer)
+    moved = Sum.from_value(projected - rule.minimizer)
     # A coordinate that the projection leaves alone keeps its compensated digits.
     return jax.tree.map(partial(jnp.where, projected == theta), deviation, moved)
 

@@ -15,10 +15,10 @@ import numpy as np
 from jax import lax
 
 from ..codegen.launch import KernelWarning
-from ..core.arrays import Array, Number, PyTree, cast, copy_with, is_traced, precision
-from ..core.derivatives import Jumps, differentiable, find_jump, may_jump, without_slope
-from ..core.functions import codes_of
-from ..core.jax_internals import naming_mesh_remedies
+from ..core.arrays import Array, Number, PyTree, cast, copy_with, is_traced, use_precision
+from ..core.derivatives import Jumps, call_differentiably, find_jump, may_jump, spoil_slope
+from ..core.functions import find_codes
+from ..core.jax_internals import explain_mesh_errors
 from ..core.sums import Sum
 from ..model.starts import RandomStart
 from ..statistics.moments import Moments, map_moments
@@ -27,7 +27,7 @@ from . import loop, step
 from .first_use import choose_for_trace
 from .loop import Backend, Choice
 from .plan import Plan, count_fitting_paths
-from .random import BlockStream
+from .random import QuadStream
 from .results import Log, Record, SaveAt, observe_path
 from .runner import cut_tile
 from .scan import Scan
@@ -46,7 +46,7 @@ _REFUSAL = (
 _REVERSE_MODE = "this derivative needs reverse mode, which the kernel cannot run"
 
 
-@naming_mesh_remedies()
+@explain_mesh_errors()
 def run_traced(
     dynamics: Dynamics, plan: Plan, paths: Paths | range, start: int
 ) -> tuple[Paths, Log, Choice]:
@@ -70,10 +70,10 @@ def run_traced(
 
     segments = count_segments(dynamics.statistics, start, save_at.times, int(save_at.burn_in))
     # Reverse mode may trace its form after this call has returned.
-    run = precision(dynamics.dtype)(
+    run = use_precision(dynamics.dtype)(
         partial(_run_tiles, count=count_paths(paths), size=plan.layout.paths, room=plan.room)
     )
-    final, log = differentiable(
+    final, log = call_differentiably(
         partial(run, choice.backend, segments=None),
         partial(run, scan, segments=segments),
         dynamics,
@@ -153,7 +153,7 @@ def _probe_step(dynamics: Dynamics, *others: PyTree) -> tuple[Array, Array]:
     """
     shares = others[-1]
     # A derivative may trace this after the run's call has returned.
-    with precision(dynamics.dtype):
+    with use_precision(dynamics.dtype):
         scales = np.geomspace(1, _SHORTEST_LINE, len(shares)).astype(shares.dtype)
         results, sizes = _take_probe_steps(copy_with(dynamics, statistics=()), shares, scales)
         first = _SLIDE_TIME - 1
@@ -163,10 +163,10 @@ def _probe_step(dynamics: Dynamics, *others: PyTree) -> tuple[Array, Array]:
 def _take_probe_steps(dynamics: Dynamics, shares: Array, scales: Array) -> tuple[Any, Array]:
     """Return each path's move and b in each of steps 1 to 7, and its distance from θ* before it."""
     index = jnp.arange(len(shares), dtype="u4")
-    streams = [BlockStream(dynamics.key, jnp.uint32(quad), index) for quad in range(2)]
+    streams = [QuadStream(dynamics.key, jnp.uint32(quad), index) for quad in range(2)]
     draws = [draw for stream in streams for draw in dynamics.oracle.draws(stream)]
     paths = loop.start_paths(dynamics, index, jnp.uint32(0), dynamics.room_for(len(draws)))
-    step_paths = jax.vmap(partial(step.following, dynamics.rule), (None, -1, -1), -1)
+    step_paths = jax.vmap(partial(step.update_iterate, dynamics.rule), (None, -1, -1), -1)
 
     def step_once(before: Iterate, t_and_draw: tuple) -> tuple[Iterate, tuple]:
         t, draw = t_and_draw
@@ -217,10 +217,12 @@ def _mark_jumping_results(
     for k, statistic in enumerate(dynamics.statistics):
         if not may_jump(statistic):
             continue
-        with precision(dynamics.dtype):
+        with use_precision(dynamics.dtype):
             flags = _find_jumping_results(k, *lax.stop_gradient((dynamics, save_at, paths)))
             # Whatever moves the paths, or the statistic's own numbers, moves a jump too.
-            held = [x for code in codes_of(statistic) for trace in code.traces for x in trace.held]
+            held = [
+                x for code in find_codes(statistic) for trace in code.traces for x in trace.held
+            ]
             causes = jax.tree.leaves((record.moments[0], statistic, list(filter(is_traced, held))))
             cause = sum(x.sum() for x in filter(eqx.is_inexact_array, causes))
             moments[k] = map_moments(partial(_drop_slope, cause), moments[k], flags)
@@ -229,7 +231,7 @@ def _mark_jumping_results(
 
 def _drop_slope(cause: Number, moments: Moments, jumps: Array) -> Moments:
     """Make the moments' derivative NaN where it `jumps`, for anything that moves the `cause`."""
-    return jax.tree.map(lambda x: without_slope(x, jnp.where(jumps, cause, 0)), moments)
+    return jax.tree.map(lambda x: spoil_slope(x, jnp.where(jumps, cause, 0)), moments)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -273,8 +275,8 @@ def _make_line_ends(
 
     deviation = jnp.where(is_real[None], ends.iterate.deviation.value, made_up)
     total = jnp.where(is_real[None], ends.deviation_sum.value, made_up * averaged[None])
-    iterate = ends.iterate._replace(deviation=Sum.of(deviation))
-    return ends._replace(iterate=iterate, deviation_sum=Sum.of(total))
+    iterate = ends.iterate._replace(deviation=Sum.from_value(deviation))
+    return ends._replace(iterate=iterate, deviation_sum=Sum.from_value(total))
 
 
 def _measure_on_line(

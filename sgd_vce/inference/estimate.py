@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from ..core.arrays import Array, PyTree
-from ..core.host import metering
+from ..core.host import show_progress
 from ..model.covariance import cholesky
 from ..model.gains import GainProcess
 from ..model.schedules import StepSize
@@ -92,9 +92,9 @@ def compute_outcome(
     source: Source, options: Options, data: Any, chunks: Iterator, earlier: Outcome | None = None
 ) -> Outcome:
     """Return the outcome of the `chunks` of `data`, after an earlier one that stays as it is."""
-    in_memory = rows.in_memory(data)
+    in_memory = rows.is_in_memory(data)
     seed = options.seed if in_memory else None
-    total = rows.size(data) if in_memory else None
+    total = rows.count_rows(data) if in_memory else None
     # An update's rows are shuffled among themselves, but may still differ from the earlier ones.
     shuffled = seed is not None and earlier is None
 
@@ -122,7 +122,7 @@ def compute_outcome(
         return Pass.start(source, pilot, settings).extend(rest, shuffled)
 
     def solve_offline(pieces: Iterator[PyTree]) -> Pass:
-        pilot = solve_last_pilot(source, rows.joined(*held, *pieces), None, shuffled)
+        pilot = solve_last_pilot(source, rows.join(*held, *pieces), None, shuffled)
         return Pass.start(source, pilot)
 
     if not in_memory:
@@ -144,7 +144,7 @@ def _show_progress(
     count = 0
     for piece in pieces:
         if meter is None and time.monotonic() >= due:
-            meter = stack.enter_context(metering("fitting", progress))
+            meter = stack.enter_context(show_progress("fitting", progress))
         count += rows.length(piece)
         if meter is not None:
             meter.reach(f"fitting, {count:,} rows read", count, total)

@@ -17,8 +17,8 @@ from scipy import stats
 from threadpoolctl import ThreadpoolController
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, Data, PyTree, VectorLike, on_host, precision
-from ..core.jax_internals import under_transformation
+from ..core.arrays import FLOAT64, Array, Data, PyTree, VectorLike, on_host, use_precision
+from ..core.jax_internals import is_call_traced
 from ..model.gains import GainProcess, check_tracking_gain
 from ..model.plug_in import PlugInModel
 from ..model.problem import StepSize, check_step_size
@@ -91,11 +91,11 @@ def fit(
         check_step_size(step_size)
     if error is not None:
         check_tracking_gain(error)
-    burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS)
-    seed = inputs.whole_number("seed", seed, 0, 2**64 - 1)
+    burn_in = inputs.as_whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS)
+    seed = inputs.as_whole_number("seed", seed, 0, 2**64 - 1)
     if progress is not None:
-        progress = inputs.flag("progress", progress)
-    order_seed = seed if inputs.flag("shuffle", shuffle) else None
+        progress = inputs.as_flag("progress", progress)
+    order_seed = seed if inputs.as_flag("shuffle", shuffle) else None
     options = Options(step_size, error, burn_in, order_seed, progress)
     with on_cpu_in_float64():
         source, chunks = make_source(model, data, theta1)
@@ -212,7 +212,9 @@ class Fit:
             ValueError: if `level` or `method` is not valid.
         """
         if method not in METHODS:
-            raise ValueError(f"method is {inputs.brief(method)}; give one of {', '.join(METHODS)}")
+            raise ValueError(
+                f"method is {inputs.abridge(method)}; give one of {', '.join(METHODS)}"
+            )
         return np.asarray(self._compute_interval(level, method))
 
     def to_frame(self, level: float = 0.95) -> pd.DataFrame:
@@ -284,7 +286,7 @@ class Fit:
     def _compute_interval(self, level: float, method: str) -> Array:
         run, estimate = self._outcome.run, self._outcome.estimate
         if method == "corrected" or (method == "finite_horizon" and self.offline):
-            quantile = stats.t.ppf((1 + baselines.checked_level(level)) / 2, self._freedom)
+            quantile = stats.t.ppf((1 + baselines.check_level(level)) / 2, self._freedom)
             return baselines.interval(self.estimate, quantile * self._scale)
         if method == "sandwich":
             n = self.rows if self.offline else self._get_stable_descent().batches.n
@@ -347,14 +349,14 @@ class Fit:
 @contextmanager
 def on_cpu_in_float64() -> Iterator[None]:
     """Set up JAX, BLAS and NumPy for fitting. One path is sequential, so no accelerator helps."""
-    if under_transformation():
+    if is_call_traced():
         raise ValueError("this reads data on the host; call it outside jit, vmap and grad")
     # More BLAS threads would fight XLA's, and take ten times as long on a busy machine.
     one_thread = _get_thread_pools().limit(limits=1, user_api="blas")
     # Nothing rounds a float64 product, and asking for the highest precision slows it eightfold.
     plain_products = jax.default_matmul_precision("default")
     # NumPy's warnings are off, as an overflow is reported by its cause.
-    with one_thread, on_host(), precision(FLOAT64), plain_products, np.errstate(all="ignore"):
+    with one_thread, on_host(), use_precision(FLOAT64), plain_products, np.errstate(all="ignore"):
         yield
 
 

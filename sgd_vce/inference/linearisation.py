@@ -14,8 +14,8 @@ from jaxtyping import Float
 
 from ..core import inputs
 from ..core.arrays import Data, PyTree, VectorLike, is_traced
-from ..core.functions import pinned
-from ..model.data_problem import DataProblem, centred_gain
+from ..core.functions import pin
+from ..model.data_problem import DataProblem, centre_gain
 from ..model.errors import NoError
 from ..model.gains import GainProcess, RunningMean, check_tracking_gain
 from ..model.noise import GaussianNoise
@@ -29,7 +29,7 @@ from . import rows
 from .fit import on_cpu_in_float64
 from .newton import check_symmetric, solve
 from .sample import Sample
-from .source import opened
+from .source import open_source
 
 
 class Resampled(HeldRows):
@@ -44,15 +44,15 @@ class Resampled(HeldRows):
     """
 
     def __init__(self, data: Data) -> None:
-        if not rows.in_memory(data) or rows.size(data) == 0:
+        if not rows.is_in_memory(data) or rows.count_rows(data) == 0:
             raise ValueError(
-                f"data is {inputs.brief(data)}; give an array, a DataFrame or a tuple such as "
+                f"data is {inputs.abridge(data)}; give an array, a DataFrame or a tuple such as "
                 "(X, y), with at least one row"
             )
         if is_traced(data):
             self.data = data
             return
-        columns = rows.named_columns(data)
+        columns = rows.get_columns(data)
         if columns is None:
             self.data = _read(data, None)
             return
@@ -65,13 +65,13 @@ class Resampled(HeldRows):
 
 def _read(data: Any, keys: tuple | None) -> PyTree:
     """Return the data as float64 arrays. With `keys`, it is a dict of those columns."""
-    return rows.joined(*rows.pieces(data, rows.Layout.of(data, keys), None))
+    return rows.join(*rows.read_pieces(data, rows.Layout.from_chunk(data, keys), None))
 
 
 class KeyedRows(Rows):
     """Rows of floats from `sampler(key)`."""
 
-    sampler: Callable = eqx.field(converter=partial(inputs.function, "data"))
+    sampler: Callable = eqx.field(converter=partial(inputs.as_function, "data"))
 
     @property
     def counts(self) -> Counts:
@@ -136,9 +136,9 @@ class Linearisation:
         start = self.theta1 if theta1 is None else theta1
         error = error or RunningMean()
         check_tracking_gain(error)
-        if not inputs.flag("linear", linear):
+        if not inputs.as_flag("linear", linear):
             return DataProblem(self.model, self.rows, step_size, start, error)
-        tracking = centred_gain(error, self.nu, self.M) if self.model.statistic else NoError()
+        tracking = centre_gain(error, self.nu, self.M) if self.model.statistic else NoError()
         noise = GaussianNoise(self.S, self.Q, self.C0)
         return Problem(Quadratic(self.H, self.theta), noise, tracking, step_size, start)
 
@@ -166,15 +166,15 @@ def linearise(
         FitError: if the model has no solution on the data, or its H is not symmetric.
         ValueError: if the input is malformed.
     """
-    sampler = inputs.function("data", data) if callable(data) else None
+    sampler = inputs.as_function("data", data) if callable(data) else None
     if sampler is not None:
-        sampler = pinned(sampler, lambda sampler, dtype: sampler(jax.random.key(0)))
-        keys = jax.random.split(jax.random.key(0), inputs.whole_number("draws", draws, 2, 2**28))
+        sampler = pin(sampler, lambda sampler, dtype: sampler(jax.random.key(0)))
+        keys = jax.random.split(jax.random.key(0), inputs.as_whole_number("draws", draws, 2, 2**28))
         # `partial` hands JAX a plain function, as the sampler is a pytree.
         data = jax.device_get(jax.jit(jax.vmap(partial(sampler)))(keys))
     with on_cpu_in_float64():
-        source, pieces = opened(model, data, theta1, None)
-        held = rows.joined(*pieces)
+        source, pieces = open_source(model, data, theta1, None)
+        held = rows.join(*pieces)
         p = len(source.theta1)
         sample = Sample(source.model, [held], p)
         # The matrices are wanted in θ's own coordinates, not in the solver's whitened ones.

@@ -6,7 +6,7 @@ rows come in random order. Offsets (u, z) and matrices are in the pilot's coordi
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,8 +19,8 @@ from ..core.arrays import Array, PyTree, Vector, matvec
 from ..core.sums import Sum
 from ..engine.oracles import Draw, GivenRowOracle, OracleState
 from ..engine.state import Iterate, Rule
-from ..engine.step import following
-from ..model.errors import ErrorProcess, NoError
+from ..engine.step import update_iterate
+from ..model.errors import NoError
 from ..model.gains import GainProcess
 from ..model.methods import Method
 from ..model.plug_in import PlugInModel
@@ -67,7 +67,7 @@ class Pass(NamedTuple):
 
     @classmethod
     def start(cls, source: Source, pilot: Pilot, settings: PassSettings | None = None) -> "Pass":
-        order = Order.from_rows(rows.joined(*pilot.sample.pieces))
+        order = Order.from_rows(rows.join(*pilot.sample.pieces))
         descent = None if settings is None else Descent.start(pilot, settings)
         return cls(source, pilot, pilot.n, order, _Tangent.empty(pilot), descent)
 
@@ -103,7 +103,7 @@ class Pass(NamedTuple):
             longest_steps = np.full(size, np.inf)
             longest_steps[: slab.n][outlying] = np.nan_to_num(1 / leverages[outlying])
             behind = _Stretch(t, slab, longest_steps)
-            t = inputs.whole_number("the number of rows", t + slab.n, 1, inputs.MAX_STEPS)
+            t = inputs.as_whole_number("the number of rows", t + slab.n, 1, inputs.MAX_STEPS)
         if behind:
             descent = descent.finish(behind, descent.launch(pilot, behind), to_pilot)
         descent = descent._replace(position=jax.device_get(descent.position))
@@ -239,7 +239,7 @@ def _take_steps(
     def step(i: Array, state: tuple) -> tuple:
         iterate, deviations, zs = state
         rule = Rule(oracle, method, lambda t: etas[i], theta, statistics=(scaling,))
-        iterate = following(rule, times[i], iterate, Draw(rows.select(stretch.slab.rows, i)))
+        iterate = update_iterate(rule, times[i], iterate, Draw(rows.select(stretch.slab.rows, i)))
         if has_nuisance:
             zs = zs.at[i].set(iterate.oracle.error.value)
         # The loop need not carry the loaded error b.

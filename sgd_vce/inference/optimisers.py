@@ -100,7 +100,7 @@ def polyak_average(burn_in: int = 0) -> optax.GradientTransformation:
     Raises:
         ValueError: if `burn_in` is not a whole number of at least 0.
     """
-    burn_in = inputs.whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
+    burn_in = inputs.as_whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
 
     def init(params: PyTree) -> AverageState:
         # A copy, as a step may donate both the parameters and the state.

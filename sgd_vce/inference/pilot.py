@@ -54,10 +54,10 @@ def find_pilot(
         while count < 2 * size:
             piece = next(pieces, None)
             if piece is None:
-                return solve_last_pilot(source, rows.joined(*held), near, shuffled), None
+                return solve_last_pilot(source, rows.join(*held), near, shuffled), None
             held.append(piece)
             count += rows.length(piece)
-        held = [rows.joined(*held)]
+        held = [rows.join(*held)]
         first = rows.cut(held[0], 0, size)
         rest = chain([rows.cut(held[0], size)], pieces)
         if 2 * size > most:
@@ -364,7 +364,7 @@ class RowCounts(NamedTuple):
 def _count_quantile_rows(sample: Sample, point: Point, axes: np.ndarray, n: int) -> np.ndarray:
     """Return how many equal rows would carry a quantile regression's information on each axis."""
     assert isinstance(point.bandwidth, Bandwidth)
-    x = rows.joined(*sample.pieces)[0].reshape(-1, sample.p)
+    x = rows.join(*sample.pieces)[0].reshape(-1, sample.p)
     shares = point.bandwidth.expected_roots(x, point.basis @ axes) ** 2
     # These sum to less than n where H came out high.
     squared_total = np.minimum(n**2, shares.sum(axis=0) ** 2 * n / sample.n)

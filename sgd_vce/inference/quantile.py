@@ -24,7 +24,7 @@ _SHORT_OF_THE_BOUNDARY = 0.95  # Nearer to it, the steps stall in a far tail.
 
 def solve_quantile(sample: Sample, tau: float, names: list[str]) -> Point:
     """Return the exact solution, with a bandwidth for its H. It does not depend on θ_1."""
-    data = rows.joined(*sample.pieces)
+    data = rows.join(*sample.pieces)
     X = data[0].reshape(-1, sample.p)
     y = data[1].ravel()
 

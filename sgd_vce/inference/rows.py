@@ -70,7 +70,7 @@ class Layout(NamedTuple):
     parts: tuple[_Part, ...]
 
     @classmethod
-    def of(cls, chunk: Any, keys: tuple | None) -> "Layout":
+    def from_chunk(cls, chunk: Any, keys: tuple | None) -> "Layout":
         parts: list[_Part] = []
         for name, data in _split_into_parts(chunk, keys).items():
             part = _Part.from_data(name, data)
@@ -101,12 +101,12 @@ class Slab(NamedTuple):
 # From a user's data to pieces
 
 
-def in_memory(data: Any) -> bool:
+def is_in_memory(data: Any) -> bool:
     """Whether the data is one chunk, and not a stream of them."""
     return isinstance(data, tuple | Mapping) or hasattr(wrap_table(data), "shape")
 
 
-def size(chunk: Any) -> int | None:
+def count_rows(chunk: Any) -> int | None:
     """Return how many rows a chunk has, or None if it is malformed."""
     if isinstance(chunk, Mapping):
         chunk = tuple(chunk.values())
@@ -118,21 +118,21 @@ def size(chunk: Any) -> int | None:
 
 
 def iterate_chunks(data: Any) -> Iterator:
-    if in_memory(data):
+    if is_in_memory(data):
         return iter([data])
     # A list of arrays could be rows, columns or chunks.
     is_ambiguous = isinstance(data, list) and not all(
-        isinstance(chunk, tuple) or named_columns(chunk) is not None for chunk in data
+        isinstance(chunk, tuple) or get_columns(chunk) is not None for chunk in data
     )
     if is_ambiguous or isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise ValueError(
-            f"data is {inputs.brief(data)}; give an array, a DataFrame, a tuple such as (X, y), "
+            f"data is {inputs.abridge(data)}; give an array, a DataFrame, a tuple such as (X, y), "
             "or an iterator of chunks"
         )
     return iter(data)
 
 
-def pieces(chunk: Any, layout: Layout, seed: int | None, before: int = 0) -> Iterator[PyTree]:
+def read_pieces(chunk: Any, layout: Layout, seed: int | None, before: int = 0) -> Iterator[PyTree]:
     """Yield a chunk's rows in pieces of bounded size, shuffled if there is a seed.
 
     `before` rows came in earlier chunks. It serves to number a row in a message.
@@ -172,7 +172,7 @@ def wrap_table(data: Any) -> Any:
     return nw.from_native(data, eager_only=True, allow_series=True, pass_through=True)
 
 
-def named_columns(chunk: Any) -> Mapping | None:
+def get_columns(chunk: Any) -> Mapping | None:
     """Return the columns of a table or a dict by name, or None for other data."""
     chunk = wrap_table(chunk)
     if isinstance(chunk, nw.DataFrame):
@@ -183,7 +183,7 @@ def named_columns(chunk: Any) -> Mapping | None:
 def _split_into_parts(chunk: Any, keys: tuple | None) -> dict[str, Any]:
     """Return a chunk's arrays and tables, under the names that messages give them."""
     if keys is not None:
-        columns = named_columns(chunk) or {}
+        columns = get_columns(chunk) or {}
         for key in keys:
             if key not in columns:
                 raise ValueError(f"data has no column {key!r}; give every chunk the same columns")
@@ -203,7 +203,7 @@ def _as_indexable(name: str, part: Any) -> Any:
         return part
     part = np.asarray(part)
     if part.ndim == 0:
-        raise ValueError(f"{name} is {inputs.brief(part)}; give an array with one entry a row")
+        raise ValueError(f"{name} is {inputs.abridge(part)}; give an array with one entry a row")
     return part
 
 
@@ -278,7 +278,7 @@ def _as_numbers(array: np.ndarray, label: str) -> np.ndarray:
             # NumPy counts a duration as an integer.
             if not is_real or isinstance(value, np.timedelta64):
                 raise ValueError(
-                    f"{label} holds {inputs.brief(value)}, which is not a number; "
+                    f"{label} holds {inputs.abridge(value)}, which is not a number; "
                     "encode it in numbers, or leave it out"
                 )
         array = array.copy()
@@ -306,7 +306,7 @@ def select(rows: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda part: part[index], rows)
 
 
-def joined(first: PyTree, *rest: PyTree) -> PyTree:
+def join(first: PyTree, *rest: PyTree) -> PyTree:
     if not rest:
         return first
     return jax.tree.map(lambda *parts: np.concatenate(parts), first, *rest)
@@ -328,7 +328,7 @@ def regroup(pieces: Iterable[PyTree], lengths: Iterator[int]) -> Iterator[PyTree
         first = 0
         n = length(piece)
         while first + lacking <= n:
-            yield joined(*waiting, cut(piece, first, first + lacking))
+            yield join(*waiting, cut(piece, first, first + lacking))
             waiting = []
             first += lacking
             lacking = next(lengths)
@@ -336,7 +336,7 @@ def regroup(pieces: Iterable[PyTree], lengths: Iterator[int]) -> Iterator[PyTree
             waiting.append(cut(piece, first))
             lacking -= n - first
     if waiting:
-        yield joined(*waiting)
+        yield join(*waiting)
 
 
 def pad(rows: PyTree, size: int) -> Slab:

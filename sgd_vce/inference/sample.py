@@ -18,7 +18,7 @@ from jax import lax
 
 from ..core.arrays import Array, PyTree
 from ..engine.runner import CPU_COMPILER_OPTIONS
-from ..model.plug_in import PlugInModel, kernel_bandwidth
+from ..model.plug_in import PlugInModel, smoothing_bandwidth
 from ..model.ready_made import Quantile
 from . import rows
 from .rows import FitError, Slab
@@ -147,7 +147,7 @@ class Sample:
 
     def jitter(self) -> "Sample":
         """Return the rows with each column that was rounded to float32 moved by as much again."""
-        return Sample(self.model, [jax.tree.map(_jitter, rows.joined(*self.pieces))], self.p)
+        return Sample(self.model, [jax.tree.map(_jitter, rows.join(*self.pieces))], self.p)
 
     def mean_statistic(self) -> np.ndarray:
         if self.model.statistic is None:
@@ -163,7 +163,7 @@ class Sample:
         sizes = abs(np.concatenate(list(self._run_on_slabs(_residuals, point))))
         # Ties at the start, such as many zeros, would leave no width.
         spread = np.median(sizes[sizes >= 1e-9 * sizes.mean()])
-        return point._replace(bandwidth=np.array(kernel_bandwidth(spread, n)))
+        return point._replace(bandwidth=np.array(smoothing_bandwidth(spread, n)))
 
     def iterate_terms(self, point: Point) -> Iterator[Terms]:
         return (compute_terms(self.model, point, slab) for slab in self.slabs)

@@ -21,9 +21,9 @@ from scipy import special
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree
-from ..core.functions import in_python, renewed, traces_of
+from ..core.functions import list_traces, renew, run_python
 from ..model.parts import find_index_error
-from ..model.plug_in import PlugInModel, pinned_for
+from ..model.plug_in import PlugInModel, pin_model
 from . import rows
 from .rows import FitError, Layout
 
@@ -43,23 +43,23 @@ class Source(NamedTuple):
 
     def check_unchanged(self) -> None:
         """Raise if the model no longer computes what it did at first. Float64 must be on."""
-        model = pinned_for(renewed(self.model), self.theta1, self.row)
-        if [x.digest for x in traces_of(model)] != [x.digest for x in traces_of(self.model)]:
+        model = pin_model(renew(self.model), self.theta1, self.row)
+        if [x.digest for x in list_traces(model)] != [x.digest for x in list_traces(self.model)]:
             raise ValueError("a variable that the model reads has changed; restore it, or fit anew")
 
     def read(self, chunks: Iterable, seed: int | None, seen: "SeenChunks") -> Iterator[PyTree]:
         """Yield checked pieces. A seed shuffles each chunk, and `seen` takes note of it."""
         for chunk in chunks:
-            if rows.size(chunk) == 0:
+            if rows.count_rows(chunk) == 0:
                 continue
-            for piece in seen.note(partial(rows.pieces, chunk, self.layout, seed, seen.rows)):
+            for piece in seen.note(partial(rows.read_pieces, chunk, self.layout, seed, seen.rows)):
                 self.model.check(piece)
                 if self.takes_indexes:
                     _check_indexes(self.model, self.theta1, piece)
                 yield piece
 
 
-def opened(
+def open_source(
     model: PlugInModel, data: Any, theta1: Any, seed: int | None
 ) -> tuple[Source, Iterator[PyTree]]:
     """Return the checked source, and its pieces. Float64 must be on."""
@@ -70,31 +70,31 @@ def opened(
 def make_source(model: PlugInModel, data: Any, theta1: Any) -> tuple[Source, Iterator]:
     """Return the checked source, and all of the data's chunks. Float64 must be on."""
     if not isinstance(model, PlugInModel):
-        raise ValueError(f"model is {inputs.brief(model)}; give a PlugInModel")
-    model = renewed(model)
+        raise ValueError(f"model is {inputs.abridge(model)}; give a PlugInModel")
+    model = renew(model)
     theta1, given_names = _split_start(theta1)
     chunks = rows.iterate_chunks(data)
-    first = next((chunk for chunk in chunks if rows.size(chunk) != 0), None)
+    first = next((chunk for chunk in chunks if rows.count_rows(chunk) != 0), None)
     if first is None:
         raise FitError("too few rows: data has none; an iterator can be read only once")
 
     keys = None
-    columns = rows.named_columns(first)
+    columns = rows.get_columns(first)
     if columns is not None:
         model.check(first)
         keys = _find_columns_read(model, columns, _size_start(theta1, None))
-    layout = Layout.of(first, keys)
-    piece = next(rows.pieces(first, layout, None))
+    layout = Layout.from_chunk(first, keys)
+    piece = next(rows.read_pieces(first, layout, None))
     model.check(piece)
 
     names = model.coefficients(layout.first_columns)
     theta1 = _size_start(theta1, names)
     # A copy, so that the source does not keep the whole piece alive.
     row = jax.tree.map(lambda part: part[0].copy(), piece)
-    model = pinned_for(model, theta1, row)
+    model = pin_model(model, theta1, row)
     takes_indexes = _takes_indexes(model, theta1, piece)
     is_like_theta = len(theta1) > 1 and getattr(first, "shape", None) == theta1.shape
-    if is_like_theta and not rows.in_memory(data):
+    if is_like_theta and not rows.is_in_memory(data):
         raise ValueError("data yields single rows; make it yield chunks, such as row[None]")
 
     # The names come from θ_1, or else the model, or else a table whose columns pair with θ.
@@ -113,9 +113,9 @@ def make_source(model: PlugInModel, data: Any, theta1: Any) -> tuple[Source, Ite
 def _split_start(theta1: Any) -> tuple[Any, list[str] | None]:
     """Return the numbers in θ_1, and their names if it has any."""
     if not isinstance(theta1, Mapping | pd.Series):
-        return inputs.optional_vector("theta1", theta1), None
+        return inputs.as_optional_vector("theta1", theta1), None
     values = [value for _, value in theta1.items()]
-    return inputs.numbers("theta1", values, 1), list(map(str, theta1.keys()))
+    return inputs.as_numbers("theta1", values, 1), list(map(str, theta1.keys()))
 
 
 def _size_start(theta1: np.ndarray | None, names: list[str] | None) -> np.ndarray:
@@ -127,7 +127,7 @@ def _size_start(theta1: np.ndarray | None, names: list[str] | None) -> np.ndarra
     if theta1 is not None and theta1.shape not in ((), (len(names),)):
         raise ValueError(
             f"theta1 has {theta1.size} entries, but the model has {len(names)}: "
-            f"{inputs.brief(names)}; correct it or leave it out"
+            f"{inputs.abridge(names)}; correct it or leave it out"
         )
     return np.zeros(len(names)) + (0 if theta1 is None else theta1)
 
@@ -146,7 +146,7 @@ class _TrialRow(Mapping):
         if isinstance(key, slice | list) or key not in self.table:
             raise ValueError(
                 f"the model reads row[{key!r}], but a row of this data is a dict with the keys "
-                f"{inputs.brief(list(self))}; read one of them, or give the data as (X, y)"
+                f"{inputs.abridge(list(self))}; read one of them, or give the data as (X, y)"
             )
         self.keys_read.add(key)
         return jnp.zeros(np.shape(rows.wrap_table(self.table[key]))[1:])
@@ -176,7 +176,7 @@ def _takes_indexes(model: PlugInModel, theta: np.ndarray, piece: PyTree) -> bool
     # NumPy refuses a fixed index that is out of range, where JAX would say nothing.
     def run_with_numpy() -> None:
         function = model.gradient or model.loss
-        in_python(function, theta, model.nuisance(model.phi(row, float), row), row)
+        run_python(function, theta, model.nuisance(model.phi(row, float), row), row)
 
     failure = find_index_error(run_with_numpy)
     if failure is not None:

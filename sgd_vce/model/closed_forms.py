@@ -6,7 +6,7 @@ import jax.scipy.special
 import numpy as np
 from scipy import special
 
-from ..core.arrays import Array, Number, as_matrix, is_traced, namespace
+from ..core.arrays import Array, Number, as_matrix, get_namespace, is_traced
 from .plug_in import PlugInModel
 from .ready_made import (
     AggregatedLinear,
@@ -64,7 +64,7 @@ class _Features:
     """
 
     def __init__(self, rows: GaussianRows) -> None:
-        xp, theta = namespace(rows), rows.theta
+        xp, theta = get_namespace(rows), rows.theta
         # An intercept is a first entry with the mean 1 and no variance.
         cov = xp.pad(as_matrix(rows.cov, rows.features, rows.features), (int(rows.intercept), 0))
         self.mean = np.eye(len(theta))[0] if rows.intercept else np.zeros(len(theta))
@@ -101,13 +101,13 @@ def _solve_aggregated(rows: GaussianRows) -> Solution:
     x = _Features(rows)
     nu = x.first_moment(x.label_mean)
     # The gradient's noise is that of x · E[y | x]. The statistic x · y has the label's on top.
-    S = x.second_moment(x.label_mean**2) - namespace(nu).outer(nu, nu)
+    S = x.second_moment(x.label_mean**2) - get_namespace(nu).outer(nu, nu)
     Q = S + x.second_moment(x.label_variance)
     return Solution(rows.theta, nu, x.second_moment(x.curvature), -np.eye(len(nu)), S, Q, C0=S)
 
 
 def _solve_centred(rows: LinearRows) -> Solution:
-    xp, slopes = namespace(rows), rows.theta
+    xp, slopes = get_namespace(rows), rows.theta
     cov = _Features(rows).second_moment()
     # The model puts an intercept before the slopes. Its true value is 0, as is the mean of x.
     intercept = np.eye(len(slopes) + 1)[0]
@@ -123,7 +123,7 @@ def _solve_quantile(rows: LinearRows, tau: Array) -> Solution | None:
         return None
     x = _Features(rows)
     z = jax.scipy.special.ndtri(tau) if is_traced(tau) else special.ndtri(tau)
-    density = namespace((rows, tau)).exp(-(z**2) / 2) / (2 * np.pi) ** 0.5 / rows.noise
+    density = get_namespace((rows, tau)).exp(-(z**2) / 2) / (2 * np.pi) ** 0.5 / rows.noise
     theta = rows.theta + x.mean * rows.noise * z
     moment = x.second_moment()
     return _pad_solution(theta, H=density * moment, S=tau * (1 - tau) * moment)

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, as_matrix, is_traced, make_unrelated, matvec, namespace
-from ..core.derivatives import without_slope
-from ..core.inputs import ROUNDING, symmetric
+from ..core.arrays import Array, as_matrix, get_namespace, is_traced, make_unrelated, matvec
+from ..core.derivatives import spoil_slope
+from ..core.inputs import ROUNDING, as_symmetric
 
 
-def covariance(name: str, value: Any) -> Array:
+def as_covariance(name: str, value: Any) -> Array:
     """Return an argument as a variance or a symmetric positive semidefinite matrix, or raise."""
-    matrix = symmetric(name, value)
+    matrix = as_symmetric(name, value)
     if is_traced(matrix):
         return matrix
     square = np.atleast_2d(matrix)
@@ -31,7 +31,7 @@ def covariance(name: str, value: Any) -> Array:
 def is_semidefinite(matrix: Array) -> Array:
     """Whether a symmetric matrix is positive semidefinite, up to rounding."""
     # It is judged on the correlations, so that the units of a coordinate do not matter.
-    xp = namespace(matrix)
+    xp = get_namespace(matrix)
     variances = xp.diag(matrix)
     scale = xp.sqrt(xp.where(variances > 0, variances, 1))
     smallest = xp.linalg.eigvalsh(matrix / xp.outer(scale, scale))[0]
@@ -51,7 +51,7 @@ def nan_if_indefinite(matrix: Array) -> Array:
 def joint_covariance(S: Array, Q: Array, C0: Array, p: int, q: int) -> Array:
     """Return the covariance of (ξ, ε)."""
     cross = as_matrix(C0, p, q)
-    join = namespace((S, Q, C0)).concatenate
+    join = get_namespace((S, Q, C0)).concatenate
     top = join([as_matrix(S, p, p), cross], 1)
     bottom = join([cross.T, as_matrix(Q, q, q)], 1)
     return join([top, bottom])
@@ -97,7 +97,7 @@ def cholesky(matrix: Array) -> Array:
         return cholesky(matrix[None, None])[0, 0]
     if is_traced(matrix):
         factor, _ = _factorise(nan_if_indefinite(matrix))
-        return without_slope(factor, _detect_rank_change(matrix))
+        return spoil_slope(factor, _detect_rank_change(matrix))
     variances = np.diag(matrix)
     factor = np.empty_like(matrix)
     for j in range(len(matrix)):
@@ -118,7 +118,7 @@ def _eliminate(variances: Array, rest: Array, j: Array | int, margin: float = 1)
 
     The column is dropped if its pivot is within `margin` times its rounding error of 0.
     """
-    xp = namespace((variances, rest))
+    xp = get_namespace((variances, rest))
     size, info = len(rest), np.finfo(rest.dtype)
     is_below = np.arange(size) >= j
     is_kept = (rest[j, j] > margin * size * info.eps * variances[j]) & is_below

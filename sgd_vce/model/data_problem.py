@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree, VectorLike, cast, copy_with, default_dtype
-from ..core.functions import in_python, pinned
-from ..core.inputs import Component, Size, agreed_size, sizes_of
+from ..core.arrays import Array, PyTree, VectorLike, cast, copy_with, get_default_dtype
+from ..core.functions import pin, run_python
+from ..core.inputs import Component, Size, find_common_size, list_sizes
 from .closed_forms import Solution
 from .errors import ErrorProcess, NoError
 from .gains import CustomGain, HarmonicGain, PowerGain, RunningMean, check_tracking_gain
@@ -28,7 +28,7 @@ _MOST_ROWS = 2**20  # in a minibatch
 
 def _as_truth(value: Any) -> Array | Solution | None:
     # A stored sweep may hold a whole solution, about which its paths are measured.
-    return value if isinstance(value, Solution) else inputs.optional_vector("truth", value)
+    return value if isinstance(value, Solution) else inputs.as_optional_vector("truth", value)
 
 
 class DataProblem(ProblemBase, Component):
@@ -73,12 +73,12 @@ class DataProblem(ProblemBase, Component):
     project: Projection | None = eqx.field(default=None, converter=as_projection, kw_only=True)
     batch: int = eqx.field(
         default=1,
-        converter=partial(inputs.whole_number, "batch", least=1, most=_MOST_ROWS),
+        converter=partial(inputs.as_whole_number, "batch", least=1, most=_MOST_ROWS),
         static=True,
         kw_only=True,
     )
     truth: VectorLike | Solution | None = eqx.field(default=None, converter=_as_truth, kw_only=True)
-    dimensions: tuple[int, int] = inputs.derived(default=None, init=False)
+    dimensions: tuple[int, int] = inputs.derived_field(default=None, init=False)
 
     def __check_init__(self) -> None:
         inputs.check_parts(
@@ -92,49 +92,49 @@ class DataProblem(ProblemBase, Component):
 
         # The rows give the shapes that the model needs, and the model gives those of the rest.
         fields = vars(self)  # The module is frozen by now.
-        fields["rows"] = pinned(self.rows, lambda rows, dtype: rows.rehearsed(dtype), "rows")
+        fields["rows"] = pin(self.rows, lambda rows, dtype: rows.rehearse_row(dtype), "rows")
         row = self.rows.trace_row()
         if not jax.tree.leaves(row):
             raise ValueError("rows gives an empty row; make it return a number or an array")
-        self.model.check(self.rows.examples(row))
+        self.model.check(self.rows.make_examples(row))
 
         p = self._find_p(row)
         sizes = p, str(jax.tree.map(np.shape, row))
-        fields["model"] = pinned(
+        fields["model"] = pin(
             self.model, lambda model, dtype: _rehearse(cast(model, dtype), p, row, dtype), sizes
         )
         q = _find_q(self.model, p, row)
         if self.has_nuisance:
             of_model = Size("q", q, f"the model's statistic has {q} entries")
-            of_gain = sizes_of("error.initial", self.error.z0, "q")  # type: ignore[attr-defined]
-            agreed_size([of_model, *of_gain], "q", q)
+            of_gain = list_sizes("error.initial", self.error.z0, "q")  # type: ignore[attr-defined]
+            find_common_size([of_model, *of_gain], "q", q)
         fields["dimensions"] = p, q
         self._pin_parts(("step_size", "theta1", "method", "project"), p, q)
 
     def _find_p(self, row: PyTree) -> int:
         """Return the size of θ on which `theta1`, `truth` and the model agree."""
         truth: Any = getattr(self.truth, "theta", self.truth)  # an array, or None
-        sizes = self._list_start_sizes() + sizes_of("truth", truth, "p")
+        sizes = self._list_start_sizes() + list_sizes("truth", truth, "p")
         columns = [f"x{j}" for j in range(jax.tree.leaves(row)[0].size)]
         names = self.model.coefficients(columns)
         if names:
             sizes.append(Size("p", len(names), f"the model has {len(names)} coefficients on rows"))
         default = len(columns) if isinstance(self.rows, GaussianRows) else 1
-        return agreed_size(sizes, "p", default)
+        return find_common_size(sizes, "p", default)
 
     @property
     def has_nuisance(self) -> bool:
         return self.model.statistic is not None
 
-    def centred_error(self, nu: Array, M: Array) -> ErrorProcess:
+    def centre_error(self, nu: Array, M: Array) -> ErrorProcess:
         """Return the gain as the error b_t = M (ν_t − ν*), given ν*."""
-        return centred_gain(self.error, nu, M) if self.has_nuisance else NoError()
+        return centre_gain(self.error, nu, M) if self.has_nuisance else NoError()
 
 
 AnyProblem = Problem | DataProblem
 
 
-def centred_gain(gain: Any, nu: Array, M: Array) -> ErrorProcess:
+def centre_gain(gain: Any, nu: Array, M: Array) -> ErrorProcess:
     """Return a copy of the gain with the loading M, whose z is measured from ν* = `nu`."""
     # A user's constructor may not take these fields, so it is not called.
     gain = eqx.tree_at(lambda gain: gain.loading, gain, M)
@@ -170,13 +170,13 @@ def _find_q(model: PlugInModel, p: int, shapes: PyTree) -> int:
         theta = np.ones(p)
         row = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         nuisance = model.nuisance(model.phi(row, float, theta), row, theta)
-        in_python(model.gradient or model.loss, theta, nuisance, row)
+        run_python(model.gradient or model.loss, theta, nuisance, row)
 
     try:
         index_error = find_index_error(call_with_numpy)
         if index_error:
             raise index_error
-        return jax.eval_shape(lambda: _rehearse(model, p, shapes, default_dtype())).size
+        return jax.eval_shape(lambda: _rehearse(model, p, shapes, get_default_dtype())).size
     except (TypeError, AttributeError, IndexError, KeyError, ValueError) as error:
         raise ValueError(
             f"the model does not fit the rows ({type(error).__name__}: "

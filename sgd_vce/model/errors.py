@@ -24,7 +24,7 @@ from ..core.arrays import (
     cast,
     matvec,
 )
-from ..core.inputs import Size, sizes_of
+from ..core.inputs import Size, list_sizes
 from .parts import Part, describes
 from .rng import make_fixed_key
 
@@ -63,7 +63,7 @@ class WeightLimits(NamedTuple):
 def _as_loading(value: Any) -> Array:
     if value is None or value is NO_LOADING:
         return NO_LOADING
-    return inputs.numbers("loading", value, 0, 2)
+    return inputs.as_numbers("loading", value, 0, 2)
 
 
 class ErrorProcess(Part):
@@ -80,7 +80,7 @@ class ErrorProcess(Part):
 
     loading: Float[NDArray, "#p #r"] = eqx.field(default=None, converter=_as_loading, kw_only=True)
     remainder: Callable | None = eqx.field(
-        default=None, converter=partial(inputs.optional_function, "remainder"), kw_only=True
+        default=None, converter=partial(inputs.as_optional_function, "remainder"), kw_only=True
     )
 
     _pinned_methods: ClassVar[tuple[str, ...]] = (
@@ -168,13 +168,13 @@ class ErrorProcess(Part):
     def remainder_at(self, t: Array, p: int) -> Array:
         """Return δ_t, as a number or of shape (p,)."""
         delta = 0.0 if self.remainder is None else self.remainder(t)
-        delta = inputs.returned("error.remainder", delta, t.dtype)
+        delta = inputs.as_result("error.remainder", delta, t.dtype)
         inputs.check_output("error.remainder", delta, (), (p,))
         return delta
 
     def load(self, signal: Array, t: Array, p: int) -> Array:
         """Return b_t, given signal_t."""
-        signal = jnp.atleast_1d(inputs.returned("error.step", signal, t.dtype))
+        signal = jnp.atleast_1d(inputs.as_result("error.step", signal, t.dtype))
         size = self.loading.shape[1] if self.loading.ndim else p
         if signal.shape != (size,):
             raise ValueError(
@@ -185,7 +185,7 @@ class ErrorProcess(Part):
         return b if self.remainder is None else b + self.remainder_at(t, p)
 
     def sizes(self) -> list[Size]:
-        return sizes_of("error.loading", self.loading, "p")
+        return list_sizes("error.loading", self.loading, "p")
 
     def default_q(self, p: int) -> int:
         """Return the size that ε has if nothing else states it."""
@@ -244,7 +244,7 @@ class Weights(ErrorProcess):
         ValueError: if `W` is not a function.
     """
 
-    W: Callable = eqx.field(converter=partial(inputs.function, "W"))
+    W: Callable = eqx.field(converter=partial(inputs.as_function, "W"))
 
     _pinned_methods: ClassVar[tuple[str, ...]] = *ErrorProcess._pinned_methods, "weight"
 
@@ -254,7 +254,7 @@ class Weights(ErrorProcess):
 
     def weight(self, t: Array, s: Array) -> Array:
         """Return W(t, s), as a number or a matrix."""
-        weight = inputs.returned("error.W", self.W(t, s), t.dtype)
+        weight = inputs.as_result("error.W", self.W(t, s), t.dtype)
         if weight.ndim not in (0, 2):
             raise ValueError(f"error.W returns shape {weight.shape}; return a number or a matrix")
         return weight
@@ -280,4 +280,4 @@ class Weights(ErrorProcess):
         weight = jax.eval_shape(lambda: self.weight(jnp.ones(()), jnp.ones(())))
         # With a number for a loading, the signal has θ's size.
         dimensions = "rq" if self.loading.ndim else "pq"
-        return sizes_of("error.W(t, s)", weight, dimensions) + super().sizes()
+        return list_sizes("error.W(t, s)", weight, dimensions) + super().sizes()

@@ -11,12 +11,12 @@ import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, Key, Number, Scalar, ScalarLike, Vector, VectorLike, copy_with
-from ..core.inputs import Size, sizes_of
+from ..core.inputs import Size, list_sizes
 from ..core.sums import Sum
 from .errors import BEHAVIOUR, ErrorProcess, Hypothesis, WeightLimits
-from .parts import are_smooth, describes, named
+from .parts import are_smooth, describes, name_part
 
-_as_initial = partial(inputs.optional_vector, "initial")
+_as_initial = partial(inputs.as_optional_vector, "initial")
 
 
 def _is_smooth_law(error: "GainProcess") -> bool:
@@ -107,7 +107,7 @@ class GainProcess(ErrorProcess):
         return _is_smooth_law(self)
 
     def init(self, eps: Array, theta: Array, key: Array) -> Sum:
-        return Sum.of(eps if self._start is None else eps + self._start)
+        return Sum.from_value(eps if self._start is None else eps + self._start)
 
     def step(self, state: Sum, t: Scalar, eps: Vector, theta: Vector, key: Key) -> tuple:
         # Late increments are far smaller than z, so the sum is compensated.
@@ -115,8 +115,8 @@ class GainProcess(ErrorProcess):
         return z, self.scale_at(t) * z.value
 
     def sizes(self) -> list[Size]:
-        of_loading = sizes_of("error.loading", self.loading, "pq")
-        return of_loading + sizes_of("error.initial", self.z0, "q")
+        of_loading = list_sizes("error.loading", self.loading, "pq")
+        return of_loading + list_sizes("error.initial", self.z0, "q")
 
     def _rehearse_times(self, t: Scalar) -> None:
         super()._rehearse_times(t)
@@ -163,7 +163,7 @@ class HarmonicGain(GainProcess):
         ValueError: if `c` is negative or is not a finite number.
     """
 
-    c: ScalarLike = eqx.field(converter=partial(inputs.scalar, "c", least=0))
+    c: ScalarLike = eqx.field(converter=partial(inputs.as_scalar, "c", least=0))
     initial: VectorLike | None = eqx.field(default=None, converter=_as_initial)
 
     @property
@@ -200,8 +200,8 @@ class PowerGain(GainProcess):
         ValueError: if `a` is negative, or either is not a finite number.
     """
 
-    a: ScalarLike = eqx.field(converter=partial(inputs.scalar, "a", least=0))
-    rho: ScalarLike = eqx.field(converter=partial(inputs.scalar, "rho"))
+    a: ScalarLike = eqx.field(converter=partial(inputs.as_scalar, "a", least=0))
+    rho: ScalarLike = eqx.field(converter=partial(inputs.as_scalar, "rho"))
 
     def gain_at(self, t: Scalar) -> Scalar:
         return jnp.where(t == 1, 1, self.a * t**-self.rho)
@@ -272,9 +272,9 @@ class CustomGain(GainProcess):
         ValueError: if `gain` or `scale` is not a function.
     """
 
-    gain: Callable = eqx.field(converter=partial(inputs.function, "gain"))
+    gain: Callable = eqx.field(converter=partial(inputs.as_function, "gain"))
     scale: Callable | None = eqx.field(
-        default=None, converter=partial(inputs.optional_function, "scale")
+        default=None, converter=partial(inputs.as_optional_function, "scale")
     )
     initial: VectorLike | None = eqx.field(default=None, converter=_as_initial)
 
@@ -297,14 +297,14 @@ class CustomGain(GainProcess):
 def check_gain(error: object) -> None:
     """Refuse an error that is not a gain."""
     if not isinstance(error, GainProcess):
-        raise ValueError(f"error is {inputs.brief(error)}; give a gain, such as RunningMean()")
+        raise ValueError(f"error is {inputs.abridge(error)}; give a gain, such as RunningMean()")
 
 
 def check_tracking_gain(error: Any) -> None:
     """Refuse an error that is not a plain weighted mean, as ν_t would not estimate ν*."""
     check_gain(error)
     if not error.is_linear():
-        raise ValueError(f"error is {named(error)}; give a plain gain to track a nuisance")
+        raise ValueError(f"error is {name_part(error)}; give a plain gain to track a nuisance")
     overrides_scale = type(error).scale_at not in (GainProcess.scale_at, CustomGain.scale_at)
     if error.remainder or overrides_scale or (isinstance(error, CustomGain) and error.scale):
         raise ValueError("error has a scale or a remainder; give a plain gain to track a nuisance")
@@ -312,6 +312,6 @@ def check_tracking_gain(error: Any) -> None:
 
 def _evaluate(name: str, function: Callable, t: Scalar) -> Scalar:
     """Return `function(t)`, or refuse it if it is not one number."""
-    value = inputs.returned(name, function(t), t.dtype)
+    value = inputs.as_result(name, function(t), t.dtype)
     inputs.check_output(name, value, ())
     return value

@@ -12,9 +12,9 @@ import numpy as np
 
 from ..core import inputs
 from ..core.arrays import Array, Number, PyTree, Scalar, ScalarLike, Vector, cast, is_traced
-from ..core.cache import cached
+from ..core.cache import cache_by_value
 from ..core.inputs import Component
-from ..core.jax_internals import under_transformation
+from ..core.jax_internals import is_call_traced
 from .parts import Part, describes
 
 
@@ -83,9 +83,9 @@ class SGD(Method):
         return 0.0
 
 
-def decay_rate(name: str, value: Any) -> Array:
+def as_decay_rate(name: str, value: Any) -> Array:
     """Return an argument as a number of at least 0 and below 1, or raise."""
-    rate = inputs.scalar(name, value, least=0)
+    rate = inputs.as_scalar(name, value, least=0)
     if not is_traced(rate) and rate >= 1:
         raise ValueError(f"{name} is {rate:g}; give a number below 1")
     return rate
@@ -101,7 +101,7 @@ class Momentum(Method):
         ValueError: if `beta` is outside that range.
     """
 
-    beta: ScalarLike = eqx.field(converter=partial(decay_rate, "beta"))
+    beta: ScalarLike = eqx.field(converter=partial(as_decay_rate, "beta"))
 
     def init(self, theta: Array) -> Array:
         return jnp.zeros_like(theta)
@@ -117,8 +117,8 @@ class Momentum(Method):
 class OptaxMethod(Method):
     """The direction is an optax transformation's update. A problem wraps one in this."""
 
-    start: Callable = eqx.field(converter=partial(inputs.function, "method.init"))
-    update: Callable = eqx.field(converter=partial(inputs.function, "method.update"))
+    start: Callable = eqx.field(converter=partial(inputs.as_function, "method.init"))
+    update: Callable = eqx.field(converter=partial(inputs.as_function, "method.update"))
 
     def init(self, theta: Array) -> PyTree:
         return self.start(theta)
@@ -131,7 +131,7 @@ class OptaxMethod(Method):
 
     def check_fits(self, p: int) -> None:
         ones = partial(jnp.ones, p)  # It is called only under tracing, and so compiles nothing.
-        error = inputs.failure(lambda: self.direction(ones(), self.init(ones()), ones()))
+        error = inputs.catch_error(lambda: self.direction(ones(), self.init(ones()), ones()))
         if error:
             raise ValueError(
                 f"method cannot update θ from its gradient alone ({str(error).splitlines()[0]}); "
@@ -140,14 +140,14 @@ class OptaxMethod(Method):
         state = jax.tree.leaves(jax.eval_shape(lambda: self.init(ones())))
         if any(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in state):
             raise ValueError("method holds a key, which all paths would share; put it in the noise")
-        if not under_transformation() and _is_climbing(self, np.ones(p)):
+        if not is_call_traced() and _is_climbing(self, np.ones(p)):
             raise ValueError(
                 "method turns the gradient round, as optax.adam(rate) does, so θ − η_t · direction "
                 "would climb; give it without the learning rate, as optax.scale_by_adam()"
             )
 
 
-@cached
+@cache_by_value
 def _is_climbing(method: Method, gradient: Array) -> bool:
     """Whether the method's direction falls when the gradient rises."""
 
@@ -173,7 +173,7 @@ def as_method(value: Any) -> Method:
         return value
     if not all(callable(getattr(value, name, None)) for name in ("init", "update")):
         raise ValueError(
-            f"method is {inputs.brief(value)}; give one such as Momentum(0.9) or "
+            f"method is {inputs.abridge(value)}; give one such as Momentum(0.9) or "
             "optax.scale_by_adam()"
         )
     return OptaxMethod(value.init, value.update)
@@ -182,10 +182,10 @@ def as_method(value: Any) -> Method:
 class Projection(Component):
     """What a step's result is passed through. A problem wraps a function of θ in this."""
 
-    function: Callable = eqx.field(converter=partial(inputs.function, "project"))
+    function: Callable = eqx.field(converter=partial(inputs.as_function, "project"))
 
     def __call__(self, theta: Array) -> Array:
-        projected = inputs.returned("project", self.function(theta), theta.dtype)
+        projected = inputs.as_result("project", self.function(theta), theta.dtype)
         inputs.check_output("project", projected, theta.shape)
         return projected
 

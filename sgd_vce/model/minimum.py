@@ -19,21 +19,21 @@ from ..core.arrays import (
     NDArray,
     Number,
     cast,
-    default_dtype,
+    get_default_dtype,
+    get_namespace,
     is_traced,
-    namespace,
     on_host,
-    precision,
+    use_precision,
 )
-from ..core.cache import cached
-from ..core.inputs import brief
-from ..core.jax_internals import under_transformation
+from ..core.cache import cache_by_value
+from ..core.inputs import abridge
+from ..core.jax_internals import is_call_traced
 from . import newton
 from .data_problem import AnyProblem, DataProblem
 from .objectives import AbstractObjective, CentredObjective
-from .parts import named
-from .problem import first_guess
-from .solution import solution_of, truth_of
+from .parts import name_part
+from .problem import guess_minimizer
+from .solution import find_solution, find_truth
 
 _MINIMIZER_TOLERANCE = 1e-4  # how far a minimizer may be from the true one, relative to 1 + |θ*|
 
@@ -71,36 +71,36 @@ def minimizer(problem: AnyProblem, dtype: DTypeLike | None = None) -> Float[NDAr
     Raises:
         ValueError: if Newton's method finds no minimizer, or the stated one is wrong.
     """
-    dtype = default_dtype() if dtype is None else np.dtype(dtype)
+    dtype = get_default_dtype() if dtype is None else np.dtype(dtype)
     if isinstance(problem, DataProblem):
-        return cast(truth_of(problem), dtype)
+        return cast(find_truth(problem), dtype)
 
     objective, p = problem.objective, problem.p
-    working_dtype = dtype if under_transformation() else FLOAT64
-    with precision(working_dtype):
+    working_dtype = dtype if is_call_traced() else FLOAT64
+    with use_precision(working_dtype):
         known = objective.known_minimizer()
     if known is not None:
-        return namespace(known).broadcast_to(cast(known, dtype), p)
+        return get_namespace(known).broadcast_to(cast(known, dtype), p)
 
     # A stated minimizer is polished too: its rounding would pass for the iterates' bias.
     stated = _get_stated_minimizer(objective)
-    guess = first_guess(problem) if stated is None else stated
-    with on_host(), precision(working_dtype):
+    guess = guess_minimizer(problem) if stated is None else stated
+    with on_host(), use_precision(working_dtype):
         candidate = _search(cast(objective, working_dtype), cast(guess, working_dtype), p)
     if not is_traced(candidate):
         candidate = jax.device_get(candidate)
 
-    reach = _estimate_reach(candidate.theta, first_guess(problem))
+    reach = _estimate_reach(candidate.theta, guess_minimizer(problem))
     has_right_gradient = check_gradient(objective, candidate.theta, reach)
     if is_traced(candidate):
         return jnp.where(candidate.is_minimum & has_right_gradient, candidate.theta, jnp.nan)
     if candidate.is_minimum:
         return candidate.theta.astype(dtype)
 
-    where = f"{brief(candidate.theta)}, where the gradient is {brief(candidate.gradient)}"
+    where = f"{abridge(candidate.theta)}, where the gradient is {abridge(candidate.gradient)}"
     if stated is not None:
         raise ValueError(
-            f"objective.minimizer is {brief(guess)}, but Newton's method goes on to {where}; "
+            f"objective.minimizer is {abridge(guess)}, but Newton's method goes on to {where}; "
             "correct it or leave it out"
         )
     raise NoMinimizerError(
@@ -121,10 +121,10 @@ def hessian(problem: AnyProblem) -> Float[NDArray, "p p"]:
     Raises:
         ValueError: if θ* is not found, or H is not finite.
     """
-    dtype = default_dtype()
+    dtype = get_default_dtype()
     if isinstance(problem, DataProblem):
-        return cast(solution_of(problem).H, dtype)
-    with precision(dtype):
+        return cast(find_solution(problem).H, dtype)
+    with use_precision(dtype):
         H = hessian_at(cast(problem.objective, dtype), minimizer(problem))
     if not is_traced(H) and not np.isfinite(H).all():
         raise ValueError(
@@ -148,11 +148,11 @@ def _get_stated_minimizer(objective: AbstractObjective) -> Array | None:
 def _estimate_reach(theta: Array, start: Number) -> Array:
     """Return how far from θ* every run goes."""
     # A run that goes further checks the gradient there too.
-    xp = namespace((theta, start))
+    xp = get_namespace((theta, start))
     return xp.maximum(xp.linalg.norm(start - theta), 0.1 * (1 + xp.abs(theta).max()))
 
 
-@cached
+@cache_by_value
 @partial(jax.jit, static_argnames="p")
 def _search(objective: AbstractObjective, guess: Array, p: int) -> _Candidate:
     """Run Newton's method from `guess`, and return where it stops."""
@@ -208,20 +208,20 @@ def check_gradient(objective: AbstractObjective, minimizer: Array, reach: Array)
     """
     if not objective.has_own_gradient:
         return np.True_
-    dtype = minimizer.dtype if under_transformation() else FLOAT64
-    with on_host(), precision(dtype):
+    dtype = minimizer.dtype if is_call_traced() else FLOAT64
+    with on_host(), use_precision(dtype):
         mismatch = _find_worst_mismatch(*cast((objective, minimizer, reach), dtype))
     is_wrong, theta, given, exact = mismatch if is_traced(mismatch) else jax.device_get(mismatch)
     if not is_traced(mismatch) and is_wrong:
         raise ValueError(
-            f"objective.gradient is not the gradient of fn in {named(objective)}: at "
-            f"{brief(theta)} it is {brief(given)}, and autodiff gives {brief(exact)}; "
+            f"objective.gradient is not the gradient of fn in {name_part(objective)}: at "
+            f"{abridge(theta)} it is {abridge(given)}, and autodiff gives {abridge(exact)}; "
             "correct it or leave it out"
         )
     return ~is_wrong
 
 
-@cached
+@cache_by_value
 @jax.jit
 def _find_worst_mismatch(objective: AbstractObjective, minimizer: jax.Array, reach: Array) -> tuple:
     """Return whether the gradient is wrong, the θ where it is worst, and both gradients there."""
@@ -274,12 +274,12 @@ def resolution(objective: AbstractObjective, minimizer: Array) -> Array:
     """
     if objective.is_centred():
         return np.zeros(minimizer.shape, minimizer.dtype)
-    with on_host(), precision(minimizer.dtype):
+    with on_host(), use_precision(minimizer.dtype):
         steps = _measure_resolution(objective, minimizer)
-    return namespace(steps).asarray(steps)
+    return get_namespace(steps).asarray(steps)
 
 
-@cached
+@cache_by_value
 @jax.jit
 def _measure_resolution(objective: AbstractObjective, minimizer: Array) -> Array:
     """Widen a step along each axis until the gradient follows it, and return the step before."""

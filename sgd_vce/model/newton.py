@@ -66,7 +66,7 @@ def jacobian(function: Callable, at: Array) -> jax.Array:
     value, linear = jax.linearize(function, at)
     if len(value) < len(at):
         transposed = jax.linear_transpose(linear, at)
-        if not inputs.failure(lambda: transposed(value)):  # A `while_loop` has no reverse mode.
+        if not inputs.catch_error(lambda: transposed(value)):  # A `while_loop` has no reverse mode.
             return lax.map(transposed, jnp.eye(len(value), dtype=at.dtype))[0]
     return lax.map(linear, jnp.eye(len(at), dtype=at.dtype)).T
 

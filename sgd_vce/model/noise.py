@@ -22,10 +22,10 @@ from ..core.arrays import (
     cast,
     is_traced,
 )
-from ..core.inputs import Size, agreed_size, sizes_of
+from ..core.inputs import Size, find_common_size, list_sizes
 from .covariance import (
     JointFactor,
-    covariance,
+    as_covariance,
     is_semidefinite,
     joint_covariance,
     nan_if_indefinite,
@@ -139,13 +139,13 @@ class Noise(Part):
     _pinned_methods: ClassVar[tuple[str, ...]] = "prepare", "draw", "innovation", "covariances"
 
     def __init__(self, S: MatrixLike = 1.0, Q: MatrixLike = 1.0, C0: MatrixLike = 0.0) -> None:
-        self.S = covariance("S", S)
-        self.Q = covariance("Q", Q)
-        self.C0 = inputs.numbers("C0", C0, 0, 2)
+        self.S = as_covariance("S", S)
+        self.Q = as_covariance("Q", Q)
+        self.C0 = inputs.as_numbers("C0", C0, 0, 2)
         # The problem is not known yet, so a size that is left open is taken to equal the other.
         sizes = self.sizes()
-        p = agreed_size(sizes, "p", default=agreed_size(sizes, "q", default=1))
-        q = agreed_size(sizes, "q", default=p)
+        p = find_common_size(sizes, "p", default=find_common_size(sizes, "q", default=1))
+        q = find_common_size(sizes, "q", default=p)
         self.check_fits(p, q)
         joint = joint_covariance(self.S, self.Q, self.C0, p, q)
         if not is_traced(joint) and not is_semidefinite(joint):
@@ -156,9 +156,9 @@ class Noise(Part):
 
     def sizes(self) -> list[Size]:
         return (
-            sizes_of("noise.S", self.S, "pp")
-            + sizes_of("noise.Q", self.Q, "qq")
-            + sizes_of("noise.C0", self.C0, "pq")
+            list_sizes("noise.S", self.S, "pp")
+            + list_sizes("noise.Q", self.Q, "qq")
+            + list_sizes("noise.C0", self.C0, "pq")
         )
 
     def sampled_sizes(self, theta: jax.ShapeDtypeStruct) -> list[Size]:
@@ -345,7 +345,7 @@ class StudentTNoise(IndependentNoise):
         self, S: MatrixLike = 1.0, Q: MatrixLike = 1.0, C0: MatrixLike = 0.0, *, df: ScalarLike
     ) -> None:
         super().__init__(S, Q, C0)
-        self.df = inputs.scalar("df", df, above=2)
+        self.df = inputs.as_scalar("df", df, above=2)
 
     def has_fourth_moments(self) -> Array:
         return self.df > 4
@@ -381,7 +381,7 @@ class SampledNoise(Noise):
         Q: MatrixLike | None = None,
         C0: MatrixLike = 0.0,
     ) -> None:
-        self.sampler = inputs.function("sampler", sampler)
+        self.sampler = inputs.as_function("sampler", sampler)
         if (S is None) != (Q is None):
             raise ValueError("S and Q describe the sampler together; give both, or neither")
         if S is None or Q is None:
@@ -403,7 +403,7 @@ class SampledNoise(Noise):
             return self.innovation(None, jax.random.key(0), jnp.ones((), theta.dtype), theta)
 
         _, eps = jax.eval_shape(sample, theta)
-        return sizes_of("the sampler's eps", eps, "q")
+        return list_sizes("the sampler's eps", eps, "q")
 
     def check_fits(self, p: int, q: int) -> None:
         if self.C0 is not None:
@@ -413,7 +413,7 @@ class SampledNoise(Noise):
         pair = self.sampler(draw, t, theta)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ValueError("noise.sampler does not return a pair; make it return (xi, eps)")
-        xi, eps = (jnp.atleast_1d(inputs.returned("noise.sampler", x, theta.dtype)) for x in pair)
+        xi, eps = (jnp.atleast_1d(inputs.as_result("noise.sampler", x, theta.dtype)) for x in pair)
         inputs.check_output("noise.sampler's xi", xi, theta.shape)
         inputs.check_output("noise.sampler's eps", eps, (eps.size,))
         return xi, eps

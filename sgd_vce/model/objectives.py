@@ -20,8 +20,8 @@ from ..core.arrays import (
     is_traced,
     matvec,
 )
-from ..core.functions import in_python
-from ..core.inputs import Size, sizes_of
+from ..core.functions import run_python
+from ..core.inputs import Size, list_sizes
 from .parts import Part, describes, find_index_error, is_users
 
 _ODD_SIZE = 1009  # A function that takes a θ of this size takes any.
@@ -126,7 +126,7 @@ class AbstractObjective(Part):
         """
 
     def sizes(self) -> list[Size]:
-        return sizes_of("objective.minimizer", self.minimizer, "p")
+        return list_sizes("objective.minimizer", self.minimizer, "p")
 
     def _rehearse(self, t: Scalar, theta: Vector, eps: Vector) -> None:
         self(theta)
@@ -144,8 +144,10 @@ class CentredObjective(AbstractObjective):
     minimizer: Array
 
     def __init__(self, H: Any, minimizer: Any = None) -> None:
-        self.H = inputs.symmetric("H", H)
-        self.minimizer = inputs.numbers("minimizer", 0.0 if minimizer is None else minimizer, 0, 1)
+        self.H = inputs.as_symmetric("H", H)
+        self.minimizer = inputs.as_numbers(
+            "minimizer", 0.0 if minimizer is None else minimizer, 0, 1
+        )
 
     @abstractmethod
     def _slope(self, deviation: Array) -> Array:
@@ -164,7 +166,7 @@ class CentredObjective(AbstractObjective):
         return True
 
     def sizes(self) -> list[Size]:
-        return sizes_of("objective.H", self.H, "pp") + super().sizes()
+        return list_sizes("objective.H", self.H, "pp") + super().sizes()
 
 
 class Quadratic(CentredObjective):
@@ -215,7 +217,7 @@ class LogCosh(CentredObjective):
         self, H: MatrixLike, minimizer: VectorLike | None = None, weight: ScalarLike = 1.0
     ) -> None:
         super().__init__(H, minimizer)
-        self.weight = inputs.scalar("weight", weight, least=0)
+        self.weight = inputs.as_scalar("weight", weight, least=0)
 
     def __call__(self, theta: Vector) -> Scalar:
         deviation = theta - self.minimizer
@@ -252,10 +254,10 @@ class RidgeLogistic(AbstractObjective):
     def __init__(
         self, X: MatrixLike, y: VectorLike, ridge: ScalarLike, minimizer: VectorLike | None = None
     ) -> None:
-        self.X = inputs.numbers("X", X, 2)
-        self.y = inputs.numbers("y", y, 1)
-        self.ridge = inputs.scalar("ridge", ridge, least=0)
-        self.minimizer = inputs.optional_vector("minimizer", minimizer)
+        self.X = inputs.as_numbers("X", X, 2)
+        self.y = inputs.as_numbers("y", y, 1)
+        self.ridge = inputs.as_scalar("ridge", ridge, least=0)
+        self.minimizer = inputs.as_optional_vector("minimizer", minimizer)
         if len(self.y) != len(self.X):
             raise ValueError(
                 f"y has {len(self.y)} labels and X has {len(self.X)} rows; give one label a row"
@@ -263,7 +265,7 @@ class RidgeLogistic(AbstractObjective):
         if not is_traced(self.y):
             labels = np.unique(self.y)
             if not (set(labels) <= {0, 1} or set(labels) <= {-1, 1}):
-                raise ValueError(f"y holds {inputs.brief(labels)}; use 0 and 1, or -1 and 1")
+                raise ValueError(f"y holds {inputs.abridge(labels)}; use 0 and 1, or -1 and 1")
 
     def __call__(self, theta: Vector) -> Scalar:
         margins = jnp.where(self.y > 0, 1, -1) * matvec(self.X, theta)
@@ -281,7 +283,7 @@ class RidgeLogistic(AbstractObjective):
         return Curvature(mu=self.ridge, L=self.ridge + most / 4, lipschitz=cubes.mean() / 108**0.5)
 
     def sizes(self) -> list[Size]:
-        return sizes_of("objective.X", self.X, "np") + super().sizes()
+        return list_sizes("objective.X", self.X, "np") + super().sizes()
 
 
 class Objective(AbstractObjective):
@@ -315,19 +317,19 @@ class Objective(AbstractObjective):
     def __init__(
         self, fn: Callable, gradient: Callable | None = None, minimizer: VectorLike | None = None
     ) -> None:
-        self.fn = inputs.function("fn", fn)
-        self.gradient = inputs.optional_function("gradient", gradient)
-        self.minimizer = inputs.optional_vector("minimizer", minimizer)
+        self.fn = inputs.as_function("fn", fn)
+        self.gradient = inputs.as_optional_function("gradient", gradient)
+        self.minimizer = inputs.as_optional_vector("minimizer", minimizer)
 
     def __call__(self, theta: Vector) -> Scalar:
-        value = inputs.returned("objective.fn", self.fn(theta), theta.dtype)
+        value = inputs.as_result("objective.fn", self.fn(theta), theta.dtype)
         inputs.check_output("objective.fn", value.squeeze(), ())
         return value.squeeze()
 
     def grad(self, theta: Vector) -> Vector:
         if self.gradient is None:
             return super().grad(theta)
-        gradient = inputs.returned("objective.gradient", self.gradient(theta), theta.dtype)
+        gradient = inputs.as_result("objective.gradient", self.gradient(theta), theta.dtype)
         gradient = jnp.atleast_1d(gradient)
         inputs.check_output("objective.gradient", gradient, theta.shape)
         return gradient
@@ -345,10 +347,10 @@ class Objective(AbstractObjective):
 
     def check_fits(self, p: int, is_stated: bool) -> None:
         # JAX would clamp an index and broadcast a constant, and so hide a θ that is too short.
-        error = find_index_error(lambda: in_python(self.fn, np.ones(p)), text="")
+        error = find_index_error(lambda: run_python(self.fn, np.ones(p)), text="")
         if error:
             raise ValueError(f"objective.fn reads past θ's {p} entries; lengthen theta1") from error
-        if not is_stated and inputs.failure(lambda: in_python(self.fn, jnp.ones(_ODD_SIZE))):
+        if not is_stated and inputs.catch_error(lambda: run_python(self.fn, jnp.ones(_ODD_SIZE))):
             # If it fails at size p too, this raises that error.
             jax.eval_shape(lambda: self(jnp.ones(p)))
             raise ValueError("objective.fn has a fixed size; give theta1 as a vector of that size")

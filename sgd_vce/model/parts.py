@@ -47,7 +47,7 @@ def describes(*behaviour: str, otherwise: Callable = _return_none) -> Callable[[
     return mark
 
 
-def named(part: Part) -> str:
+def name_part(part: Part) -> str:
     """Return the part's class for a message, with the behaviour that a user's class overrides."""
     cls = type(part)
     behaviour = {name for names, _ in _collect_closed_forms(cls).values() for name in names}
@@ -107,7 +107,7 @@ class Smooth(Printed):
 
     def __check_init__(self) -> None:
         if not callable(self.function):
-            raise ValueError(f"function is {inputs.brief(self.function)}; give a function of t")
+            raise ValueError(f"function is {inputs.abridge(self.function)}; give a function of t")
 
     def __call__(self, t: Array) -> Array:
         return self.function(t)
@@ -123,7 +123,7 @@ def find_index_error(call: Callable, text: str = "out of bounds") -> BaseExcepti
 
     JAX clamps an index past the end, so `call` must run the user's Python on NumPy arrays.
     """
-    error = inputs.failure(call)
+    error = inputs.catch_error(call)
     for suspect in error, getattr(error, "__cause__", None):
         if isinstance(suspect, IndexError) and text in str(suspect):
             return suspect

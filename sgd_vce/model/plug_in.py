@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from ..core import inputs
 from ..core.arrays import FLOAT64, Array, Number, PyTree
-from ..core.functions import Overridable, pinned
+from ..core.functions import Overridable, pin
 
 
 class PlugInModel(Overridable):
@@ -48,32 +48,32 @@ class PlugInModel(Overridable):
     ) -> None:
         if (gradient is None) == (loss is None):
             raise ValueError("a model needs a gradient or a loss; give one of the two")
-        self.gradient = inputs.optional_function("gradient", gradient)
-        self.statistic = inputs.optional_function("statistic", statistic)
-        self.loss = inputs.optional_function("loss", loss)
-        self.hessian = inputs.optional_function("hessian", hessian)
-        self.statistic_reads_theta = inputs.flag("statistic_reads_theta", statistic_reads_theta)
+        self.gradient = inputs.as_optional_function("gradient", gradient)
+        self.statistic = inputs.as_optional_function("statistic", statistic)
+        self.loss = inputs.as_optional_function("loss", loss)
+        self.hessian = inputs.as_optional_function("hessian", hessian)
+        self.statistic_reads_theta = inputs.as_flag("statistic_reads_theta", statistic_reads_theta)
 
     def g(self, theta: Array, nu: Array, row: PyTree) -> Array:
         """Return one row's gradient, for a nuisance that is laid out as a vector."""
         nuisance = self.nuisance(nu, row, theta)
         if self.gradient is None:
             return jax.grad(self._evaluate_loss)(theta, nuisance, row)
-        gradient = inputs.returned("gradient", self.gradient(theta, nuisance, row), theta.dtype)
+        gradient = inputs.as_result("gradient", self.gradient(theta, nuisance, row), theta.dtype)
         inputs.check_output("gradient", jnp.atleast_1d(gradient), theta.shape)
         return jnp.atleast_1d(gradient)
 
     def smoothed(self, theta: Array, nu: Array, row: PyTree, bandwidth: Array | None) -> Array:
         """Return what to differentiate for H and M. It is `g`, unless the model supplies its H.
 
-        Only a model with a `residual` reads the bandwidth, which `kernel_bandwidth` gives.
+        Only a model with a `residual` reads the bandwidth, which `smoothing_bandwidth` gives.
         """
         if self.hessian is None:
             return self.g(theta, nu, row)
         # This has the value of g and its slope in ν, but the slope in θ that the user gave.
         fixed = lax.stop_gradient(theta)
         H = self.hessian(fixed, self.nuisance(nu, row, fixed), row)
-        H = jnp.atleast_2d(inputs.returned("hessian", H, theta.dtype))
+        H = jnp.atleast_2d(inputs.as_result("hessian", H, theta.dtype))
         inputs.check_output("hessian", H, theta.shape * 2)
         return self.g(fixed, nu, row) + H @ (theta - fixed)
 
@@ -117,7 +117,7 @@ class PlugInModel(Overridable):
 
     def _evaluate_loss(self, theta: Array, nuisance: PyTree, row: PyTree) -> Array:
         assert self.loss is not None
-        value = inputs.returned("loss", self.loss(theta, nuisance, row), theta.dtype).squeeze()
+        value = inputs.as_result("loss", self.loss(theta, nuisance, row), theta.dtype).squeeze()
         inputs.check_output("loss", value, ())
         return value
 
@@ -131,15 +131,15 @@ class PlugInModel(Overridable):
             statistic = self.statistic(theta, row)
         if not jax.tree.leaves(statistic):
             raise ValueError("statistic returns nothing; make it return a number or an array")
-        return jax.tree.map(lambda x: inputs.returned("statistic", x, dtype), statistic)
+        return jax.tree.map(lambda x: inputs.as_result("statistic", x, dtype), statistic)
 
 
-def kernel_bandwidth(spread: Array, n: Number) -> Array:
+def smoothing_bandwidth(spread: Array, n: Number) -> Array:
     """Return the bandwidth for n rows whose residuals have the median absolute value `spread`."""
     return spread * n**-0.2
 
 
-def pinned_for(model: PlugInModel, theta: Array, row: PyTree) -> PlugInModel:
+def pin_model(model: PlugInModel, theta: Array, row: PyTree) -> PlugInModel:
     """Return the model pinned to what it computes now, in float64, on such a θ and row."""
 
     def rehearse(model: PlugInModel, dtype: Any) -> None:
@@ -148,4 +148,4 @@ def pinned_for(model: PlugInModel, theta: Array, row: PyTree) -> PlugInModel:
         model.residual(theta, nu, row)
         model.smoothed(theta, nu, row, jnp.ones(()))
 
-    return pinned(model, rehearse, dtypes=[FLOAT64])
+    return pin(model, rehearse, dtypes=[FLOAT64])

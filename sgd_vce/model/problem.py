@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Number, VectorLike, default_dtype
-from ..core.functions import pinned
-from ..core.inputs import Component, Size, agreed_size, sizes_of
+from ..core.arrays import Number, VectorLike, get_default_dtype
+from ..core.functions import pin
+from ..core.inputs import Component, Size, find_common_size, list_sizes
 from ..core.tracing import make_cache
 from .errors import ErrorProcess
 from .methods import Method, Projection, as_method, as_projection
@@ -45,7 +45,7 @@ class ProblemBase:
         """Return what θ_1 says about p."""
         if isinstance(self.theta1, RandomStart):
             return self.theta1.sizes()
-        return sizes_of("theta1", self.theta1, "p")
+        return list_sizes("theta1", self.theta1, "p")
 
     def _pin_parts(self, names: Iterable[str], p: int, q: int) -> None:
         """Pin the user's code in the named fields, and then check that the method fits."""
@@ -55,7 +55,7 @@ class ProblemBase:
 
         fields = vars(self)  # The module is frozen by now.
         for name in names:
-            fields[name] = pinned(fields[name], rehearse, (p, q))
+            fields[name] = pin(fields[name], rehearse, (p, q))
         self.method.check_fits(p)
 
 
@@ -132,9 +132,9 @@ class Problem(ProblemBase, Component):
         slot = _find_slot(structure, *(getattr(leaf, "shape", ()) for leaf in leaves))
         if not slot:
             sizes = self.sizes()
-            p = agreed_size(sizes, "p", default=1)
-            sizes += self.noise.sampled_sizes(jax.ShapeDtypeStruct((p,), default_dtype()))
-            q = agreed_size(sizes, "q", default=self.error.default_q(p))
+            p = find_common_size(sizes, "p", default=1)
+            sizes += self.noise.sampled_sizes(jax.ShapeDtypeStruct((p,), get_default_dtype()))
+            q = find_common_size(sizes, "q", default=self.error.default_q(p))
             slot.append((p, q))
         return slot[0]
 
@@ -145,7 +145,7 @@ def _find_slot(*structure_and_shapes: Any) -> list:
     return []
 
 
-def first_guess(problem: ProblemBase) -> Number:
+def guess_minimizer(problem: ProblemBase) -> Number:
     """Return the point where a search for θ* begins."""
     start = problem.theta1
     if isinstance(start, GaussianStart):
@@ -156,4 +156,4 @@ def first_guess(problem: ProblemBase) -> Number:
 def check_step_size(step_size: object) -> None:
     """Refuse anything but a `StepSize`."""
     if not isinstance(step_size, StepSize):
-        raise ValueError(f"step_size is {inputs.brief(step_size)}; give a StepSize(D, alpha)")
+        raise ValueError(f"step_size is {inputs.abridge(step_size)}; give a StepSize(D, alpha)")

@@ -83,7 +83,7 @@ class Quantile(_Regression):
 
     def __init__(self, tau: ScalarLike = 0.5) -> None:
         self.gradient = self.statistic = self.loss = None
-        self.tau = inputs.scalar("tau", tau)
+        self.tau = inputs.as_scalar("tau", tau)
         if not is_traced(self.tau) and not 0 < self.tau < 1:
             raise ValueError(f"tau is {self.tau:g}; give a number between 0 and 1")
 
@@ -116,9 +116,9 @@ class TD(PlugInModel):
 
     def __init__(self, discount: ScalarLike, centred: bool = False) -> None:
         self.gradient = self.loss = None
-        reward = _reward if inputs.flag("centred", centred) else None
-        self.statistic = inputs.optional_function("statistic", reward)
-        self.discount = inputs.scalar("discount", discount)
+        reward = _reward if inputs.as_flag("centred", centred) else None
+        self.statistic = inputs.as_optional_function("statistic", reward)
+        self.discount = inputs.as_scalar("discount", discount)
         if not is_traced(self.discount) and not 0 <= self.discount <= 1:
             raise ValueError(f"discount is {self.discount:g}; give a number from 0 to 1")
 
@@ -185,7 +185,7 @@ class ControlVariateMean(PlugInModel):
     """
 
     def __init__(self, coefficient: VectorLike = 1.0) -> None:
-        coefficient = inputs.numbers("coefficient", coefficient, 0, 1)
+        coefficient = inputs.as_numbers("coefficient", coefficient, 0, 1)
         super().__init__(Partial(_controlled, coefficient), _last_part)
 
     @property

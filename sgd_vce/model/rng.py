@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 
 from ..core import inputs
 from ..core.arrays import Array, Key, PyTree, VectorLike, is_traced
-from ..core.functions import Function, in_python
+from ..core.functions import Function, run_python
 from ..core.jax_internals import Literal, get_opaque_trace_state
 
 _MOST_UNROLLED_CHOICES = 64
@@ -110,7 +110,7 @@ class Rng:
             An int32 array of that shape.
         """
         if not is_traced(n):
-            n = inputs.whole_number("rng.integers' n", n, 1, 2**31 - 1)
+            n = inputs.as_whole_number("rng.integers' n", n, 1, 2**31 - 1)
         word = self._take("words", shape)
         count = jnp.asarray(n).astype(jnp.uint32)
         # The result is the high word of word · n. A remainder would favour the first numbers.
@@ -165,7 +165,7 @@ class Rng:
     def _take(self, kind: str, shape: Any) -> jax.Array:
         """Return the next "normals" or "words", in that shape."""
         sizes = shape if np.iterable(shape) else (shape,)
-        shape = tuple(inputs.whole_number("a size given to rng", n, 1, 2**24) for n in sizes)
+        shape = tuple(inputs.as_whole_number("a size given to rng", n, 1, 2**24) for n in sizes)
         count = prod(shape)
         return self._get_numbers(kind, self._reserve(kind, count), count).reshape(shape)
 
@@ -223,8 +223,8 @@ def wrap_sampler(name: str, function: Any) -> Callable:
     """Return a user's function of an `Rng` as a pure one of `Variates`, which can be pinned."""
     if isinstance(function, Function):  # It is wrapped already, as in `dataclasses.replace`.
         return function
-    inputs.function(name, function)  # This refuses what cannot be called.
-    return Function.of(_Served(function))
+    inputs.as_function(name, function)  # This refuses what cannot be called.
+    return Function.from_callable(_Served(function))
 
 
 def count_variates(name: str, function: Callable, *state: PyTree) -> Counts:
@@ -234,7 +234,7 @@ def count_variates(name: str, function: Callable, *state: PyTree) -> Counts:
     def call(*state: PyTree) -> list[Array]:
         counter = _Counter()  # An `Rng` must be made inside the trace that calls it.
         counters.append(counter)
-        in_python(function, counter, *state)
+        run_python(function, counter, *state)
         return counter.probabilities
 
     try:

@@ -16,13 +16,13 @@ from ..core.arrays import (
     PyTree,
     ScalarLike,
     VectorLike,
-    default_dtype,
+    get_default_dtype,
+    get_namespace,
     is_traced,
     matvec,
-    namespace,
 )
 from ..core.inputs import Component
-from .covariance import cholesky, covariance
+from .covariance import as_covariance, cholesky
 from .rng import Counts, Rng, Variates, count_variates, make_fixed_key, wrap_sampler
 
 
@@ -60,7 +60,7 @@ class Rows(Component):
     def _draw(self, prepared: PyTree, variates: Variates, state: PyTree) -> tuple[PyTree, PyTree]:
         """Return the new state and a row, in any precision."""
 
-    def rehearsed(self, dtype: Any) -> PyTree:
+    def rehearse_row(self, dtype: Any) -> PyTree:
         """Call each function as a run would, and return a row. Only its shapes mean anything."""
         key = make_fixed_key()
         variates = Variates.from_key(key, self.counts, dtype)
@@ -69,9 +69,9 @@ class Rows(Component):
 
     def trace_row(self) -> PyTree:
         """Return the shapes and the types of a row's parts."""
-        return jax.eval_shape(lambda: self.rehearsed(default_dtype()))
+        return jax.eval_shape(lambda: self.rehearse_row(get_default_dtype()))
 
-    def examples(self, row: PyTree) -> PyTree:
+    def make_examples(self, row: PyTree) -> PyTree:
         """Return rows along a leading axis for a model to check, given the shapes of one."""
         return jax.tree.map(lambda part: np.zeros((1, *part.shape)), row)
 
@@ -84,9 +84,9 @@ class GaussianRows(Rows):
     intercept: bool = eqx.field(static=True)
 
     def __init__(self, theta: Any, cov: Any = 1.0, intercept: bool = False) -> None:
-        self.theta = inputs.numbers("theta", theta, 0, 1).reshape(-1)
-        self.cov = covariance("cov", cov)
-        self.intercept = inputs.flag("intercept", intercept)
+        self.theta = inputs.as_numbers("theta", theta, 0, 1).reshape(-1)
+        self.cov = as_covariance("cov", cov)
+        self.intercept = inputs.as_flag("intercept", intercept)
         size = self.features
         if self.cov.shape not in ((), (size, size)):
             where = " after the intercept" if self.intercept else ""
@@ -143,7 +143,7 @@ class LinearRows(GaussianRows):
         intercept: bool = False,
     ) -> None:
         super().__init__(theta, cov, intercept)
-        self.noise = inputs.scalar("noise", noise, least=0)
+        self.noise = inputs.as_scalar("noise", noise, least=0)
 
     @property
     def counts(self) -> Counts:
@@ -155,7 +155,7 @@ class LinearRows(GaussianRows):
     def label_moments(self, predictor: Array) -> tuple[Array, Array]:
         return predictor, self.noise**2 + 0 * predictor
 
-    def examples(self, row: PyTree) -> PyTree:
+    def make_examples(self, row: PyTree) -> PyTree:
         # y may be negative, so a model of labels or counts must refuse these rows.
         return np.zeros((1, len(self.theta))), np.full(1, -1.0)
 
@@ -184,7 +184,7 @@ class LogisticRows(GaussianRows):
         return rng.uniform() * (1 + jnp.exp(-predictor)) < 1
 
     def label_moments(self, predictor: Array) -> tuple[Array, Array]:
-        tanh = namespace(predictor).tanh(predictor / 2)  # It is 2 · sigmoid − 1.
+        tanh = get_namespace(predictor).tanh(predictor / 2)  # It is 2 · sigmoid − 1.
         return (1 + tanh) / 2, (1 - tanh**2) / 4
 
 
@@ -205,8 +205,8 @@ class HeldRows(Rows):
         """Draw the number of a row. The rows of an old stored sweep override this."""
         return rng.integers(count)
 
-    def examples(self, row: PyTree) -> PyTree:
-        return super().examples(row) if is_traced(self.data) else self.data
+    def make_examples(self, row: PyTree) -> PyTree:
+        return super().make_examples(row) if is_traced(self.data) else self.data
 
 
 class SampledRows(Rows):
@@ -220,7 +220,7 @@ class SampledRows(Rows):
     """
 
     sampler: Callable
-    _counts: Counts = inputs.derived(init=False)
+    _counts: Counts = inputs.derived_field(init=False)
 
     def __init__(self, sampler: Callable) -> None:
         self.sampler = wrap_sampler("sampler", sampler)
@@ -247,7 +247,7 @@ class MarkovRows(Rows):
 
     start: PyTree
     step: Callable
-    _counts: tuple[Counts, Counts] = inputs.derived(init=False)  # of `start`, and of `step`
+    _counts: tuple[Counts, Counts] = inputs.derived_field(init=False)  # of `start`, and of `step`
 
     def __init__(self, start: PyTree | Callable, step: Callable) -> None:
         self.start = wrap_sampler("start", start) if callable(start) else _as_state(start)
@@ -316,7 +316,7 @@ def _as_state(start: Any) -> PyTree:
     def as_array(value: Any) -> Array:
         array = value if is_traced(value) else np.asarray(value)
         if array.dtype.kind not in "biuf":
-            raise ValueError(f"start holds {inputs.brief(value)}; give numbers, or a function")
+            raise ValueError(f"start holds {inputs.abridge(value)}; give numbers, or a function")
         return array.astype(np.int32) if array.dtype.kind in "iu" else array
 
     return jax.tree.map(as_array, start, is_leaf=lambda node: isinstance(node, list))
@@ -327,7 +327,7 @@ def _convert(name: str, tree: PyTree, dtype: Any) -> PyTree:
 
     def convert(leaf: Any) -> Array:
         if not eqx.is_array_like(leaf):
-            raise ValueError(f"{name} holds {inputs.brief(leaf)}; give numbers or arrays")
+            raise ValueError(f"{name} holds {inputs.abridge(leaf)}; give numbers or arrays")
         is_whole = jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
         return jnp.asarray(leaf).astype(jnp.int32 if is_whole else dtype)
 

@@ -86,10 +86,10 @@ class StepSize(Schedule):
         0.25
     """
 
-    D: ScalarLike = eqx.field(converter=partial(inputs.scalar, "D", above=0))
-    alpha: ScalarLike = eqx.field(converter=partial(inputs.scalar, "alpha"))
+    D: ScalarLike = eqx.field(converter=partial(inputs.as_scalar, "D", above=0))
+    alpha: ScalarLike = eqx.field(converter=partial(inputs.as_scalar, "alpha"))
     offset: ScalarLike = eqx.field(
-        default=0.0, converter=partial(inputs.scalar, "offset", above=-1)
+        default=0.0, converter=partial(inputs.as_scalar, "offset", above=-1)
     )
 
     def __check_init__(self) -> None:
@@ -118,11 +118,11 @@ class StepSize(Schedule):
 class StepFunction(Schedule):
     """η_t = function(t). A problem wraps a plain function in this."""
 
-    function: Callable = eqx.field(converter=partial(inputs.function, "step_size"))
+    function: Callable = eqx.field(converter=partial(inputs.as_function, "step_size"))
 
     def __call__(self, t: ScalarLike) -> Scalar:
         t = jnp.asarray(t) * 1.0  # An integer becomes a float, and a float keeps its precision.
-        eta = inputs.returned("step_size", self.function(t), t.dtype)
+        eta = inputs.as_result("step_size", self.function(t), t.dtype)
         inputs.check_output("step_size", eta, ())
         return eta
 
@@ -136,7 +136,7 @@ def as_schedule(value: Any) -> Schedule:
         return value
     if not callable(value) or isinstance(value, type):
         raise ValueError(
-            f"step_size is {inputs.brief(value)}; give one such as StepSize(D, alpha), "
+            f"step_size is {inputs.abridge(value)}; give one such as StepSize(D, alpha), "
             "or a function of t"
         )
     return StepFunction(value)

@@ -27,20 +27,20 @@ from ..core.arrays import (
     PyTree,
     cast,
     copy_with,
-    default_dtype,
+    get_default_dtype,
+    get_namespace,
     is_traced,
-    namespace,
     on_host,
-    precision,
+    use_precision,
 )
-from ..core.cache import cached
-from ..core.functions import traces_of
+from ..core.cache import cache_by_value
+from ..core.functions import list_traces
 from ..core.jax_internals import eval_context
 from .closed_forms import Solution, find_closed_form
 from .data_problem import AnyProblem, DataProblem
 from .newton import find_root, jacobian
-from .plug_in import PlugInModel, kernel_bandwidth
-from .problem import first_guess
+from .plug_in import PlugInModel, smoothing_bandwidth
+from .problem import guess_minimizer
 from .ready_made import Quantile
 from .rng import Variates, make_fixed_key
 from .rows import GaussianRows, HeldRows, Rows, count_rows
@@ -78,7 +78,7 @@ class _Candidate(NamedTuple):
     is_steady: Array | bool  # whether the first half of the drawn rows agrees with the second
 
 
-def solution_of(problem: DataProblem, tier: int = USUAL_TIER) -> Solution:
+def find_solution(problem: DataProblem, tier: int = USUAL_TIER) -> Solution:
     """Return the solution, in NumPy's float64 unless the model or the rows are traced.
 
     Raises:
@@ -87,17 +87,17 @@ def solution_of(problem: DataProblem, tier: int = USUAL_TIER) -> Solution:
     return _solve(problem, tier, only_nuisance=False)
 
 
-def truth_of(problem: DataProblem) -> Array:
+def find_truth(problem: DataProblem) -> Array:
     """Return θ*, with no solving if it was given."""
     if isinstance(problem.truth, Solution | None):
-        return solution_of(problem).theta
-    return namespace(problem.truth).broadcast_to(problem.truth, problem.p)
+        return find_solution(problem).theta
+    return get_namespace(problem.truth).broadcast_to(problem.truth, problem.p)
 
 
 def solve_for_run(problem: DataProblem, tier: int) -> DataProblem:
     """Return the problem, with as much of its solution in `truth` as a simulation needs."""
     if problem.truth is None:
-        return copy_with(problem, truth=solution_of(problem, tier))
+        return copy_with(problem, truth=find_solution(problem, tier))
     if problem.has_nuisance:
         return copy_with(problem, truth=_solve(problem, tier, only_nuisance=True))
     _check_rows(problem)
@@ -107,12 +107,12 @@ def solve_for_run(problem: DataProblem, tier: int) -> DataProblem:
 def has_root_at_truth(problem: DataProblem) -> bool:
     """Whether the mean gradient at the given θ* is 0, within its error. It needs no H."""
     solution = _solve(problem, USUAL_TIER, only_nuisance=True)
-    with on_host(), precision(FLOAT64):
+    with on_host(), use_precision(FLOAT64):
         model, rows = cast((problem.model, problem.rows), FLOAT64)
         return bool(_has_root(model, rows, solution.theta, solution.nu, solution.M))
 
 
-@cached
+@cache_by_value
 @jax.jit
 def _has_root(model: PlugInModel, rows: Rows, theta: Array, nu: Array, M: Array) -> Array:
     def gradient(row: PyTree) -> Array:
@@ -191,11 +191,11 @@ def _solve(problem: DataProblem, tier: int, only_nuisance: bool) -> Solution:
         return problem.truth
     _check_rows(problem)
     is_given = problem.truth is not None
-    guess = truth_of(problem) if is_given else first_guess(problem) + np.zeros(problem.p)
+    guess = find_truth(problem) if is_given else guess_minimizer(problem) + np.zeros(problem.p)
     has_tracers = _has_tracers(problem.model, problem.rows, guess)
-    dtype = default_dtype() if has_tracers else FLOAT64
+    dtype = get_default_dtype() if has_tracers else FLOAT64
     # With no tracers it is solved at once, even inside a caller's `jit`.
-    with nullcontext() if has_tracers else eval_context(), on_host(), precision(dtype):
+    with nullcontext() if has_tracers else eval_context(), on_host(), use_precision(dtype):
         model, rows, guess = cast((problem.model, problem.rows, guess), dtype)
         known = find_closed_form(model, rows)
         if known is not None:
@@ -209,7 +209,7 @@ def _solve(problem: DataProblem, tier: int, only_nuisance: bool) -> Solution:
 
 def _has_tracers(*parts: PyTree) -> bool:
     """Whether the parts hold a traced number, or a function that reads one."""
-    return is_traced((parts, [trace.held for trace in traces_of(parts)]))
+    return is_traced((parts, [trace.held for trace in list_traces(parts)]))
 
 
 def _check_rows(problem: DataProblem) -> None:
@@ -217,14 +217,14 @@ def _check_rows(problem: DataProblem) -> None:
     model, rows = problem.model, problem.rows
     if isinstance(rows, HeldRows | GaussianRows) or _has_tracers(model, rows):
         return
-    with eval_context(), on_host(), precision(FLOAT64):
+    with eval_context(), on_host(), use_precision(FLOAT64):
         _check_drawn_rows(*cast((model, rows), FLOAT64))
 
 
-@cached
+@cache_by_value
 def _check_drawn_rows(model: PlugInModel, rows: Rows) -> None:
     # A check that reads only shapes works on traced rows, and needs none to be drawn.
-    if inputs.failure(lambda: model.check(_draw_examples(rows))):
+    if inputs.catch_error(lambda: model.check(_draw_examples(rows))):
         model.check(jax.device_get(_draw_examples(rows)))
 
 
@@ -233,7 +233,7 @@ def _draw_examples(rows: Rows) -> PyTree:
     return _draw_sample(rows, 1, FLOAT64)[0]
 
 
-@cached
+@cache_by_value
 def _search_or_refuse(
     model: PlugInModel, rows: Rows, guess: Array, is_given: bool, only_nuisance: bool, tier: int
 ) -> Solution:
@@ -249,7 +249,7 @@ def _search_or_refuse(
     if not candidate.is_root:
         raise NoTruthError(
             "the model's mean gradient has no single root that Newton's method can find: it "
-            f"stopped at {inputs.brief(candidate.solution.theta)}; give truth, or start theta1 "
+            f"stopped at {inputs.abridge(candidate.solution.theta)}; give truth, or start theta1 "
             "nearer to it"
         )
     if not candidate.is_steady:
@@ -320,7 +320,7 @@ def _search(
         theta = theta + remaining
         nu = _average_statistic(model, sample, theta)
         # Only a jump in g leaves any variance.
-        variance = newton_step(mean_over(sample, partial(innovations, theta, nu)))[:p] ** 2
+        variance = newton_step(average_over(sample, partial(innovations, theta, nu)))[:p] ** 2
     else:
         # A step leaves a share of the error that it found, so each tier starts from the one below.
         for number in range(USUAL_TIER, tier + 1):
@@ -387,12 +387,12 @@ def _is_steady(early: jax.Array, late: Array, rounding: Array) -> Array:
 # Means of a model over a sample
 
 
-def mean_over(sample: PyTree, function: Callable) -> PyTree:
+def average_over(sample: PyTree, function: Callable) -> PyTree:
     """Return the mean of `function(row)` over the sample's rows."""
     return jax.tree.map(lambda x: x.mean(axis=0), jax.vmap(function)(sample))
 
 
-def bandwidth_at(model: PlugInModel, theta: Array, nu: Array, sample: PyTree) -> Array | None:
+def choose_bandwidth(model: PlugInModel, theta: Array, nu: Array, sample: PyTree) -> Array | None:
     """Return the bandwidth for `model.smoothed` at θ, or None if the model smooths nothing."""
     residuals = jax.vmap(partial(model.residual, theta, nu))(sample)
     if residuals is None:
@@ -400,22 +400,22 @@ def bandwidth_at(model: PlugInModel, theta: Array, nu: Array, sample: PyTree) ->
     sizes = jnp.abs(residuals)
     # Where most residuals are 0, so is their median.
     spread = jnp.maximum(jnp.median(sizes), 1e-3 * sizes.mean())
-    return lax.stop_gradient(kernel_bandwidth(spread, len(sizes)))
+    return lax.stop_gradient(smoothing_bandwidth(spread, len(sizes)))
 
 
 def _average_statistic(model: PlugInModel, sample: PyTree, theta: Array) -> jax.Array:
     """Return the sample's ν at θ."""
-    return mean_over(sample, lambda row: model.phi(row, theta.dtype, theta))
+    return average_over(sample, lambda row: model.phi(row, theta.dtype, theta))
 
 
 def _make_field(model: PlugInModel, sample: PyTree, at: Array) -> Callable:
     """Return the smoothed mean gradient as a function of θ and ν, with the bandwidth for `at`."""
-    bandwidth = bandwidth_at(model, at, _average_statistic(model, sample, at), sample)
+    bandwidth = choose_bandwidth(model, at, _average_statistic(model, sample, at), sample)
 
     def field(theta: Array, nu: Array | None = None) -> Array:
         if nu is None:
             nu = _average_statistic(model, sample, theta)
-        return mean_over(sample, lambda row: model.smoothed(theta, nu, row, bandwidth))
+        return average_over(sample, lambda row: model.smoothed(theta, nu, row, bandwidth))
 
     return field
 
@@ -433,7 +433,7 @@ def _compute_slopes(model: PlugInModel, sample: PyTree, theta: Array, total: boo
 
 
 @partial(jax.jit, static_argnames=("count", "dtype"))
-def some_rows(rows: Rows, count: int, dtype: Any) -> PyTree:
+def pick_rows(rows: Rows, count: int, dtype: Any) -> PyTree:
     """Return at most `count` rows that stand for all."""
     sample = _draw_sample(rows, ceil(count / _CHAINS), dtype)[0]
     chosen = np.random.default_rng(0).permutation(count_rows(sample))[:count]

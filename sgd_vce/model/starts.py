@@ -10,8 +10,8 @@ from jaxtyping import Float
 
 from ..core import inputs
 from ..core.arrays import Array, Key, MatrixLike, NDArray, Scalar, Vector, VectorLike, matvec
-from ..core.inputs import Size, sizes_of
-from .covariance import cholesky, covariance
+from ..core.inputs import Size, list_sizes
+from .covariance import as_covariance, cholesky
 from .parts import Part, describes
 from .rng import make_fixed_key
 
@@ -63,8 +63,8 @@ class GaussianStart(RandomStart):
     cov: Array
 
     def __init__(self, mean: VectorLike, cov: MatrixLike = 1.0) -> None:
-        self.mean = inputs.numbers("mean", mean, 0, 1)
-        self.cov = covariance("cov", cov)
+        self.mean = inputs.as_numbers("mean", mean, 0, 1)
+        self.cov = as_covariance("cov", cov)
 
     def sample(self, key: Key, normals: Vector) -> Vector:
         return self.mean + matvec(cholesky(self.cov), normals)  # type: ignore[return-value]
@@ -73,7 +73,7 @@ class GaussianStart(RandomStart):
         return self.mean, self.cov
 
     def sizes(self) -> list[Size]:
-        return sizes_of("theta1.mean", self.mean, "p") + sizes_of("theta1.cov", self.cov, "pp")
+        return list_sizes("theta1.mean", self.mean, "p") + list_sizes("theta1.cov", self.cov, "pp")
 
 
 class SampledStart(RandomStart):
@@ -89,10 +89,10 @@ class SampledStart(RandomStart):
     sampler: Callable
 
     def __init__(self, sampler: Callable) -> None:
-        self.sampler = inputs.function("sampler", sampler)
+        self.sampler = inputs.as_function("sampler", sampler)
 
     def __call__(self, key: Key) -> Vector:
-        theta = jnp.atleast_1d(inputs.returned("theta1", self.sampler(key), None))
+        theta = jnp.atleast_1d(inputs.as_result("theta1", self.sampler(key), None))
         inputs.check_output("theta1.sampler", theta, (theta.size,))
         return theta
 
@@ -101,11 +101,11 @@ class SampledStart(RandomStart):
 
     def sizes(self) -> list[Size]:
         theta = jax.eval_shape(lambda: self(jax.random.key(0)))
-        return sizes_of("the sampled theta1", theta, "p")
+        return list_sizes("the sampled theta1", theta, "p")
 
 
 def as_start(theta1: Any) -> Array | RandomStart:
     """Return a problem's `theta1` as an array or a `RandomStart`."""
     if isinstance(theta1, RandomStart):
         return theta1
-    return SampledStart(theta1) if callable(theta1) else inputs.numbers("theta1", theta1, 0, 1)
+    return SampledStart(theta1) if callable(theta1) else inputs.as_numbers("theta1", theta1, 0, 1)

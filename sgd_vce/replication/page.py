@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..report.page import Badge, Link, Picture, Section, Table, formula, render
+from ..report.page import Badge, Link, Picture, Section, Table, render, typeset
 from .claims import CLAIMS, EXPLORATIONS
 
 _METHOD = (
@@ -35,7 +35,7 @@ _HEADERS = "check", "verdict", "measured", "", "predicted", "tolerance", "from",
 
 def render_page(document: dict[str, Any], pictures: dict[str, bytes]) -> str:
     """The HTML for the contents of claims.json, given each claim's figure as an SVG."""
-    model = Section("The model", _MODEL, formulas=[formula(latex) for latex in _UPDATE])
+    model = Section("The model", _MODEL, formulas=[typeset(latex) for latex in _UPDATE])
     sections = [_list_verdicts(document), model]
     for outcome in document["claims"]:
         sections.append(_describe_outcome(outcome, pictures[outcome["id"]]))
@@ -73,7 +73,7 @@ def _describe_outcome(outcome: dict[str, Any], svg: bytes) -> Section:
     return Section(
         heading,
         claim.statement,
-        formulas=[formula(latex) for latex in claim.formulas],
+        formulas=[typeset(latex) for latex in claim.formulas],
         pictures=[Picture(svg, caption)],
         table=table,
         command=outcome["command"],

@@ -20,9 +20,9 @@ from matplotlib.figure import Figure
 
 import sgd_vce as vce
 
-from ..report.page import STYLE, saved
+from ..report.page import STYLE, export_figure
 from ..report.plots import PALETTE
-from ..report.signature import may_replace, signed
+from ..report.signature import may_replace, sign_page
 from .checks import FALSE_ALARM_RATE, find_critical_value, judge
 from .claims import CLAIMS, EXPLORATIONS
 from .lab import SCALES, Claim, Lab
@@ -119,7 +119,7 @@ def _produce_files(claim: Claim, lab: Lab, scale: str) -> Files:
     outcome, figure = examine(claim, lab)
     options = f"--only {claim.id} --scale {scale} --seed {lab.seed}"
     outcome["command"] = f"sgd-vce replicate {options} --out redo"
-    files = {form: saved(figure, form) for form in _FIGURE_FORMATS}
+    files = {form: export_figure(figure, form) for form in _FIGURE_FORMATS}
     files["json"] = json.dumps(outcome, allow_nan=False).encode()
     return files
 
@@ -169,7 +169,7 @@ def _write_report(out: Path, stored: dict[str, Files], scale: str, seed: int) ->
         **_describe_machine(),
     }
     _write_whole(out / "claims.json", json.dumps(document).encode())
-    _write_whole(out / "report.html", signed(render_page(document, pictures).encode()))
+    _write_whole(out / "report.html", sign_page(render_page(document, pictures).encode()))
     return document
 
 

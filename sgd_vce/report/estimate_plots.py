@@ -8,13 +8,13 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
-from ..core.inputs import brief
+from ..core.inputs import abridge
 from ..engine.results import Run
 from ..statistics.intervals import Coverage
-from ..statistics.statistic import results_of, stacked
-from ..sweeps.dataset import PAIRED, at_horizon, axes_of, estimates_of
+from ..statistics.statistic import collect_results, stack_estimate
+from ..sweeps.dataset import PAIRED, list_axes, list_estimate_titles, select_horizon
 from ..sweeps.grid import as_text
-from .plots import REFERENCE, add_legend, band, draw_curve, prepare_axes
+from .plots import REFERENCE, add_legend, draw_band, draw_curve, prepare_axes
 from .table import BOUNDS, as_one_line, choose_symbols
 
 _MOST_TICKS = 12
@@ -99,13 +99,13 @@ def plot_axis(
         ValueError: if `axis` or `name` is unknown, or the results have no such bounds.
     """
     results = _as_dataset(results)
-    axes = axes_of(results)
+    axes = list_axes(results)
     if axis not in axes:
         raise ValueError(
-            f"axis is {brief(axis)}; give one of {', '.join(axes) or 'a sweep’s axes'}"
+            f"axis is {abridge(axis)}; give one of {', '.join(axes) or 'a sweep’s axes'}"
         )
     ax = prepare_axes(ax)
-    series = at_horizon(_extract_series(results, name, power, entry, bounds))
+    series = select_horizon(_extract_series(results, name, power, entry, bounds))
     x = results[axis].values
     if x.dtype.kind in "OU":  # Labels that are not numbers go at 0, 1, 2 and so on.
         ax.set_xticks(np.arange(len(x)), list(map(_format_label, x)))
@@ -151,10 +151,10 @@ def plot_heat_map(
         ValueError: if `name` is unknown, or there are not exactly two axes.
     """
     results = _as_dataset(results)
-    axes = axes_of(results)
+    axes = list_axes(results)
     if len(axes) != 2:
         raise ValueError(f"results has the axes {axes}; select with .sel until two are left")
-    final = at_horizon(_extract_series(results, name, power, entry)).value
+    final = select_horizon(_extract_series(results, name, power, entry)).value
     dims = _list_curve_dims(results, name)
     if len(dims) > 2:
         raise ValueError(f"{name} also has the dimension {dims[2]}; select one with .sel")
@@ -205,7 +205,7 @@ def _as_dataset(results: Run | xr.Dataset) -> xr.Dataset:
     timed = [
         name
         for name in results.data_vars
-        if str(name).removeprefix("exact_").removesuffix("_se") in estimates_of(results)
+        if str(name).removeprefix("exact_").removesuffix("_se") in list_estimate_titles(results)
         or name in BOUNDS
     ]
     return results.drop_vars([*timed, "t"]).merge(results[timed].expand_dims("t"))
@@ -218,9 +218,9 @@ def _convert_run(run: Run) -> xr.Dataset:
     statistics = run.state.dynamics.statistics
     labels = {name: list(x) for statistic in statistics for name, x in statistic.labels.items()}
     variables = {}
-    for name, (title, dims) in results_of(statistics).items():
+    for name, (title, dims) in collect_results(statistics).items():
         for key in (name, f"{name}_se"):
-            values = stacked(getattr(run.history, key), dims, labels)
+            values = stack_estimate(getattr(run.history, key), dims, labels)
             variables[key] = ("t", *dims), values, {"long_name": title}
     coordinates: dict = {"t": run.history.t, "burn_in": run.state.burn_in} | labels
     for statistic in statistics:
@@ -235,9 +235,9 @@ def _extract_series(
     """Return one entry of an estimate, its standard error and its theory, all times n^power."""
     if bounds and not (name == "mse_last" and BOUNDS.keys() <= results.keys()):
         raise ValueError("the bounds are on a sweep's mse_last; give that, or leave bounds out")
-    names = estimates_of(results)
+    names = list_estimate_titles(results)
     if name not in names:
-        raise ValueError(f"name is {brief(name)}; give one of {', '.join(names)}")
+        raise ValueError(f"name is {abridge(name)}; give one of {', '.join(names)}")
     n = results.t - results.burn_in
     n = n.where(n > 0)
     curves = {
@@ -283,7 +283,7 @@ def _find_short_horizons(results: xr.Dataset, t: xr.DataArray) -> tuple[xr.DataA
 
 def _list_curve_dims(results: xr.Dataset, name: str) -> list[str]:
     """Return the dimensions that tell curves apart: the axes, and then such as "interval"."""
-    axes = axes_of(results)
+    axes = list_axes(results)
     return axes + [str(x) for x in results[name].dims if x not in (*axes, "t", "i", "j")]
 
 
@@ -304,7 +304,7 @@ def _iterate_cells(series: xr.Dataset, dims: list[str]) -> Iterator[tuple[str, x
 def _draw_cell(ax: Axes, x: Any, cell: xr.Dataset, *labels: str | None) -> None:
     kind = "linearised" if cell.linearised.any() else "exact"
     label = ", ".join(filter(None, labels)) or None
-    colour = band(ax, x, cell.value, cell.se, label, cell.exact.values, kind)
+    colour = draw_band(ax, x, cell.value, cell.se, label, cell.exact.values, kind)
     for name, kind in ({"limit": "limit"} | BOUNDS).items():
         if name in cell:
             draw_curve(ax, x, cell[name].values, kind, colour)
@@ -324,7 +324,7 @@ def _finish_axes(ax: Axes, results: xr.Dataset, name: str, power: float) -> Axes
 
 def _name_quantity(results: xr.Dataset, name: str, power: float) -> str:
     factors: dict[float, str] = {0: "", 1: "n × "}
-    return factors.get(float(power), f"$n^{{{power:g}}}$ × ") + estimates_of(results)[name]
+    return factors.get(float(power), f"$n^{{{power:g}}}$ × ") + list_estimate_titles(results)[name]
 
 
 def _format_label(label: Any) -> str:

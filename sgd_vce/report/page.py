@@ -69,7 +69,7 @@ def render(title: str, sections: Sequence[Section], indices: bool = False) -> st
     return environment.get_template("page.html").render(title=title, sections=sections)
 
 
-def saved(figure: Figure, form: str) -> bytes:
+def export_figure(figure: Figure, form: str) -> bytes:
     """Return the figure as the bytes of a file, in a format such as "svg"."""
     buffer = BytesIO()
     with warnings.catch_warnings(), matplotlib.rc_context(STYLE | _SAVING):
@@ -79,7 +79,7 @@ def saved(figure: Figure, form: str) -> bytes:
     return buffer.getvalue()
 
 
-def formula(latex: str) -> Picture:
+def typeset(latex: str) -> Picture:
     """Return the formula typeset as outlines, which need no script and no font."""
     buffer = BytesIO()
     font = FontProperties(size=14, math_fontfamily="cm")

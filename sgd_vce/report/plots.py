@@ -53,7 +53,7 @@ def plot_trajectories(run: Run, *, ax: Axes | None = None) -> Axes:
     squares = (deviations**2).sum(2).T
     # A logarithmic scale has no place for 0.
     mean, squares = (np.where(x > 0, x, np.nan) for x in (history.mse_last, squares))
-    band(ax, history.t, mean, history.mse_last_se, "mean over all paths")
+    draw_band(ax, history.t, mean, history.mse_last_se, "mean over all paths")
     lines = ax.plot(history.t, squares, color="0.6", linewidth=0.5, zorder=0)
     lines[0].set_label("single paths")
     ax.set(xscale="log", yscale="log", xlabel="t", ylabel="squared error of the last iterate")
@@ -89,7 +89,7 @@ def plot_normality(
         ax.plot(centres, normal, label="standard normal", **REFERENCE)
     shares = np.histogram(scores, edges)[0] / len(scores)
     se = np.sqrt(shares * (1 - shares) / len(scores))
-    band(ax, centres, shares / width, se / width, label)
+    draw_band(ax, centres, shares / width, se / width, label)
     ax.set(xlabel="standard deviations", ylabel="density")
     add_legend(ax)
     return ax
@@ -135,7 +135,7 @@ def prepare_axes(ax: Axes | None) -> Axes:
     return ax
 
 
-def band(
+def draw_band(
     ax: Axes,
     x: Any,
     y: Any,

@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 
 
-def signed(page: bytes) -> bytes:
+def sign_page(page: bytes) -> bytes:
     """Return the page with its checksum at the end, in a comment."""
     return page + f"\n<!-- sgd-vce {sha256(page).hexdigest()} -->\n".encode()
 
@@ -18,5 +18,5 @@ def may_replace(path: Path) -> bool:
         content = path.read_bytes()
     except OSError:
         return not path.exists()
-    signature_length = len(signed(b""))
-    return content == signed(content[:-signature_length])
+    signature_length = len(sign_page(b""))
+    return content == sign_page(content[:-signature_length])

@@ -13,20 +13,20 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ..core.inputs import brief, number, with_error
+from ..core.inputs import abridge, format_number, format_with_error
 from ..sweeps.dataset import (
     INTERVAL_HEADERS,
     NOTES,
-    axes_of,
-    cells_of,
-    entries_of,
-    estimates_of,
-    final_entry,
-    interval_rows,
+    iterate_cells,
+    list_axes,
+    list_estimate_titles,
+    list_interval_rows,
+    list_table_entries,
+    read_final_entry,
 )
-from ..sweeps.grid import as_text, where
+from ..sweeps.grid import as_text, format_point
 from .estimate_plots import pick_evenly, plot_heat_map, plot_history
-from .page import STYLE, Picture, Section, Table, render, saved
+from .page import STYLE, Picture, Section, Table, export_figure, render
 from .table import BOUNDS
 
 _MOST_COVERAGE_FIGURES = 8
@@ -35,7 +35,7 @@ _MOST_HEAT_MAPS = 10
 _MOST_TABLE_ROWS = 2000
 
 
-def sweep_page(results: xr.Dataset) -> str:
+def render_sweep_page(results: xr.Dataset) -> str:
     """Return the sweep's page as HTML."""
     best = _find_best_cell(results)
     with matplotlib.rc_context(STYLE):
@@ -51,13 +51,17 @@ def sweep_page(results: xr.Dataset) -> str:
     sections.append(Section("Against time", text, curves))
     if maps:
         sections.append(Section("Over two axes", "At the horizon. Grey has no estimate.", maps))
-    sections += _cells(results), _tabulate_estimates(results.isel(best)), _tabulate_run(results)
+    sections += (
+        _tabulate_cells(results),
+        _tabulate_estimates(results.isel(best)),
+        _tabulate_run(results),
+    )
     return render("sgd_vce sweep", sections)
 
 
 def _find_best_cell(results: xr.Dataset) -> dict[str, int]:
     """Return the index on each axis of the cell with the least MSE of the average."""
-    axes = axes_of(results)
+    axes = list_axes(results)
     # A sweep of no paths has only the theory.
     average = results.mse_average if results.attrs["paths"] else results.exact_mse_average
     errors = average.sel(t=results.steps).transpose(*axes).fillna(np.inf)
@@ -66,7 +70,7 @@ def _find_best_cell(results: xr.Dataset) -> dict[str, int]:
 
 
 def _describe_cell(results: xr.Dataset, index: dict[str, int]) -> str:
-    return where({name: results[name].values[k] for name, k in index.items()})
+    return format_point({name: results[name].values[k] for name, k in index.items()})
 
 
 def _as_suffix(point: str) -> str:
@@ -83,17 +87,17 @@ def _report_coverage(results: xr.Dataset) -> Section:
         f"The figures are for the first coordinate of θ, and the dotted line is the nominal level, "
         f"{float(results.level):g}. The table is at each cell's horizon."
     )
-    rows = list(islice(interval_rows(results), _MOST_TABLE_ROWS))
-    table = Table([*axes_of(results), *INTERVAL_HEADERS], rows)
+    rows = list(islice(list_interval_rows(results), _MOST_TABLE_ROWS))
+    table = Table([*list_axes(results), *INTERVAL_HEADERS], rows)
     return Section("Coverage", text, list(_draw_coverage(results)), table)
 
 
 def _draw_coverage(results: xr.Dataset) -> Iterator[Picture]:
-    axes = axes_of(results)
+    axes = list_axes(results)
     cells = np.argwhere(results.p.values > 0)  # p is 0 in a gap of a folder's grid.
     for index in cells[pick_evenly(len(cells), _MOST_COVERAGE_FIGURES)]:
         cell = results.isel(dict(zip(axes, index, strict=True)))
-        point = where({name: cell[name].item() for name in axes})
+        point = format_point({name: cell[name].item() for name in axes})
         caption = f"Coverage and length{_as_suffix(point)}."
         yield _draw_pair(plot_history, cell, caption, ("coverage", "length"), power=0.5)
 
@@ -139,21 +143,21 @@ def _draw_pair(
     legend = left.get_legend()
     if legend:  # The one on the right serves both.
         legend.remove()
-    return Picture(saved(figure, "svg"), caption)
+    return Picture(export_figure(figure, "svg"), caption)
 
 
 # Tables
 
 
-def _cells(results: xr.Dataset) -> Section:
+def _tabulate_cells(results: xr.Dataset) -> Section:
     """Return the table of every cell's errors and theory, at its horizon."""
-    axes = axes_of(results)
+    axes = list_axes(results)
     if "steps" not in axes and results.steps.ndim:  # The folder is only partly extended.
         axes.append("steps")
     theory = "theory" if results.linearised.any() else "exact"
     errors = "mse_last", theory, "n × mse_average", theory
     headers = *axes, *errors, "limit", "Theorem 1", "recursive bound", "notes"
-    rows = [_format_cell(cell, axes) for cell in islice(cells_of(results), _MOST_TABLE_ROWS)]
+    rows = [_format_cell(cell, axes) for cell in islice(iterate_cells(results), _MOST_TABLE_ROWS)]
     text = "Each at its horizon. The two bounds are on mse_last."
     if results.p.size > len(rows):
         text += f" These are the first {len(rows):,}; summary.csv has all."
@@ -166,22 +170,22 @@ def _format_cell(cell: dict, axes: list[str]) -> list[str]:
     n = cell["steps"] - cell["burn_in"]
     for name, factor in ("mse_last", 1), ("mse_average", n):
         value, se, exact = (factor * cell[x][-1] for x in (name, f"{name}_se", f"exact_{name}"))
-        entries += with_error(value, se), number(exact) + remark
-    limit = number(cell["limit_covariance"].trace())
-    bounds = (number(cell[name][-1]) for name in BOUNDS)
+        entries += format_with_error(value, se), format_number(exact) + remark
+    limit = format_number(cell["limit_covariance"].trace())
+    bounds = (format_number(cell[name][-1]) for name in BOUNDS)
     notes = (f"{name.removesuffix('_note')}: {cell[name]}" for name in NOTES if cell[name])
     return [*entries, limit, *bounds, "; ".join(notes)]
 
 
 def _tabulate_estimates(best: xr.Dataset) -> Section:
-    (cell,) = cells_of(best)
-    titles = estimates_of(best)
+    (cell,) = iterate_cells(best)
+    titles = list_estimate_titles(best)
     rows = []
-    for label, (name, index) in entries_of(best).items():
+    for label, (name, index) in list_table_entries(best).items():
         value, se, exact = (
-            final_entry(cell, x, index) for x in (name, f"{name}_se", f"exact_{name}")
+            read_final_entry(cell, x, index) for x in (name, f"{name}_se", f"exact_{name}")
         )
-        rows.append((label, titles[name], with_error(value, se), number(exact)))
+        rows.append((label, titles[name], format_with_error(value, se), format_number(exact)))
     theory = "linearised" if cell["linearised"] else "exact"
     text = (
         "At the horizon of the cell with the least MSE of the average. Large arrays are left out."
@@ -193,10 +197,10 @@ def _tabulate_run(results: xr.Dataset) -> Section:
     spec = json.loads(results.attrs["spec"])
     run = {"steps": spec["steps"], "burn_in": spec["burn_in"]} | results.attrs
     del run["spec"]
-    rows = [(name, number(x) if isinstance(x, float) else str(x)) for name, x in run.items()]
+    rows = [(name, format_number(x) if isinstance(x, float) else str(x)) for name, x in run.items()]
     # A name with a space records what a user's code computes, and is not a parameter.
     rows += [
-        (name, x if isinstance(x, str) else brief(x))
+        (name, x if isinstance(x, str) else abridge(x))
         for name, x in spec["problem"].items()
         if " " not in name
     ]

@@ -15,8 +15,8 @@ import numpy as np
 import xarray as xr
 
 from ..core import inputs
-from ..core.inputs import number, with_error
-from ..sweeps.dataset import RESULT, at_horizon, estimates_of
+from ..core.inputs import format_number, format_with_error
+from ..sweeps.dataset import RESULT, list_estimate_titles, select_horizon
 from ..sweeps.grid import as_text
 
 BOUNDS = {"theorem1_bound": "Theorem 1's bound", "recursive_bound": "recursive bound"}
@@ -63,7 +63,7 @@ _MOST_ENTRIES = 100_000
 
 
 class _Number(str):
-    """Text that `with_error` or `number` wrote, which LaTeX sets as mathematics."""
+    """Text that `format_with_error` or `format_number` wrote, which LaTeX sets as mathematics."""
 
 
 class _Grid(NamedTuple):
@@ -102,15 +102,15 @@ def table(
         ValueError: for an unknown name, dimension or format, or over 100,000 entries.
     """
     if not isinstance(results, xr.Dataset) or "p" not in results:
-        raise ValueError(f"results is {inputs.brief(results)}; give a sweep's Dataset")
+        raise ValueError(f"results is {inputs.abridge(results)}; give a sweep's Dataset")
     if RESULT in results.dims:
         raise ValueError(f"results has an axis named {RESULT}; rename it with results.rename")
     if format not in list(FORMATS):  # a list, as the user's value may be unhashable
-        raise ValueError(f"format is {inputs.brief(format)}; give latex or markdown")
+        raise ValueError(f"format is {inputs.abridge(format)}; give latex or markdown")
     names = _list_choices("names", names, list(map(str, results)))
     if not names:
         raise ValueError("names is empty; give a result such as mse_average")
-    chosen = _select_and_scale(results, names, float(inputs.scalar("power", power)))
+    chosen = _select_and_scale(results, names, float(inputs.as_scalar("power", power)))
     known = [*map(str, chosen.dims), RESULT]
     down = _list_choices("rows", rows, known)
     across = _list_choices("columns", columns, known)
@@ -119,7 +119,7 @@ def table(
         raise ValueError(f"{shared.pop()} is in both rows and columns; take it out of one")
 
     if "t" not in down + across:
-        chosen = at_horizon(chosen)
+        chosen = select_horizon(chosen)
         # In a folder where only some cells were extended, each must say how far it has run.
         if "t" in chosen.coords and "steps" not in chosen.dims and np.ptp(chosen.t.values):
             chosen = chosen.drop_vars("steps").assign(steps=chosen.t.variable)
@@ -153,7 +153,7 @@ def _list_choices(argument: str, given: Any, known: list[str]) -> list[str]:
     for name in names:
         if name not in known:
             choices = ", ".join(x for x in known if not x.endswith("_se"))
-            raise ValueError(f"{argument} has {inputs.brief(name)}; give some of {choices}")
+            raise ValueError(f"{argument} has {inputs.abridge(name)}; give some of {choices}")
     return list(dict.fromkeys(names))
 
 
@@ -174,7 +174,7 @@ def _select_and_scale(results: xr.Dataset, names: list[str], power: float) -> xr
 def _write_title(results: xr.Dataset, name: str, power: float) -> str:
     if name == "steps":
         return "T"
-    titles = estimates_of(results)
+    titles = list_estimate_titles(results)
     kind = "linearised" if np.any(results.get("linearised", False)) else "exact"
     titles |= {f"exact_{x}": f"{title}, {kind}" for x, title in titles.items()} | BOUNDS
     factor = {0: "", 0.5: "√n × ", 1: "n × "}.get(power, f"n^{power:g} × ")
@@ -208,8 +208,8 @@ def _lay_out(
         name = names[place[RESULT]]
         value = look_up(name)
         if f"{name}_se" in arrays:
-            return _Number(with_error(value, look_up(f"{name}_se")))
-        return _Number(number(value) or "n/a") if isinstance(value, float) else str(value)
+            return _Number(format_with_error(value, look_up(f"{name}_se")))
+        return _Number(format_number(value) or "n/a") if isinstance(value, float) else str(value)
 
     def write_heading(dim: str, k: int) -> str:
         label = labels[dim][k]

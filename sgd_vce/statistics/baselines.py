@@ -14,7 +14,7 @@ from jaxtyping import Float
 from scipy import integrate, optimize, special
 
 from ..core import inputs
-from ..core.arrays import Array, NDArray, Number, Scalar, Vector, namespace
+from ..core.arrays import Array, NDArray, Number, Scalar, Vector, get_namespace
 from ..core.sums import Sum
 from .moments import root
 
@@ -59,8 +59,8 @@ class RandomScaling(NamedTuple):
         Returns:
             An empty `RandomScaling`.
         """
-        zeros = Sum.of(jnp.zeros(p))
-        return cls(n=Sum.of(jnp.zeros(())), mean=zeros, squares=zeros, tilt=zeros)
+        zeros = Sum.from_value(jnp.zeros(p))
+        return cls(n=Sum.from_value(jnp.zeros(())), mean=zeros, squares=zeros, tilt=zeros)
 
     def add(self, theta: Vector) -> "RandomScaling":
         """Take in the next iterate. It works under `jit` and in a `lax.scan`.
@@ -91,7 +91,7 @@ class RandomScaling(NamedTuple):
         Returns:
             Shape (p,). Times `random_scaling_quantile(level)`, it is half the interval's length.
         """
-        n = namespace(self).maximum(self.n.value, 1)[..., None]
+        n = get_namespace(self).maximum(self.n.value, 1)[..., None]
         return root(self.squares.value / n) / n
 
     def conf_int(self, level: float = 0.95) -> Float[NDArray, "p 2"]:
@@ -145,13 +145,13 @@ class BatchMeans(NamedTuple):
         Raises:
             ValueError: if `size` is not a whole number in that range.
         """
-        size = inputs.whole_number("size", size, 1, 2**24)
+        size = inputs.as_whole_number("size", size, 1, 2**24)
         return cls.from_size(jnp.zeros(p), jnp.zeros(()) + size)
 
     @classmethod
     def from_size(cls, zeros: Vector, size: Scalar) -> "BatchMeans":
         """Start with no iterates, and count them in the type of `size`."""
-        return cls(size, 0 * size, Sum.of(zeros), 0 * size, Sum.of(zeros), zeros)
+        return cls(size, 0 * size, Sum.from_value(zeros), 0 * size, Sum.from_value(zeros), zeros)
 
     def add(self, theta: Vector) -> "BatchMeans":
         """Take in the next iterate. It works under `jit` and in a `lax.scan`.
@@ -205,7 +205,7 @@ def student_interval(mean: Array, squares: Array, batches: Array, level: float) 
     """Return Student's interval for the mean of so many batches."""
     if np.min(batches) < 2:
         raise ValueError("batch means needs two whole batches; add more steps, or shrink size")
-    quantile = special.stdtrit(batches - 1, (1 + checked_level(level)) / 2)
+    quantile = special.stdtrit(batches - 1, (1 + check_level(level)) / 2)
     return interval(mean, quantile * batch_means_error(np.asarray(squares), batches))
 
 
@@ -215,17 +215,17 @@ def normal_interval(mean: Array, covariance: Array, level: float) -> Array:
 
 def normal_quantile(level: float) -> float:
     """Return the z with P(|Z| ≤ z) = level."""
-    return NormalDist().inv_cdf((1 + checked_level(level)) / 2)
+    return NormalDist().inv_cdf((1 + check_level(level)) / 2)
 
 
 def interval(centre: Array, radius: Array) -> Array:
     """Return the lower and upper ends, on a last axis."""
-    return namespace((centre, radius)).stack([centre - radius, centre + radius], axis=-1)
+    return get_namespace((centre, radius)).stack([centre - radius, centre + radius], axis=-1)
 
 
-def checked_level(level: Any) -> float:
+def check_level(level: Any) -> float:
     """Return a user's confidence level as a float."""
-    level = float(inputs.scalar("level", level))
+    level = float(inputs.as_scalar("level", level))
     if not 0 < level < 1:
         raise ValueError(f"level is {level:g}; give a number between 0 and 1, such as 0.95")
     return level
@@ -247,7 +247,7 @@ def random_scaling_quantile(level: float) -> float:
         >>> round(vce.random_scaling_quantile(0.95), 3)
         6.747
     """
-    return _solve_for_quantile(checked_level(level))
+    return _solve_for_quantile(check_level(level))
 
 
 @cache

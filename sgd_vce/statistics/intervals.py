@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from ..core.arrays import Array, Number, PyTree, Scalar, Vector, namespace
-from ..core.derivatives import undefined_where, without_slope
+from ..core.arrays import Array, Number, PyTree, Scalar, Vector, get_namespace
+from ..core.derivatives import mask_where, spoil_slope
 from ..core.sums import Sum
 from .baselines import BatchMeans, PartialSums, RandomScaling, batch_means_error
 from .moments import Estimate, root
@@ -100,7 +100,7 @@ class Coverage(Statistic):
 
     def estimate(self, moments: PyTree, sample: Ensemble) -> dict[str, Estimate]:
         means, errors = moments.estimate_mean(sample.paths)
-        xp = namespace(means)
+        xp = get_namespace(means)
         coverage, length, undefined = means.swapaxes(0, 1)
         coverage_se, length_se, _ = errors.swapaxes(0, 1)
         if sample.truth_variance is not None:
@@ -108,7 +108,7 @@ class Coverage(Statistic):
 
         def split_by_name(rows: Array) -> dict[str, Array]:
             # If any path has no interval, the others' mean would be one over the survivors.
-            rows = undefined_where((undefined > 0) | xp.isnan(length), rows)
+            rows = mask_where((undefined > 0) | xp.isnan(length), rows)
             return {name: rows[:, k] for k, name in enumerate(self.names)}
 
         return {
@@ -118,7 +118,7 @@ class Coverage(Statistic):
 
     def _estimate_loss(self, variance: Array, length: Array) -> Array:
         """Return about the coverage that an error of θ* with this variance can take away."""
-        xp = namespace((self, variance, length))
+        xp = get_namespace((self, variance, length))
         z = self.quantile
         share = variance[:, None] / xp.maximum((length / (2 * z)) ** 2, 1e-30)
         return xp.minimum(2 * z * xp.exp(-(z**2) / 2) * NormalDist().pdf(0) * share, 1)
@@ -128,7 +128,7 @@ def _measure_interval(interval: Interval) -> Array:
     centre, radius, defined = interval
     distance = jnp.abs(centre)
     # This is 1 or 0. It changes only by a jump, so the paths give no derivative of its mean.
-    covers = without_slope((distance <= radius).astype(radius.dtype), radius - distance)
+    covers = spoil_slope((distance <= radius).astype(radius.dtype), radius - distance)
     return jnp.stack([covers, 2 * radius, jnp.full(radius.shape, ~defined)])
 
 
@@ -170,7 +170,7 @@ def scale_for_burn_in(rate: Number, path: Observation) -> tuple[Array, Array]:
     return jnp.where(has_burn_in, scale, 1), ~(has_burn_in & jnp.isnan(rate))
 
 
-class _Scaling(NamedTuple):
+class ScalingSums(NamedTuple):
     """What random scaling carries along a path."""
 
     closed: RandomScaling  # of the segments that have ended
@@ -183,25 +183,27 @@ class Scaling(Estimator):
 
     quantile: Number = 1.0
 
-    def init(self, theta: Vector) -> _Scaling:
+    def init(self, theta: Vector) -> ScalingSums:
         zeros = jnp.zeros_like(theta)
         no_sums = PartialSums(zeros, zeros, zeros)
-        return _Scaling(RandomScaling.empty(len(theta)), no_sums, origin=zeros[0])
+        return ScalingSums(RandomScaling.empty(len(theta)), no_sums, origin=zeros[0])
 
-    def track(self, online: _Scaling, move: Move) -> _Scaling:
+    def track(self, online: ScalingSums, move: Move) -> ScalingSums:
         gap = move.deviation - online.closed.mean.value
         position = move.step.t - online.origin
         return online._replace(open=online.open.add(gap, position))
 
-    def fold(self, online: _Scaling, segment: Segment) -> _Scaling:
+    def fold(self, online: ScalingSums, segment: Segment) -> ScalingSums:
         count = segment.count.astype(segment.t.dtype)
         sums = jax.tree.map(segment.drop_burn_in, online.open)
         # These sums are about the mean's value alone, so what that has lost comes in with them.
-        closed = online.closed._replace(mean=Sum.of(online.closed.mean.value)).extend(count, sums)
+        closed = online.closed._replace(mean=Sum.from_value(online.closed.mean.value)).extend(
+            count, sums
+        )
         origin = jnp.where(segment.averaged > 0, online.origin, segment.t)
-        return _Scaling(closed, jax.tree.map(jnp.zeros_like, sums), origin)
+        return ScalingSums(closed, jax.tree.map(jnp.zeros_like, sums), origin)
 
-    def intervals(self, online: _Scaling, path: Observation) -> dict[str, Interval]:
+    def intervals(self, online: ScalingSums, path: Observation) -> dict[str, Interval]:
         radius = self.quantile * online.closed.scale()
         return {"random_scaling": Interval(path.mean_deviation, radius, path.averaged > 1)}
 
@@ -221,7 +223,7 @@ class Batching(Estimator):
         return cls(special.stdtrit(_FREEDOMS, (1 + level) / 2), size)
 
     def next_end(self, t: Time, burn_in: Time) -> Array:
-        xp = namespace((t, burn_in))
+        xp = get_namespace((t, burn_in))
         averaged = xp.maximum(t, burn_in) - burn_in
         size = self.size
         if size is None:

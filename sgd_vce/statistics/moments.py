@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, Number, PyTree, namespace
+from ..core.arrays import Array, Number, PyTree, get_namespace
 
 _SMALLEST_SCALE = 1e-30
 
@@ -36,7 +36,7 @@ class Moments(NamedTuple):
     joint: tuple[Array, Array, Array] | None
 
     @classmethod
-    def of(cls, x: Array, included: Array, joint: bool = False) -> "Moments":
+    def from_sample(cls, x: Array, included: Array, joint: bool = False) -> "Moments":
         """Return the moments of x over the included paths, which lie on its last axis."""
         count = included.sum().astype(x.dtype)
         # Measured from one of the values, a large common offset costs the mean no digits.
@@ -49,7 +49,7 @@ class Moments(NamedTuple):
 
     def merge(self, count: Number, other: "Moments", other_count: Number) -> "Moments":
         """Return the moments of both samples, which have these counts."""
-        xp = namespace((self, other))
+        xp = get_namespace((self, other))
         gap = other.mean - self.mean
         mean = self.mean + gap * (other_count / (count + other_count))
         scale = xp.maximum(xp.maximum(self.scale, other.scale), abs(gap))
@@ -110,8 +110,8 @@ def compute_moments(values: PyTree, included: Array, dtype: np.dtype) -> PyTree:
 
     def compute(x: PyTree) -> Moments:
         if isinstance(x, Joint):
-            return Moments.of(x.array.astype(dtype), included, joint=True)
-        return Moments.of(x.astype(dtype), included)
+            return Moments.from_sample(x.array.astype(dtype), included, joint=True)
+        return Moments.from_sample(x.astype(dtype), included)
 
     return jax.tree.map(compute, values, is_leaf=lambda node: isinstance(node, Joint))
 
@@ -132,6 +132,6 @@ def count_freedom(count: int) -> float:
 def root(variance: Array) -> Array:
     """Return the square root, with the derivative 0 at 0."""
     # An infinite derivative would put NaN in the gradient of another result.
-    xp = namespace(variance)
+    xp = get_namespace(variance)
     is_zero = variance <= 0
     return xp.where(is_zero, 0, xp.sqrt(xp.where(is_zero, 1, variance)))

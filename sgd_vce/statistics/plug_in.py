@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, Number, PyTree, Scalar, Tree, Vector, namespace
+from ..core.arrays import Array, Number, PyTree, Scalar, Tree, Vector, get_namespace
 from ..core.sums import Sum
-from ..model.plug_in import kernel_bandwidth
+from ..model.plug_in import smoothing_bandwidth
 from .intervals import Estimator, Interval, scale_for_burn_in
 from .moments import root
 from .statistic import Move, Observation, Probe, Segment, Time
@@ -45,7 +45,9 @@ class Tally(NamedTuple):
     @classmethod
     def empty(cls, shapes: dict[str, tuple[int, ...]], dtype: jnp.dtype) -> "Tally":
         zeros = {name: jnp.zeros(shape, dtype) for name, shape in shapes.items()}
-        return cls({name: Sum.of(x) for name, x in zeros.items()}, zeros, jnp.zeros((), dtype))
+        return cls(
+            {name: Sum.from_value(x) for name, x in zeros.items()}, zeros, jnp.zeros((), dtype)
+        )
 
     def add(self, terms: _Terms) -> "Tally":
         """Add these terms to the open sums. Those that it does not sum are ignored."""
@@ -125,7 +127,7 @@ def _measure_slopes(
     if distance is not None:
         spread = jnp.where(spread > 0, spread, distance)
         spread *= 1 + t**-0.5 * jnp.sign(distance - spread)
-    bandwidth = kernel_bandwidth(jnp.where(spread > 0, spread, 1), probe.rows * t)
+    bandwidth = smoothing_bandwidth(jnp.where(spread > 0, spread, 1), probe.rows * t)
 
     H, J = jax.jacfwd(probe.evaluate)(deviation, z, bandwidth)
     slopes = {"H": H, "J": J}
@@ -233,7 +235,7 @@ class Corrected(Estimator):
     def next_end(self, t: Time, burn_in: Time) -> Array:
         if self.independent:
             return self._find_stage_end(t)
-        xp = namespace((t, burn_in))
+        xp = get_namespace((t, burn_in))
         batch_end = burn_in + _round_up(xp.maximum(t, burn_in) - burn_in, _BATCHES, least=1)
         return xp.minimum(self._find_stage_end(t), batch_end)
 
@@ -291,7 +293,7 @@ class Corrected(Estimator):
 
 def _round_up(t: Time, parts: int, least: int) -> Array:
     """Return the next time after t, on a grid that cuts each doubling into equal parts."""
-    xp = namespace(t)
+    xp = get_namespace(t)
     octave = np.uint32(1) << xp.sum(t >= _POWERS, dtype=np.uint32)
     size = xp.maximum(octave // parts, np.uint32(least))
     return (t // size + 1) * size

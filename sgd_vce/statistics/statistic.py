@@ -16,8 +16,18 @@ import numpy as np
 from jaxtyping import Float
 
 from ..core import inputs
-from ..core.arrays import Array, Module, PyTree, Scalar, Vector, by_row, cast, namespace, precision
-from ..core.derivatives import undefined_where
+from ..core.arrays import (
+    Array,
+    Module,
+    PyTree,
+    Scalar,
+    Vector,
+    align_with_rows,
+    cast,
+    get_namespace,
+    use_precision,
+)
+from ..core.derivatives import mask_where
 from ..core.functions import Overridable
 from ..core.sums import piles_up_rounding
 from .moments import Estimate, Joint, map_moments
@@ -204,7 +214,7 @@ def find_next_end(parts: Sequence[Online], t: Time, burn_in: Time) -> Array | No
     """Return the first time after t at which any part needs a segment to end, or None."""
     asked = (part.next_end(t, burn_in) for part in parts)
     ends = [end for end in asked if end is not None]
-    return reduce(namespace(ends).minimum, ends) if ends else None
+    return reduce(get_namespace(ends).minimum, ends) if ends else None
 
 
 class Statistic(Online, Overridable):
@@ -287,7 +297,7 @@ class Statistic(Online, Overridable):
             return False
         zeros: list = [np.zeros(shape, dtype) for shape in ((), p, q)]
         t, theta, eps = zeros
-        with precision(dtype):
+        with use_precision(dtype):
             online = self.init(theta)
             if not jax.tree.leaves(online):
                 return False
@@ -303,12 +313,12 @@ class Statistic(Online, Overridable):
         self.fold(carried, Segment(t, t, t, theta))
 
 
-def results_of(statistics: tuple[Statistic, ...]) -> dict[str, Result]:
+def collect_results(statistics: tuple[Statistic, ...]) -> dict[str, Result]:
     """Return the results of all the statistics, by name."""
     return {name: result for part in statistics for name, result in part.results.items()}
 
 
-def stacked(estimate: PyTree, dims: tuple[str, ...], labels: Mapping) -> np.ndarray:
+def stack_estimate(estimate: PyTree, dims: tuple[str, ...], labels: Mapping) -> np.ndarray:
     """Return an estimate's rows as one array. `dims` are those that follow the rows."""
     if isinstance(estimate, Mapping):
         return np.stack([estimate[label] for label in labels[dims[0]]], axis=1)
@@ -361,15 +371,15 @@ def _take_column(
 
     def finish(rows: Array) -> Array:
         if factor is not None:
-            rows = rows * by_row(factor.astype(rows.dtype), rows)
-        return rows if defined is None else undefined_where(~by_row(defined, rows), rows)
+            rows = rows * align_with_rows(factor.astype(rows.dtype), rows)
+        return rows if defined is None else mask_where(~align_with_rows(defined, rows), rows)
 
     return Estimate(finish(estimate.value[:, k]), finish(estimate.se[:, k]))
 
 
 def _add_truth_error(squares: Estimate, means: Estimate, variance: Array) -> tuple:
     """Count an error δ of θ*, which has this variance, in the standard errors."""
-    xp = namespace((squares, variance))
+    xp = get_namespace((squares, variance))
     spread = variance**0.5
     # The two mean squared errors gain ‖δ‖² − 2 δ·bias, and the bias gains δ.
     gained = (3**0.5 * variance + 2 * abs(means.value[:, 0]) * spread).sum(axis=1)
@@ -432,7 +442,7 @@ class Accumulator(eqx.Module):
     """
 
     initial: PyTree = eqx.field(converter=_as_floats)
-    update: Callable = eqx.field(converter=partial(inputs.function, "update"))
+    update: Callable = eqx.field(converter=partial(inputs.as_function, "update"))
 
 
 class Custom(Statistic):
@@ -440,13 +450,13 @@ class Custom(Statistic):
 
     accumulator: Accumulator | None = None
     function: Callable | None = eqx.field(
-        default=None, converter=partial(inputs.optional_function, "statistic")
+        default=None, converter=partial(inputs.as_optional_function, "statistic")
     )
 
     def __check_init__(self) -> None:
         given = self.accumulator
         if not isinstance(given, Accumulator | None):
-            raise ValueError(f"accumulator is {inputs.brief(given)}; give an Accumulator")
+            raise ValueError(f"accumulator is {inputs.abridge(given)}; give an Accumulator")
 
     @property
     def results(self) -> dict[str, Result]:
@@ -469,7 +479,7 @@ class Custom(Statistic):
         return {"statistic": Estimate(means, errors)}
 
 
-def own_statistics(
+def split_user_statistic(
     given: object, beside: tuple[Statistic, ...]
 ) -> tuple[tuple[Statistic, ...], Any]:
     """Return a user's `statistic=` as a tuple of no or one `Statistic`, and a function or None.
@@ -482,7 +492,7 @@ def own_statistics(
         return (), given
     if not given.results:
         raise ValueError("statistic has no results; name each array that its measure returns")
-    taken = {*results_of(beside), *_TAKEN}
+    taken = {*collect_results(beside), *_TAKEN}
     for name in given.results:
         is_reserved = name.startswith(_TAKEN_PREFIXES) or name.endswith(_TAKEN_SUFFIXES)
         if name in taken or is_reserved or not name.isidentifier():

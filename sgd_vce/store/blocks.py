@@ -24,7 +24,7 @@ from ..engine.plan import Layout
 from ..engine.results import Log, Record
 from ..engine.state import Iterate, Paths
 from ..statistics.baselines import BatchMeans, PartialSums, RandomScaling
-from ..statistics.intervals import Coverage, _Scaling
+from ..statistics.intervals import Coverage, ScalingSums
 from ..statistics.moments import Moments
 from ..statistics.plug_in import Anchor, Anchored, Tally
 from ..statistics.statistic import Errors, Statistic
@@ -50,7 +50,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     Iterate: ("deviation", "oracle", "method", "online_stats"),
     OracleState: ("error", "b", "chain"),
     Sum: ("value", "lost"),
-    _Scaling: ("closed", "open", "origin"),
+    ScalingSums: ("closed", "open", "origin"),
     Tally: ("closed", "open", "spread"),
     Anchored: ("tally", "anchor", "iterate", "batch"),
     Anchor: ("deviation", "z", "reach", "last_move", "last_noise"),

@@ -23,14 +23,14 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.arrays import FLOAT64, on_host, precision
-from ..core.functions import as_given, fields_of
-from ..core.inputs import brief
+from ..core.arrays import FLOAT64, on_host, use_precision
+from ..core.functions import as_given, get_fields
+from ..core.inputs import abridge
 from ..engine.state import Dynamics
 from ..statistics.intervals import Coverage
 from ..statistics.statistic import Errors
 from ..study import Study
-from ..sweeps.grid import MAX_CELLS, Grid, where
+from ..sweeps.grid import MAX_CELLS, Grid, format_point
 from ..sweeps.spec import Named, Spec
 from . import fingerprint
 from .fingerprint import TRACER, is_code
@@ -73,8 +73,8 @@ class Description(NamedTuple):
     cells: dict[tuple, Entries]
 
     @classmethod
-    def of(cls, document: dict[str, Any]) -> "Description":
-        """Read what `document` wrote."""
+    def from_json(cls, document: dict[str, Any]) -> "Description":
+        """Read what `to_json` wrote."""
         options = dict(document)
         axes = dict(options.pop("axes"))
         first = options.pop("problem")
@@ -85,7 +85,7 @@ class Description(NamedTuple):
                 cells[point] = Entries((name, x) for name, x in entries if x is not None)
         return cls(options, axes, cells)
 
-    def document(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         """Return the options, the first cell in full, and each cell by what it changes.
 
         None stands for a cell that the grid lacks, and for an entry that a cell lacks.
@@ -139,7 +139,7 @@ class Description(NamedTuple):
             options[name] = sorted({*self.options[name], *options[name]})
         return Description(options, axes, ordered)
 
-    def keys(self, reads: Sequence[str], cells: Iterable[int]) -> dict[int, str]:
+    def make_keys(self, reads: Sequence[str], cells: Iterable[int]) -> dict[int, str]:
         """Return what these cells' work is stored under, for any horizon, grid and release."""
 
         def make_key(point: tuple, cell: Entries) -> str:
@@ -193,7 +193,7 @@ def describe(
     known = _find_known(grid, points, stored) if stored else {}
     memo: _Memo = {}
     by_template: dict[int, Entries] = {}
-    with on_host(), precision(FLOAT64):
+    with on_host(), use_precision(FLOAT64):
         statistics = _describe_statistics(spec, memo, last_probe)
         for template in {x for cell, x in enumerate(templates) if cell not in known}:
             problem = grid.problem(template)
@@ -299,7 +299,7 @@ def _walk(name: str, value: Any, memo: _Memo) -> Iterator[_Entry]:
 def _walk_fields(prefix: str, module: Any, memo: _Memo) -> Iterator[_Entry]:
     """Yield the entries of a module's fields, but for those that follow from the others."""
     derived = {x.name for x in dataclasses.fields(module) if x.metadata.get("derived")}
-    for field, part in fields_of(module).items():
+    for field, part in get_fields(module).items():
         if field in derived:
             continue
         entries = list(_walk(prefix + field, part, memo))
@@ -332,7 +332,7 @@ def _describe_array(array: np.ndarray) -> Any:
 # Comparing two descriptions. Each `_compare` function yields the differences, in words.
 
 
-def conflict(old: Description, new: Description, reads: Collection[str]) -> str | None:
+def find_conflict(old: Description, new: Description, reads: Collection[str]) -> str | None:
     """Return the first thing, in words, that keeps the two out of one folder, or else None.
 
     `reads` has the axes that a user's function turns into problems.
@@ -352,7 +352,7 @@ def find_difference(old: Description, new: Description) -> str | None:
 
     old_settings, new_settings = list_settings(old), list_settings(new)
     change = next(_compare_named(old_settings, new_settings, old_settings | new_settings), None)
-    return change or conflict(old, new, ["steps"])
+    return change or find_conflict(old, new, ["steps"])
 
 
 def warn_if_probed(old: Description, new: Description) -> None:
@@ -383,7 +383,7 @@ def _compare_sweeps(old: Description, new: Description, reads: Collection[str]) 
         if point in stored:
             share_a_cell = True
             for change in _compare_cells(stored[point], cell):
-                labels = where(dict(zip(axes, point, strict=True)))
+                labels = format_point(dict(zip(axes, point, strict=True)))
                 yield f"in the cell {labels}, {change}" if k else change
     if not share_a_cell:
         for old_slice, new_slice in _pair_slices(old, new, axes):
@@ -397,7 +397,7 @@ def _compare_axes(old: Description, new: Description) -> Iterator[str]:
         kinds = {type(x) for (x,) in old.list_points([name]) + new.list_points([name])}
         if name in old.axes and name in new.axes:
             if str in kinds and len(kinds) > 1:
-                yield f"the axis {name} was {brief(old.axes[name])}, which has other labels"
+                yield f"the axis {name} was {abridge(old.axes[name])}, which has other labels"
         elif not (is_nested and kinds <= {int, float}):
             yield f"the list of axes was {list(old.axes)} and is now {list(new.axes)}"
 
@@ -460,7 +460,7 @@ def _compare_disjoint(
         stored = dict(zip(axes, old.list_points(axes)[0], strict=True))
         raise ValueError(
             "your functions cannot be compared with the folder's, as the two sweeps share no "
-            f"cell; include a stored value on each axis, as in {where(stored)}, or choose a new "
+            f"cell; include a stored value on each axis, as in {format_point(stored)}, or choose a new "
             "folder"
         )
 
@@ -501,8 +501,8 @@ def _compare_named(old: dict, new: dict, names: Iterable[str]) -> Iterator[str]:
 
 
 def _explain_change(name: str, old: Any, new: Any) -> str:
-    # Two long lists may differ only where `brief` leaves them out.
-    while brief(old) == brief(new) and isinstance(old, list) and len(old) == len(new):
+    # Two long lists may differ only where `abridge` leaves them out.
+    while abridge(old) == abridge(new) and isinstance(old, list) and len(old) == len(new):
         k = next(k for k in range(len(old)) if old[k] != new[k])
         name, old, new = f"{name}[{k}]", old[k], new[k]
-    return f"{name} was {brief(old)} and is now {brief(new)}"
+    return f"{name} was {abridge(old)} and is now {abridge(new)}"

@@ -20,8 +20,8 @@ from ..sweeps.dataset import (
     IN_FLOAT32,
     NOTES,
     THEORY,
-    axes_of,
-    entries_of,
+    list_axes,
+    list_table_entries,
     list_variables,
 )
 from .folder import (
@@ -101,8 +101,8 @@ def from_netcdf(content: bytes, source: Path) -> xr.Dataset:
 
 def _as_csv(results: xr.Dataset) -> bytes:
     """Return a row for each cell, at its own horizon. The entries of small arrays come last."""
-    entries, final = entries_of(results), _FinalValues(results)
-    names = [*axes_of(results), "steps", "burn_in", "diverged"]
+    entries, final = list_table_entries(results), _FinalValues(results)
+    names = [*list_axes(results), "steps", "burn_in", "diverged"]
     for name, index in entries.values():
         if not index:
             names += [x for x in (name, f"{name}_se", f"exact_{name}") if x in results]
@@ -143,7 +143,7 @@ class _FinalValues:
         self.results = results
         cells = np.argwhere(results.p.values > 0)
         self.count = len(cells)
-        self.index = dict(zip(axes_of(results), cells.T, strict=True))
+        self.index = dict(zip(list_axes(results), cells.T, strict=True))
         self.index["t"] = np.searchsorted(results.t.values, self.read("steps"), "right") - 1
 
     def read(self, name: str) -> np.ndarray:

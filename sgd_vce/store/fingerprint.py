@@ -15,11 +15,11 @@ from jax.flatten_util import ravel_pytree
 from scipy import ndimage
 
 from ..core.arrays import FLOAT64, Array, PyTree, cast
-from ..core.functions import codes_of, traces_of
+from ..core.functions import find_codes, list_traces
 from ..core.inputs import Component
 from ..core.tracing import DIGEST_SCHEME, Trace, make_cache
 from ..engine.oracles import DataOracle
-from ..engine.random import BlockStream
+from ..engine.random import QuadStream
 from ..model import ready_made
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.errors import Weights
@@ -63,7 +63,7 @@ def describe_problem(problem: AnyProblem, steps: int | None) -> dict[str, Any]:
     if steps and _find_parts_with_code(problem):
         probed = _probe(cast(problem, FLOAT64), minimizer(problem), _choose_times(steps))
         entries = _as_lists(probed)
-    if entries or any(codes_of(problem)):
+    if entries or any(find_codes(problem)):
         for name, part in _list_parts(problem).items():
             entries |= _describe_traces(name, part)
     if entries:
@@ -87,7 +87,7 @@ def describe_statistic(
 
 def _describe_traces(name: str, part: PyTree) -> dict[str, Any]:
     """Return the digest and the constants of the traces of a user's code in one part."""
-    traces = traces_of(part)
+    traces = list_traces(part)
     if not traces:
         return {}
     digests = "".join(trace.operations for trace in traces)
@@ -188,10 +188,10 @@ def _constant_agrees(old: dict[str, Any], new: dict[str, Any]) -> bool:
 
 @partial(make_cache, size=32)
 def _summarise_constants(trace: Trace) -> list[dict[str, Any]]:
-    return list(map(_summary, trace.constants))
+    return list(map(_summarise, trace.constants))
 
 
-def _summary(constant: np.ndarray) -> dict[str, Any]:
+def _summarise(constant: np.ndarray) -> dict[str, Any]:
     """Return a constant as JSON.
 
     A large one stands as a hash of its leading digits, its norm and two projections. The hash shows
@@ -261,7 +261,7 @@ def _probe_round(
         probed["the objective's gradient"] = jax.vmap(problem.objective.grad)(points)
     if "noise" in with_code:
         noise = problem.noise
-        draws = noise.draw(BlockStream(index[:2], index[0], index), p, q)[0]
+        draws = noise.draw(QuadStream(index[:2], index[0], index), p, q)[0]
         sample = jax.vmap(noise.innovation, (None, -1, 0, 0))
         probed["the noise's sampler"] = jnp.hstack(
             sample(noise.prepare(p, q), draws, times, thetas)
@@ -290,7 +290,7 @@ def _probe_rows(
     problem: DataProblem, thetas: Array, nus: Array, keys: Array, index: Array
 ) -> tuple:
     """Return the fourth row of each of some paths, and the gradient and the statistic on it."""
-    oracle, model = DataOracle.of(problem), problem.model
+    oracle, model = DataOracle.from_problem(problem), problem.model
 
     def probe_path(theta: Array, nu: Array, key: Array, draws: list) -> tuple[Array, Array]:
         chain = problem.rows.begin(key, FLOAT64)
@@ -304,7 +304,7 @@ def _probe_rows(
         row, *values = (ravel_pytree(oracle.mean(term, rows))[0] for term in terms)
         return row, jnp.concatenate(values)
 
-    draws = oracle.draws(BlockStream(index[:2], index[0], index))
+    draws = oracle.draws(QuadStream(index[:2], index[0], index))
     return jax.vmap(probe_path, (0, 0, 0, -1))(thetas, nus, keys, draws)
 
 

@@ -76,7 +76,7 @@ class Folder:
             self.lock.acquire()
 
     @contextmanager
-    def locked(self, *subfolders: str) -> Iterator[None]:
+    def hold_lock(self, *subfolders: str) -> Iterator[None]:
         self.acquire(*subfolders)
         try:
             yield

@@ -32,14 +32,14 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from ..control_variate import linearised_twin
-from ..core.arrays import FLOAT64, Array, cast, on_host, precision
-from ..core.cache import structure_of
-from ..core.functions import origins_of
+from ..control_variate import make_linear_twin
+from ..core.arrays import FLOAT64, Array, cast, on_host, use_precision
+from ..core.cache import describe_structure
+from ..core.functions import list_origins
 from ..core.stack import Stack, group_equal
 from ..engine.oracles import DataOracle
 from ..engine.plan import measure_footprint
-from ..engine.random import BlockStream
+from ..engine.random import QuadStream
 from ..engine.state import Dynamics
 from ..inference.linearisation import Resampled
 from ..model.closed_forms import Solution
@@ -200,8 +200,8 @@ class _FromFormat1(Migration):
         self.folder, self.is_under_way = folder, is_under_way
         self.identity = sha256(json.dumps(old).encode()).digest()
         self.block_bytes = old["limits"]["block_bytes"]
-        self.old = Description.of(_upgrade_spec(old["spec"]))
-        self.stand_ins = _find_stand_ins(Description.of(manifest["spec"]))
+        self.old = Description.from_json(_upgrade_spec(old["spec"]))
+        self.stand_ins = _find_stand_ins(Description.from_json(manifest["spec"]))
         self.names = {name.removeprefix("blocks/") for name in folder.list_names("blocks/*-*")}
 
     def find_amendments(self, spec: Spec, stored: Description) -> list[Amendment]:
@@ -280,14 +280,16 @@ class _FromFormat1(Migration):
 
     def _list_simulations(self, spec: Spec, asked: Description, places: list[int]) -> list:
         """Return the old grid's simulations, each with the longest horizon of its cells."""
-        grid, keys = spec.grid, asked.keys(spec.grid.reads, places)
+        grid, keys = spec.grid, asked.make_keys(spec.grid.reads, places)
         simulations: dict[tuple, _Simulation] = {}
         for index, (cell, entries) in enumerate(zip(places, self.old.cells.values(), strict=True)):
             for is_twin in (False, True) if spec.control_variate else (False,):
                 burn_in = entries["burn_in"]
                 which = grid.owners[cell], burn_in, is_twin
                 if which not in simulations:
-                    problem = linearised_twin(grid.problem(cell)) if is_twin else grid.problem(cell)
+                    problem = (
+                        make_linear_twin(grid.problem(cell)) if is_twin else grid.problem(cell)
+                    )
                     key = keys[cell] + ("-twin" if is_twin else "")
                     dynamics = spec.make_blank(problem)
                     simulations[which] = _Simulation(index, is_twin, dynamics, burn_in, 0, key)
@@ -372,7 +374,7 @@ def _group_simulations(simulations: list[_Simulation]) -> Iterator[list[_Simulat
     groups: dict[Any, dict] = defaultdict(lambda: defaultdict(list))
     for simulation in simulations:
         # That release kept two function objects apart, even if they computed the same.
-        structure = structure_of(simulation.dynamics), origins_of(simulation.dynamics)
+        structure = describe_structure(simulation.dynamics), list_origins(simulation.dynamics)
         groups[structure][simulation.burn_in, simulation.steps].append(simulation)
     return (group for alike in groups.values() for group in alike.values())
 
@@ -398,7 +400,7 @@ def _describe_as_stand_in(cell: Entries, problem: Any, old: Entries) -> Entries:
             return not name.startswith(("the model", "the rows"))
         return name.partition(".")[0].partition("[")[0] not in _RENAMED
 
-    error = problem.centred_error(problem.truth.nu, problem.truth.M)
+    error = problem.centre_error(problem.truth.nu, problem.truth.M)
     arrays = {f"noise.sampler[{k}]": x for k, x in enumerate(jax.tree.leaves(problem.rows))}
     parts = describe_parts({"noise.model": problem.model, "error": error} | arrays)
     entries = Entries((name, x) for name, x in old.items() if name.startswith(_SOLUTION_ENTRIES))
@@ -410,8 +412,8 @@ def _describe_as_stand_in(cell: Entries, problem: Any, old: Entries) -> Entries:
 
 def _matches_probe(problem: DataProblem, solution: Solution, probed: list) -> bool:
     """Whether the problem has the noise that a stand-in had at its fixed points."""
-    with on_host(), precision(FLOAT64):
-        oracle = DataOracle.of(cast(problem, FLOAT64))
+    with on_host(), use_precision(FLOAT64):
+        oracle = DataOracle.from_problem(cast(problem, FLOAT64))
         return fingerprint.values_agree(probed, jax.device_get(_probe(oracle, solution)).tolist())
 
 
@@ -427,5 +429,5 @@ def _probe(oracle: DataOracle, solution: Solution) -> Array:
         xi = oracle.model.g(solution.theta + offset, solution.nu, row) - solution.H @ offset
         return jnp.concatenate([xi, oracle.model.phi(row, FLOAT64) - solution.nu])
 
-    draws = oracle.draws(BlockStream(index[:2], index[0], index))
+    draws = oracle.draws(QuadStream(index[:2], index[0], index))
     return jax.vmap(compute_noise, (0, -1))(offsets, draws[0])

@@ -93,7 +93,7 @@ class StoredResults:
 
     def __init__(self, results: xr.Dataset, is_unchecked: bool) -> None:
         self.results, self.is_unchecked, self.times = results, is_unchecked, results.t.values
-        self.description = Description.of(json.loads(results.attrs["spec"]))
+        self.description = Description.from_json(json.loads(results.attrs["spec"]))
         self.count, self.has_forgotten = len(self.description.cells), False
         self._places = _find_places(self.description, self.description)
         self._flat = _flatten(results, self._places)
@@ -200,7 +200,7 @@ class StoredResults:
 
         attributes = attributes | {
             "paths": whole.options["paths"],
-            "spec": json.dumps(whole.document()),
+            "spec": json.dumps(whole.to_json()),
         }
         for name in OLD_ESTIMATES, OLD_THEORY:
             if old[name].any():

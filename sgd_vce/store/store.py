@@ -17,7 +17,7 @@ from ..sweeps.dataset import NO_THEORY, THEORY, Sheet, write_rows
 from ..sweeps.spec import Spec
 from . import files, migrate
 from .blocks import Block, Blocks, as_plain_arrays, read_layouts
-from .description import Description, conflict, describe, digest, warn_if_probed
+from .description import Description, describe, digest, find_conflict, warn_if_probed
 from .folder import FORMAT_VERSION, MANIFEST, RESULTS, Folder, SweepError, matches_checksum
 from .outdated import TIER_REASON, explain_old_estimates, explain_old_theory, find_revisions
 from .results import OLD_ESTIMATES, OLD_THEORY, Held, StoredResults
@@ -40,7 +40,7 @@ class Store:
         self.folder = folder
         manifest, self.migration = migrate.upgrade_manifest(folder.open() or {}, folder)
         self._manifest: dict[str, Any] = {"identity": secrets.token_hex(16)} | manifest
-        self.stored = Description.of(manifest["spec"]) if "spec" in manifest else None
+        self.stored = Description.from_json(manifest["spec"]) if "spec" in manifest else None
         self.layouts = read_layouts(manifest.get("layouts", {}))
         self.outdated = defaultdict[str, set[int]](set)
         self._theory_keys: dict[int, str] = {}
@@ -67,7 +67,7 @@ class Store:
             return
         self.asked = self.migration.describe(spec, self.stored)
         self.asked.options["dtype"] = self.stored.options["dtype"]
-        change = conflict(self.stored, self.asked, spec.grid.reads)
+        change = find_conflict(self.stored, self.asked, spec.grid.reads)
         if change:
             raise self._make_refusal(change)
         warn_if_probed(self.stored, self.asked)
@@ -87,7 +87,7 @@ class Store:
         ending = "-twin" if is_twin else ""
         if self._manifest.get("widened"):
             ending += "-float64"
-        bases = self.asked.keys(spec.grid.reads, cells)
+        bases = self.asked.make_keys(spec.grid.reads, cells)
         keys = []
         for cell, revision in zip(cells, find_revisions(spec, cells), strict=True):
             unrevised = bases[cell] + ending
@@ -128,7 +128,7 @@ class Store:
         setting = repr((spec.paths, spec.times.tolist(), sheet.sizes["i"], sorted(THEORY)))
         keys = {
             cell: digest(f"{key} {sheet.steps[cell]} {setting}".encode())
-            for cell, key in self.asked.keys(spec.grid.reads, cells).items()
+            for cell, key in self.asked.make_keys(spec.grid.reads, cells).items()
         }
         self.migration.add_theory(self.blocks, spec, self.asked, keys)
         # Where an older release's theory is outdated, another key keeps its blocks from use.
@@ -160,7 +160,7 @@ class Store:
         is_unchecked = not has_checksum and bool(self.folder.list_names("blocks/*"))
         earlier = StoredResults(migrate.upgrade_results(self._results), is_unchecked)
         # A checksum shows only that the file is intact, as it may have been copied in with it.
-        change = conflict(earlier.description, self.asked, self._spec.grid.reads)
+        change = find_conflict(earlier.description, self.asked, self._spec.grid.reads)
         if change:
             raise ValueError(f"{path} is another sweep's: {change}; move it away")
         return earlier
@@ -215,7 +215,7 @@ class Store:
         if self._is_written:
             return
         assert self._whole is not None
-        spec = self._whole.document()
+        spec = self._whole.to_json()
         manifest = {"format_version": FORMAT_VERSION, "spec": spec, "layouts": self.layouts}
         self.folder.write(MANIFEST, json.dumps(self._manifest | manifest).encode())
         self._is_begun = self._is_written = True

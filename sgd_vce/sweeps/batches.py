@@ -14,9 +14,9 @@ from typing import Generic, NamedTuple
 import jax
 import numpy as np
 
-from ..control_variate import check_linearisable, linearised_twin
+from ..control_variate import check_has_twin, make_linear_twin
 from ..core.arrays import Tree, copy_with, to_numpy
-from ..core.cache import Sharing, structure_of
+from ..core.cache import Sharing, describe_structure
 from ..core.stack import Stack, group_equal, stack_leaves
 from ..engine.options import Placement
 from ..engine.plan import (
@@ -46,7 +46,7 @@ class Limits(NamedTuple):
     block_bytes: int
 
     @classmethod
-    def of(cls, placement: Placement) -> "Limits":
+    def from_placement(cls, placement: Placement) -> "Limits":
         # On a CPU, more cells would share little more, and would push a tile out of the cache.
         return cls(1024, 2**28) if placement.accelerated else cls(32, 2**25)
 
@@ -144,7 +144,7 @@ class Stacker(Generic[Tree]):
             self.grid.problem(template)  # Its errors name the cell already.
             with name_cell(self.grid.point(template)):
                 tree = self._share(to_numpy(self._build(template)))
-            structure = self._structures.setdefault(structure_of(tree), len(self._structures))
+            structure = self._structures.setdefault(describe_structure(tree), len(self._structures))
             self._templates[template] = _Template(tree, jax.tree.leaves(tree), structure)
         return self._templates[template]
 
@@ -156,8 +156,8 @@ def stack_dynamics(spec: Spec, is_twin: bool = False) -> Stacker[Dynamics]:
     def build(template: int) -> Dynamics:
         problem = spec.grid.problem(template)
         if is_twin:
-            problem = linearised_twin(problem)
-        dynamics = spec.make_blank(problem).centred(problem, tier=spec.grid.find_tier(template))
+            problem = make_linear_twin(problem)
+        dynamics = spec.make_blank(problem).centre(problem, tier=spec.grid.find_tier(template))
         if not may_mix_gains:
             return dynamics
         # The built-in gains take one form, so that they compile once and run together.
@@ -179,11 +179,11 @@ def check_cells(spec: Spec, templates: list[int], placement: Placement) -> None:
     grid, seen = spec.grid, set()
     for template in templates:
         problem, steps = grid.problem(template), int(grid.longest[template])
-        kind = structure_of(problem), steps
+        kind = describe_structure(problem), steps
         with name_cell(grid.point(template)):
             grid.find_tier(template)  # It refuses a horizon that needs a given truth.
             if spec.control_variate:
-                check_linearisable(problem)
+                check_has_twin(problem)
             if kind in seen:
                 continue
             seen.add(kind)
@@ -243,7 +243,7 @@ def _choose_layout(groups: list[Group], paths: int, compiled: Layout | None) -> 
     largest = max(groups, key=lambda group: group.cells.count * group.steps)
     count, plan = largest.cells.count, largest.plan
     footprint, placement = plan.footprint, plan.placement
-    limits = Limits.of(placement)
+    limits = Limits.from_placement(placement)
     varied = {k for group in groups for k in group.cells.columns}
     if compiled:
         varied.update(compiled.varied)
@@ -318,7 +318,7 @@ def cut_into_batches(
 def _size_batches(plan: Plan, paths: int) -> tuple[int, int]:
     """Return the most paths in a range, and the most simulations in a batch of whole tiles."""
     tile_cells = plan.layout.cells
-    cell_bytes = Limits.of(plan.placement).block_bytes // tile_cells
+    cell_bytes = Limits.from_placement(plan.placement).block_bytes // tile_cells
     path_bytes = plan.footprint.state + plan.footprint.scratch
     fitting = max(cell_bytes // path_bytes, _FEWEST_PATHS)
     width = 2 ** (fitting.bit_length() - 1)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core.host import Meter
 from ..engine.results import Log, merge_logs
-from ..engine.segments import segment_end_near
+from ..engine.segments import find_segment_end
 from ..store.blocks import INDEX, TRAJECTORIES, Arrays, Block, build_tree, name_arrays
 from ..store.results import Effort, describe_environment
 from ..store.store import Store
@@ -211,7 +211,7 @@ class BatchRunner:
             seconds = max(seconds, session.exchange_seconds / _MOST_EXCHANGE_SHARE)
         pace = session.pace.get(self.batch.cells.signature, 0)
         # A stop at a segment's end changes no rounding.
-        return segment_end_near(t + seconds * pace / lanes, t, steps)
+        return find_segment_end(t + seconds * pace / lanes, t, steps)
 
     def _make_header(self, paths: range, t: int, recorded: np.ndarray) -> dict:
         """Return the header of the block at time t. It has `state_bytes` if the states are kept."""

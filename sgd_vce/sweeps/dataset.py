@@ -9,9 +9,9 @@ import xarray as xr
 
 from ..core import inputs
 from ..core.arrays import Array
-from ..core.inputs import with_error
+from ..core.inputs import format_with_error
 from ..engine.results import History, merge_leading_axes
-from ..statistics.statistic import Errors, Statistic, results_of, stacked
+from ..statistics.statistic import Errors, Statistic, collect_results, stack_estimate
 from .grid import as_text
 from .spec import Spec
 
@@ -118,14 +118,14 @@ class Sheet:
         """Write in a history of these cells, or of simulations that `choices` picks for them."""
         values = {}
         for name, estimate in (history.estimates | {"diverged": history.diverged}).items():
-            rows = stacked(estimate, self.variables[name].dims[1:], self.labels)
+            rows = stack_estimate(estimate, self.variables[name].dims[1:], self.labels)
             count = len(rows) // len(self.times)
             values[name] = rows.reshape(count, len(self.times), *rows.shape[1:])[choices]
         write_rows(self.arrays, cells, values)
 
     def to_flat_dataset(self) -> xr.Dataset:
         """Return the arrays as a Dataset, with the dimension `CELL` in place of the grid's axes."""
-        titles = {name: x.title for name, x in results_of(self.spec.statistics).items()}
+        titles = {name: x.title for name, x in collect_results(self.spec.statistics).items()}
         for name, iterate in PAIRED.items():
             titles[f"{name}_difference"] = f"difference in MSE of {iterate}"
         variables = {}
@@ -159,7 +159,7 @@ def _list_spec_variables(spec: Spec) -> Variables:
 def _list_estimates(statistics: tuple[Statistic, ...]) -> Variables:
     return {
         name + se: Variable(("t", *result.dims))
-        for name, result in results_of(statistics).items()
+        for name, result in collect_results(statistics).items()
         for se in ("", "_se")
     }
 
@@ -239,25 +239,25 @@ def spread_over_axes(
 # Reading a finished Dataset
 
 
-def axes_of(results: xr.Dataset) -> list[str]:
+def list_axes(results: xr.Dataset) -> list[str]:
     """Return the names of the grid's axes."""
     return [str(name) for name in results.p.dims]
 
 
-def estimates_of(results: xr.Dataset) -> dict[str, str]:
+def list_estimate_titles(results: xr.Dataset) -> dict[str, str]:
     """Return the title of each result that has a standard error."""
     known = {name: result.title for name, result in Errors().results.items()}  # Format 1 has none.
     names = [str(name) for name in results.data_vars if f"{name}_se" in results]
     return {name: results[name].attrs.get("long_name", known.get(name, name)) for name in names}
 
 
-def entries_of(results: xr.Dataset) -> dict[str, tuple[str, tuple[int, ...]]]:
+def list_table_entries(results: xr.Dataset) -> dict[str, tuple[str, tuple[int, ...]]]:
     """Return the name and index of each estimated number that fits a table, by its label.
 
     A label is x[0, 1], or coverage[sandwich, 0] for an interval, whose first few always fit.
     """
     entries: dict[str, tuple[str, tuple[int, ...]]] = {}
-    for name in estimates_of(results):
+    for name in list_estimate_titles(results):
         shape = results[name].shape[results.p.ndim + 1 :]
         if "interval" in results[name].dims:
             for k, i in np.ndindex(shape[0], min(shape[1], _MOST_COORDINATES)):
@@ -268,23 +268,23 @@ def entries_of(results: xr.Dataset) -> dict[str, tuple[str, tuple[int, ...]]]:
     return entries
 
 
-def interval_rows(results: xr.Dataset) -> Iterator[list[str]]:
+def list_interval_rows(results: xr.Dataset) -> Iterator[list[str]]:
     """Yield a table's row for each cell and interval: its labels, and then `INTERVAL_HEADERS`."""
-    for cell in cells_of(results):
-        labels = [as_text(cell[name]) for name in axes_of(results)]
+    for cell in iterate_cells(results):
+        labels = [as_text(cell[name]) for name in list_axes(results)]
         for k, interval in enumerate(cell["interval"]):
             worst = int(cell["coverage"][-1, k].argmin())
             row = [*labels, str(interval)]
             for name, i in ("coverage", 0), ("length", 0), ("coverage", worst):
-                row.append(with_error(cell[name][-1, k, i], cell[f"{name}_se"][-1, k, i]))
+                row.append(format_with_error(cell[name][-1, k, i], cell[f"{name}_se"][-1, k, i]))
             yield row
 
 
-def cells_of(results: xr.Dataset) -> Iterator[dict[str, Any]]:
+def iterate_cells(results: xr.Dataset) -> Iterator[dict[str, Any]]:
     """Yield each cell's variables and coordinates as plain arrays, cut to its horizon and p."""
     # xarray's own indexing would be far slower for many cells.
     arrays = {str(name): (x.dims, x.values) for name, x in results.variables.items()}
-    axes, times = axes_of(results), results.t.values
+    axes, times = list_axes(results), results.t.values
     everything = dict.fromkeys(results.dims, slice(None))
     # Many variables have the same dimensions, and so the same index.
     kinds = {dims for dims, _ in arrays.values()}
@@ -302,7 +302,7 @@ def cells_of(results: xr.Dataset) -> Iterator[dict[str, Any]]:
         yield {name: values[places[dims]] for name, (dims, values) in arrays.items()}
 
 
-def final_entry(cell: dict[str, Any], name: str, index: tuple[int, ...]) -> float:
+def read_final_entry(cell: dict[str, Any], name: str, index: tuple[int, ...]) -> float:
     """Return one number at the cell's horizon, or NaN if it has no such result or coordinate."""
     try:
         return cell[name][-1, *index]
@@ -316,7 +316,7 @@ def z_score(cell: dict[str, Any], name: str) -> np.ndarray:
     return (cell[name][-1] - cell[f"exact_{name}"][-1]) / np.where(se > 0, se, np.nan)
 
 
-def at_horizon(results: xr.Dataset) -> xr.Dataset:
+def select_horizon(results: xr.Dataset) -> xr.Dataset:
     """Return each cell at its horizon, or else at the last time that a selection has kept."""
     if "t" not in results.dims:
         return results

@@ -20,7 +20,7 @@ import jax
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, default_dtype
+from ..core.arrays import FLOAT64, get_default_dtype
 from ..core.cache import Sharing
 from ..core.functions import as_given
 from ..model.data_problem import AnyProblem, DataProblem
@@ -205,7 +205,7 @@ def build_grid(
         for name, axis in axes.items()
         if name in _PLAIN_NUMBERS and len(axis.values) > 1 and _are_numbers(axis.values)
     )
-    x64 = default_dtype() == FLOAT64
+    x64 = get_default_dtype() == FLOAT64
     grid = Grid(axes, problem_at, steps, burn_in, x64, tuple(reads), plain=candidates)
     examples = grid.find_examples()
     plain = tuple(name for name in candidates if _is_plain(grid, name, examples))
@@ -231,8 +231,8 @@ def _list_horizons(axes: dict[str, Axis], steps: Any, burn_in: Any) -> np.ndarra
     for length, left_out in product(lengths, burn_ins):
         horizon = {"steps": length, "burn_in": left_out}
         with name_cell({name: horizon.get(name, label) for name, label in first.items()}):
-            T = inputs.whole_number("steps", length, 1, MAX_HORIZON)
-            pairs.append((T, inputs.whole_number("burn_in", left_out, 0, T - 1)))
+            T = inputs.as_whole_number("steps", length, 1, MAX_HORIZON)
+            pairs.append((T, inputs.as_whole_number("burn_in", left_out, 0, T - 1)))
     zeros = np.zeros(prod(len(axis.labels) for axis in axes.values()), int)
     choices = positions.get("steps", zeros) * len(burn_ins) + positions.get("burn_in", zeros)
     return np.array(pairs)[choices].T
@@ -271,7 +271,7 @@ def list_values(name: str, listed: Any) -> Any:
         if len(listed) > MAX_CELLS:
             raise ValueError(f"the axis {name} has over {MAX_CELLS:,} values; shorten it")
     if isinstance(listed, str) or not np.iterable(listed) or not length_hint(listed):
-        raise ValueError(f"the axis {name} is {inputs.brief(listed)}; give a list of values")
+        raise ValueError(f"the axis {name} is {inputs.abridge(listed)}; give a list of values")
     return listed
 
 
@@ -281,7 +281,7 @@ def _make_axis(name: str, listed: Any) -> Axis:
     if name in HORIZON_AXES:
         if isinstance(listed, Mapping):
             raise ValueError(f"the axis {name} is labelled by its numbers; give a list of them")
-        labels = values = [inputs.whole_number(name, x, 0, MAX_HORIZON) for x in values]
+        labels = values = [inputs.as_whole_number(name, x, 0, MAX_HORIZON) for x in values]
     elif isinstance(listed, Mapping):
         labels = [str(label) for label in listed]
         values = list(listed.values())
@@ -358,7 +358,7 @@ def match_labels(labels: list, stored: Iterable) -> list:
     return list(map(match, labels))
 
 
-def label_on(axis: str, labels: list, value: Any) -> Any:
+def find_label(axis: str, labels: list, value: Any) -> Any:
     """Return the label of an axis that a value, or its text, names."""
     text = as_text(value)
     if not isinstance(labels[0], str):
@@ -367,10 +367,10 @@ def label_on(axis: str, labels: list, value: Any) -> Any:
     for label in labels:
         if as_text(label if isinstance(label, str) else float(label)) == text:
             return label
-    raise ValueError(f"the axis {axis} has no {text}; give one of {inputs.brief(labels)}")
+    raise ValueError(f"the axis {axis} has no {text}; give one of {inputs.abridge(labels)}")
 
 
-def where(point: Mapping[str, Any]) -> str:
+def format_point(point: Mapping[str, Any]) -> str:
     """Return a cell's labels as text, such as "error.c = 2, steps = 100"."""
     return ", ".join(f"{name} = {as_text(label)}" for name, label in point.items())
 
@@ -382,5 +382,5 @@ def name_cell(point: Mapping[str, Any]) -> Iterator[None]:
         yield
     except ValueError as error:
         if point:
-            raise ValueError(f"in the cell {where(point)}: {error}") from error
+            raise ValueError(f"in the cell {format_point(point)}: {error}") from error
         raise

@@ -8,18 +8,18 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.arrays import FLOAT64, Array, by_row, on_host, precision
+from ..core.arrays import FLOAT64, Array, align_with_rows, on_host, use_precision
 from ..core.stack import CellBatch, group_equal
 from ..engine.plan import Layout
 from ..model.problem import Problem
 from ..store.blocks import Layouts, name_structure
-from ..theory.constants import known_power_law, unproved
+from ..theory.constants import describe_caveats, known_power_law
 from ..theory.hypotheses import Conclusion
-from ..theory.limits import limit_claim
-from ..theory.linear import linear_error, linearised
+from ..theory.limits import derive_limit
+from ..theory.linear import as_linear_error, as_linear_problem
 from ..theory.moments import exact_moments, is_smooth
-from ..theory.recursive import recursive_claim
-from ..theory.theorem1 import theorem1_claim
+from ..theory.recursive import derive_recursive_bound
+from ..theory.theorem1 import derive_theorem1_bound
 from .batches import Stacker
 from .dataset import EXACT, THEOREM1_CONSTANTS, THEOREM1_TERMS, THEORY, THEORY_NOTES
 from .grid import Grid
@@ -66,7 +66,7 @@ class _Refusal(eqx.Module):
 
 def stack_linearised(grid: Grid) -> Stacker[Problem]:
     """Return the stacker of the cells' linearised problems."""
-    return Stacker(grid, lambda template: linearised(grid.problem(template)))
+    return Stacker(grid, lambda template: as_linear_problem(grid.problem(template)))
 
 
 def find_refusals(grid: Grid, cells: np.ndarray) -> Iterator[tuple[np.ndarray, Values]]:
@@ -74,7 +74,7 @@ def find_refusals(grid: Grid, cells: np.ndarray) -> Iterator[tuple[np.ndarray, V
     for group in group_equal(grid.templates[cells]):
         problem = grid.problem(grid.templates[cells[group[0]]])
         try:
-            linearised(problem)
+            as_linear_problem(problem)
         except ValueError as error:
             yield cells[group], {name: [str(error)] * len(group) for name in THEORY_NOTES}
 
@@ -125,7 +125,7 @@ def predict(
         some = cells[first : first + question.size]
         unanswered = np.ones(len(some), bool)
         if question.size > 1:
-            with on_host(), precision(FLOAT64):
+            with on_host(), use_precision(FLOAT64):
                 answers = _answer_together(batch, stack.gather(first, batch), asked)
             values = _read_answers(jax.device_get(answers), asked, len(some))
             # A traced call has only NaN to say that θ* or H was not found. Alone, it says why.
@@ -136,7 +136,7 @@ def predict(
 
 
 def _answer_alone(problem: Problem, asked: _Asked) -> Values:
-    with on_host(), precision(FLOAT64):
+    with on_host(), use_precision(FLOAT64):
         answers = jax.device_get(_answer(problem, asked))
     return _read_answers(jax.tree.map(lambda x: np.asarray(x)[None], answers), asked, 1)
 
@@ -158,20 +158,24 @@ def _answer(problem: Problem, asked: _Asked) -> dict[str, Conclusion | _Refusal]
     def find_limit() -> Conclusion:
         if asked.burn_in:
             raise ValueError("Theorem 2's limit is for no burn-in")
-        return limit_claim(problem)
+        return derive_limit(problem)
 
     def find_moments() -> Conclusion:
         check_cost(is_smooth(problem))
-        return Conclusion.of("exact_moments", exact_moments(problem, times, asked.burn_in))
+        return Conclusion.from_hypotheses(
+            "exact_moments", exact_moments(problem, times, asked.burn_in)
+        )
 
     def find_recursive_bound() -> Conclusion:
-        check_cost(problem.step_size.power_law() and known_power_law(linear_error(problem.error)))
-        return recursive_claim(problem, times)
+        check_cost(
+            problem.step_size.power_law() and known_power_law(as_linear_error(problem.error))
+        )
+        return derive_recursive_bound(problem, times)
 
     return {
         "limit": _attempt(find_limit),
         "exact": _attempt(find_moments),
-        "theorem1": _attempt(partial(theorem1_claim, problem, times)),
+        "theorem1": _attempt(partial(derive_theorem1_bound, problem, times)),
         "recursive_bound": _attempt(find_recursive_bound),
     }
 
@@ -192,10 +196,10 @@ def _read_answers(answers: dict, asked: _Asked, count: int) -> Values:
             continue
         rows, notes = _READERS[name](answer.conclusion, asked.times[-1])
         # A cell that fails a hypothesis gets blanks, and that failure as its note.
-        refusals = np.array(answer.refusals()[:count], object)
+        refusals = np.array(answer.list_refusals()[:count], object)
         refused = refusals != ""
         for key, x in rows.items():
-            values[key] = np.where(by_row(refused, x), THEORY[key].blank, x[:count])
+            values[key] = np.where(align_with_rows(refused, x), THEORY[key].blank, x[:count])
         values[f"{name}_note"] = np.where(refused, refusals, np.array(notes[:count], object))
     return values
 
@@ -227,7 +231,7 @@ def _read_theorem1(bound: Any, steps: int) -> tuple[Values, list[str]]:
 
 
 def _read_recursive_bound(bound: Any, steps: int) -> tuple[Values, list[str]]:
-    return {"recursive_bound": bound.value}, [unproved(bound.caveats)] * len(bound.value)
+    return {"recursive_bound": bound.value}, [describe_caveats(bound.caveats)] * len(bound.value)
 
 
 _READERS: dict[str, Callable] = {

@@ -21,7 +21,7 @@ import xarray as xr
 
 from ..core import inputs
 from ..core.arrays import FLOAT64
-from ..core.host import Meter, cores, metering
+from ..core.host import Meter, count_cores, show_progress
 from ..engine.options import Placement
 from ..engine.precision import Precision
 from ..store.blocks import Block, Layouts
@@ -58,13 +58,13 @@ def run_sweep(
     state_megabytes: float = STATE_MEGABYTES,
 ) -> Finished:
     """Compute the spec's results, or only those that the folder `out` lacks."""
-    seconds = float(inputs.scalar("checkpoint_seconds", checkpoint_seconds, above=0))
-    state_bytes = 1e6 * float(inputs.scalar("state_megabytes", state_megabytes, least=0))
+    seconds = float(inputs.as_scalar("checkpoint_seconds", checkpoint_seconds, above=0))
+    state_bytes = 1e6 * float(inputs.as_scalar("state_megabytes", state_megabytes, least=0))
     crew = Crew(team, Worker(spec, placement))
     with team.watching():
         if not team.leads:
             return Finished(crew.follow(), Effort())
-        with crew.lead(), metering("Preparing", progress) as meter:
+        with crew.lead(), show_progress("Preparing", progress) as meter:
             # A sweep that is refused here leaves the folder untouched.
             check_results_fit(spec)
             if spec.paths:
@@ -315,7 +315,7 @@ def _label(sheet: Sheet, asked: Description, effort: Effort) -> xr.Dataset:
     if spec.baseline:
         attributes["baseline"] = json.dumps(dict(spec.baseline))
     attributes |= effort.to_attributes()
-    attributes["spec"] = json.dumps(asked.document())
+    attributes["spec"] = json.dumps(asked.to_json())
     return sheet.to_dataset(attributes)
 
 
@@ -338,7 +338,7 @@ def _find_first_of_each_program(runners: list[BatchRunner]) -> list[BatchRunner]
 
 def _compile_ahead(uncompiled: list[BatchRunner]) -> None:
     """Begin to compile the next few programs, one for each core."""
-    for runner in uncompiled[: cores()]:
+    for runner in uncompiled[: count_cores()]:
         runner.compile_ahead()
 
 

@@ -15,20 +15,20 @@ import jax
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Number, PyTree, copy_with, precision
+from ..core.arrays import Number, PyTree, copy_with, use_precision
 from ..engine import options
-from ..engine.plan import one_path
-from ..engine.random import key_words
+from ..engine.plan import describe_one_path
+from ..engine.random import read_key_words
 from ..engine.results import SaveAt, observe
 from ..engine.state import Dynamics
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.errors import NO_LOADING, ErrorProcess
-from ..model.solution import NoTruthError, has_root_at_truth, solution_of, truth_of
+from ..model.solution import NoTruthError, find_solution, find_truth, has_root_at_truth
 from ..statistics.intervals import Coverage
 from ..statistics.moments import Estimate, map_moments
-from ..statistics.statistic import Custom, Ensemble, Errors, Result, Statistic, own_statistics
+from ..statistics.statistic import Custom, Ensemble, Errors, Result, Statistic, split_user_statistic
 from ..study import Study
-from .grid import Grid, label_on, name_cell
+from .grid import Grid, find_label, name_cell
 
 # They say how any error enters the model, so a swept error that gives none keeps the problem's.
 KEPT = ("loading", "remainder", "initial")
@@ -54,7 +54,7 @@ class Spec(NamedTuple):
     reread: Callable[[np.dtype], "Spec"] | None = None  # from its file, in another precision
 
     @classmethod
-    def of(
+    def from_options(
         cls,
         grid: Grid,
         key: Any,
@@ -65,17 +65,17 @@ class Spec(NamedTuple):
         theory: Any,
     ) -> "Spec":
         """Check a user's options, and return their spec."""
-        paths = inputs.whole_number("paths", paths, 0, options.MAX_PATHS)
+        paths = inputs.as_whole_number("paths", paths, 0, options.MAX_PATHS)
         longest = int(grid.steps.max())
         if paths and longest > inputs.MAX_STEPS:
             raise ValueError(
                 f"steps is {longest}; give a whole number from 1 to {inputs.MAX_STEPS}, "
                 "or paths = 0 for the theory alone"
             )
-        times = options.save_times(save_at, 1, longest)
+        times = options.list_save_times(save_at, 1, longest)
         times = np.union1d(times, grid.steps.astype(times.dtype))
-        control_variate = inputs.flag("control_variate", control_variate)
-        theory = inputs.flag("theory", theory)
+        control_variate = inputs.as_flag("control_variate", control_variate)
+        theory = inputs.as_flag("theory", theory)
         if control_variate and not theory:
             raise ValueError("control_variate needs the exact moments; leave theory true")
         if not paths and (control_variate or not theory):
@@ -84,16 +84,18 @@ class Spec(NamedTuple):
             grid = grid.without_plain("objective")
         return cls(
             grid,
-            np.asarray(key_words(key)),
+            np.asarray(read_key_words(key)),
             paths,
             times,
-            options.checked_dtype(dtype),
+            options.read_dtype(dtype),
             control_variate,
             theory,
             open_dtype=dtype is None,
         )
 
-    def measuring(self, study: Study, accumulator: Any = None, statistic: Any = None) -> "Spec":
+    def with_statistics(
+        self, study: Study, accumulator: Any = None, statistic: Any = None
+    ) -> "Spec":
         """Return the spec with the study's intervals, and with a user's statistic."""
         grid = self.grid
         if {"effective", "oracle"} & set(study.intervals):  # They hold limits of these parts.
@@ -101,7 +103,7 @@ class Spec(NamedTuple):
         first = self.grid.problem(0)
         with name_cell(grid.point(0)):
             statistics = *self.statistics, *study.statistics(first)
-        given, function = own_statistics(statistic, statistics)
+        given, function = split_user_statistic(statistic, statistics)
         statistics += given
         if accumulator is not None or function is not None:
             statistics += (self._find_shapes(Named(accumulator, function)),)
@@ -112,7 +114,7 @@ class Spec(NamedTuple):
         grid, candidates = self.grid, []
         example_by_size = {grid.problem(cell).dimensions: cell for cell in grid.find_examples()}
         for cell in example_by_size.values():
-            with precision(self.dtype), name_cell(grid.point(cell)):
+            with use_precision(self.dtype), name_cell(grid.point(cell)):
                 dynamics = Dynamics.blank(grid.problem(cell), self.key, self.dtype, (statistic,))
                 candidates.append(_add_shapes(dynamics, self.make_save_at(0)))
         if len({named.shapes for named in candidates}) > 1:
@@ -121,13 +123,13 @@ class Spec(NamedTuple):
             )
         return candidates[0]
 
-    def compared_with(self, baseline: Any) -> "Spec":
+    def with_baseline(self, baseline: Any) -> "Spec":
         """Return the spec with a baseline: None, or a dict with a value of one axis or several."""
         if baseline is None:
             return self._replace(baseline=())
         if not isinstance(baseline, Mapping) or not baseline:
             example = "a dict such as {'error.c': 1}"
-            raise ValueError(f"baseline is {inputs.brief(baseline)}; give {example}")
+            raise ValueError(f"baseline is {inputs.abridge(baseline)}; give {example}")
         if not self.paths:
             raise ValueError("baseline compares simulated paths; give paths, or leave it out")
         axes = {name: axis for name, axis in self.grid.axes.items() if name != "steps"}
@@ -135,11 +137,11 @@ class Spec(NamedTuple):
         for name, value in baseline.items():
             if name not in axes:
                 choices = ", ".join(axes) or "a sweep's axes, other than steps"
-                raise ValueError(f"baseline names {inputs.brief(name)}; give one of {choices}")
+                raise ValueError(f"baseline names {inputs.abridge(name)}; give one of {choices}")
             # The very object on the axis is found even where its label is the user's.
             axis = axes[name]
             same = [label for x, label in zip(axis.values, axis.labels, strict=True) if x is value]
-            labels[name] = same[0] if same else label_on(name, axis.labels, value)
+            labels[name] = same[0] if same else find_label(name, axis.labels, value)
         return self._replace(baseline=tuple(sorted(labels.items())))
 
     def with_numbers(self, numbers: dict[str, list]) -> "Spec":
@@ -197,7 +199,7 @@ class Named(Custom):
     """
 
     # Each array's name, with "i", "j" or a size for each of its axes.
-    shapes: tuple[tuple[str, tuple], ...] = inputs.derived(default=())
+    shapes: tuple[tuple[str, tuple], ...] = inputs.derived_field(default=())
 
     @property
     def results(self) -> dict[str, Result]:
@@ -225,7 +227,7 @@ def _add_shapes(dynamics: Dynamics, save_at: SaveAt) -> Named:
     """Return a run's only statistic, with the shapes that it measures on one path."""
     (statistic,) = dynamics.statistics
     assert isinstance(statistic, Named)
-    path = one_path(dynamics, dynamics.room_for(2))
+    path = describe_one_path(dynamics, dynamics.room_for(2))
     log = jax.eval_shape(partial(observe, dynamics), save_at, path, 1, save_at.burn_in)
     means = _name_leaves(map_moments(attrgetter("mean"), log.record.moments[-1]))
     if not means:
@@ -257,7 +259,7 @@ def _name_leaves(tree: PyTree) -> dict[str, PyTree]:
 # An axis of whole parts must not undo, unseen, what the problem says about the model.
 
 
-def in_place_of(old: ErrorProcess, new: Any) -> Any:
+def keep_error_settings(old: ErrorProcess, new: Any) -> Any:
     """Return the swept error `new`, with what it leaves out taken from the problem's, `old`."""
     if not isinstance(new, ErrorProcess):
         return new
@@ -277,7 +279,7 @@ def _is_given(error: ErrorProcess, name: str) -> bool:
     return value is not None and value is not NO_LOADING
 
 
-def unset_by(axes: Mapping[str, Any]) -> list[str]:
+def find_unset(axes: Mapping[str, Any]) -> list[str]:
     """Return the names in `DEFAULTS` that an axis leaves at their defaults in every cell."""
     unset = []
     for name, default in DEFAULTS.items():
@@ -290,15 +292,15 @@ def unset_by(axes: Mapping[str, Any]) -> list[str]:
 
 
 def check_nothing_lost(problem: AnyProblem, unset: list[str]) -> None:
-    """Refuse a problem that sets one of the names from `unset_by`."""
+    """Refuse a problem that sets one of the names from `find_unset`."""
     for name in unset:
         part, field = name.split(".")
         value = getattr(getattr(problem, part, None), field, None)
         if value is not None and not np.array_equal(value, DEFAULTS[name]):
-            raise lost(name)
+            raise make_lost_error(name)
 
 
-def lost(name: str) -> ValueError:
+def make_lost_error(name: str) -> ValueError:
     """Return the error for a setting of the problem that every cell would lose."""
     part, field = name.split(".")
     return ValueError(
@@ -314,12 +316,12 @@ def check_truth_stays(
     names = [name for name in axes if name.partition(".")[0] in ("model", "rows")]
     if not names or not isinstance(problem, DataProblem) or problem.truth is None:
         return
-    truth = np.asarray(truth_of(problem))
+    truth = np.asarray(find_truth(problem))
     rounding = _ROUNDING * abs(truth) + _ROUNDING**2 * (1 + abs(truth).max())
 
     def solve(problem: Any) -> tuple[Number, Number]:
         """Return θ*, as if no truth were given, and the variance of that estimate."""
-        solution = solution_of(copy_with(problem, truth=None, theta1=truth))
+        solution = find_solution(copy_with(problem, truth=None, theta1=truth))
         return solution.theta, 0.0 if solution.variance is None else solution.variance
 
     def is_near(other: Number, other_variance: Number) -> bool:

@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from ..core import inputs
 from ..core.arrays import Key, Times
 from ..core.functions import as_given
-from ..core.jax_internals import under_transformation
+from ..core.jax_internals import is_call_traced
 from ..engine.guards import HEAVY_TAILS, DivergenceWarning, HeavyTailWarning
 from ..engine.options import Placement
 from ..model.data_problem import AnyProblem
@@ -28,7 +28,7 @@ from ..study import Study
 from .dataset import ERRORS_NOTE
 from .grid import build_grid, list_values
 from .run import CHECKPOINT_SECONDS, STATE_MEGABYTES, run_sweep
-from .spec import Spec, check_nothing_lost, check_truth_stays, in_place_of, unset_by
+from .spec import Spec, check_nothing_lost, check_truth_stays, find_unset, keep_error_settings
 from .team import Team
 
 
@@ -117,24 +117,26 @@ def sweep(
         >>> print(*(f"{x:.3f}" for x in results.mse_average.sel(t=100).values))
         0.028 0.022
     """
-    if under_transformation():
+    if is_call_traced():
         raise ValueError("sweep runs on the host; under jit, vmap and grad, use simulate")
     if not isinstance(axes, Mapping) or not all(isinstance(name, str) for name in axes):
-        raise ValueError(f"axes is {inputs.brief(axes)}; give a dict such as {{'error.c': [1, 2]}}")
+        raise ValueError(
+            f"axes is {inputs.abridge(axes)}; give a dict such as {{'error.c': [1, 2]}}"
+        )
     axes = {name: list_values(name, values) for name, values in axes.items()}
     reads = _find_arguments(problem, axes)
-    unset = unset_by({name: values for name, values in axes.items() if name not in reads})
+    unset = find_unset({name: values for name, values in axes.items() if name not in reads})
     team = team or Team()
     if devices is None:
         devices = team.devices
 
     def make_spec() -> tuple[Spec, Placement]:
-        study = Study.of(intervals, level, batch_size)
+        study = Study.from_options(intervals, level, batch_size)
         problem_at = partial(_build_problem, problem, reads, unset)
         grid = build_grid(axes, problem_at, steps, burn_in, reads)
-        spec = Spec.of(grid, key, paths, save_at, dtype, control_variate, theory)
-        spec = spec.measuring(study, accumulator, statistic).compared_with(baseline)
-        return spec, Placement.of(devices, None, tuned_for, backend)
+        spec = Spec.from_options(grid, key, paths, save_at, dtype, control_variate, theory)
+        spec = spec.with_statistics(study, accumulator, statistic).with_baseline(baseline)
+        return spec, Placement.from_options(devices, None, tuned_for, backend)
 
     folder = None if out is None else Path(out).expanduser()
     # If one process refuses its input, they all do, so that none waits for it.
@@ -172,18 +174,18 @@ def _build_problem(
     """Return one cell's problem. A function gets the values in `reads`, and the rest change it."""
     base = problem(**{name: values[name] for name in reads}) if callable(problem) else problem
     if not isinstance(base, AnyProblem):
-        raise ValueError(f"problem gives {inputs.brief(base)}; give a Problem or a DataProblem")
+        raise ValueError(f"problem gives {inputs.abridge(base)}; give a Problem or a DataProblem")
     changes = {name: value for name, value in values.items() if name not in reads}
     check_nothing_lost(base, unset)
     if "error" in changes:
-        changes["error"] = in_place_of(base.error, changes["error"])
-    changed = _changed(base, changes)
+        changes["error"] = keep_error_settings(base.error, changes["error"])
+    changed = _apply_changes(base, changes)
     if "truth" not in changes:
         check_truth_stays(changed, changes, lambda: base)
     return changed
 
 
-def _changed(component: Any, changes: dict[str, Any], prefix: str = "") -> Any:
+def _apply_changes(component: Any, changes: dict[str, Any], prefix: str = "") -> Any:
     """Return the component with new values at dotted names. Its checks run again."""
     component = as_given(component)
     known = _list_arguments(component)
@@ -202,7 +204,7 @@ def _changed(component: Any, changes: dict[str, Any], prefix: str = "") -> Any:
     # A dotted axis applies to the swept whole part, if there is one.
     for field, its_changes in nested.items():
         part = arguments.get(field, getattr(component, field))
-        arguments[field] = _changed(part, its_changes, f"{prefix}{field}.")
+        arguments[field] = _apply_changes(part, its_changes, f"{prefix}{field}.")
     if isinstance(component, PlugInModel):
         return type(component)(**{name: getattr(component, name) for name in known} | arguments)
     return dataclasses.replace(component, **arguments) if arguments else component

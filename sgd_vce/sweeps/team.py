@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import jax
 
 from ..core import inputs
-from ..core.jax_internals import distributed_client
+from ..core.jax_internals import get_distributed_client
 from ..store.blocks import Arrays, pack, unpack
 from ..store.folder import SweepError
 
@@ -126,7 +126,7 @@ class Team:
 
     def _scatter(self, values: list[bytes]) -> bytes:
         """Send process 0's values, one to each of the others, and there return that one."""
-        client, tag = distributed_client(), f"sgd_vce/order/{next(_orders)}"
+        client, tag = get_distributed_client(), f"sgd_vce/order/{next(_orders)}"
         try:
             for rank, value in enumerate(values, 1):
                 client.key_value_set_bytes(f"{tag}/{rank}", value)
@@ -143,7 +143,7 @@ class Team:
         """Return every process's value, on process 0 or on all."""
         if self.size == 1:
             return [value]
-        client, tag = distributed_client(), f"sgd_vce/{next(_exchanges)}"
+        client, tag = get_distributed_client(), f"sgd_vce/{next(_exchanges)}"
         senders = range(self.size if to_all or self.leads else 0)
         try:
             client.key_value_set_bytes(f"{tag}/{self.rank}", value)
@@ -164,7 +164,7 @@ class Team:
         """Wait at exit for the others, however long they work on."""
         # JAX would abort them after 5 minutes.
         if jax.distributed.is_initialized():
-            client, tag = distributed_client(), f"sgd_vce/{next(_exchanges)}"
+            client, tag = get_distributed_client(), f"sgd_vce/{next(_exchanges)}"
             with suppress(jax.errors.JaxRuntimeError):
                 client.key_value_set_bytes(f"{tag}/{self.rank}", _ENDED)
                 while len(client.key_value_dir_get_bytes(tag)) < self.size:
@@ -188,7 +188,7 @@ class Team:
 
     def _watch(self, finished: threading.Event) -> None:
         """Send this process's pulse, and leave if one that it listens for stops."""
-        client = distributed_client()
+        client = get_distributed_client()
         pulses: dict[str, str] = {}
         # Process 0 listens for all the others, and they only for it.
         watched = range(1, self.size) if self.leads else [0]
@@ -239,11 +239,11 @@ def connect(
     for name, address in ("coordinator", coordinator), ("bind", bind):
         match = re.fullmatch(r"\S+:(\d+)", str(address))
         if not match or not 0 < int(match[1]) < 2**16:
-            raise ValueError(f"{name} is {inputs.brief(address)}; give host:port")
-    processes = inputs.whole_number("processes", processes, 1, 2**16)
-    process_id = inputs.whole_number("process_id", process_id, 0, processes - 1)
-    timeout = float(inputs.scalar("timeout", timeout, least=1))
-    wait = float(inputs.scalar("wait", wait, least=1))
+            raise ValueError(f"{name} is {inputs.abridge(address)}; give host:port")
+    processes = inputs.as_whole_number("processes", processes, 1, 2**16)
+    process_id = inputs.as_whole_number("process_id", process_id, 0, processes - 1)
+    timeout = float(inputs.as_scalar("timeout", timeout, least=1))
+    wait = float(inputs.as_scalar("wait", wait, least=1))
     # The first would open more ports, and the second would swallow SIGTERM.
     jax.config.update("jax_cpu_collectives_implementation", None)
     jax.config.update("jax_enable_preemption_service", False)

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from ..core.arrays import precision, to_numpy
-from ..core.host import cores
+from ..core.arrays import to_numpy, use_precision
+from ..core.host import count_cores
 from ..engine.first_use import make_runner
-from ..engine.loop import with_room
+from ..engine.loop import reserve_room
 from ..engine.options import Placement
 from ..engine.plan import Layout, Plan, measure_footprint
 from ..engine.runner import Runner, map_cells
@@ -116,7 +116,7 @@ class Crew:
         if self.team.size == 1:
             return
         replies = self._order_all("describe", {})
-        ours, *others = (Description.of(reply.header) for reply in replies)
+        ours, *others = (Description.from_json(reply.header) for reply in replies)
         for rank, theirs in enumerate(others, 1):
             change = find_difference(ours, theirs)
             if change:
@@ -202,7 +202,7 @@ class Worker:
         return getattr(self, task)(order) or Message({}, {})
 
     def describe(self, order: Message) -> Message:
-        return Message(describe(self.given).document(), {})
+        return Message(describe(self.given).to_json(), {})
 
     def configure(self, order: Message) -> None:
         """Apply the order's `Settings` to the spec that this process was given."""
@@ -284,9 +284,9 @@ class Worker:
 
         def grow(k: int) -> Paths:
             its_paths = map_cells(lambda x: x[k], paths)
-            return to_numpy(with_room(runner.cells.cell(k), its_paths, stretch.more_room))
+            return to_numpy(reserve_room(runner.cells.cell(k), its_paths, stretch.more_room))
 
-        with precision(self.spec.dtype):
+        with use_precision(self.spec.dtype):
             grown = map(grow, range(runner.cells.count))
             return map_cells(lambda *leaves: np.stack(leaves), *grown)
 
@@ -329,7 +329,7 @@ class _TheoryThreads:
                 if self._stopped.is_set():
                     return
 
-        self._threads = ThreadPoolExecutor(min(cores(), _MOST_THEORY_THREADS))
+        self._threads = ThreadPoolExecutor(min(count_cores(), _MOST_THEORY_THREADS))
         self._work = [self._threads.submit(answer, question) for question in questions]
 
     def take(self) -> list[tuple]:

@@ -10,17 +10,17 @@ import jax
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, PyTree, cast, on_host, precision, to_numpy
-from ..core.jax_internals import under_transformation
+from ..core.arrays import FLOAT64, Array, PyTree, cast, on_host, to_numpy, use_precision
+from ..core.jax_internals import is_call_traced
 from ..model import ready_made
 from ..model.closed_forms import Solution
 from ..model.data_problem import AnyProblem, DataProblem
-from ..model.minimum import NoMinimizerError, first_guess, minimizer
+from ..model.minimum import NoMinimizerError, guess_minimizer, minimizer
 from ..model.objectives import AbstractObjective, Quadratic
-from ..model.parts import named
+from ..model.parts import name_part
 from ..model.plug_in import PlugInModel
 from ..model.problem import Problem
-from ..model.solution import bandwidth_at, mean_over, solution_of, some_rows
+from ..model.solution import average_over, choose_bandwidth, find_solution, pick_rows
 from .findings import (
     BOUNDED,
     CENTRED,
@@ -72,10 +72,10 @@ def check_assumptions(problem: AnyProblem, *, radius: float = RADIUS) -> Assumpt
         >>> print(vce.check_assumptions(problem)["alpha"].verdict)
         violated
     """
-    if under_transformation():
+    if is_call_traced():
         raise ValueError("check_assumptions gives verdicts, not arrays; call it outside jit")
-    radius = float(inputs.scalar("radius", radius, above=0))
-    with on_host(), precision(FLOAT64):
+    radius = float(inputs.as_scalar("radius", radius, above=0))
+    with on_host(), use_precision(FLOAT64):
         problem = cast(problem, FLOAT64)
         if isinstance(problem, DataProblem):
             return Assumptions(tuple(_judge_model(problem, radius)))
@@ -86,7 +86,7 @@ def _judge_problem(problem: Problem, radius: float) -> Iterator[Finding]:
     try:
         centre, has_minimizer = np.asarray(minimizer(problem)), True
     except NoMinimizerError:
-        centre, has_minimizer = np.asarray(first_guess(problem) + np.zeros(problem.p)), False
+        centre, has_minimizer = np.asarray(guess_minimizer(problem) + np.zeros(problem.p)), False
     yield from _judge_step(problem)
     yield from judge_objective(problem.objective, centre, has_minimizer, radius)
     yield from judge_noise(problem, centre, radius)
@@ -97,7 +97,7 @@ def _judge_step(problem: Problem) -> Iterator[Finding]:
     """The finding on α, and one for each departure from the theorems' own step."""
     law = problem.step_size.power_law()
     if law is None:
-        detail = f"{named(problem.step_size)} is not known to be D t^-alpha"
+        detail = f"{name_part(problem.step_size)} is not known to be D t^-alpha"
         yield _ALPHA(Verdict.SUSPECT, detail=detail)
     else:
         yield _ALPHA(judge_proof(step_size_hypothesis(problem).holds), float(law[1]))
@@ -130,7 +130,7 @@ class _MeanLoss(AbstractObjective):
 
     def grad(self, theta: Array) -> jax.Array:
         smoothed = partial(self.model.smoothed, theta, self.nu, bandwidth=self.bandwidth)
-        return mean_over(self.sample, smoothed)
+        return average_over(self.sample, smoothed)
 
     def hessian_at(self, theta: Array) -> Array:
         return jax.jacfwd(self.grad)(theta)
@@ -138,10 +138,10 @@ class _MeanLoss(AbstractObjective):
 
 def _judge_model(problem: DataProblem, radius: float) -> Iterator[Finding]:
     # Only the step and the gain are judged on the linearisation, which shares them.
-    solution = solution_of(problem)
+    solution = find_solution(problem)
     linear = linearise_at(problem, solution)
     yield from _judge_step(linear)
-    sample = to_numpy(some_rows(problem.rows, _ROWS, FLOAT64))
+    sample = to_numpy(pick_rows(problem.rows, _ROWS, FLOAT64))
     yield from _judge_field(problem, solution, sample, radius)
     yield from _judge_rows(problem, solution, sample, radius)
     yield from judge_error(linear, np.asarray(solution.theta))
@@ -163,7 +163,7 @@ def _judge_field(
     loss: AbstractObjective = Quadratic((H + H.T) / 2, theta)
     if not is_linear:
         few = jax.tree.map(lambda part: part[: max(_SEARCHED_ROWS, 16 * problem.p)], sample)
-        bandwidth = to_numpy(bandwidth_at(model, theta, solution.nu, few))
+        bandwidth = to_numpy(choose_bandwidth(model, theta, solution.nu, few))
         loss = _MeanLoss(None, model, few, solution.nu, bandwidth)
     yield from judge_objective(loss, theta, has_minimizer=True, radius=radius)
 

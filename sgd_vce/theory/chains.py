@@ -26,8 +26,8 @@ from numpy.polynomial.chebyshev import chebpts1, chebvander
 
 from ..core import inputs
 from ..core.arrays import Array, PyTree, Tree, is_traced
-from ..core.derivatives import bounded_loop, varying
-from ..core.jax_internals import under_transformation
+from ..core.derivatives import fix_other_arguments, run_bounded_loop
+from ..core.jax_internals import is_call_traced
 
 Blocks = dict[tuple[str, str], Array]
 MEAN = ""  # the name of a mean's only column
@@ -61,7 +61,7 @@ def read_times(name: str, value: Any, most: int = inputs.MAX_STEPS) -> np.ndarra
     """One time or an array of times as whole numbers, which must be known before tracing."""
     if is_traced(value):
         raise ValueError(f"{name} is traced, but it sets a size; pass it as a static argument")
-    times = np.asarray(inputs.numbers(name, value, 0, 1))
+    times = np.asarray(inputs.as_numbers(name, value, 0, 1))
     bad = times[(times < 1) | (times > most) | (times % 1 != 0)]
     if bad.size:
         raise ValueError(f"{name} has {bad[0]:.17g}; give whole numbers from 1 to {most}")
@@ -213,7 +213,7 @@ def _leap(
     if most_levels is None:
         held, peaks = lax.fori_loop(0, levels, double, carry)
     else:
-        held, peaks = bounded_loop(double, carry, levels, most_levels)
+        held, peaks = run_bounded_loop(double, carry, levels, most_levels)
 
     # A block's error is the size of its last two coefficients, relative to its first two.
     by_block = jax.ops.segment_max(peaks, block_of_row, len(blocks))
@@ -347,7 +347,7 @@ def evolve(
     limits, segments, wanted = _plan(
         tuple(times.tolist()), smooth, start, restart, shortest_leap, longest_walk
     )
-    run = _evolve if under_transformation() else _evolve.fun  # It saves flattening the chain.
+    run = _evolve if is_call_traced() else _evolve.fun  # It saves flattening the chain.
     return run(limits, chain, segments, wanted)
 
 
@@ -404,7 +404,7 @@ def _differentiate(limits: _Limits, primals: tuple, tangents: tuple) -> tuple:
 
     point = [numbers[k] for k in moving]
     direction = [slopes[k] for k in moving]
-    return jax.jvp(varying(run, numbers, moving), point, direction)
+    return jax.jvp(fix_other_arguments(run, numbers, moving), point, direction)
 
 
 @partial(jax.jit, static_argnames="shortest_leap")
@@ -498,7 +498,7 @@ def _follow_routes(
             whole, _ = _leap(chain.steps, *_locate_piece(segment, k, pieces), limits.levels)
             return chain.advance(moments, whole)
 
-        return bounded_loop(take_piece, moments, pieces, _MOST_PIECES)
+        return run_bounded_loop(take_piece, moments, pieces, _MOST_PIECES)
 
     walk = partial(_walk, chain, limits)
 
@@ -536,11 +536,11 @@ def _walk(chain: Chain, limits: _Limits, moments: ChainMoments, segment: _Segmen
             k = (i * width + j) * 1.0 * chunk + np.arange(chunk)
             return lax.scan(step, moments, (k, _schedule_steps(chain, segment, k)))[0]
 
-        return bounded_loop(take_chunk, moments, segment.length / chunk - i * width, width)
+        return run_bounded_loop(take_chunk, moments, segment.length / chunk - i * width, width)
 
     if limits.shortest_leap is None:
         return take_chunks(0, moments)
-    return bounded_loop(take_chunks, moments, segment.length / (chunk * width), width)
+    return run_bounded_loop(take_chunks, moments, segment.length / (chunk * width), width)
 
 
 @jax.jit

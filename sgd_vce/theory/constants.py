@@ -80,10 +80,10 @@ def find_constants(problem: Problem, stated: Stated) -> Constants:
 def read_constant(stated: Stated, name: str, **bounds: float) -> Array | None:
     """The stated value, checked and in float64, or None if there is none."""
     value = stated.get(name)
-    return None if value is None else cast(inputs.scalar(name, value, **bounds), FLOAT64)
+    return None if value is None else cast(inputs.as_scalar(name, value, **bounds), FLOAT64)
 
 
-def unproved(caveats: tuple[str, ...]) -> str:
+def describe_caveats(caveats: tuple[str, ...]) -> str:
     """The caveats as one sentence, which is empty if there are none."""
     if not caveats:
         return ""
@@ -93,7 +93,7 @@ def unproved(caveats: tuple[str, ...]) -> str:
 def warn_of(caveats: tuple[str, ...]) -> None:
     """Warn of any caveats, at the line that called the public function."""
     if caveats:
-        warnings.warn(unproved(caveats), UnprovedConstantWarning, stacklevel=3)
+        warnings.warn(describe_caveats(caveats), UnprovedConstantWarning, stacklevel=3)
 
 
 # The size of the error

@@ -19,7 +19,7 @@ from ..core.inputs import ROUNDING
 from ..model.errors import NoError, Weights
 from ..model.noise import GaussianNoise
 from ..model.objectives import AbstractObjective
-from ..model.parts import named
+from ..model.parts import name_part
 from ..model.problem import Problem
 from .constants import decay_exponent
 from .hypotheses import remainder_exponent, remainder_vanishes
@@ -212,7 +212,7 @@ def judge_noise(problem: Problem, centre: np.ndarray, radius: float) -> Iterator
     elif noise.is_sampled():
         yield from _judge_sampler(problem, place_points(centre, radius), radius)
     else:
-        detail = f"{named(noise)} cannot be examined; write it as a SampledNoise"
+        detail = f"{name_part(noise)} cannot be examined; write it as a SampledNoise"
         for finding in CENTRED, BOUNDED, STEADY, IDENTICAL:
             yield finding(Verdict.SUSPECT, detail=detail)
 
@@ -301,7 +301,9 @@ def judge_error(problem: Problem, centre: np.ndarray) -> Iterator[Finding]:
     elif error.is_linear():
         beta, on_weights = _measure_weights(problem)
     else:
-        detail = f"the weights of {named(error)} are not known; write it as a gain or as Weights"
+        detail = (
+            f"the weights of {name_part(error)} are not known; write it as a gain or as Weights"
+        )
         beta = _simulate_exponent(problem, centre)
         on_weights = _judge_both(Verdict.SUSPECT, detail)
 

@@ -13,18 +13,18 @@ from typing import Any, ParamSpec
 import equinox as eqx
 import jax
 
-from ..core.arrays import FLOAT64, Array, Tree, default_dtype, is_traced, on_host, precision
-from ..core.derivatives import varying
+from ..core.arrays import FLOAT64, Array, Tree, get_default_dtype, is_traced, on_host, use_precision
+from ..core.derivatives import fix_other_arguments
 from ..core.jax_internals import (
     Jaxpr,
     Primitive,
     ad,
     batching,
-    equations_of,
     eval_jaxpr,
+    explain_mesh_errors,
+    is_call_traced,
     mlir,
-    naming_mesh_remedies,
-    under_transformation,
+    walk_equations,
 )
 from ..core.xla import prevent_lapack_deadlock
 
@@ -40,24 +40,24 @@ def in_float64(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]
     """Make a function compute in float64 on the host, and return JAX's default precision."""
 
     @wraps(function)
-    @naming_mesh_remedies()
+    @explain_mesh_errors()
     def wrapped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Tree:
         prevent_lapack_deadlock()  # `vmap` makes batches of the theory's solves.
-        dtype = default_dtype()
+        dtype = get_default_dtype()
 
-        @precision(FLOAT64)
+        @use_precision(FLOAT64)
         def compute() -> Tree:
             result = function(*arguments, **options)
             return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, result)
 
         # The seal is needless unless a transformation may truncate the code, or a TPU run it.
-        if not under_transformation() or (dtype == FLOAT64 and jax.default_backend() != "tpu"):
+        if not is_call_traced() or (dtype == FLOAT64 and jax.default_backend() != "tpu"):
             with on_host():
                 return compute()
         # Tracing finds every traced input, also one that a user's function closes over.
         program, shapes = jax.make_jaxpr(compute, return_shape=True)()
         traced = [i for i, const in enumerate(program.consts) if is_traced(const)]
-        inner = varying(partial(_evaluate, program.jaxpr), program.consts, traced)
+        inner = fix_other_arguments(partial(_evaluate, program.jaxpr), program.consts, traced)
         outputs = _seal.bind(*(program.consts[i] for i in traced), inner=inner)
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
@@ -70,26 +70,28 @@ def _evaluate(jaxpr: Jaxpr, *consts: Array) -> list[Array]:
 
 @_seal.def_impl
 def _run(*values: Array, inner: Callable) -> list[Array]:
-    with precision(FLOAT64):
+    with use_precision(FLOAT64):
         return inner(*values)
 
 
 @_seal.def_abstract_eval
 def _infer_shapes(*values: Any, inner: Callable) -> list:
-    with precision(FLOAT64):
+    with use_precision(FLOAT64):
         return jax.make_jaxpr(inner)(*values).out_avals
 
 
 def _lower(context: Any, *values: Any, inner: Callable) -> Any:
-    with precision(FLOAT64):
+    with use_precision(FLOAT64):
         return mlir.lower_fun(inner)(context, *values)
 
 
 def _lower_for_tpu(context: Any, *values: Any, inner: Callable) -> Any:
     """Lower as elsewhere, but first refuse the operations that a TPU cannot do in float64."""
-    with precision(FLOAT64):
+    with use_precision(FLOAT64):
         program = jax.make_jaxpr(inner)(*context.avals_in)
-    lacking = _NOT_ON_A_TPU & {equation.primitive.name for equation in equations_of(program.jaxpr)}
+    lacking = _NOT_ON_A_TPU & {
+        equation.primitive.name for equation in walk_equations(program.jaxpr)
+    }
     if lacking:
         raise ValueError(
             f"this theory needs {' and '.join(sorted(lacking))} in float64, which a TPU lacks; "
@@ -113,7 +115,7 @@ def _jvp(values: Sequence, tangents: Sequence, inner: Callable) -> tuple[list, l
     def push(*both: Array) -> list[Array]:
         """The tangents of the float outputs, from all the values and then the moving tangents."""
         point = tuple(both[i] for i in moving)
-        _, slopes = jax.jvp(varying(inner, both[:count], moving), point, both[count:])
+        _, slopes = jax.jvp(fix_other_arguments(inner, both[:count], moving), point, both[count:])
         return [slopes[i] for i in floating]
 
     pushed = iter(_seal.bind(*values, *(tangents[i] for i in moving), inner=push))
@@ -129,7 +131,9 @@ def _transpose(cotangents: Sequence, *values: Any, inner: Callable) -> list:
 
     def pull(*both: Array) -> list[Array]:
         """The cotangents of the linear inputs, from all the values and then the outputs' own."""
-        _, pullback = jax.vjp(varying(inner, both[:count], linear), *(both[i] for i in linear))
+        _, pullback = jax.vjp(
+            fix_other_arguments(inner, both[:count], linear), *(both[i] for i in linear)
+        )
         return list(pullback(list(both[count:])))
 
     pulled = iter(_seal.bind(*filled, *map(ad.instantiate_zeros, cotangents), inner=pull))

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import Array, Number, PyTree, is_traced, namespace
+from ..core.arrays import Array, Number, PyTree, get_namespace, is_traced
 from ..model.data_problem import AnyProblem
 from ..model.errors import Hypothesis
-from ..model.parts import named
+from ..model.parts import name_part
 from ..model.problem import Problem
 from ..model.schedules import Schedule
 
@@ -46,23 +46,25 @@ class Conclusion(eqx.Module):
     conclusion: PyTree
 
     @classmethod
-    def of(cls, theorem: str, conclusion: PyTree, *hypotheses: Hypothesis) -> "Conclusion":
+    def from_hypotheses(
+        cls, theorem: str, conclusion: PyTree, *hypotheses: Hypothesis
+    ) -> "Conclusion":
         holds = [hypothesis.holds for hypothesis in hypotheses]
         statements = tuple(hypothesis.statement for hypothesis in hypotheses)
-        return cls(theorem, statements, namespace(holds).array(holds, bool), conclusion)
+        return cls(theorem, statements, get_namespace(holds).array(holds, bool), conclusion)
 
-    def concluded(self) -> PyTree:
+    def conclude(self) -> PyTree:
         """Return the conclusion, or raise with the hypotheses that fail."""
         if is_traced(self):
             # Nothing can be raised under tracing. The factor makes the derivative NaN too.
             factor = jnp.where(self.holds.all(), 1, jnp.nan)
             return jax.tree.map(lambda x: x * factor, self.conclusion)
-        refusal = self.refusals()[0]
+        refusal = self.list_refusals()[0]
         if refusal:
             raise HypothesisError(refusal)
         return self.conclusion
 
-    def refusals(self) -> list[str]:
+    def list_refusals(self) -> list[str]:
         """For each member of a batch, why the theorem does not apply, or else an empty text."""
         failures = (~np.atleast_2d(self.holds)).tolist()
         needs = (" and ".join(compress(self.statements, failed)) for failed in failures)
@@ -74,7 +76,7 @@ def step_law(step_size: Schedule) -> tuple[Array, Array]:
     law = step_size.power_law()
     if law is None:
         raise HypothesisError(
-            f"the theorems need the step size D t^-alpha, and {named(step_size)} is not known to "
+            f"the theorems need the step size D t^-alpha, and {name_part(step_size)} is not known to "
             "be one; give a StepSize, or use exact_moments or recursive_bound, which take any"
         )
     return law
@@ -95,7 +97,7 @@ def name_uncovered_step(problem: Problem, momentum: bool) -> str | None:
     """The name of what makes a step other than plain SGD's, or than momentum's if that will do."""
     method = problem.method
     if not (method.is_plain() or (momentum and method.momentum() is not None)):
-        return f"the method {named(method)}"
+        return f"the method {name_part(method)}"
     return None if problem.project is None else "a projection"
 
 

@@ -8,13 +8,22 @@ import numpy as np
 from jaxtyping import Float
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, MatrixLike, NDArray, as_matrix, cast, on_host, precision
-from ..core.jax_internals import under_transformation
-from ..model.covariance import covariance
+from ..core.arrays import (
+    FLOAT64,
+    Array,
+    MatrixLike,
+    NDArray,
+    as_matrix,
+    cast,
+    on_host,
+    use_precision,
+)
+from ..core.jax_internals import is_call_traced
+from ..model.covariance import as_covariance
 from ..model.data_problem import AnyProblem
 from ..model.errors import Hypothesis
 from ..model.minimum import hessian_at, minimizer
-from ..model.parts import named
+from ..model.parts import name_part
 from ..model.problem import Problem
 from .chains import MAX_HORIZON
 from .float64 import in_float64
@@ -26,8 +35,8 @@ from .hypotheses import (
     step_law,
     step_size_hypothesis,
 )
-from .linear import check_covariances, is_silent, linearised
-from .moments import is_smooth, moments_of, system_of
+from .linear import as_linear_problem, check_covariances, is_silent
+from .moments import build_system, compute_system_moments, is_smooth
 
 # `horizon` tries a grid of times, and then narrows the bracket of the last crossing.
 _IN_A_DOUBLING, _IN_A_BRACKET, _NARROWINGS = 8, 100, 2
@@ -63,10 +72,10 @@ def limit_covariance(
         >>> print(f"{vce.limit_covariance(problem)[0, 0]:.2f}")  # S + 2Q
         3.00
     """
-    return limit_claim(linearised(problem), Gamma, K).concluded()
+    return derive_limit(as_linear_problem(problem), Gamma, K).conclude()
 
 
-def limit_claim(problem: Problem, Gamma: Any = None, K: Any = None) -> Conclusion:
+def derive_limit(problem: Problem, Gamma: Any = None, K: Any = None) -> Conclusion:
     """Theorem 2's limit with its hypotheses."""
     check_step("Theorem 2", problem, momentum=True)
     check_covariances(problem.noise)
@@ -86,7 +95,7 @@ def limit_claim(problem: Problem, Gamma: Any = None, K: Any = None) -> Conclusio
     S, _, C0 = problem.noise.covariances(p, q)
     effective = S + Gamma + C0 @ K.T + K @ C0.T
     limit = jnp.linalg.solve(H, jnp.linalg.solve(H, effective).T)  # H⁻¹ Σ_eff H⁻ᵀ
-    return Conclusion.of(
+    return Conclusion.from_hypotheses(
         "Theorem 2",
         (limit + limit.T) / 2,
         step_size_hypothesis(problem),
@@ -107,13 +116,13 @@ def _find_weight_limits(
     needed = () if known is None else known.hypotheses
     hypotheses = [Hypothesis(statement, holds | silent) for statement, holds in needed]
     if Gamma is not None and K is not None:
-        Gamma = _expand_matrix("Gamma", covariance("Gamma", Gamma), p, p)
-        return Gamma, _expand_matrix("K", inputs.numbers("K", K, 0, 2), p, q), hypotheses
+        Gamma = _expand_matrix("Gamma", as_covariance("Gamma", Gamma), p, p)
+        return Gamma, _expand_matrix("K", inputs.as_numbers("K", K, 0, 2), p, q), hypotheses
     if Gamma is not None or K is not None:
         raise ValueError("Gamma and K describe the weights together; give both, or neither")
     if known is None:
         raise HypothesisError(
-            f"Theorem 2's weight limits are not known for {named(error)}; give Gamma and K"
+            f"Theorem 2's weight limits are not known for {name_part(error)}; give Gamma and K"
         )
     loading = as_matrix(error.loading, p, q)
     if loading.shape != (p, q):  # NoError, whose loading multiplies nothing
@@ -168,18 +177,18 @@ def horizon(problem: AnyProblem, within: float = 0.1) -> float:
         HypothesisError: if Theorem 2 does not apply, or a remainder is not declared `Smooth`.
         ValueError: if float64 cannot hold the moments.
     """
-    if under_transformation():
+    if is_call_traced():
         raise ValueError("horizon is a search on the host; call it outside jit, vmap and grad")
-    within = float(inputs.scalar("within", within, above=0))
-    with on_host(), precision(FLOAT64):
-        problem = cast(linearised(problem), FLOAT64)
+    within = float(inputs.as_scalar("within", within, above=0))
+    with on_host(), use_precision(FLOAT64):
+        problem = cast(as_linear_problem(problem), FLOAT64)
         limit = np.trace(np.asarray(limit_covariance(problem)))
         if not is_smooth(problem):
             raise HypothesisError("the horizon needs functions of t that are declared Smooth")
-        system = system_of(problem).diagonalised()
+        system = build_system(problem).diagonalise()
         times = _GRID
         for _ in range(1 + _NARROWINGS):
-            moments = moments_of(system, times, 0, longest_walk=_LONGEST_WALK)
+            moments = compute_system_moments(system, times, 0, longest_walk=_LONGEST_WALK)
             scaled = times * np.asarray(moments.mse_average)
             # Written so, a NaN counts as outside.
             outside = np.flatnonzero(~(abs(scaled - limit) <= within * limit))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import FLOAT64, Array, Number, as_matrix, cast, namespace
+from ..core.arrays import FLOAT64, Array, Number, as_matrix, cast, get_namespace
 from ..core.inputs import ROUNDING
 from ..model.closed_forms import Solution
 from ..model.covariance import nan_if_indefinite
@@ -20,10 +20,10 @@ from ..model.gains import GainProcess
 from ..model.minimum import minimizer
 from ..model.noise import GaussianNoise, Noise
 from ..model.objectives import Quadratic
-from ..model.parts import named
+from ..model.parts import name_part
 from ..model.problem import Problem
 from ..model.schedules import Schedule
-from ..model.solution import solution_of
+from ..model.solution import find_solution
 from ..model.starts import RandomStart
 from .hypotheses import HypothesisError
 
@@ -60,7 +60,7 @@ class PowerLaw(NamedTuple):
     def from_gain(cls, error: GainProcess, law: tuple[Array, Array]) -> "PowerLaw":
         one: Any = np.ones(())  # In NumPy, a built-in gain compiles nothing.
         numbers = error.gain_at(one), *law
-        return cls(*(namespace(x).asarray(x, FLOAT64) for x in numbers))
+        return cls(*(get_namespace(x).asarray(x, FLOAT64) for x in numbers))
 
     def gain_at(self, t: Array) -> Array:
         return jnp.where(t == 1, self.first, self.a / t**self.rho)
@@ -83,16 +83,16 @@ def check_covariances(noise: Noise, remedy: str = "give it S, Q and C0") -> None
         raise HypothesisError(f"the theory needs the sampler's covariance; {remedy}")
     if not has_covariances(noise):
         raise HypothesisError(
-            f"the covariance of {named(noise)} is not known; "
+            f"the covariance of {name_part(noise)} is not known; "
             "write it as a SampledNoise, with S, Q and C0"
         )
 
 
-def linear_error(error: ErrorProcess) -> GainProcess | Weights:
+def as_linear_error(error: ErrorProcess) -> GainProcess | Weights:
     """The error as b_t = Σ_s W_{t,s} ε_s + δ_t, with weights that the theory can read."""
     if not isinstance(error, GainProcess | Weights | NoError) or not error.is_linear():
         raise HypothesisError(
-            f"the weights of {named(error)} are not known; write it as a GainProcess or as Weights"
+            f"the weights of {name_part(error)} are not known; write it as a GainProcess or as Weights"
         )
     if isinstance(error, NoError):
         return cast(_ZeroGain(remainder=error.remainder), FLOAT64)
@@ -119,7 +119,7 @@ class Innovations(NamedTuple):
     @classmethod
     def from_problem(cls, problem: Problem) -> "Innovations":
         check_covariances(problem.noise)
-        error = linear_error(problem.error)
+        error = as_linear_error(problem.error)
         noise = cast(problem.noise, FLOAT64)
         p, q = problem.dimensions
         columns = q  # of M. Matrix weights may give the signal another size than ε's.
@@ -175,7 +175,7 @@ def check_start(problem: Problem) -> None:
     """Refuse a random start whose moments are not known."""
     if isinstance(problem.theta1, RandomStart) and problem.theta1.moments() is None:
         raise HypothesisError(
-            f"the moments of a sampled theta1, {named(problem.theta1)}, are not known; "
+            f"the moments of a sampled theta1, {name_part(problem.theta1)}, are not known; "
             "state them as a GaussianStart"
         )
 
@@ -209,12 +209,12 @@ class LinearField(Quadratic):
 
     def is_gradient(self) -> Array:
         """Whether H is symmetric up to rounding, whatever the units of θ."""
-        xp = namespace(self.H)
+        xp = get_namespace(self.H)
         scale = xp.abs(self.H.diagonal()) ** 0.5
         return xp.all(xp.abs(self.H - self.H.T) <= ROUNDING * scale[:, None] * scale[None])
 
 
-def linearised(problem: AnyProblem) -> Problem:
+def as_linear_problem(problem: AnyProblem) -> Problem:
     """The linearisation of a `DataProblem`. A `Problem` comes back as it is."""
     if not isinstance(problem, DataProblem):
         return problem
@@ -226,7 +226,7 @@ def linearised(problem: AnyProblem) -> Problem:
         raise HypothesisError(
             "the theory needs a statistic that does not read theta; simulate the problem"
         )
-    return linearise_at(problem, solution_of(problem))
+    return linearise_at(problem, find_solution(problem))
 
 
 def linearise_at(problem: DataProblem, solution: Solution) -> Problem:
@@ -235,7 +235,7 @@ def linearise_at(problem: DataProblem, solution: Solution) -> Problem:
     return Problem(
         LinearField(solution.H, solution.theta),
         GaussianNoise(solution.S / batch, solution.Q / batch, solution.C0 / batch),
-        problem.centred_error(solution.nu, solution.M),
+        problem.centre_error(solution.nu, solution.M),
         problem.step_size,
         problem.theta1,
         method=problem.method,

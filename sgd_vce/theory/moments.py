@@ -45,8 +45,8 @@ from .linear import (
     Innovations,
     LinearField,
     PowerLaw,
-    linear_error,
-    linearised,
+    as_linear_error,
+    as_linear_problem,
     start_moments,
     step_at,
     weights_between,
@@ -102,9 +102,9 @@ def exact_moments(problem: AnyProblem, steps: Times, burn_in: int = 0) -> ExactM
         >>> print(f"{vce.exact_moments(problem, 100).mse_average:.3f}")
         0.035
     """
-    problem = linearised(problem)
+    problem = as_linear_problem(problem)
     times = read_times("steps", steps, MAX_HORIZON)
-    burn_in = inputs.whole_number("burn_in", burn_in, 0, int(times.max()) - 1)
+    burn_in = inputs.as_whole_number("burn_in", burn_in, 0, int(times.max()) - 1)
     problem = cast(problem, FLOAT64)
     if isinstance(problem.error, Weights):
         check_reach("steps", times, smooth=False)
@@ -120,7 +120,7 @@ def exact_moments(problem: AnyProblem, steps: Times, burn_in: int = 0) -> ExactM
         )
         results = _read_results(rows, 1.0 * (times - burn_in), lags=False)
     else:
-        results = moments_of(system_of(problem), times, burn_in)
+        results = compute_system_moments(build_system(problem), times, burn_in)
     return ExactMoments(**results._asdict(), linearised=is_linearised(problem))
 
 
@@ -133,7 +133,7 @@ def is_linearised(problem: AnyProblem) -> bool:
 
 def is_smooth(problem: Problem) -> bool:
     """Whether the moments can be reached in leaps."""
-    return _is_smooth(problem.step_size, linear_error(problem.error))
+    return _is_smooth(problem.step_size, as_linear_error(problem.error))
 
 
 def _is_smooth(step_size: Schedule, error: GainProcess | PowerLaw | Weights) -> bool:
@@ -179,9 +179,9 @@ class System(Chain):
 
     def with_steps_of(self, problem: Problem) -> "System":
         """The system with the step size, gain and momentum of a problem that is otherwise alike."""
-        return replace(self, **_read_steps(problem, linear_error(problem.error)))
+        return replace(self, **_read_steps(problem, as_linear_error(problem.error)))
 
-    def diagonalised(self) -> "System":
+    def diagonalise(self) -> "System":
         """The system in H's eigenvectors, if H is symmetric. The matrices must not be traced.
 
         A step then costs O(p). It keeps only the diagonals, so only traces can be read from it.
@@ -267,7 +267,7 @@ class System(Chain):
         return ChainMoments(later.mean | errors, later.cov)
 
 
-def system_of(problem: Problem) -> System:
+def build_system(problem: Problem) -> System:
     """The linear chain of a problem in float64 whose error is a gain, or none."""
     H = _read_curvature(problem)
     innovations = Innovations.from_problem(problem)
@@ -290,7 +290,9 @@ def system_of(problem: Problem) -> System:
     )
 
 
-def moments_of(system: System, times: np.ndarray, burn_in: int, **options: int) -> "_Results":
+def compute_system_moments(
+    system: System, times: np.ndarray, burn_in: int, **options: int
+) -> "_Results":
     """The fields of `ExactMoments` at one time or a vector of them, with `evolve`'s options."""
     smooth = _is_smooth(system.step_size, system.error)
     check_reach("steps", times, smooth)

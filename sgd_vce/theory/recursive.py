@@ -25,7 +25,7 @@ from jax import lax
 from jaxtyping import Float
 
 from ..core.arrays import FLOAT64, Array, NDArray, Number, PyTree, ScalarLike, Times, Tree, cast
-from ..core.derivatives import undefined_where
+from ..core.derivatives import mask_where
 from ..model.data_problem import AnyProblem
 from ..model.gains import GainProcess
 from ..model.problem import Problem
@@ -43,7 +43,7 @@ from .constants import (
 )
 from .float64 import in_float64
 from .hypotheses import Conclusion, check_step
-from .linear import Innovations, linearised, start_moments, step_at
+from .linear import Innovations, as_linear_problem, start_moments, step_at
 from .weights import exprel
 
 _BASE = 1e100  # of a `_Wide`
@@ -85,7 +85,7 @@ def recursive_bound(
     Warns:
         UnprovedConstantWarning: if a constant came from a search, or could not be checked.
     """
-    bound = _conclude(linearised(problem), t, mu=mu, L=L, sigma2=sigma2, B=B, beta=beta)
+    bound = _conclude(as_linear_problem(problem), t, mu=mu, L=L, sigma2=sigma2, B=B, beta=beta)
     warn_of(bound.caveats)
     return bound.value
 
@@ -113,7 +113,7 @@ def cumulative_error_bound(
         ValueError: if a horizon is out of range, or the error's size is unknown and `B` is not
             given.
     """
-    problem = cast(linearised(problem), FLOAT64)
+    problem = cast(as_linear_problem(problem), FLOAT64)
     times = read_times("steps", steps, MAX_HORIZON)
     setting = Setting.from_problem(problem, {"B": B, "beta": beta}).without_steps()
     check_reach("steps", times, _can_leap(setting))
@@ -128,10 +128,10 @@ class _Bound(eqx.Module):
 
 @in_float64
 def _conclude(problem: Problem, t: Times, **stated: Any) -> _Bound:
-    return recursive_claim(problem, t, **stated).concluded()
+    return derive_recursive_bound(problem, t, **stated).conclude()
 
 
-def recursive_claim(problem: Problem, t: Times, **stated: Any) -> Conclusion:
+def derive_recursive_bound(problem: Problem, t: Times, **stated: Any) -> Conclusion:
     """The recursive bound with its hypotheses. The keywords are those of `recursive_bound`."""
     check_step("the recursive bound", problem)
     problem = cast(problem, FLOAT64)
@@ -142,7 +142,9 @@ def recursive_claim(problem: Problem, t: Times, **stated: Any) -> Conclusion:
     )
     check_reach("t", times, _can_leap(setting))
     v, _ = _compute_bounds(setting, times)
-    return Conclusion.of("the recursive bound", _Bound(v, known.caveats), *known.hypotheses)
+    return Conclusion.from_hypotheses(
+        "the recursive bound", _Bound(v, known.caveats), *known.hypotheses
+    )
 
 
 def initial_mse(problem: Problem) -> Array:
@@ -153,7 +155,7 @@ def initial_mse(problem: Problem) -> Array:
 
 def infinite_where(condition: Any, x: Array) -> Array:
     """The array x, with inf and a NaN derivative where the condition holds."""
-    return undefined_where(condition, jnp.asarray(x), jnp.inf)
+    return mask_where(condition, jnp.asarray(x), jnp.inf)
 
 
 # The exact steps

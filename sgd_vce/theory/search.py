@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from ..core.arrays import Array
-from ..core.cache import cached
+from ..core.cache import cache_by_value
 from ..model.minimum import hessian_at
 from ..model.objectives import AbstractObjective
 
@@ -67,7 +67,7 @@ class Search(NamedTuple):
         return (1.2 * least <= earlier) | (least <= 1e3 * _ROUNDING * self.curvature.value[0])
 
 
-@cached
+@cache_by_value
 @jax.jit
 def search_balls(objective: AbstractObjective, centre: Array, radius: Array) -> Search:
     """The extremes in each ball about the centre. Points with NaN derivatives are passed over."""

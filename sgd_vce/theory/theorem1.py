@@ -19,7 +19,7 @@ from .chains import read_times
 from .constants import Constants, find_constants, known_power_law, read_constant, warn_of
 from .float64 import in_float64
 from .hypotheses import Conclusion, check_step, offset_hypothesis, step_law, step_size_hypothesis
-from .linear import linearised
+from .linear import as_linear_problem
 from .recursive import Setting, Totals, compute_totals, infinite_where, initial_mse
 
 _EXACT_STEPS = 2**16  # Past them, a power law's constants come from closed forms.
@@ -131,8 +131,8 @@ def theorem1_bound(
     Raises:
         HypothesisError: if a hypothesis is violated. Under `jit` the result is NaN instead.
     """
-    problem = linearised(problem)
-    return theorem1_claim(
+    problem = as_linear_problem(problem)
+    return derive_theorem1_bound(
         problem,
         t,
         n=n,
@@ -144,14 +144,14 @@ def theorem1_bound(
         B_W=B_W,
         B_delta=B_delta,
         beta=beta,
-    ).concluded()
+    ).conclude()
 
 
-def theorem1_claim(problem: Problem, t: Times, **stated: Any) -> Conclusion:
+def derive_theorem1_bound(problem: Problem, t: Times, **stated: Any) -> Conclusion:
     """Theorem 1's bound with its hypotheses. The keywords are those of `theorem1_bound`."""
     check_step("Theorem 1", problem)
     problem = cast(problem, FLOAT64)
-    times = cast(inputs.numbers("t", t, 0, 1), FLOAT64)
+    times = cast(inputs.as_numbers("t", t, 0, 1), FLOAT64)
     if not is_traced(times) and times.min() < 1:
         raise ValueError(f"t has {times.min():g}; time starts at 1")
     D, alpha = step_law(problem.step_size)
@@ -198,7 +198,7 @@ def theorem1_claim(problem: Problem, t: Times, **stated: Any) -> Conclusion:
         beta=setting.beta,
         caveats=known.caveats,
     )
-    return Conclusion.of(
+    return Conclusion.from_hypotheses(
         "Theorem 1",
         jax.tree.map(jnp.asarray, bound),
         step_size_hypothesis(problem),

@@ -32,7 +32,7 @@ from .chains import (
     read_times,
 )
 from .float64 import in_float64
-from .linear import Innovations, PowerLaw, linear_error, linearised, weights_between
+from .linear import Innovations, PowerLaw, as_linear_error, as_linear_problem, weights_between
 
 _HEAD = 4096  # The factors of a product that are multiplied out. A series gives the rest.
 _TERMS = 20
@@ -80,7 +80,7 @@ def weights(error: ErrorProcess, t: int, at: Times | None = None) -> Float[NDArr
         HypothesisError: if the error's weights are not known.
         ValueError: if a time is out of range.
     """
-    return _compute_entries(error, inputs.whole_number("t", t, 1, inputs.MAX_STEPS), at, _ROW)
+    return _compute_entries(error, inputs.as_whole_number("t", t, 1, inputs.MAX_STEPS), at, _ROW)
 
 
 @in_float64
@@ -99,7 +99,7 @@ def column_sums(error: ErrorProcess, steps: int, at: Times | None = None) -> Flo
         HypothesisError: if the error's weights are not known.
         ValueError: if a time is out of range.
     """
-    steps = inputs.whole_number("steps", steps, 1, inputs.MAX_STEPS)
+    steps = inputs.as_whole_number("steps", steps, 1, inputs.MAX_STEPS)
     return _compute_entries(error, steps, at, _COLUMN)
 
 
@@ -117,9 +117,9 @@ def limit_kernel(c: ScalarLike, x: VectorLike) -> Float[NDArray, " *x"]:
     Raises:
         ValueError: if `c` or `x` is out of range.
     """
-    c, x = inputs.scalar("c", c, least=0), inputs.numbers("x", x, 0, 1)
+    c, x = inputs.as_scalar("c", c, least=0), inputs.as_numbers("x", x, 0, 1)
     if not is_traced(x) and not ((x > 0) & (x <= 1)).all():
-        raise ValueError(f"x is {inputs.brief(x)}; give numbers above 0 and at most 1")
+        raise ValueError(f"x is {inputs.abridge(x)}; give numbers above 0 and at most 1")
     c = jnp.asarray(c, FLOAT64)
     log_x = jnp.log(jnp.asarray(x, FLOAT64))
     # k_c(x) = c (1 − x^(c−1)) / (c − 1), which is −log x at c = 1.
@@ -142,7 +142,7 @@ def weight_summary(problem: AnyProblem, steps: Times) -> WeightSummary:
         HypothesisError: if the error's weights or the noise's covariances are not known.
     """
     times = read_times("steps", steps, MAX_HORIZON)
-    innovations = Innovations.from_problem(linearised(problem))
+    innovations = Innovations.from_problem(as_linear_problem(problem))
     error = innovations.error
     _check_c(error)
     # Leaps give sums but no maximum, so the largest column sum must be among the first.
@@ -169,7 +169,7 @@ def exprel(x: Array) -> Array:
 
 def _compute_entries(error: ErrorProcess, steps: int, at: Any, part: int) -> Array:
     """The weights or the column sums at the times that the user asked for."""
-    error = linear_error(error)
+    error = as_linear_error(error)
     _check_c(error)
     if at is None:
         inputs.check_memory(64 * steps, f"at is left out and steps is {steps}", "give at")

@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, Number, PyTree, Tree, namespace
+from ..core.arrays import FLOAT64, Array, Number, PyTree, Tree, get_namespace
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.gains import PowerGain
 from ..model.minimum import hessian
 from ..model.plug_in import PlugInModel
 from ..model.schedules import StepSize
-from ..model.solution import solution_of, some_rows
+from ..model.solution import find_solution, pick_rows
 
 D, _ALPHA, _OFFSET, _BETA = "step_size.D", "step_size.alpha", "step_size.offset", "method.beta"
 _STEP_NAMES = D, _ALPHA, _OFFSET, _BETA
@@ -39,7 +39,7 @@ _ROWS, _HALVINGS = 4096, 32
 UNSTABLE = "every step tried is unstable on the model itself; tune step_size.D too, or lower it"
 
 
-def value_of(problem: AnyProblem, name: str) -> Any:
+def get_value(problem: AnyProblem, name: str) -> Any:
     """The value with this dotted name, or None if the problem's part has no such field."""
     part, field = name.split(".")
     return getattr(getattr(problem, part), field, None)
@@ -49,7 +49,7 @@ def read_names(problem: AnyProblem, over: Any) -> tuple[str, ...]:
     """The full names of those asked for. By default, all but the offset and momentum's β."""
     # A model with no nuisance never uses its gain.
     in_use = _NAMES if getattr(problem, "has_nuisance", True) else _STEP_NAMES
-    present = [name for name in in_use if value_of(problem, name) is not None]
+    present = [name for name in in_use if get_value(problem, name) is not None]
     usual = [name for name in present if name not in (_OFFSET, _BETA)]
     # A name may leave out its part, as in "D".
     spellings = {spelling: name for name in present for spelling in (name, name.split(".")[1])}
@@ -59,19 +59,19 @@ def read_names(problem: AnyProblem, over: Any) -> tuple[str, ...]:
     asked = {spellings.get(spelling) for spelling in requested}
     if not asked or None in asked:
         choices = sorted(present, key=lambda name: name not in usual)
-        raise ValueError(f"over is {inputs.brief(over)}; choose from {', '.join(choices)}")
+        raise ValueError(f"over is {inputs.abridge(over)}; choose from {', '.join(choices)}")
     return tuple(name for name in present if name in asked)
 
 
 def with_values_of(source: AnyProblem, problem: Tree, names: tuple[str, ...]) -> Tree:
     """The problem, with the source's values for these names."""
     for name in names:
-        problem = _with_value(problem, name, value_of(source, name))
+        problem = _with_value(problem, name, get_value(source, name))
     return problem
 
 
 def _with_value(problem: Tree, name: str, value: Number) -> Tree:
-    return eqx.tree_at(partial(value_of, name=name), problem, value)
+    return eqx.tree_at(partial(get_value, name=name), problem, value)
 
 
 def _moves_steps(names: tuple[str, ...]) -> bool:
@@ -89,8 +89,8 @@ class _Stability(NamedTuple):
         """The bound, which is known for SGD's own step, and for a gradient that does not jump."""
         if not (isinstance(problem, DataProblem) and problem.method.is_plain()):
             return cls()
-        solution = solution_of(problem)
-        sample = some_rows(problem.rows, _ROWS, FLOAT64)
+        solution = find_solution(problem)
+        sample = pick_rows(problem.rows, _ROWS, FLOAT64)
         H = solution.H
         of_row = np.asarray(_squared_slopes(problem.model, solution.theta, solution.nu, sample))
         squares = H.T @ H + (of_row - H.T @ H) / problem.batch  # E JᵀJ for a whole batch
@@ -184,7 +184,7 @@ class Region(eqx.Module):
 
     def make_guesses(self) -> list[np.ndarray]:
         """The start's point, and then points in narrow basins that a scan would miss."""
-        alpha, offset = (float(value_of(self.problem, name)) for name in (_ALPHA, _OFFSET))
+        alpha, offset = (float(get_value(self.problem, name)) for name in (_ALPHA, _OFFSET))
         alphas = (alpha, *self.ranges.get(_ALPHA, ()))
         # With η_t · curvature = 1, the step t wipes out a far start.
         cases = product((1, 2, 3), alphas, (self.flattest, self.steepest))
@@ -253,7 +253,7 @@ class Region(eqx.Module):
         point = np.zeros(len(self.names))
         for i, name in self._order_axes():
             ends = self._range_at(name, self.problem_at(point))
-            inside = np.clip(value_of(problem, name), *ends)
+            inside = np.clip(get_value(problem, name), *ends)
             low, high, value = abs(np.array([*ends, inside]) - _ORIGINS.get(name, 0))
             point[i] = np.log(value / low) / (np.log(high / low) or 1)  # A range may be one value.
         return point.clip(0, 1)
@@ -262,8 +262,8 @@ class Region(eqx.Module):
         """The least and the largest value of a name, given the problem's other values."""
         low, high = self.ranges[name]
         if name == "error.rho":  # Theorem 2 needs ρ > 2α − 1.
-            alpha = value_of(current, _ALPHA)
-            return namespace((low, alpha)).maximum(low, 2 * alpha - 1 + _MARGIN), high
+            alpha = get_value(current, _ALPHA)
+            return get_namespace((low, alpha)).maximum(low, 2 * alpha - 1 + _MARGIN), high
         if name == D and (self.averages or self.stability.limit is not None):
             return low, self._find_boldest(current)
         return low, high
@@ -273,7 +273,7 @@ def _find_range(
     name: str, problem: AnyProblem, names: tuple, flattest: float, steepest: float, most_offset: int
 ) -> tuple[float, float]:
     """The widest range of a name. Where no theorem limits it, it takes in the start's value."""
-    start = float(value_of(problem, name))
+    start = float(get_value(problem, name))
     low, high = 0.5 + _MARGIN, 1 - _MARGIN  # for α and ρ
     if name == _ALPHA and isinstance(problem.error, PowerGain):  # α < (1 + ρ) / 2
         rho = high if "error.rho" in names else float(problem.error.rho)

@@ -16,10 +16,10 @@ import numpy as np
 from jax.tree_util import Partial
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, Scalar, cast, on_host, precision, to_numpy
+from ..core.arrays import FLOAT64, Array, Scalar, cast, on_host, to_numpy, use_precision
 from ..core.host import Meter
 from ..engine.guards import DivergenceWarning
-from ..engine.random import key_words
+from ..engine.random import read_key_words
 from ..model.data_problem import DataProblem
 from ..model.errors import Weights
 from ..model.problem import Problem
@@ -27,7 +27,13 @@ from ..simulation import simulate
 from ..theory.chains import LONGEST_WALK
 from ..theory.constants import find_constants
 from ..theory.hypotheses import Conclusion
-from ..theory.moments import System, exact_moments, is_linearised, moments_of, system_of
+from ..theory.moments import (
+    System,
+    build_system,
+    compute_system_moments,
+    exact_moments,
+    is_linearised,
+)
 from ..theory.recursive import recursive_bound
 from ..theory.theorem1 import mse_bound
 from .minimise import Minimum, call_compiled, descend
@@ -63,7 +69,9 @@ class ExactTarget(eqx.Module):
 
     def __call__(self, problem: Problem) -> Scalar:
         system = self.system.with_steps_of(problem)
-        moments = moments_of(system, np.array([self.steps]), self.burn_in, longest_walk=self.walk)
+        moments = compute_system_moments(
+            system, np.array([self.steps]), self.burn_in, longest_walk=self.walk
+        )
         return getattr(moments, self.name)[0]
 
 
@@ -72,16 +80,16 @@ def make_target(
 ) -> tuple[Target, tuple[str, ...]]:
     """The target as a function that is a pytree, and the caveats about its values."""
     if callable(target):
-        function = inputs.function("target", target)
+        function = inputs.as_function("target", target)
 
         def call(problem: Any) -> Array:
-            value = jnp.squeeze(inputs.returned("target", function(problem), FLOAT64))
+            value = jnp.squeeze(inputs.as_result("target", function(problem), FLOAT64))
             inputs.check_output("target", value, ())
             return value
 
         return Partial(call), ()
     if target not in TARGETS:
-        raise ValueError(f"target is {inputs.brief(target)}; use one of {', '.join(TARGETS)}")
+        raise ValueError(f"target is {inputs.abridge(target)}; use one of {', '.join(TARGETS)}")
 
     if target.startswith("simulated_"):
         name = target.removeprefix("simulated_")
@@ -91,14 +99,16 @@ def make_target(
 
     if target.endswith("bound"):
         known = find_constants(start, {})  # once, as it may take a search
-        Conclusion.of("the bound", None, *known.hypotheses).concluded()  # It raises if one fails.
+        Conclusion.from_hypotheses(
+            "the bound", None, *known.hypotheses
+        ).conclude()  # It raises if one fails.
         bound = partial(mse_bound if target == "mse_bound" else recursive_bound, t=steps)
         return Partial(bound, mu=known.mu, L=known.L, sigma2=known.sigma2), known.caveats
 
     caveats = ("the values are those of the linearised problem",) if is_linearised(start) else ()
     if isinstance(start.error, Weights):
         return Partial(lambda x: getattr(exact_moments(x, steps, burn_in), target)), caveats
-    exact = ExactTarget(system_of(start).diagonalised(), target, steps, burn_in)
+    exact = ExactTarget(build_system(start).diagonalise(), target, steps, burn_in)
     if steps > _LONGEST_WALK and np.isnan(call_compiled(exact, start)):
         exact = replace(exact, walk=LONGEST_WALK)
     return exact, caveats
@@ -143,7 +153,7 @@ class Trials:
 
     def on_new_noise(self) -> "Trials":
         """The same trials, with noise that the search has not seen."""
-        key = jax.random.wrap_key_data(jnp.asarray(key_words(self.key)), impl="threefry2x32")
+        key = jax.random.wrap_key_data(jnp.asarray(read_key_words(self.key)), impl="threefry2x32")
         return replace(self, key=jax.random.fold_in(key, 1))
 
     def score(self, problem: DataProblem) -> _Score:
@@ -167,7 +177,7 @@ class Trials:
     def _linear_targets(self) -> list[Target]:
         """The linearisation's error at a trial's horizon, and at the whole."""
         targets = []
-        with on_host(), precision(FLOAT64):
+        with on_host(), use_precision(FLOAT64):
             for steps in self.horizon, self.steps:
                 burn_in = self.burn_in * steps // self.steps
                 target, _ = make_target(self.region.problem, self.name, steps, burn_in, self.key, 0)
@@ -177,14 +187,14 @@ class Trials:
 
 def evaluate(target: Target, region: Region, problem: DataProblem) -> float:
     """The value of a target of the region's linearisation, at the problem's tuned values."""
-    with on_host(), precision(FLOAT64):
+    with on_host(), use_precision(FLOAT64):
         linear = cast(with_values_of(problem, region.problem, region.names), FLOAT64)
         return float(call_compiled(target, linear))
 
 
 def model_at(problem: DataProblem, region: Region, point: np.ndarray) -> DataProblem:
     """The model with the values at this point of the region."""
-    with on_host(), precision(FLOAT64):
+    with on_host(), use_precision(FLOAT64):
         return with_values_of(to_numpy(region.problem_at(point)), problem, region.names)
 
 
@@ -203,7 +213,7 @@ def search_on_model(
     def score_once(point: tuple[float, ...]) -> float:
         meter.advance(1)
         model = model_at(problem, region, np.array(point))
-        with on_host(), precision(FLOAT64):
+        with on_host(), use_precision(FLOAT64):
             excluded = bool(region.excludes(model))
         return np.inf if excluded else trials.score(model).cautious
 

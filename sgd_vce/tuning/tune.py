@@ -11,15 +11,15 @@ import jax
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, Key, cast, on_host, precision, to_numpy
-from ..core.host import Meter, metering
-from ..core.jax_internals import under_transformation
+from ..core.arrays import FLOAT64, Array, Key, cast, on_host, to_numpy, use_precision
+from ..core.host import Meter, show_progress
+from ..core.jax_internals import is_call_traced
 from ..model.data_problem import AnyProblem, DataProblem
-from ..model.parts import named
-from ..model.solution import solution_of
+from ..model.parts import name_part
+from ..model.solution import find_solution
 from ..theory.chains import MAX_HORIZON
 from ..theory.hypotheses import step_law, step_size_hypothesis
-from ..theory.linear import linearised
+from ..theory.linear import as_linear_problem
 from ..theory.moments import exact_moments
 from .minimise import (
     Minimum,
@@ -30,7 +30,7 @@ from .minimise import (
     minimise,
     retreat,
 )
-from .region import UNSTABLE, D, Region, read_names, value_of, with_values_of
+from .region import UNSTABLE, D, Region, get_value, read_names, with_values_of
 from .targets import ExactTarget, Target, Trials, evaluate, make_target, model_at, search_on_model
 
 PATHS = 1024
@@ -114,10 +114,10 @@ def tune(
         ValueError: if a name or the target is unknown, if no allowed value gives a finite target,
             or if θ_1 is so near θ* that the best D would leave it where it is.
     """
-    if under_transformation():
+    if is_call_traced():
         raise ValueError("tune is a search on the host; call it outside jit, vmap and grad")
-    steps = inputs.whole_number("steps", steps, 1, MAX_HORIZON)
-    burn_in = inputs.whole_number("burn_in", burn_in, 0, steps - 1)
+    steps = inputs.as_whole_number("steps", steps, 1, MAX_HORIZON)
+    burn_in = inputs.as_whole_number("burn_in", burn_in, 0, steps - 1)
     step_law(problem.step_size)  # The region is that of the theorems.
     names = read_names(problem, over)
     if key is None:
@@ -125,11 +125,15 @@ def tune(
     simulates = callable(target) or str(target).startswith("simulated")
     device: Callable = nullcontext if simulates else on_host  # The theory is quicker on the CPU.
     averages = isinstance(target, str) and target.endswith("average")
-    with metering("Compiling", progress) as meter:
-        with device(), precision(FLOAT64):
+    with show_progress("Compiling", progress) as meter:
+        with device(), use_precision(FLOAT64):
             start = cast(problem, FLOAT64)
             if isinstance(start, DataProblem):  # It is solved once, and not at each point.
-                start = replace(start, truth=solution_of(start)) if simulates else linearised(start)
+                start = (
+                    replace(start, truth=find_solution(start))
+                    if simulates
+                    else as_linear_problem(start)
+                )
             function, caveats = make_target(start, target, steps, burn_in, key, paths)
             region = Region.from_problem(start, problem, names, steps, averages)
             unstable = bool(region.is_unstable(start))
@@ -157,14 +161,14 @@ def tune(
                 blocked = is_at_face(outcome.best.point)
 
     best, before, caveats = outcome
-    with device(), precision(FLOAT64):
+    with device(), use_precision(FLOAT64):
         searched = to_numpy(region.problem_at(best.point))
         caveats += _list_caveats(region, searched)
     if before < best.value or best.value == np.inf:
-        values = {name: float(value_of(problem, name)) for name in names}
+        values = {name: float(get_value(problem, name)) for name in names}
         return Tuning(problem, values, before, before, "unchanged", (), caveats)
     tuned = with_values_of(searched, problem, names)
-    values = {name: float(value_of(tuned, name)) for name in names}
+    values = {name: float(get_value(tuned, name)) for name in names}
     at_boundary = tuple(name for name, stuck in zip(names, blocked, strict=True) if stuck)
     status = "unfinished"
     if best.converged:
@@ -239,6 +243,6 @@ def _list_caveats(region: Region, tuned: AnyProblem) -> tuple[str, ...]:
     if limits is not None:
         hypotheses += limits.hypotheses
     elif any(name.startswith("error.") for name in region.names):
-        caveats.append(f"the theorems may not hold for {named(tuned.error)} at these values")
+        caveats.append(f"the theorems may not hold for {name_part(tuned.error)} at these values")
     caveats += [f"the fixed values violate {text}" for text, holds in hypotheses if not holds]
     return tuple(caveats)

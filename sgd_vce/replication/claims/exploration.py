@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...report.plots import PALETTE, REFERENCE, band
+from ...report.plots import PALETTE, REFERENCE, draw_band
 from ..checks import Check
 from ..lab import UNIT_ALPHA, Lab, build_problem, claim, estimate_mean
 from ..published import DISCOUNT, Garnet
@@ -118,11 +118,11 @@ def explore_coverage(lab: Lab, left: Axes, right: Axes) -> list[Check]:
             runs.append(lab.simulate(problem, paths=lab.scale.paths // 4, accumulator=scaling))
         intervals = np.hstack([run.accumulated.conf_int() for run in runs])
         covered = (intervals[..., 0] < 0) & (intervals[..., 1] > 0)
-        band(ax, sizes, *estimate_mean(covered), "random scaling")
+        draw_band(ax, sizes, *estimate_mean(covered), "random scaling")
         averages = np.hstack([run.average for run in runs])
         for name, multiple in multiples.items():
             reach = 1.96 * np.sqrt((1 + multiple * sizes) / lab.scale.steps)
-            band(ax, sizes, *estimate_mean(abs(averages) <= reach), name)
+            draw_band(ax, sizes, *estimate_mean(abs(averages) <= reach), name)
         ax.axhline(0.95, **REFERENCE)
         ax.set(xscale="log", xlabel="Q / S", ylabel="coverage of a 95% interval", ylim=(0.25, 1))
         ax.legend()

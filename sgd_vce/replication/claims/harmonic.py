@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...report.plots import PALETTE, REFERENCE, band
+from ...report.plots import PALETTE, REFERENCE, draw_band
 from ..checks import Approximation, AtMost, Check, Equal, Rival, TendsTo
 from ..lab import (
     UNIT_ALPHA,
@@ -79,11 +79,13 @@ def check_running_mean(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     summed = vce.weight_summary(problem, t).Gamma[:, 0, 0]
     (exact,) = compute_variances([problem], lab.horizons)
 
-    band(left, t, size, size_se, "t × variance of one error", line=np.ones(len(t)))
-    band(left, t, cost, cost_se, "variance of their sum / t", line=formula)
+    draw_band(left, t, size, size_se, "t × variance of one error", line=np.ones(len(t)))
+    draw_band(left, t, cost, cost_se, "variance of their sum / t", line=formula)
     left.set(xscale="log", xlabel="t", ylabel="multiples of Q")
     left.legend()
-    colour = band(right, t, cell.scaled_cov, cell.scaled_cov_se, "simulated, exact, and S + 2Q")
+    colour = draw_band(
+        right, t, cell.scaled_cov, cell.scaled_cov_se, "simulated, exact, and S + 2Q"
+    )
     right.plot(lab.horizons, exact, "--", color=colour, linewidth=1)
     right.axhline(3, color=colour, linestyle=":")
     right.axhline(2, label="S + Q", **REFERENCE)

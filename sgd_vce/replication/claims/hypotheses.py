@@ -11,7 +11,7 @@ from scipy import stats
 
 import sgd_vce as vce
 
-from ...report.plots import REFERENCE, band
+from ...report.plots import REFERENCE, draw_band
 from ..checks import Approximation, AtMost, Check, Equal, Rival, TendsTo
 from ..lab import (
     UNIT_ALPHA,
@@ -214,9 +214,9 @@ def check_only_in_probability(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     chance = 1 / (np.floor(np.sqrt(t)) + 1)
     second_moment = 2 - sum_reciprocals(t) / t
 
-    band(left, t, mean["large"], se["large"], line=chance)
+    draw_band(left, t, mean["large"], se["large"], line=chance)
     left.set(xscale="log", xlabel="T", ylabel="chance that the sum exceeds √T", ylim=(0, None))
-    band(right, t, mean["square"], se["square"], line=second_moment)
+    draw_band(right, t, mean["square"], se["square"], line=second_moment)
     right.axhline(2, **REFERENCE)
     right.set(xscale="log", xlabel="T", ylabel="mean square of the sum / T", ylim=(0, None))
 
@@ -250,7 +250,7 @@ def check_rare_remainder(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     vce.plot_normality(np.sqrt(t[-1]) * run.average[:, 0], label="√T × the average", ax=left)
     late = t >= 10
     for row, radius in enumerate(_RADII):
-        colour = band(right, t[late], within[row, late], se[row, late], f"r = {radius:g}")
+        colour = draw_band(right, t[late], within[row, late], se[row, late], f"r = {radius:g}")
         right.axhline(chances[row], color=colour, linestyle=":")
     right.set(xscale="log", xlabel="T", ylabel="chance of lying within r; limit dotted")
     right.legend()
@@ -327,7 +327,7 @@ def check_below_the_bound(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     final = results.isel(t=-1, i=0, j=0)
     variance, se, at_end = final.scaled_cov, final.scaled_cov_se, exact[:, lab.end]
 
-    band(left, C0, variance, se, "simulated, and exact", line=at_end)
+    draw_band(left, C0, variance, se, "simulated, and exact", line=at_end)
     left.axvline(-0.5, color="0.6", linewidth=1, label="C0 = −Q/2")
     left.axhline(2, label="S + Q", **REFERENCE)
     left.set(xlabel="C0", ylabel="T × variance of the average")

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...report.plots import REFERENCE, band
+from ...report.plots import REFERENCE, draw_band
 from ..checks import AtMost, Check, Equal, Rival, TendsTo
 from ..lab import (
     UNIT_ALPHA,
@@ -74,7 +74,7 @@ def check_sum_of_squares(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     dense = (tables @ tables.mT).sum(axis=(1, 2)) / steps  # the sum of every Cov(b_t, b_u)
 
     order = flatness.argsort()
-    band(left, flatness[order], simulated[order], se[order], line=1 + flatness[order])
+    draw_band(left, flatness[order], simulated[order], se[order], line=1 + flatness[order])
     left.axhline(1, **REFERENCE)
     left.set(xlabel="variance of the column sums", ylabel=r"$\Gamma_T / Q$")
     for table in 0, count // 2, count - 1:
@@ -173,7 +173,7 @@ def check_abel(lab: Lab, left: Axes, right: Axes) -> list[Check]:
 
     sides = {"both terms": both_terms, "without the first": sums.interior}
     plot_identity(left, sums.excess, sides, "sum of z − ε")
-    band(right, t, size, se, "simulated")
+    draw_band(right, t, size, se, "simulated")
     right.loglog(t, size[-1] * (t / t[-1]) ** (rho - 1), label=r"$T^{\rho-1}$", **REFERENCE)
     right.set(xlabel="T", ylabel="mean square of the sum / T")
     right.legend()

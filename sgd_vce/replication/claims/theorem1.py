@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 import sgd_vce as vce
 
-from ...report.plots import REFERENCE, band
+from ...report.plots import REFERENCE, draw_band
 from ..checks import Approximation, AtMost, Check, Equal, Rival, TendsTo
 from ..lab import UNIT_ALPHA, Array, Lab, build_problem, claim, estimate_mean, list_decades, share
 
@@ -269,7 +269,7 @@ def check_martingale_noise(lab: Lab, left: Axes, right: Axes) -> list[Check]:
         value = np.asarray(bound.value)[late]
         smaller = Rival("a bound 50 times smaller", value / 50)
         checks.append(AtMost(f"MSE: {name}", mse[late], value, se=se[late], rival=smaller))
-        colour = band(left, t, mse, se, name)
+        colour = draw_band(left, t, mse, se, name)
         left.plot(t[late], value, "--", color=colour)
     left.set(xscale="log", yscale="log", xlabel="t", ylabel="MSE, and its bound (dashed)")
     left.legend()
@@ -279,7 +279,7 @@ def check_martingale_noise(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     exact = _solve_quadratic(lab)[: lab.end + 1]
     saved = np.isin(history.t, T)
     mse, se = history.mse_last[saved], history.mse_last_se[saved]
-    band(right, T, mse / exact, se / exact)
+    draw_band(right, T, mse / exact, se / exact)
     right.axhline(1, **REFERENCE)
     right.set(xscale="log", xlabel="t", ylabel="MSE with martingale noise / with i.i.d. noise")
 
@@ -306,7 +306,7 @@ def check_rate(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     exact = _solve_quadratic(lab) * T**ALPHA
 
     for row, name in enumerate(cases):
-        colour = band(left, t, scaled[row], se[row], name)
+        colour = draw_band(left, t, scaled[row], se[row], name)
         left.axhline(limits[row], color=colour, linestyle=":")
     left.set(xscale="log", yscale="log", xlabel="t", ylabel=r"$t^\alpha$ × MSE")
     left.legend()
@@ -342,7 +342,7 @@ def check_summable(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     limits = np.array([D * case.limit * (10**exponent - 1) / exponent for case in cases.values()])
 
     for row, name in enumerate(cases):
-        colour = band(left, T, mean[row], se[row], name)
+        colour = draw_band(left, T, mean[row], se[row], name)
         left.plot(T, limits[row] * T**-exponent, ":", color=colour)
         right.loglog(T, worst[row], "o-")
     left.set(xscale="log", yscale="log", ylabel="mean sum of ηV over the decade; limit dotted")

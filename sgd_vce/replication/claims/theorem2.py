@@ -11,7 +11,7 @@ from scipy import stats
 
 import sgd_vce as vce
 
-from ...report.plots import REFERENCE, band
+from ...report.plots import REFERENCE, draw_band
 from ..checks import Approximation, AtMost, Check, Equal, Rival, TendsTo
 from ..lab import (
     UNIT_ALPHA,
@@ -81,7 +81,7 @@ def _plot_covariance(ax: Axes, run: vce.Run, T: Array, exact: Array, limit: Arra
     history = run.history
     for i, j in zip(*_UPPER, strict=True):
         value, se = history.scaled_cov[:, i, j], history.scaled_cov_se[:, i, j]
-        colour = band(ax, history.t, value, se, f"entry {i}, {j}")
+        colour = draw_band(ax, history.t, value, se, f"entry {i}, {j}")
         ax.plot(T, exact[:, i, j], "--", color=colour, linewidth=1)
         ax.axhline(limit[i, j], color=colour, linestyle=":")
     ax.set(xscale="log", xlabel="T", ylabel="T × covariance; computed dashed, limit dotted")
@@ -159,7 +159,7 @@ def check_normality(lab: Lab, left: Axes, right: Axes) -> list[Check]:
         size, size_se = estimate_mean(abs(scores))
 
         vce.plot_normality(scores[:, 0], label=name, ax=left)
-        band(right, levels, covered - levels, covered_se, name)
+        draw_band(right, levels, covered - levels, covered_se, name)
         checks += [
             Equal(
                 f"coverage of ellipses: {name}",
@@ -282,12 +282,12 @@ def check_cross_terms(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     def imply_coverage(variance: np.ndarray) -> np.ndarray:
         return 2 * stats.norm.cdf(1.96 * np.sqrt(3 / variance)) - 1
 
-    band(left, CORRELATIONS, variance, se, "simulated, and exact", line=exact[:, lab.end])
+    draw_band(left, CORRELATIONS, variance, se, "simulated, and exact", line=exact[:, lab.end])
     left.axhline(3, label="with no cross terms", **REFERENCE)
     left.set(xlabel="C0", ylabel="T × variance of the average")
     left.legend()
     coverage = imply_coverage(variance)
-    band(right, CORRELATIONS, coverage, imply_coverage(variance - se) - coverage)
+    draw_band(right, CORRELATIONS, coverage, imply_coverage(variance - se) - coverage)
     right.axhline(0.95, **REFERENCE)
     right.set(xlabel="C0", ylabel="implied coverage of a 95% interval without them")
 
@@ -412,7 +412,7 @@ def check_decomposition(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     plot_identity(left, total, sides, "H × sum of the deviations")
     labels = {"noise": "noise and error", "edges": "$A_T$", "remainders": "remainder"}
     for name, label in labels.items():
-        band(right, history.t[1:], squares[name][1:], squares_se[name][1:], label)
+        draw_band(right, history.t[1:], squares[name][1:], squares_se[name][1:], label)
     right.set(xscale="log", yscale="log", xlabel="T", ylabel="mean square of the term")
     right.legend()
 
