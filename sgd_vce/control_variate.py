@@ -49,8 +49,8 @@ def check_has_twin(problem: Any) -> None:
         raise ValueError("control_variate needs a Problem, as a row's noise depends on θ; drop it")
     if not problem.noise.is_iid():
         raise ValueError(
-            f"control_variate needs noise that does not depend on θ, not {name_part(problem.noise)}; "
-            "give noise a built-in kind"
+            "control_variate needs noise that does not depend on θ, "
+            f"not {name_part(problem.noise)}; give noise a built-in kind"
         )
     if not problem.error.is_linear():
         raise ValueError(

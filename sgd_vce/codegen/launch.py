@@ -24,7 +24,7 @@ from .compilers import Launcher, compile_cuda, prepare_on_card, prepare_on_host
 from .program import Bundling, Program
 from .values import KernelWarning, Unsupported, is_key
 
-__all__ = ["KernelWarning", "Unsupported", "compile_cuda", "per_thread", "list_sources"]
+__all__ = ["KernelWarning", "Unsupported", "compile_cuda", "list_sources", "per_thread"]
 
 # For each axis of an array, the axis of the grid that it runs along, or None.
 _GridAxes = tuple[int | None, ...]

@@ -42,11 +42,11 @@ class Component(Overridable):
         """Return what this part's arguments say about the problem's dimensions."""
         return []
 
-    def _rehearse(self, t: Array, theta: Array, eps: Array) -> None:
+    def _rehearse(self, t: jax.Array, theta: jax.Array, eps: jax.Array) -> None:
         """Call all that may be a user's code, as a run would, so that a `Problem` can pin it."""
         self._rehearse_times(t)
 
-    def _rehearse_times(self, t: Array) -> None:
+    def _rehearse_times(self, t: jax.Array) -> None:
         """Call the functions of time, which can be pinned before any size is known."""
 
     def _pin_times(self) -> None:
@@ -175,7 +175,7 @@ def as_optional_function(name: str, value: Any) -> Callable | None:
     return None if value is None else as_function(name, value)
 
 
-def as_result(name: str, value: Any, dtype: Any) -> Array:
+def as_result(name: str, value: Any, dtype: Any) -> jax.Array:
     """Return the result of a user's function, as an array."""
     try:
         return jnp.asarray(value, dtype)

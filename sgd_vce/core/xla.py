@@ -1,7 +1,7 @@
 """Two changes to what XLA compiles for a CPU: one for speed, and one against a hang.
 
-`compute_together` makes XLA compute several arrays in one loop. `prevent_lapack_deadlock` splits large
-batches of matrices on JAX 0.10. Each has its reasons above its code.
+`compute_together` makes XLA compute several arrays in one loop. `prevent_lapack_deadlock` splits
+large batches of matrices on JAX 0.10. Each has its reasons above its code.
 """
 
 import math

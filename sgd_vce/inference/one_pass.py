@@ -217,7 +217,7 @@ class _Preconditioned(Method):
 @jit_for_cpu
 def _take_steps(
     model: PlugInModel,
-    theta: Array,
+    theta: Vector,
     nu: Array,
     method: Method,
     settings: PassSettings,

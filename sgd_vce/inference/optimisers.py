@@ -155,7 +155,8 @@ def track_nuisance(error: GainProcess, first: PyTree) -> optax.GradientTransform
                     f"statistic has shape {jnp.shape(x)}, but first has {z.value.shape}; "
                     "make them agree"
                 )
-            return cast(error, dtype).step(z, t.astype(dtype), jnp.asarray(x, dtype), None, None)
+            time, eps = jnp.asarray(t, dtype), jnp.asarray(x, dtype)
+            return cast(error, dtype).step(z, time, eps, None, None)
 
         leaves = structure.flatten_up_to(statistic)
         pairs = [step(x, z) for x, z in zip(leaves, tracked, strict=True)]

@@ -124,6 +124,7 @@ class DataProblem(ProblemBase, Component):
 
     @property
     def has_nuisance(self) -> bool:
+        """Whether the model has a statistic, whose mean is tracked."""
         return self.model.statistic is not None
 
     def centre_error(self, nu: Array, M: Array) -> ErrorProcess:

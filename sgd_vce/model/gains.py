@@ -106,10 +106,12 @@ class GainProcess(ErrorProcess):
         """
         return _is_smooth_law(self)
 
-    def init(self, eps: Array, theta: Array, key: Array) -> Sum:
+    def init(self, eps: Array, theta: Array | None, key: Key | None) -> Sum:
         return Sum.from_value(eps if self._start is None else eps + self._start)
 
-    def step(self, state: Sum, t: Scalar, eps: Vector, theta: Vector, key: Key) -> tuple:
+    def step(
+        self, state: Sum, t: Scalar, eps: Vector, theta: Vector | None, key: Key | None
+    ) -> tuple:
         # Late increments are far smaller than z, so the sum is compensated.
         z = state.add(self.gain_at(t) * (eps - state.value))
         return z, self.scale_at(t) * z.value

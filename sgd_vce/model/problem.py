@@ -35,10 +35,12 @@ class ProblemBase:
 
     @property
     def p(self) -> int:
+        """The size of θ."""
         return self.dimensions[0]
 
     @property
     def q(self) -> int:
+        """The size of ε."""
         return self.dimensions[1]
 
     def _list_start_sizes(self) -> list[Size]:

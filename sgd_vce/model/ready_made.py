@@ -124,6 +124,7 @@ class TD(PlugInModel):
 
     @property
     def centred(self) -> bool:
+        """Whether the tracked mean of the rewards is subtracted from each."""
         return self.statistic is not None
 
     def g(self, theta: Array, nu: Array, row: PyTree) -> Array:
@@ -190,6 +191,7 @@ class ControlVariateMean(PlugInModel):
 
     @property
     def coefficient(self) -> Array:
+        """The factor on the control."""
         return jax.tree.leaves(self)[0]  # It is the one number in the gradient's `Partial`.
 
     def coefficients(self, columns: list[str]) -> list[str]:

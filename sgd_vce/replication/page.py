@@ -36,13 +36,13 @@ _HEADERS = "check", "verdict", "measured", "", "predicted", "tolerance", "from",
 def render_page(document: dict[str, Any], pictures: dict[str, bytes]) -> str:
     """The HTML for the contents of claims.json, given each claim's figure as an SVG."""
     model = Section("The model", _MODEL, formulas=[typeset(latex) for latex in _UPDATE])
-    sections = [_list_verdicts(document), model]
-    for outcome in document["claims"]:
-        sections.append(_describe_outcome(outcome, pictures[outcome["id"]]))
+
+    def describe(outcomes: list[dict[str, Any]]) -> list[Section]:
+        return [_describe_outcome(outcome, pictures[outcome["id"]]) for outcome in outcomes]
+
+    sections = [_list_verdicts(document), model, *describe(document["claims"])]
     if document["explorations"]:
-        sections.append(Section("Exploration", _EXPLORATION))
-    for outcome in document["explorations"]:
-        sections.append(_describe_outcome(outcome, pictures[outcome["id"]]))
+        sections += [Section("Exploration", _EXPLORATION), *describe(document["explorations"])]
     return render(_TITLE, sections, indices=True)
 
 

@@ -196,12 +196,12 @@ class BatchMeans(NamedTuple):
         return student_interval(np.asarray(self.mean.value), self.squares, batches, level)
 
 
-def batch_means_error(squares: Array, batches: Array) -> Array:
+def batch_means_error(squares: Array, batches: Number) -> Array:
     """Return the standard error, from the batch means' sum of squares about their own mean."""
     return root(squares / (batches * (batches - 1)))
 
 
-def student_interval(mean: Array, squares: Array, batches: Array, level: float) -> Array:
+def student_interval(mean: Array, squares: Array, batches: Number, level: float) -> Array:
     """Return Student's interval for the mean of so many batches."""
     if np.min(batches) < 2:
         raise ValueError("batch means needs two whole batches; add more steps, or shrink size")

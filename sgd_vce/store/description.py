@@ -460,8 +460,8 @@ def _compare_disjoint(
         stored = dict(zip(axes, old.list_points(axes)[0], strict=True))
         raise ValueError(
             "your functions cannot be compared with the folder's, as the two sweeps share no "
-            f"cell; include a stored value on each axis, as in {format_point(stored)}, or choose a new "
-            "folder"
+            f"cell; include a stored value on each axis, as in {format_point(stored)}, "
+            "or choose a new folder"
         )
 
 

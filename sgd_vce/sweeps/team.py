@@ -66,6 +66,7 @@ class Team:
 
     @property
     def leads(self) -> bool:
+        """Whether this is process 0, which plans the sweep and stores it."""
         return self.rank == 0
 
     def share(self, items: range, rank: int) -> range:

@@ -112,12 +112,12 @@ def find_exponent(problem: Problem, stated: Stated) -> Array:
     return jnp.where((beta == 0) & is_silent(problem), 1, beta)
 
 
-def known_power_law(error: ErrorProcess) -> tuple[Array, Array] | None:
+def known_power_law(error: ErrorProcess) -> tuple[Number, Number] | None:
     """The (a, ρ) of the gain a · t^−ρ, if there is no remainder δ_t beside it."""
     return error.power_law() if error.remainder is None else None
 
 
-def decay_exponent(a: Array, rho: Array) -> Array:
+def decay_exponent(a: Number, rho: Number) -> Array:
     """The largest β ≤ 1 with E‖b_t‖² = O(t^−β), for γ_t = a · t^−ρ. It is 0 if b_t stays."""
     # At a = 1/2 the order is log t / t, so any β below 1 will do.
     harmonic = jnp.where(a == 0.5, 0.99, jnp.minimum(2 * a, 1))

@@ -109,10 +109,12 @@ class Assumptions:
 
     @property
     def theorem1(self) -> Verdict:
+        """The worst verdict among Theorem 1's assumptions."""
         return self._find_worst(1)
 
     @property
     def theorem2(self) -> Verdict:
+        """The worst verdict among Theorem 2's assumptions."""
         return self._find_worst(2)
 
     def __getitem__(self, name: str) -> Finding:

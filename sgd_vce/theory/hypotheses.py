@@ -71,13 +71,13 @@ class Conclusion(eqx.Module):
         return [f"{self.theorem} does not apply: it needs {need}" if need else "" for need in needs]
 
 
-def step_law(step_size: Schedule) -> tuple[Array, Array]:
+def step_law(step_size: Schedule) -> tuple[Number, Number]:
     """The (D, α) of η_t = D · (t + offset)^−α. The theorems cover no other schedule."""
     law = step_size.power_law()
     if law is None:
         raise HypothesisError(
-            f"the theorems need the step size D t^-alpha, and {name_part(step_size)} is not known to "
-            "be one; give a StepSize, or use exact_moments or recursive_bound, which take any"
+            f"the theorems need the step size D t^-alpha, and {name_part(step_size)} is not known "
+            "to be one; give a StepSize, or use exact_moments or recursive_bound, which take any"
         )
     return law
 

@@ -13,6 +13,7 @@ from ..core.arrays import (
     Array,
     MatrixLike,
     NDArray,
+    Number,
     as_matrix,
     cast,
     on_host,
@@ -106,7 +107,7 @@ def derive_limit(problem: Problem, Gamma: Any = None, K: Any = None) -> Conclusi
 
 
 def _find_weight_limits(
-    problem: Problem, alpha: Array, Gamma: Any, K: Any
+    problem: Problem, alpha: Number, Gamma: Any, K: Any
 ) -> tuple[Array, Array, list[Hypothesis]]:
     """The limits Γ and K, as given or from the error, and the hypotheses that they need."""
     p, q = problem.dimensions

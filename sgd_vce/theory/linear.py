@@ -57,7 +57,7 @@ class PowerLaw(NamedTuple):
     remainder: None = None
 
     @classmethod
-    def from_gain(cls, error: GainProcess, law: tuple[Array, Array]) -> "PowerLaw":
+    def from_gain(cls, error: GainProcess, law: tuple[Number, Number]) -> "PowerLaw":
         one: Any = np.ones(())  # In NumPy, a built-in gain compiles nothing.
         numbers = error.gain_at(one), *law
         return cls(*(get_namespace(x).asarray(x, FLOAT64) for x in numbers))
@@ -92,7 +92,8 @@ def as_linear_error(error: ErrorProcess) -> GainProcess | Weights:
     """The error as b_t = Σ_s W_{t,s} ε_s + δ_t, with weights that the theory can read."""
     if not isinstance(error, GainProcess | Weights | NoError) or not error.is_linear():
         raise HypothesisError(
-            f"the weights of {name_part(error)} are not known; write it as a GainProcess or as Weights"
+            f"the weights of {name_part(error)} are not known; "
+            "write it as a GainProcess or as Weights"
         )
     if isinstance(error, NoError):
         return cast(_ZeroGain(remainder=error.remainder), FLOAT64)

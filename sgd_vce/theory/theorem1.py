@@ -11,7 +11,17 @@ from jax import lax
 from jaxtyping import Float
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, NDArray, Printed, ScalarLike, Times, cast, is_traced
+from ..core.arrays import (
+    FLOAT64,
+    Array,
+    NDArray,
+    Number,
+    Printed,
+    ScalarLike,
+    Times,
+    cast,
+    is_traced,
+)
 from ..model.data_problem import AnyProblem
 from ..model.errors import Hypothesis
 from ..model.problem import Problem
@@ -216,7 +226,7 @@ def _combine_parts(B_W: Array, B_delta: Array) -> Array:
     return jnp.where(B_delta == 0, B_W, 2 * (B_W + B_delta))
 
 
-def _earliest_start(D: Array, alpha: Array, known: Constants) -> Array:
+def _earliest_start(D: Number, alpha: Number, known: Constants) -> Array:
     """The least whole n with n ≥ (DL)^(1/α) and n ≥ (4 / μD)^(1/(1−α)). It has no derivative."""
     D, alpha, mu, L = map(jnp.asarray, lax.stop_gradient((D, alpha, known.mu, known.L)))
     real = jnp.maximum((D * L) ** (1 / alpha), (4 / (mu * D)) ** (1 / (1 - alpha)))

@@ -179,7 +179,7 @@ def _compute_entries(error: ErrorProcess, steps: int, at: Any, part: int) -> Arr
     return values.reshape(s.shape + values.shape[1:])
 
 
-def _harmonic_c(error: ErrorProcess) -> Array | None:
+def _harmonic_c(error: ErrorProcess) -> Number | None:
     return error.harmonic_rate() if isinstance(error, GainProcess) else None
 
 
@@ -251,7 +251,7 @@ def _recur_backwards(error: GainProcess, T: Number, s: Array, later: Array) -> t
     return later, (entries[:, _ROW], entries[:, _COLUMN])
 
 
-def _multiply_factors(a: Array, first: Array, last: Number) -> tuple[Array, Array]:
+def _multiply_factors(a: Number, first: Array, last: Number) -> tuple[Array, Array]:
     """The product P = Π_{j=first}^{last} (1 − a/j), and (1 − P) / a, which is smooth at a = 0."""
     # Gamma functions would have poles at the early factors, which may be negative or zero, and
     # would lose their digits at large j. So the head is multiplied out, once for all entries.
