@@ -342,6 +342,23 @@ def test_a_gain_of_your_own_starts_the_nuisance_like_a_built_in_one(gain, initia
     assert_close(*(vce.exact_moments(x, STEPS).mse_last for x in (own, built_in)))
 
 
+class ScaledGain(vce.GainProcess):
+    factor: float
+
+    def gain_at(self, t):
+        return self.factor / t
+
+
+def test_a_swept_gain_of_your_own_keeps_the_start_that_linearise_gave_it():
+    data = np.linspace(-1, 1, 9), np.linspace(49, 51, 9)
+    linear = vce.linearise(vce.ControlVariateMean(), data)
+    own, built_in = (
+        linear.problem(STEP, gain) for gain in (ScaledGain(1.0), vce.HarmonicGain(0.6))
+    )
+    results = vce.sweep(own, KEY, {"error.factor": [0.6]}, steps=STEPS, paths=PATHS, theory=False)
+    assert_close(results.mse_last.values[0, -1], vce.simulate(built_in, KEY, STEPS, PATHS).mse_last)
+
+
 @pytest.fixture
 def small_tiers(monkeypatch):
     """The usual tier has 2¹⁶ rows, and serves 1310 steps."""

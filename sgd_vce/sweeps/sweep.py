@@ -16,7 +16,7 @@ import xarray as xr
 from jax.typing import DTypeLike
 
 from ..core import inputs
-from ..core.arrays import Key, Times
+from ..core.arrays import Key, Times, copy_with
 from ..core.functions import as_given
 from ..core.jax_internals import is_call_traced
 from ..engine.guards import HEAVY_TAILS, DivergenceWarning, HeavyTailWarning
@@ -207,7 +207,12 @@ def _apply_changes(component: Any, changes: dict[str, Any], prefix: str = "") ->
         arguments[field] = _apply_changes(part, its_changes, f"{prefix}{field}.")
     if isinstance(component, PlugInModel):
         return type(component)(**{name: getattr(component, name) for name in known} | arguments)
-    return dataclasses.replace(component, **arguments) if arguments else component
+    if not arguments:
+        return component
+    changed = dataclasses.replace(component, **arguments)
+    # A gain from `linearise` knows ν*, which is no argument of its constructor.
+    origin = getattr(component, "_origin", None)
+    return changed if origin is None else copy_with(changed, _origin=origin)
 
 
 def _list_arguments(component: Any) -> list[str]:

@@ -276,7 +276,7 @@ def _multiply_factors(a: Number, first: Array, last: Number) -> tuple[Array, Arr
     return head * jnp.exp(-a * exponent), head_gap + head * exponent * exprel(-a * exponent)
 
 
-def _sum_log_series(a: Array, m: Array, end: Array) -> Number:
+def _sum_log_series(a: Number, m: Array, end: Array) -> Number:
     """−(1/a) Σ_{m ≤ j < end} log(1 − a/j) = Σ_k a^(k−1)/k · Σ_j j^−k, by Euler–Maclaurin."""
     ratio = m / end
     gap = first_gap = (end - m) / end  # 1 − ratio^k, built with no cancellation
