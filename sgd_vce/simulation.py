@@ -26,7 +26,7 @@ from .core.arrays import (
 from .core.jax_internals import is_call_traced
 from .core.stack import Stack
 from .engine import guards, options
-from .engine.first_use import make_runner
+from .engine.backends import make_runner
 from .engine.guards import DivergenceWarning, explain_divergence, lacks_estimates
 from .engine.loop import Choice, reserve_room, start_paths
 from .engine.options import Placement, default_device

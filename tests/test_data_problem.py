@@ -350,7 +350,7 @@ class ScaledGain(vce.GainProcess):
 
 
 def test_a_swept_gain_of_your_own_keeps_the_start_that_linearise_gave_it():
-    data = np.linspace(-1, 1, 9), np.linspace(49, 51, 9)
+    data = 3 + np.linspace(-1, 1, 9), np.linspace(49, 51, 9)
     linear = vce.linearise(vce.ControlVariateMean(), data)
     own, built_in = (
         linear.problem(STEP, gain) for gain in (ScaledGain(1.0), vce.HarmonicGain(0.6))

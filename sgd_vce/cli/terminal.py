@@ -25,8 +25,8 @@ from ..model.data_problem import AnyProblem
 from ..model.minimum import hessian
 from ..store.results import Effort
 from ..sweeps.dataset import (
-    ERRORS_NOTE,
     INTERVAL_HEADERS,
+    STANDARD_ERROR_NOTE,
     iterate_cells,
     list_axes,
     list_interval_rows,
@@ -123,7 +123,7 @@ def explain_failures(results: xr.Dataset) -> Iterator[str]:
         yield f"No estimates{place}: {cell['divergence_note']}."
     if len(failed) > _MOST_NOTES:
         yield f"No estimates in {len(failed) - _MOST_NOTES} more cells."
-    if ERRORS_NOTE in results:
+    if STANDARD_ERROR_NOTE in results:
         yield f"Standard errors are missing where {HEAVY_TAILS}."
 
 

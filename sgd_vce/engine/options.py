@@ -58,7 +58,7 @@ def list_save_times(save_at: Any, start: int, steps: int) -> np.ndarray:
 
 
 class Placement(NamedTuple):
-    """Where and how a run executes. None of it changes the paths."""
+    """Where and how a run executes. None of it changes the random bits."""
 
     devices: tuple[Any, ...]
     threads: int  # for each device

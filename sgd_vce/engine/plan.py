@@ -175,16 +175,16 @@ def choose_layout(
     paths: int,
     placement: Placement,
     most_cells: int = 1,
-    most_lanes: float = np.inf,
+    most_cell_paths: float = np.inf,
 ) -> Layout:
     """Return the quickest of a few shapes, so that most new counts meet a compiled program.
 
-    A tile has `most_cells` cells at most, and `most_lanes` paths in all its cells together.
+    A tile has `most_cells` cells at most, and `most_cell_paths` paths in all its cells together.
     """
     layouts = []
     for power in range(min(most_cells, 2 * cells - 1).bit_length()):
         width = 2**power
-        largest = min(_find_largest_tile(footprint, width, placement), most_lanes // width)
+        largest = min(_find_largest_tile(footprint, width, placement), most_cell_paths // width)
         top = int(largest).bit_length() - 1
         # A card's sizes are powers of 4, like the usual counts of paths, and then the largest.
         powers = [*range(2, top, 2), top] if placement.accelerated else range(top, 0, -2)
@@ -203,9 +203,9 @@ def estimate_cost(
     least = FULL_CARD / layout.cells if placement.accelerated else 0
     path_cost = layout.cells + _NOISE_IN_CELLS
     overhead = max((1 + _NOISE_IN_CELLS) * fixed / path_bytes, _SIMD_PATHS * path_cost)
-    lanes = max(layout.paths, least) * path_cost + overhead
+    cell_paths = max(layout.paths, least) * path_cost + overhead
     turns = ceil(tiles / placement.workers) * (1 if tiles == 1 else _THREADED)
-    return turns * lanes * path_bytes
+    return turns * cell_paths * path_bytes
 
 
 def count_fitting_paths(footprint: Footprint, placement: Placement) -> int:

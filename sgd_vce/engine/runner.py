@@ -172,8 +172,10 @@ class Runner:
                     tile = self._start_tile(programs, leaves, paths[first : first + real])
                 else:
                     tile = programs.resume(cut(cell, first), real, start, saved)
-                lanes = real * min(self.cells.count - cell, layout.cells)
-                tile = self._advance(programs, leaves, tile, range(start, stop), lanes, counter)
+                cell_paths = real * min(self.cells.count - cell, layout.cells)
+                tile = self._advance(
+                    programs, leaves, tile, range(start, stop), cell_paths, counter
+                )
                 return keep(tile.paths), self._fetch_log(tile.log)
 
         groups: list[list] = []
@@ -220,7 +222,7 @@ class Runner:
         leaves: list[Array],
         tile: Tile,
         steps: range,
-        lanes: int,
+        cell_paths: int,
         counter: "_ProgressCounter",
     ) -> Tile:
         """Return the tile after these steps, taken in calls that are short enough to interrupt."""
@@ -236,7 +238,7 @@ class Runner:
             # A short call is mostly overhead, so it shows only that the loop is at least so fast.
             is_short = seconds < _SECONDS_PER_CALL / 4
             programs.pace = max(pace, programs.pace) if is_short else pace
-            counter.add(lanes * (until - t))
+            counter.add(cell_paths * (until - t))
             t = until
             if t == steps.stop:
                 break
@@ -406,6 +408,7 @@ def _find_programs(cells: Cells, plan: Plan, rows: int, backend: Backend, device
 
 @cache_by_structure
 def _find_slot(cells: Cells, *, key: tuple) -> list[_Programs]:
+    """Return the cache's list for these cells and this key. It is empty until a caller fills it."""
     return []
 
 

@@ -24,7 +24,7 @@ from ..model.starts import RandomStart
 from ..statistics.moments import Moments, map_moments
 from ..statistics.statistic import Step
 from . import loop, step
-from .first_use import choose_for_trace
+from .backends import choose_for_trace
 from .loop import Backend, Choice
 from .plan import Plan, count_fitting_paths
 from .random import QuadStream

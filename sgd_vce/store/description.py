@@ -139,7 +139,7 @@ class Description(NamedTuple):
             options[name] = sorted({*self.options[name], *options[name]})
         return Description(options, axes, ordered)
 
-    def make_keys(self, reads: Sequence[str], cells: Iterable[int]) -> dict[int, str]:
+    def make_keys(self, function_axes: Sequence[str], cells: Iterable[int]) -> dict[int, str]:
         """Return what these cells' work is stored under, for any horizon, grid and release."""
 
         def make_key(point: tuple, cell: Entries) -> str:
@@ -148,7 +148,7 @@ class Description(NamedTuple):
             given = {k: x for k, x in cell.items() if k not in left_out and not is_code(k)}
             # Cells may differ only in a function, so a label counts unless it repeats a parameter.
             pairs = zip(self.axes, point, strict=True)
-            labels = {axis: x for axis, x in pairs if axis in reads or x != cell.get(axis)}
+            labels = {axis: x for axis, x in pairs if axis in function_axes or x != cell.get(axis)}
             return digest(json.dumps([given, labels], sort_keys=True).encode())
 
         listed = list(self.cells.items())
@@ -207,7 +207,7 @@ def describe(
         return entries.defaults | statistics.defaults
 
     # A cell differs from its template only in these numbers.
-    columns = {x: np.array(grid.axes[x].values, float)[grid.positions[x]] for x in grid.plain}
+    columns = {x: np.array(grid.axes[x].values, float)[grid.positions[x]] for x in grid.stacked}
     columns |= {"steps": grid.steps, "burn_in": grid.burn_in}
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     cells = {}
@@ -332,15 +332,15 @@ def _describe_array(array: np.ndarray) -> Any:
 # Comparing two descriptions. Each `_compare` function yields the differences, in words.
 
 
-def find_conflict(old: Description, new: Description, reads: Collection[str]) -> str | None:
+def find_conflict(old: Description, new: Description, function_axes: Collection[str]) -> str | None:
     """Return the first thing, in words, that keeps the two out of one folder, or else None.
 
-    `reads` has the axes that a user's function turns into problems.
+    `function_axes` has the axes that a user's function turns into problems.
 
     Raises:
         ValueError: if they share no cell, and an edit to a function could not be seen.
     """
-    return next(_compare_sweeps(old, new, reads), None)
+    return next(_compare_sweeps(old, new, function_axes), None)
 
 
 def find_difference(old: Description, new: Description) -> str | None:
@@ -372,11 +372,13 @@ def _has_code(cell: Entries) -> bool:
     return any(map(is_code, cell))
 
 
-def _compare_sweeps(old: Description, new: Description, reads: Collection[str]) -> Iterator[str]:
+def _compare_sweeps(
+    old: Description, new: Description, function_axes: Collection[str]
+) -> Iterator[str]:
     yield from _compare_named(old.options, new.options, _FIXED_OPTIONS)
     yield from _compare_axes(old, new)
     # A horizon may grow, unless a user's function builds the problem from it.
-    axes = [name for name in new.axes | old.axes if name != "steps" or name in reads]
+    axes = [name for name in new.axes | old.axes if name != "steps" or name in function_axes]
     stored = old.index_cells(axes)
     share_a_cell = False
     for k, (point, cell) in enumerate(zip(new.list_points(axes), new.cells.values(), strict=True)):
@@ -387,7 +389,7 @@ def _compare_sweeps(old: Description, new: Description, reads: Collection[str]) 
                 yield f"in the cell {labels}, {change}" if k else change
     if not share_a_cell:
         for old_slice, new_slice in _pair_slices(old, new, axes):
-            yield from _compare_disjoint(old_slice, new_slice, axes, reads)
+            yield from _compare_disjoint(old_slice, new_slice, axes, function_axes)
 
 
 def _compare_axes(old: Description, new: Description) -> Iterator[str]:
@@ -421,7 +423,7 @@ def _pair_slices(old: Description, new: Description, axes: list[str]) -> list[tu
 
 
 def _compare_disjoint(
-    old: Description, new: Description, axes: list[str], reads: Collection[str]
+    old: Description, new: Description, axes: list[str], function_axes: Collection[str]
 ) -> Iterator[str]:
     """Compare the first cells of two sweeps that share none, apart from what an axis may change."""
     old_labels = {axis: set(old.list_labels(axis)) for axis in axes}
@@ -447,10 +449,10 @@ def _compare_disjoint(
 
     # Where the doubtful entries differ, nothing tells the effect of an axis from that of an edit.
     doubtful = set()
-    if any(axis in reads for axis in lone):  # The function may make anything of that axis.
+    if any(axis in function_axes for axis in lone):  # The function may make anything of that axis.
         free |= {name for name in names if not name.startswith(_STATISTIC_PREFIXES)}
         doubtful = {name for name in names - probes - swept if not repeats_label(name)}
-    elif any(axis in reads for axis in moved):
+    elif any(axis in function_axes for axis in moved):
         doubtful = set(filter(fingerprint.find_traced_part, names - swept))
     if fingerprint.list_incomparable(old_cell, new_cell):
         doubtful |= probes & old_cell.keys() & new_cell.keys()

@@ -16,9 +16,9 @@ import xarray as xr
 
 from ..statistics.statistic import Errors
 from ..sweeps.dataset import (
-    ERRORS_NOTE,
     IN_FLOAT32,
     NOTES,
+    STANDARD_ERROR_NOTE,
     THEORY,
     list_axes,
     list_table_entries,
@@ -92,7 +92,7 @@ def from_netcdf(content: bytes, source: Path) -> xr.Dataset:
         remedy = _REBUILD if stored else "give a sweep's folder"
         raise ValueError(f"{source} is damaged or not netCDF; {remedy}") from None
     check_version(source, results.attrs.get("format_version"))
-    optional = {"path_count", ERRORS_NOTE, *THEORY}
+    optional = {"path_count", STANDARD_ERROR_NOTE, *THEORY}
     missing = list_variables((Errors(),)).keys() - {*optional, *results}
     if missing:
         raise ValueError(f"{source} has no {min(missing)}; give a sweep's whole results")

@@ -147,7 +147,11 @@ class Migration:
             return []
         # A folder may have both kinds of rows. Only these axes can choose between them.
         grid = spec.grid
-        axes = [name for name in ("rows", *grid.reads) if name in grid.axes and name in stored.axes]
+        axes = [
+            name
+            for name in ("rows", *grid.function_axes)
+            if name in grid.axes and name in stored.axes
+        ]
         by_point = defaultdict(set)
         for point, cell in zip(stored.list_points(axes), stored.cells.values(), strict=True):
             by_point[point].add(cell.get("rows"))
@@ -274,13 +278,15 @@ class _FromFormat1(Migration):
 
     def _find_places(self, spec: Spec, asked: Description) -> list[int]:
         """Return where each old cell's problem is in the new grid, or −1 if it is not there."""
-        axes = [x for x in asked.axes | self.old.axes if x != "steps" or x in spec.grid.reads]
+        axes = [
+            x for x in asked.axes | self.old.axes if x != "steps" or x in spec.grid.function_axes
+        ]
         places = {point: k for k, point in enumerate(asked.list_points(axes))}
         return [places.get(point, -1) for point in self.old.list_points(axes)]
 
     def _list_simulations(self, spec: Spec, asked: Description, places: list[int]) -> list:
         """Return the old grid's simulations, each with the longest horizon of its cells."""
-        grid, keys = spec.grid, asked.make_keys(spec.grid.reads, places)
+        grid, keys = spec.grid, asked.make_keys(spec.grid.function_axes, places)
         simulations: dict[tuple, _Simulation] = {}
         for index, (cell, entries) in enumerate(zip(places, self.old.cells.values(), strict=True)):
             for is_twin in (False, True) if spec.control_variate else (False,):
@@ -291,7 +297,7 @@ class _FromFormat1(Migration):
                         make_linear_twin(grid.problem(cell)) if is_twin else grid.problem(cell)
                     )
                     key = keys[cell] + ("-twin" if is_twin else "")
-                    dynamics = spec.make_blank(problem)
+                    dynamics = spec.make_uncentred_dynamics(problem)
                     simulations[which] = _Simulation(index, is_twin, dynamics, burn_in, 0, key)
                 steps = max(simulations[which].steps, entries["steps"])
                 simulations[which] = simulations[which]._replace(steps=steps)

@@ -85,7 +85,10 @@ def explain_old_estimates(
     def explain_rounding(template: int, steps: int) -> str:
         if not in_float32 or steps <= LONGEST_PLAIN_SUM:
             return ""
-        return explain_long_horizon(narrow.make_blank(grid.problem(template)), steps) or ""
+        return (
+            explain_long_horizon(narrow.make_uncentred_dynamics(grid.problem(template)), steps)
+            or ""
+        )
 
     reasons = [
         revision.reason or explain_rounding(grid.templates[cell], int(grid.steps[cell]))

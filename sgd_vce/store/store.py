@@ -67,7 +67,7 @@ class Store:
             return
         self.asked = self.migration.describe(spec, self.stored)
         self.asked.options["dtype"] = self.stored.options["dtype"]
-        change = find_conflict(self.stored, self.asked, spec.grid.reads)
+        change = find_conflict(self.stored, self.asked, spec.grid.function_axes)
         if change:
             raise self._make_refusal(change)
         warn_if_probed(self.stored, self.asked)
@@ -87,7 +87,7 @@ class Store:
         ending = "-twin" if is_twin else ""
         if self._manifest.get("widened"):
             ending += "-float64"
-        bases = self.asked.make_keys(spec.grid.reads, cells)
+        bases = self.asked.make_keys(spec.grid.function_axes, cells)
         keys = []
         for cell, revision in zip(cells, find_revisions(spec, cells), strict=True):
             unrevised = bases[cell] + ending
@@ -128,7 +128,7 @@ class Store:
         setting = repr((spec.paths, spec.times.tolist(), sheet.sizes["i"], sorted(THEORY)))
         keys = {
             cell: digest(f"{key} {sheet.steps[cell]} {setting}".encode())
-            for cell, key in self.asked.make_keys(spec.grid.reads, cells).items()
+            for cell, key in self.asked.make_keys(spec.grid.function_axes, cells).items()
         }
         self.migration.add_theory(self.blocks, spec, self.asked, keys)
         # Where an older release's theory is outdated, another key keeps its blocks from use.
@@ -160,7 +160,7 @@ class Store:
         is_unchecked = not has_checksum and bool(self.folder.list_names("blocks/*"))
         earlier = StoredResults(migrate.upgrade_results(self._results), is_unchecked)
         # A checksum shows only that the file is intact, as it may have been copied in with it.
-        change = find_conflict(earlier.description, self.asked, self._spec.grid.reads)
+        change = find_conflict(earlier.description, self.asked, self._spec.grid.function_axes)
         if change:
             raise ValueError(f"{path} is another sweep's: {change}; move it away")
         return earlier

@@ -31,7 +31,7 @@ from ..engine.precision import Precision
 from ..engine.state import Cells, Dynamics
 from ..model.gains import as_built_in_gain
 from ..store.blocks import Block, Layouts, name_structure
-from .grid import Grid, name_cell
+from .grid import Grid, prefix_errors_with_cell
 from .spec import Spec
 
 _FEWEST_PATHS = 64  # in a range, unless the sweep has fewer
@@ -102,7 +102,7 @@ class _Template(NamedTuple, Generic[Tree]):
 class Stacker(Generic[Tree]):
     """Stacks the trees that `build` makes of the cells' templates. It builds each once.
 
-    `locate` gives the dotted name in such a tree of a plain axis's number.
+    `locate` gives the dotted name in such a tree of a stacked axis's number.
     """
 
     def __init__(
@@ -115,7 +115,7 @@ class Stacker(Generic[Tree]):
         self._templates: dict[int, _Template[Tree]] = {}
         self._structures: dict[Hashable, int] = {}
         self._share = Sharing()
-        self._numbers = {name: np.array(grid.axes[name].values, float) for name in grid.plain}
+        self._numbers = {name: np.array(grid.axes[name].values, float) for name in grid.stacked}
 
     def group(self, cells: np.ndarray) -> list[np.ndarray]:
         """Return these cells in groups of one structure."""
@@ -142,7 +142,7 @@ class Stacker(Generic[Tree]):
     def _find(self, template: int) -> _Template[Tree]:
         if template not in self._templates:
             self.grid.problem(template)  # Its errors name the cell already.
-            with name_cell(self.grid.point(template)):
+            with prefix_errors_with_cell(self.grid.point(template)):
                 tree = self._share(to_numpy(self._build(template)))
             structure = self._structures.setdefault(describe_structure(tree), len(self._structures))
             self._templates[template] = _Template(tree, jax.tree.leaves(tree), structure)
@@ -151,13 +151,15 @@ class Stacker(Generic[Tree]):
 
 def stack_dynamics(spec: Spec, is_twin: bool = False) -> Stacker[Dynamics]:
     """Return the stacker of the cells' dynamics, or of their linearised twins'."""
-    may_mix_gains = "error" in spec.grid.axes or bool(spec.grid.reads)
+    may_mix_gains = "error" in spec.grid.axes or bool(spec.grid.function_axes)
 
     def build(template: int) -> Dynamics:
         problem = spec.grid.problem(template)
         if is_twin:
             problem = make_linear_twin(problem)
-        dynamics = spec.make_blank(problem).centre(problem, tier=spec.grid.find_tier(template))
+        dynamics = spec.make_uncentred_dynamics(problem).centre(
+            problem, tier=spec.grid.find_tier(template)
+        )
         if not may_mix_gains:
             return dynamics
         # The built-in gains take one form, so that they compile once and run together.
@@ -180,14 +182,14 @@ def check_cells(spec: Spec, templates: list[int], placement: Placement) -> None:
     for template in templates:
         problem, steps = grid.problem(template), int(grid.longest[template])
         kind = describe_structure(problem), steps
-        with name_cell(grid.point(template)):
+        with prefix_errors_with_cell(grid.point(template)):
             grid.find_tier(template)  # It refuses a horizon that needs a given truth.
             if spec.control_variate:
                 check_has_twin(problem)
             if kind in seen:
                 continue
             seen.add(kind)
-            blank, save_at = spec.make_blank(problem), spec.make_save_at(0)
+            blank, save_at = spec.make_uncentred_dynamics(problem), spec.make_save_at(0)
             footprint = measure_footprint(Stack(blank), save_at, steps)
             paths = min(spec.paths, _FEWEST_PATHS)
             check_memory(blank, footprint, save_at, steps, paths, placement)
@@ -198,7 +200,7 @@ def check_cells(spec: Spec, templates: list[int], placement: Placement) -> None:
 def find_leads(grid: Grid, wanted: np.ndarray) -> np.ndarray:
     """Return the lead of each cell's simulation among those `wanted`, or −1 if it is not wanted."""
     leads = np.where(wanted, np.arange(grid.count), -1)
-    if "steps" not in grid.axes or "steps" in grid.reads:
+    if "steps" not in grid.axes or "steps" in grid.function_axes:
         return leads
     cells = np.flatnonzero(wanted)
     cells = cells[np.argsort(grid.steps[cells])]
@@ -217,7 +219,10 @@ def plan_groups(
     processes: int,
     layouts: Layouts,
 ) -> list[Group]:
-    """Return the groups of these leads. The second stacker, if there is one, is the twins'."""
+    """Return the groups of these leads, and add the tiles that they take to `layouts`.
+
+    The second stacker, if there is one, is the twins'.
+    """
     by_structure = defaultdict[str, list[Group]](list)
     for is_twin, stacker in zip((False, True), stackers, strict=False):
         for members in stacker.group_by_horizon(leads):
@@ -252,8 +257,8 @@ def _choose_layout(groups: list[Group], paths: int, compiled: Layout | None) -> 
     column_bytes = sum(table[0].nbytes for table, _ in largest.cells.columns.values())
     cell_bytes = _FEWEST_PATHS * path_bytes + _measure_log(plan) + column_bytes
     most_cells = min(max(limits.block_bytes // cell_bytes, 1), limits.cells)
-    most_lanes = max(limits.block_bytes // path_bytes, _FEWEST_PATHS)
-    best = choose_layout(footprint, count, paths, placement, most_cells, most_lanes)
+    most_cell_paths = max(limits.block_bytes // path_bytes, _FEWEST_PATHS)
+    best = choose_layout(footprint, count, paths, placement, most_cells, most_cell_paths)
     if best.cells > 1:
         best = best._replace(varied=tuple(sorted(varied)))
     # A compiled program cannot take a number that it held fixed.
@@ -289,7 +294,7 @@ def cut_into_batches(
     by_progress = defaultdict[tuple, list[int]](list)
     for member, blocks in enumerate(map(tuple, stored)):
         if blocks not in covers:
-            usable = [block for block in blocks if block.paired or not spec.is_paired]
+            usable = [block for block in blocks if block.paired or not spec.keeps_deviations]
             covers[blocks] = list(_cover_paths(usable, spec.paths, width, times))
         progress = tuple((paths, x.progress if x else None) for paths, x in covers[blocks])
         by_progress[progress].append(member)

@@ -163,8 +163,8 @@ class BatchRunner:
     def _advance(self, paths: range, last: _Checkpoint) -> _Checkpoint:
         """Simulate the paths up to their next checkpoint, store that, and return it."""
         session, times, statistics = self.session, self.spec.times, self.spec.statistics
-        lanes = len(self.batch.leads) * len(paths)
-        stop = self._choose_stop(last.t, lanes)
+        cell_paths = len(self.batch.leads) * len(paths)
+        stop = self._choose_stop(last.t, cell_paths)
         saved = 0 if last.log is None else int(np.searchsorted(times, last.t, "right"))
         recorded = last.recorded | ((np.arange(len(times)) >= saved) & (times <= stop))
         header = self._make_header(paths, stop, recorded)
@@ -176,7 +176,7 @@ class BatchRunner:
             keeps_state="state_bytes" in header,
         )
 
-        work = lanes * (stop - last.t)
+        work = cell_paths * (stop - last.t)
         began = time.perf_counter()
         done = session.crew.simulate(
             stretch, last.state, lambda share: session.meter.advance(share * work)
@@ -201,7 +201,7 @@ class BatchRunner:
             self.blocks.save(Block(**header, effort=last.effort.to_json()), arrays | done.state)
         return _Checkpoint(stop, done.state, self.room, log, recorded, last.effort)
 
-    def _choose_stop(self, t: int, lanes: int) -> int:
+    def _choose_stop(self, t: int, cell_paths: int) -> int:
         """Return the time of the next checkpoint, by the pace that these cells last had."""
         session, steps = self.session, self.batch.steps
         if self.blocks is None:
@@ -210,8 +210,9 @@ class BatchRunner:
         if session.crew.team.size > 1:
             seconds = max(seconds, session.exchange_seconds / _MOST_EXCHANGE_SHARE)
         pace = session.pace.get(self.batch.cells.signature, 0)
+        # With no pace yet, this is the end of the present segment, and that stretch measures it.
         # A stop at a segment's end changes no rounding.
-        return find_segment_end(t + seconds * pace / lanes, t, steps)
+        return find_segment_end(t + seconds * pace / cell_paths, t, steps)
 
     def _make_header(self, paths: range, t: int, recorded: np.ndarray) -> dict:
         """Return the header of the block at time t. It has `state_bytes` if the states are kept."""
@@ -223,7 +224,7 @@ class BatchRunner:
             "t": t,
             "room": self.room,
             "times": self.spec.times[recorded].tolist(),
-            "paired": self.spec.is_paired,
+            "paired": self.spec.keeps_deviations,
         }
         size = self.batch.plan.footprint.state * len(paths) * len(self.batch.keys)
         others = self.blocks.measure_other_states(Block(**header))

@@ -24,7 +24,7 @@ EXACT = {
 THEOREM1_TERMS = ("bound", "transient", "noise", "error")
 THEOREM1_CONSTANTS = ("n", "a_n", "mu", "L", "sigma2", "B", "B_W", "B_delta", "beta")
 PAIRED = {"mse_last": "the last iterate", "mse_average": "the average"}
-ERRORS_NOTE = "standard_error_note"  # only in results that lack some standard errors
+STANDARD_ERROR_NOTE = "standard_error_note"  # only in results that lack some standard errors
 IN_FLOAT32 = "in_float32"  # only in a folder that has results of both precisions
 THEORY_NOTES = ("exact_note", "limit_note", "theorem1_note", "recursive_bound_note")
 NOTES = ("divergence_note", *THEORY_NOTES)
@@ -61,7 +61,7 @@ DIFFERENCES: Variables = {f"{name}_difference{se}": _CURVE for name in PAIRED fo
 _ABOUT_PATHS: Variables = {
     "diverged": _COUNT,
     "divergence_note": _NOTE,
-    ERRORS_NOTE: _NOTE,
+    STANDARD_ERROR_NOTE: _NOTE,
     "path_count": _COUNT,
     "p": Variable((), 0),
 }
@@ -192,7 +192,7 @@ def check_results_fit(spec: Spec) -> None:
         f"save_at has {saves} times, with {p}×{p} covariances in {cells} cells",
         "use fewer times (an empty save_at keeps only the last), or fewer cells",
     )
-    option, entry_bytes = ("baseline", 16) if spec.is_paired else ("control_variate", 64)
+    option, entry_bytes = ("baseline", 16) if spec.keeps_deviations else ("control_variate", 64)
     inputs.check_memory(
         entry_bytes * p * cells * saves * spec.trajectories,
         f"{option} keeps {spec.paths} paths at {saves} times in each cell",
@@ -228,7 +228,7 @@ def spread_over_axes(
     shape = [len(labels) for labels in axes.values()]
     variables = {}
     for name, variable in flat.data_vars.variables.items():
-        if name not in (ERRORS_NOTE, IN_FLOAT32) or variable.values.any():
+        if name not in (STANDARD_ERROR_NOTE, IN_FLOAT32) or variable.values.any():
             values = variable.values.reshape([*shape, *variable.shape[1:]])
             variables[name] = (*axes, *variable.dims[1:]), values, variable.attrs
     others = {name: x for name, x in flat.coords.variables.items() if name != CELL}

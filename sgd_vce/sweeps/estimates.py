@@ -11,7 +11,7 @@ from ..engine import guards
 from ..engine.results import Log, estimate, merge_leading_axes
 from ..engine.state import Cells
 from .batches import Batch
-from .dataset import ERRORS_NOTE, PAIRED, Sheet, carry_diverged
+from .dataset import PAIRED, STANDARD_ERROR_NOTE, Sheet, carry_diverged
 
 
 class Estimates:
@@ -23,10 +23,10 @@ class Estimates:
         self._complete = sheet.due  # where a cell, and its twin too, has every path
         # Each path's θ − θ* and θ̄ − θ*, by cell, time, which of the two, coordinate and path.
         shape = *self._complete.shape, 2, sheet.sizes["i"], self.spec.trajectories
-        self._errors = np.zeros(shape, self.spec.dtype)
+        self._deviations = np.zeros(shape, self.spec.dtype)
         if self.spec.control_variate:
             self._twins = Sheet(self.spec)
-            self._twin_errors = np.zeros(shape, self.spec.dtype)
+            self._twin_deviations = np.zeros(shape, self.spec.dtype)
 
     def add(self, batch: Batch, log: Log, recorded: np.ndarray) -> None:
         """Write in a batch's estimates. `recorded` marks the save times that have every path."""
@@ -43,7 +43,7 @@ class Estimates:
             if not batch.plan.save_at.centred:
                 minimizers = batch.cells.column(lambda cell: cell.minimizer)
                 errors = errors - minimizers[:, None, None, :, None]
-            kept = self._twin_errors if batch.is_twin else self._errors
+            kept = self._twin_deviations if batch.is_twin else self._deviations
             kept[cells, :, :, : batch.cells.example.p] = errors[choices]
 
     def finish(self) -> None:
@@ -70,8 +70,8 @@ class Estimates:
             trajectories = merge_leading_axes(errors[cells, :, :, :p])
             return Observed(trajectories, sheet.read_history(cells, p))
 
-        run = observe(self.sheet, self._errors)
-        twin = observe(self._twins, self._twin_errors)
+        run = observe(self.sheet, self._deviations)
+        twin = observe(self._twins, self._twin_deviations)
         burn_in = int(self.spec.grid.burn_in[cells[0]])
         exact = {name: self.sheet.read(f"exact_{name}", cells, p) for name in CORRECTED}
         self.sheet.write_history(cells, subtract_twin(run, twin, exact, burn_in))
@@ -94,10 +94,10 @@ class Estimates:
         """Yield what each MSE in `PAIRED` is the mean of, up to a constant."""
         for k, name in enumerate(PAIRED):
             with np.errstate(all="ignore"):
-                squares = np.square(self._errors[cells, :, k]).sum(axis=2, dtype=float)
+                squares = np.square(self._deviations[cells, :, k]).sum(axis=2, dtype=float)
                 if self.spec.control_variate:
                     # The twin is subtracted only where it has an estimate and an exact value.
-                    twins = np.square(self._twin_errors[cells, :, k]).sum(axis=2, dtype=float)
+                    twins = np.square(self._twin_deviations[cells, :, k]).sum(axis=2, dtype=float)
                     known = self._twins.arrays[name] + self.sheet.arrays[f"exact_{name}"]
                     squares -= np.where(np.isfinite(known[cells])[..., None], twins, 0)
             yield squares
@@ -109,11 +109,11 @@ def mask_cells(sheet: Sheet, cells: np.ndarray, dynamics: Cells) -> None:
     burn_in = int(spec.grid.burn_in[cells[0]])
     unmasked = sheet.read_history(cells, dynamics.example.p)
     with np.errstate(all="ignore"):
-        # Blocks hold the control variate's trajectories as θ, not as θ − θ*.
+        # The last argument says that the trajectories are θ, and not θ − θ*.
         history = guards.mask_unreliable(dynamics, unmasked, burn_in, spec.control_variate)
     if history is not unmasked:
         sheet.write_history(cells, history)
-    arrays[ERRORS_NOTE][cells[guards.find_heavy_tails(dynamics)]] = guards.HEAVY_TAILS
+    arrays[STANDARD_ERROR_NOTE][cells[guards.find_heavy_tails(dynamics)]] = guards.HEAVY_TAILS
 
     # A note is due where a time has all its paths, and still lacks estimates.
     complete = arrays["path_count"][cells] > 0

@@ -1,7 +1,7 @@
 """A sweep's grid: its axes, the labels of their values, and the problem and horizon of each cell.
 
 Building a problem takes far longer than a card takes to simulate it. So cells that differ only on
-*plain* axes share one built problem, their *template*, and those axes' numbers are stacked into it.
+*stacked* axes share one built problem, their *template*, and get arrays of those axes' numbers.
 A cell's labels, one from each axis, are its *point*.
 """
 
@@ -36,7 +36,7 @@ HORIZON_AXES = ("steps", "burn_in")
 
 # Numbers from which nothing else is derived, and whose valid values form an interval. A subclass
 # may do anything with them, so only these very classes count.
-_PLAIN_NUMBERS: dict[str, tuple[type, ...]] = {
+_STACKED_NUMBERS: dict[str, tuple[type, ...]] = {
     "step_size.D": (StepSize,),
     "step_size.alpha": (StepSize,),
     "error.c": (HarmonicGain,),
@@ -58,12 +58,12 @@ class Grid:
     """The product of some axes. A cell is an index, and the last axis varies fastest.
 
     Attributes:
-        problem_at: it gets the swept values, but of the horizon's axes only those in `reads`.
+        problem_at: it gets the swept values. Of the horizon's, it gets those in `function_axes`.
         steps: each cell's horizon.
         burn_in: each cell's burn-in.
         x64: whether the problems are built with JAX's x64 setting on.
-        reads: the axes that a user's function turns into problems.
-        plain: the axes whose numbers are stacked.
+        function_axes: the axes that a user's function turns into problems.
+        stacked: the axes whose numbers are stacked.
         amendments: for some templates, what changes their problems to suit an old folder.
     """
 
@@ -72,8 +72,8 @@ class Grid:
     steps: np.ndarray
     burn_in: np.ndarray
     x64: bool
-    reads: tuple[str, ...] = ()
-    plain: tuple[str, ...] = ()
+    function_axes: tuple[str, ...] = ()
+    stacked: tuple[str, ...] = ()
     amendments: Mapping[int, Callable] = field(default_factory=dict)
     _problems: dict[int, AnyProblem] = field(default_factory=dict)
     _tiers: dict[int, Tier | None] = field(default_factory=dict, init=False)
@@ -95,13 +95,15 @@ class Grid:
     @cached_property
     def owners(self) -> np.ndarray:
         """For each cell, the first that has the same problem. They differ only in their horizon."""
-        unread = [name for name in self.axes if name in HORIZON_AXES and name not in self.reads]
+        unread = [
+            name for name in self.axes if name in HORIZON_AXES and name not in self.function_axes
+        ]
         return self._move_to_start(np.arange(self.count), unread)
 
     @cached_property
     def templates(self) -> np.ndarray:
-        """For each cell, the first whose problem differs from its own only on the plain axes."""
-        return self._move_to_start(self.owners, self.plain)
+        """For each cell, the first whose problem differs from its own only on the stacked axes."""
+        return self._move_to_start(self.owners, self.stacked)
 
     @cached_property
     def longest(self) -> np.ndarray:
@@ -148,16 +150,16 @@ class Grid:
         for cell in templates:
             point = self.point(cell)
             # The function's arguments count together, under None in place of an axis's name.
-            shown = {*point.items(), (None, *map(point.get, self.reads))}
+            shown = {*point.items(), (None, *map(point.get, self.function_axes))}
             if not shown <= seen:
                 seen |= shown
                 examples.append(cell)
         return examples
 
-    def without_plain(self, *parts: str) -> "Grid":
+    def without_stacking(self, *parts: str) -> "Grid":
         """Return the grid in which a problem is built for each value of these parts' numbers."""
-        plain = tuple(name for name in self.plain if name.partition(".")[0] not in parts)
-        return replace(self, plain=plain)
+        stacked = tuple(name for name in self.stacked if name.partition(".")[0] not in parts)
+        return replace(self, stacked=stacked)
 
     def with_numbers(self, numbers: dict[str, list]) -> "Grid":
         """Return the grid with these numbers as the values of some axes."""
@@ -176,9 +178,9 @@ class Grid:
         values = {
             name: axis.values[self.positions[name][cell]]
             for name, axis in self.axes.items()
-            if name not in HORIZON_AXES or name in self.reads
+            if name not in HORIZON_AXES or name in self.function_axes
         }
-        with jax.enable_x64(self.x64), name_cell(self.point(cell)):
+        with jax.enable_x64(self.x64), prefix_errors_with_cell(self.point(cell)):
             problem = self._share(self.problem_at(values))
             amend = self.amendments.get(int(self.templates[cell]))
             return amend(problem) if amend else problem
@@ -189,7 +191,7 @@ def build_grid(
     problem_at: Callable[[dict[str, Any]], AnyProblem],
     steps: Any,
     burn_in: Any,
-    reads: Collection[str] = (),
+    function_axes: Collection[str] = (),
 ) -> Grid:
     """Return the grid of these axes. It builds enough problems to check each value."""
     listed = {name: list_values(name, values) for name, values in listed.items()}
@@ -203,13 +205,13 @@ def build_grid(
     candidates = tuple(
         name
         for name, axis in axes.items()
-        if name in _PLAIN_NUMBERS and len(axis.values) > 1 and _are_numbers(axis.values)
+        if name in _STACKED_NUMBERS and len(axis.values) > 1 and _are_numbers(axis.values)
     )
     x64 = get_default_dtype() == FLOAT64
-    grid = Grid(axes, problem_at, steps, burn_in, x64, tuple(reads), plain=candidates)
+    grid = Grid(axes, problem_at, steps, burn_in, x64, tuple(function_axes), stacked=candidates)
     examples = grid.find_examples()
-    plain = tuple(name for name in candidates if _is_plain(grid, name, examples))
-    grid = replace(grid, plain=plain)
+    stacked = tuple(name for name in candidates if _can_stack(grid, name, examples))
+    grid = replace(grid, stacked=stacked)
     for cell in grid.find_examples():
         grid.problem(cell)  # Building a problem checks it.
     return grid
@@ -230,7 +232,9 @@ def _list_horizons(axes: dict[str, Axis], steps: Any, burn_in: Any) -> np.ndarra
     pairs = []
     for length, left_out in product(lengths, burn_ins):
         horizon = {"steps": length, "burn_in": left_out}
-        with name_cell({name: horizon.get(name, label) for name, label in first.items()}):
+        with prefix_errors_with_cell(
+            {name: horizon.get(name, label) for name, label in first.items()}
+        ):
             T = inputs.as_whole_number("steps", length, 1, MAX_HORIZON)
             pairs.append((T, inputs.as_whole_number("burn_in", left_out, 0, T - 1)))
     zeros = np.zeros(prod(len(axis.labels) for axis in axes.values()), int)
@@ -238,8 +242,8 @@ def _list_horizons(axes: dict[str, Axis], steps: Any, burn_in: Any) -> np.ndarra
     return np.array(pairs)[choices].T
 
 
-def _is_plain(grid: Grid, name: str, examples: list[int]) -> bool:
-    """Whether the axis is plain in every example. If so, all its values have been checked."""
+def _can_stack(grid: Grid, name: str, examples: list[int]) -> bool:
+    """Whether every example can stack the axis. If so, all its values have been checked."""
     part_name = name.partition(".")[0]
     example_by_class = {}
     for cell in examples:
@@ -249,7 +253,7 @@ def _is_plain(grid: Grid, name: str, examples: list[int]) -> bool:
             return False  # Such a problem ignores its gain.
         # A stored sweep probes a part with a user's function in it, and at each of its numbers.
         has_function = any(map(callable, vars(part).values()))
-        if type(part) not in _PLAIN_NUMBERS[name] or has_function:
+        if type(part) not in _STACKED_NUMBERS[name] or has_function:
             return False
         example_by_class[type(part)] = cell
     # The valid values form an interval, so building its two ends checks them all.
@@ -376,7 +380,7 @@ def format_point(point: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def name_cell(point: Mapping[str, Any]) -> Iterator[None]:
+def prefix_errors_with_cell(point: Mapping[str, Any]) -> Iterator[None]:
     """Put the cell's labels before the message of any `ValueError` that the body raises."""
     try:
         yield

@@ -33,7 +33,7 @@ from .batches import Batch, check_cells, cut_into_batches, find_leads, plan_grou
 from .checkpoints import BatchRunner, Session
 from .dataset import THEORY, Sheet, check_results_fit, write_rows
 from .estimates import Estimates
-from .grid import match_labels, name_cell
+from .grid import match_labels, prefix_errors_with_cell
 from .predictions import find_refusals
 from .spec import Spec
 from .team import Team
@@ -136,7 +136,8 @@ class _Sweep:
         batches = self._plan_batches(spec, ~held.estimates & (spec.paths > 0), layouts)
         self.work = sum(batch.work for batch in batches)
         grows = ((sheet.steps > held.steps) | (spec.paths > held.paths)).any()
-        if not self.work and not grows:  # A finished sweep keeps its precision.
+        # With nothing to add, the stored results are returned, and never run again in float64.
+        if not self.work and not grows:
             policy = policy._replace(may_widen=False)
         if self.work or policy.may_widen:
             _check_precision(policy, spec, batches)
@@ -176,7 +177,8 @@ class _Sweep:
         groups = plan_groups(
             spec, worker.stackers, leads, worker.placement, self.crew.team.size, layouts
         )
-        # A block serves if it has the times that were asked for, though it lacks the folder's.
+        # A stored block is reused if it has the save times of this call. It need not have the
+        # other times that the folder holds.
         asked = spec._replace(times=self.given.times)
         batches: list[Batch] = []
         for group in groups:
@@ -322,7 +324,7 @@ def _label(sheet: Sheet, asked: Description, effort: Effort) -> xr.Dataset:
 def _check_precision(policy: Precision, spec: Spec, batches: list[Batch]) -> None:
     """Give up on float32 before any step is taken, if a batch is expected to need more."""
     for batch in batches:
-        with name_cell(spec.grid.point(batch.leads[0])):
+        with prefix_errors_with_cell(spec.grid.point(batch.leads[0])):
             policy.check_horizon(batch.cells.example, batch.steps)
         policy.check_forecast(batch.cells, batch.steps, batch.plan)
 

@@ -28,7 +28,7 @@ from ..statistics.intervals import Coverage
 from ..statistics.moments import Estimate, map_moments
 from ..statistics.statistic import Custom, Ensemble, Errors, Result, Statistic, split_user_statistic
 from ..study import Study
-from .grid import Grid, find_label, name_cell
+from .grid import Grid, find_label, prefix_errors_with_cell
 
 # They say how any error enters the model, so a swept error that gives none keeps the problem's.
 KEPT = ("loading", "remainder", "initial")
@@ -81,7 +81,7 @@ class Spec(NamedTuple):
         if not paths and (control_variate or not theory):
             raise ValueError("paths is 0, for the theory alone; give some paths to simulate")
         if control_variate:  # The twin's objective is derived from the problem's.
-            grid = grid.without_plain("objective")
+            grid = grid.without_stacking("objective")
         return cls(
             grid,
             np.asarray(read_key_words(key)),
@@ -99,9 +99,9 @@ class Spec(NamedTuple):
         """Return the spec with the study's intervals, and with a user's statistic."""
         grid = self.grid
         if {"effective", "oracle"} & set(study.intervals):  # They hold limits of these parts.
-            grid = grid.without_plain("error", "objective")
+            grid = grid.without_stacking("error", "objective")
         first = self.grid.problem(0)
-        with name_cell(grid.point(0)):
+        with prefix_errors_with_cell(grid.point(0)):
             statistics = *self.statistics, *study.statistics(first)
         given, function = split_user_statistic(statistic, statistics)
         statistics += given
@@ -114,7 +114,7 @@ class Spec(NamedTuple):
         grid, candidates = self.grid, []
         example_by_size = {grid.problem(cell).dimensions: cell for cell in grid.find_examples()}
         for cell in example_by_size.values():
-            with use_precision(self.dtype), name_cell(grid.point(cell)):
+            with use_precision(self.dtype), prefix_errors_with_cell(grid.point(cell)):
                 dynamics = Dynamics.blank(grid.problem(cell), self.key, self.dtype, (statistic,))
                 candidates.append(_add_shapes(dynamics, self.make_save_at(0)))
         if len({named.shapes for named in candidates}) > 1:
@@ -171,11 +171,11 @@ class Spec(NamedTuple):
         return self.paths if self.control_variate or self.baseline else 0
 
     @property
-    def is_paired(self) -> bool:
-        """Whether the trajectories are kept for the baseline alone."""
+    def keeps_deviations(self) -> bool:
+        """Whether trajectories are stored as θ − θ*. A control variate's are stored as θ."""
         return bool(self.baseline) and not self.control_variate
 
-    def make_blank(self, problem: AnyProblem) -> Dynamics:
+    def make_uncentred_dynamics(self, problem: AnyProblem) -> Dynamics:
         """Return the problem's dynamics with the spec's statistics, before θ* is known."""
         # Each problem has intervals of its own, as they may read its gain or its limit.
         intervals = iter(self.study.statistics(problem))
@@ -185,7 +185,7 @@ class Spec(NamedTuple):
         return Dynamics.blank(problem, self.key, self.dtype, statistics)
 
     def make_save_at(self, burn_in: int) -> SaveAt:
-        return SaveAt(self.times, np.uint32(burn_in), self.trajectories, self.is_paired)
+        return SaveAt(self.times, np.uint32(burn_in), self.trajectories, self.keeps_deviations)
 
 
 # A user's statistic

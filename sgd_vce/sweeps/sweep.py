@@ -25,7 +25,7 @@ from ..model.data_problem import AnyProblem
 from ..model.plug_in import PlugInModel
 from ..statistics.statistic import Accumulator, Statistic
 from ..study import Study
-from .dataset import ERRORS_NOTE
+from .dataset import STANDARD_ERROR_NOTE
 from .grid import build_grid, list_values
 from .run import CHECKPOINT_SECONDS, STATE_MEGABYTES, run_sweep
 from .spec import Spec, check_nothing_lost, check_truth_stays, find_unset, keep_error_settings
@@ -65,7 +65,7 @@ def sweep(
         problem: the problem that the axes change, or a function that takes axes by name.
         key: a JAX key, for all the cells.
         axes: a list, or a dict with labels as keys, for each name such as "error.c" or "error".
-        steps: the horizon T, unless it is an axis.
+        steps: the horizon T, unless it is an axis. It takes T − 1 updates.
         paths: how many in each cell. With 0, only the theory is computed, for T up to 1e15.
         burn_in: the average is over burn_in < t ≤ T.
         dtype: float32 or float64. By default float32, unless x64 is on or float32 cannot resolve
@@ -106,6 +106,7 @@ def sweep(
 
     Warns:
         DivergenceWarning: if some cells lack estimates. `divergence_note` says why.
+        HeavyTailWarning: if some cells' noise is too heavy for their standard errors.
 
     Examples:
         >>> parts = vce.Quadratic(1.0), vce.GaussianNoise(), vce.HarmonicGain(1.0)
@@ -124,16 +125,16 @@ def sweep(
             f"axes is {inputs.abridge(axes)}; give a dict such as {{'error.c': [1, 2]}}"
         )
     axes = {name: list_values(name, values) for name, values in axes.items()}
-    reads = _find_arguments(problem, axes)
-    unset = find_unset({name: values for name, values in axes.items() if name not in reads})
+    function_axes = _find_arguments(problem, axes)
+    unset = find_unset({name: values for name, values in axes.items() if name not in function_axes})
     team = team or Team()
     if devices is None:
         devices = team.devices
 
     def make_spec() -> tuple[Spec, Placement]:
         study = Study.from_options(intervals, level, batch_size)
-        problem_at = partial(_build_problem, problem, reads, unset)
-        grid = build_grid(axes, problem_at, steps, burn_in, reads)
+        problem_at = partial(_build_problem, problem, function_axes, unset)
+        grid = build_grid(axes, problem_at, steps, burn_in, function_axes)
         spec = Spec.from_options(grid, key, paths, save_at, dtype, control_variate, theory)
         spec = spec.with_statistics(study, accumulator, statistic).with_baseline(baseline)
         return spec, Placement.from_options(devices, None, tuned_for, backend)
@@ -148,7 +149,7 @@ def sweep(
     if failed:
         message = f"{failed} of {results.p.size} cells lack estimates; divergence_note says why"
         warnings.warn(message, DivergenceWarning, stacklevel=2)
-    if ERRORS_NOTE in results:
+    if STANDARD_ERROR_NOTE in results:
         warnings.warn(f"in some cells {HEAVY_TAILS}", HeavyTailWarning, stacklevel=2)
     return results
 
@@ -160,22 +161,26 @@ def _find_arguments(problem: Any, axes: Mapping[str, Any]) -> list[str]:
     signature = inspect.signature(problem)
     parameters = signature.parameters
     takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
-    reads = [name for name in axes if name in parameters or (takes_any and name.isidentifier())]
+    function_axes = [
+        name for name in axes if name in parameters or (takes_any and name.isidentifier())
+    ]
     try:
-        signature.bind(**dict.fromkeys(reads))
+        signature.bind(**dict.fromkeys(function_axes))
     except TypeError as error:
         raise ValueError(f"problem is a function that is {error}; give it an axis") from None
-    return reads
+    return function_axes
 
 
 def _build_problem(
-    problem: Any, reads: list[str], unset: list[str], values: dict[str, Any]
+    problem: Any, function_axes: list[str], unset: list[str], values: dict[str, Any]
 ) -> AnyProblem:
-    """Return one cell's problem. A function gets the values in `reads`, and the rest change it."""
-    base = problem(**{name: values[name] for name in reads}) if callable(problem) else problem
+    """Return one cell's problem. A function gets its axes' values, and the others change it."""
+    base = (
+        problem(**{name: values[name] for name in function_axes}) if callable(problem) else problem
+    )
     if not isinstance(base, AnyProblem):
         raise ValueError(f"problem gives {inputs.abridge(base)}; give a Problem or a DataProblem")
-    changes = {name: value for name, value in values.items() if name not in reads}
+    changes = {name: value for name, value in values.items() if name not in function_axes}
     check_nothing_lost(base, unset)
     if "error" in changes:
         changes["error"] = keep_error_settings(base.error, changes["error"])

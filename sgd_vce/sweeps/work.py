@@ -18,7 +18,7 @@ import xarray as xr
 
 from ..core.arrays import to_numpy, use_precision
 from ..core.host import count_cores
-from ..engine.first_use import make_runner
+from ..engine.backends import make_runner
 from ..engine.loop import reserve_room
 from ..engine.options import Placement
 from ..engine.plan import Layout, Plan, measure_footprint

@@ -199,6 +199,8 @@ class System(Chain):
         return replace(self, axes=axes, **blocks)
 
     def start(self) -> ChainMoments:
+        # Each letter names a part of the state: e = θ − θ*, the momentum m, the sum s ← s + e of
+        # the averaged iterates, and the signal y = Mz.
         names = "esy" if self.beta is None else "emsy"
         mean: Blocks = {(i, MEAN): jnp.zeros_like(self.y0) for i in names}
         for column in _MEAN_ERROR, _ROOT_ERROR:  # The rounding of y is not followed.
