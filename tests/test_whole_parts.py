@@ -7,7 +7,7 @@ import pytest
 
 import sgd_vce as vce
 from sgd_vce.config.experiment import read_experiment
-from sgd_vce.sweeps.sweep import in_place_of
+from sgd_vce.sweeps.spec import keep_error_settings
 
 from .support import KEY, assert_close, unit_problem
 
@@ -44,7 +44,7 @@ def test_every_kind_of_error_keeps_the_loading():
     own = unit_problem(error=vce.RunningMean(loading=3.0, remainder=fading)).error
     reused = unit_problem(error=vce.CustomGain(fading)).error, unit_problem().error
     for error in Twice(), vce.CustomGain(fading), vce.Weights(lambda t, s: 1 / t), *reused:
-        swept = unit_problem(error=in_place_of(own, error)).error
+        swept = unit_problem(error=keep_error_settings(own, error)).error
         assert (swept.loading, swept.remainder_at(np.float32(4), 1)) == (3, 0.25)
 
 

@@ -434,7 +434,11 @@ class _UnseenCopy(Snapshot):
 
     def bind_helpers(self, value: Any) -> Any:
         """Return the object, with such copies as attributes that hide its class's members."""
-        helpers = self._find_helpers(type(value)) if hasattr(value, "__dict__") else {}
+        if not hasattr(value, "__dict__"):
+            return value
+        # A member that the object has itself, such as a field's default, is hidden already.
+        members = self._find_helpers(type(value))
+        helpers = {name: x for name, x in members.items() if name not in vars(value)}
         if helpers:
             value = copy_with(value)
             vars(value).update(_bind(helpers, value, type(value)))
