@@ -20,7 +20,7 @@ _PAGES = {
         GaussianNoise RademacherNoise StudentTNoise SampledNoise IndependentNoise Noise Stream
         NoError RunningMean HarmonicGain PowerGain CustomGain Weights
         GainProcess ErrorProcess WeightLimits Hypothesis
-        StepSize Schedule Smooth SGD Momentum Method GaussianStart SampledStart RandomStart
+        StepSize Schedule Smooth SGD Momentum Method Now GaussianStart SampledStart RandomStart
         LinearRows LogisticRows Resampled SampledRows MarkovRows Rows Rng
     """,
     "Simulating": """

@@ -33,6 +33,7 @@ from .model.gains import RunningMean as RunningMean
 from .model.methods import SGD as SGD
 from .model.methods import Method as Method
 from .model.methods import Momentum as Momentum
+from .model.methods import Now as Now
 from .model.minimum import hessian as hessian
 from .model.minimum import minimizer as minimizer
 from .model.noise import GaussianNoise as GaussianNoise

@@ -54,7 +54,7 @@ class Kernel(eqx.Module):
 
         def draw_quad(quad: Array, index: Array) -> list[Draw]:
             stream = QuadStream(dynamics.key, quad, index[None], approximate=True)
-            return first_path(dynamics.oracle.draws(stream))
+            return first_path(dynamics.draws(stream))
 
         path = first_path(paths)
         t = jnp.ones((), dynamics.dtype)

@@ -54,7 +54,7 @@ def start_paths(dynamics: Dynamics, index: Array, burn_in: Array, room: int) -> 
     stream = QuadStream(dynamics.key, jnp.uint32(0), index)
     # No step ends at t = 1, so the first of the quad's four times is free for the start.
     iterate = jax.vmap(partial(step.start_iterate, dynamics), -1, -1)(
-        dynamics.oracle.draws(stream)[0],
+        dynamics.draws(stream)[0],
         stream.keys(CHANNEL_START)[0],
         stream.normal(CHANNEL_START, dynamics.p)[0],
     )

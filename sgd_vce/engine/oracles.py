@@ -15,11 +15,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import Array, Module, PyTree, Scalar, Vector, get_namespace, is_traced, matvec
+from ..core.arrays import (
+    Array,
+    Module,
+    Number,
+    PyTree,
+    Scalar,
+    Vector,
+    get_namespace,
+    is_traced,
+    matvec,
+)
 from ..core.functions import find_codes
 from ..model import minimum
 from ..model.closed_forms import Solution
-from ..model.data_problem import DataProblem
+from ..model.data_problem import DataProblem, trace_step_rows
 from ..model.errors import ErrorProcess
 from ..model.minimum import spacing
 from ..model.noise import CHANNEL_EPS, CHANNEL_XI, Noise
@@ -27,11 +37,11 @@ from ..model.objectives import AbstractObjective
 from ..model.plug_in import PlugInModel
 from ..model.problem import Problem
 from ..model.ready_made import Quantile
-from ..model.rng import Variates
+from ..model.rng import Counts, Variates
 from ..model.rows import LogisticRows, Rows
 from ..model.solution import average_over
 from ..statistics.statistic import Probe
-from .random import CHANNEL_ERROR, QUAD, QuadStream
+from .random import CHANNEL_ERROR, QuadStream
 
 Flag = Array | np.bool_  # a truth value, which may be traced
 
@@ -41,6 +51,7 @@ class Draw(NamedTuple):
 
     noise: PyTree
     error_key: PyTree = None  # A gain needs none.
+    method: Variates = Variates()
 
 
 class Innovation(NamedTuple):
@@ -66,10 +77,16 @@ class StepOracle(Module):
     q: int = eqx.field(static=True)
 
     @abstractmethod
+    def innovation(
+        self, state: OracleState, t: Scalar, minimizer: Vector, theta: Vector, draw: Draw
+    ) -> Innovation:
+        """Return the noise of time t, from the state and the θ of the time before."""
+
+    @abstractmethod
     def gradient(
-        self, state: OracleState, t: Scalar, minimizer: Vector, deviation: Array, draw: Draw
-    ) -> tuple[Vector, Innovation]:
-        """Return the noisy gradient at θ_t = minimizer + deviation, and the noise of time t + 1."""
+        self, state: OracleState, minimizer: Vector, deviation: Array, innovation: Innovation
+    ) -> Vector:
+        """Return the noisy gradient at θ = minimizer + deviation."""
 
     @abstractmethod
     def probe(self, state: OracleState, minimizer: Vector, innovation: Innovation) -> Probe:
@@ -90,18 +107,13 @@ class Oracle(StepOracle):
     def draws(self, stream: QuadStream) -> list[Draw]:
         """Return a draw of all the paths for each time of the stream's quad."""
 
-    @abstractmethod
-    def first_innovation(
-        self, t: Scalar, minimizer: Vector, theta: Vector, draw: Draw, key: jax.Array
-    ) -> Innovation:
-        """Return one path's noise at t = 1. No update uses ξ_1."""
+    def init(self, theta: Vector, key: jax.Array) -> OracleState:
+        """Return one path's state before t = 1."""
+        return OracleState(self.error.init(jnp.zeros(self.q, theta.dtype), theta, key))
 
-    def init(
-        self, t: Scalar, minimizer: Vector, theta: Vector, draw: Draw, key: jax.Array
-    ) -> tuple[OracleState, Innovation]:
-        """Return one path's state before t = 1, and its first innovation."""
-        innovation = self.first_innovation(t, minimizer, theta, draw, key)
-        return OracleState(self.error.init(jnp.zeros_like(innovation.eps), theta, key)), innovation
+    def trace_rows(self) -> PyTree:
+        """Return the shapes of one step's rows, or None if it has none."""
+        return None
 
     def reserve(self, state: OracleState, steps: int) -> OracleState:
         """Make room for more steps, in an error whose state grows."""
@@ -180,18 +192,15 @@ class ObjectiveOracle(Oracle):
     def draws(self, stream: QuadStream) -> list[Draw]:
         return list(map(Draw, self.noise.draw(stream, self.p, self.q), stream.keys(CHANNEL_ERROR)))
 
-    def first_innovation(
-        self, t: Scalar, minimizer: Vector, theta: Vector, draw: Draw, key: jax.Array
+    def innovation(
+        self, state: OracleState, t: Scalar, minimizer: Vector, theta: Vector, draw: Draw
     ) -> Innovation:
         return Innovation(*self.noise.innovation(self.prepared_noise, draw.noise, t, theta))
 
     def gradient(
-        self, state: OracleState, t: Scalar, minimizer: Vector, deviation: Array, draw: Draw
-    ) -> tuple[Vector, Innovation]:
-        theta = minimizer + deviation
-        exact = self.objective.grad_near(minimizer, deviation)
-        xi, eps = self.noise.innovation(self.prepared_noise, draw.noise, t + 1, theta)
-        return exact + xi + state.b, Innovation(xi, eps)
+        self, state: OracleState, minimizer: Vector, deviation: Array, innovation: Innovation
+    ) -> Vector:
+        return self.objective.grad_near(minimizer, deviation) + innovation.xi + state.b
 
     def probe(self, state: OracleState, minimizer: Vector, innovation: Innovation) -> Probe:
         """Return the draw as a plug-in model, whose nuisance is the error's signal."""
@@ -246,13 +255,20 @@ class _RowOracle(StepOracle):
         """Return the mean of a function of one row, over what `next_rows` gave."""
         return function(rows) if self.batch == 1 else average_over(rows, function)
 
+    def innovation(
+        self, state: OracleState, t: Scalar, minimizer: Vector, theta: Vector, draw: Draw
+    ) -> Innovation:
+        chain, rows = self.next_rows(state.chain, draw.noise, theta.dtype)
+        # ξ is the gradient at θ* and ν*. It costs nothing unless an accumulator reads it.
+        xi = self.mean(lambda row: self.model.g(minimizer, self.nu, row), rows)
+        return Innovation(xi, self._eps(theta, self._z(state), rows), rows, chain)
+
     def gradient(
-        self, state: OracleState, t: Scalar, minimizer: Vector, deviation: Array, draw: Draw
-    ) -> tuple[Vector, Innovation]:
+        self, state: OracleState, minimizer: Vector, deviation: Array, innovation: Innovation
+    ) -> Vector:
         theta = minimizer + deviation
         nu = self.nu + self._z(state)
-        innovation = self._make_innovation(minimizer, theta, state.chain, draw)
-        return self.mean(lambda row: self.model.g(theta, nu, row), innovation.rows), innovation
+        return self.mean(lambda row: self.model.g(theta, nu, row), innovation.rows)
 
     def update(
         self, state: OracleState, t: Scalar, theta: Vector, innovation: Innovation, draw: Draw
@@ -276,7 +292,7 @@ class _RowOracle(StepOracle):
                     return model.g(theta, nu, row)
                 return model.smoothed(theta, nu, row, bandwidth)
 
-            return self.mean(gradient, rows), self._eps(theta, rows)
+            return self.mean(gradient, rows), self._eps(theta, 0 if z is None else z, rows)
 
         def distance(deviation: Array, z: Array | None) -> Array | None:
             def row_distance(row: PyTree) -> Array | None:
@@ -289,16 +305,8 @@ class _RowOracle(StepOracle):
     def _z(self, state: OracleState) -> Vector:
         return jnp.zeros_like(self.nu) if state.error is None else state.error.value
 
-    def _eps(self, theta: Vector, rows: PyTree) -> Vector:
-        return self.mean(lambda row: self.model.phi(row, theta.dtype, theta), rows) - self.nu
-
-    def _make_innovation(
-        self, minimizer: Vector, theta: Vector, chain: PyTree, draw: Draw
-    ) -> Innovation:
-        chain, rows = self.next_rows(chain, draw.noise, theta.dtype)
-        # ξ is the gradient at θ* and ν*. It costs nothing unless an accumulator reads it.
-        xi = self.mean(lambda row: self.model.g(minimizer, self.nu, row), rows)
-        return Innovation(xi, self._eps(theta, rows), rows, chain)
+    def _eps(self, theta: Vector, z: Number, rows: PyTree) -> Vector:
+        return self.mean(lambda row: self.model.eps(theta, self.nu, z, row), rows)
 
 
 class GivenRowOracle(_RowOracle):
@@ -357,25 +365,20 @@ class DataOracle(_RowOracle, Oracle):
 
     def draws(self, stream: QuadStream) -> list[Draw]:
         normals, words, keys = self.rows.counts
-        nothing = [None] * QUAD
-        parts: tuple = (
-            stream.normal(CHANNEL_XI, self.batch * normals) if normals else nothing,
-            stream.words(CHANNEL_EPS, self.batch * words) if words else nothing,
-            stream.keys(CHANNEL_XI) if keys else nothing,
-        )
-        return list(map(Draw, map(Variates, *parts), stream.keys(CHANNEL_ERROR)))
+        counts = Counts(self.batch * normals, self.batch * words, keys)
+        variates = stream.variates(CHANNEL_XI, CHANNEL_EPS, counts)
+        return list(map(Draw, variates, stream.keys(CHANNEL_ERROR)))
 
-    def first_innovation(
-        self, t: Scalar, minimizer: Vector, theta: Vector, draw: Draw, key: jax.Array
-    ) -> Innovation:
+    def init(self, theta: Vector, key: jax.Array) -> OracleState:
         # The error's `init` gets the key itself.
-        chain = self.rows.begin(jax.random.fold_in(key, 1), t.dtype)
-        return self._make_innovation(minimizer, theta, chain, draw)
+        chain = self.rows.begin(jax.random.fold_in(key, 1), theta.dtype)
+        return super().init(theta, key)._replace(chain=chain)
+
+    def trace_rows(self) -> PyTree:
+        return trace_step_rows(self.rows, self.batch)
 
     def next_rows(self, chain: PyTree, variates: PyTree, dtype: np.dtype) -> tuple[PyTree, PyTree]:
-        normals, words, key = variates
-        # Even an empty array of normals tells the rows their precision.
-        normals = jnp.zeros(0, dtype) if normals is None else normals.astype(dtype)
+        normals, words, key = variates.in_precision(dtype)
 
         def draw_row(chain: PyTree, variates: Variates) -> tuple[PyTree, PyTree]:
             return self.rows.draw(self.prepared_rows, variates, chain)
@@ -411,7 +414,7 @@ class DataOracle(_RowOracle, Oracle):
 
     @property
     def tracks_nuisance(self) -> bool:
-        return self.model.statistic is not None
+        return self.model.has_nuisance
 
     def list_jumping_numbers(self) -> list[Array]:
         has_labels = isinstance(self.rows, LogisticRows)

@@ -111,7 +111,7 @@ def _measure_work(dynamics: Dynamics, room: int) -> int:
     """Return about the bytes that one path's step holds at once, without what all paths share."""
 
     def step_paths(dynamics: Dynamics, index: Array, iterate: Iterate) -> Iterate:
-        draw = dynamics.oracle.draws(QuadStream(dynamics.key, index[0], index))[0]
+        draw = dynamics.draws(QuadStream(dynamics.key, index[0], index))[0]
         step_path = partial(step.update_iterate, dynamics.rule, jnp.ones((), dynamics.dtype))
         return jax.vmap(step_path, -1)(iterate, draw)
 

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.arrays import FLOAT64, Array, get_namespace, use_precision
+from ..core.arrays import FLOAT64, Array, PyTree, get_namespace, use_precision
 from ..core.functions import find_codes
 from ..core.stack import CellBatch
 from ..core.sums import piles_up_rounding
+from ..model.methods import StandIn, count_draws
 from ..model.minimum import spacing
 from ..model.starts import RandomStart
 from . import options, step
@@ -113,7 +114,7 @@ def rounds_time(dynamics: Dynamics, t: int) -> bool:
     if dynamics.dtype == FLOAT64 or t <= LAST_EXACT_TIME:
         return False
     # The built-in functions of t are smooth, so a rounded t changes them only by rounding.
-    return dynamics.oracle.reads_time or any(find_codes((dynamics.step_size, dynamics.statistics)))
+    return dynamics.reads_time or any(find_codes((dynamics.step_size, dynamics.statistics)))
 
 
 def explain_long_horizon(dynamics: Dynamics, steps: int) -> str | None:
@@ -145,7 +146,13 @@ def _has_plain_state(dynamics: Dynamics) -> bool:
         if not any(find_codes(method)):
             return False
         state = jax.eval_shape(partial(method.init), theta)
-        return piles_up_rounding(lambda state, x: method.direction(x, state, x), state, theta)
+        row = dynamics.oracle.trace_rows()
+        counts = count_draws(method, dynamics.p, row)
+
+        def take_step(state: PyTree, t: Array, x: Array) -> tuple:
+            return method.step(state, StandIn.from_numbers(t, x, x, row, counts))
+
+        return piles_up_rounding(take_step, state, t, theta)
 
 
 def _may_round(cells: Cells, steps: int, layout: Layout) -> bool:
@@ -190,7 +197,8 @@ def _measure_response(dynamics: Dynamics, shifts: Array) -> tuple[Array, Array, 
     def measure_at(deviation: Array) -> tuple[Array, Array]:
         def gradient(first_draw: Draw, draw: Draw, key: Array) -> Array:
             start = step.start_iterate(dynamics, first_draw, key, jnp.zeros_like(deviation))
-            return oracle.gradient(start.oracle, t, minimizer, deviation, draw)[0]
+            noise = oracle.innovation(start.oracle, t + 1, minimizer, minimizer + deviation, draw)
+            return oracle.gradient(start.oracle, minimizer, deviation, noise)
 
         gradients = jax.vmap(gradient, -1)(draws[0], draws[1], keys)
         return gradients.mean(0), gradients.std(0)

@@ -19,9 +19,11 @@ from ..core.arrays import Array, get_namespace
 from ..core.inputs import abridge
 from ..core.jax_internals import Primitive, batching, mlir, xla
 from ..core.xla import compute_together
+from ..model.rng import Counts, Variates
 
 QUAD = 4  # Quad k covers the times 4k + 1, …, 4k + 4.
 CHANNEL_ERROR, CHANNEL_START = 2, 3  # The noise has channels 0 and 1.
+CHANNEL_METHOD_NORMALS, CHANNEL_METHOD_WORDS = 4, 5
 _CALLS_PER_CHANNEL = 4
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -68,6 +70,16 @@ class QuadStream(NamedTuple):
         # The channel's last call, which no distribution reaches.
         words = self.words(channel, 2, call=_CALLS_PER_CHANNEL - 1)
         return [jax.random.wrap_key_data(pair.T, impl="threefry2x32") for pair in words]
+
+    def variates(self, for_normals: int, for_words: int, counts: Counts) -> list[Variates]:
+        """Return what an `Rng` hands out, from these two channels."""
+        nothing = [None] * QUAD
+        parts: tuple = (
+            self.normal(for_normals, counts.normals) if counts.normals else nothing,
+            self.words(for_words, counts.words) if counts.words else nothing,
+            self.keys(for_normals) if counts.keys else nothing,
+        )
+        return list(map(Variates, *parts))
 
 
 def read_key_words(key: Any) -> Array:

@@ -52,7 +52,7 @@ class Scan(eqx.Module):
         take_quad = partial(self._take_quad, dynamics, start, stop)
 
         def draw(quad: Array) -> tuple[Array, list[Draw]]:
-            return quad, dynamics.oracle.draws(QuadStream(dynamics.key, quad, index))
+            return quad, dynamics.draws(QuadStream(dynamics.key, quad, index))
 
         def take_turn(turn: Array, carry: Carry) -> Carry:
             first = start // QUAD + turn * quads

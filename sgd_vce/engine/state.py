@@ -10,18 +10,29 @@ import numpy as np
 from jax import lax
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, Module, PyTree, Vector, cast, copy_with, is_traced
+from ..core.arrays import (
+    FLOAT64,
+    Array,
+    Module,
+    PyTree,
+    Vector,
+    cast,
+    copy_with,
+    get_namespace,
+    is_traced,
+)
 from ..core.functions import pin
 from ..core.stack import Stack
 from ..core.sums import Sum
 from ..core.xla import prevent_lapack_deadlock
 from ..model.data_problem import AnyProblem, DataProblem
-from ..model.methods import Method, Projection
-from ..model.minimum import guess_minimizer, minimizer
+from ..model.methods import Method, Projection, count_draws
+from ..model.minimum import guess_minimizer, minimizer, spacing
 from ..model.schedules import Schedule
 from ..model.solution import USUAL_TIER, Tier, solve_for_run
 from ..statistics.statistic import Online, Statistic
-from .oracles import DataOracle, ObjectiveOracle, Oracle, OracleState, StepOracle
+from .oracles import DataOracle, Draw, ObjectiveOracle, Oracle, OracleState, StepOracle
+from .random import CHANNEL_METHOD_NORMALS, CHANNEL_METHOD_WORDS, QuadStream
 
 
 class Rule(NamedTuple):
@@ -110,9 +121,23 @@ class Dynamics(Module):
             rounded = theta_star.astype(dtype)
             lost = ((start - cast(start, dtype)) - (theta_star - rounded)).astype(dtype)
         blur = self.blur if dtype == FLOAT64 else oracle.resolution(rounded)
+        if dtype != FLOAT64 and self.method.has_own_step:  # `gradient_at` takes θ itself.
+            blur = get_namespace((blur, rounded)).maximum(blur, spacing(rounded))
         if is_traced(blur):
             blur = lax.stop_gradient(blur)
         return copy_with(self, oracle=oracle, minimizer=rounded, start_rounding=lost, blur=blur)
+
+    def draws(self, stream: QuadStream) -> list[Draw]:
+        """Return a draw of all the paths for each time of the stream's quad."""
+        counts = count_draws(self.method, self.p, self.oracle.trace_rows())
+        for_method = stream.variates(CHANNEL_METHOD_NORMALS, CHANNEL_METHOD_WORDS, counts)
+        pairs = zip(self.oracle.draws(stream), for_method, strict=True)
+        return [draw._replace(method=variates) for draw, variates in pairs]
+
+    @property
+    def reads_time(self) -> bool:
+        """Whether a user's code gets t."""
+        return self.oracle.reads_time or self.method.has_own_step
 
     @property
     def rule(self) -> Rule:

@@ -3,7 +3,7 @@
 One step is
 
     g       = the oracle's noisy gradient at θ_t, from the draw of time t + 1
-    d       = the method's direction, from g
+    d       = the method's direction, from g and whatever else it reads of the step
     θ_{t+1} = project(θ_t − η_t · d)
 
 after which the oracle's error takes in ε_{t+1}, and the statistics take in the new state.
@@ -17,9 +17,10 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from ..core import inputs
 from ..core.arrays import Array, Scalar, Tree, Vector
 from ..core.sums import Sum
+from ..model.methods import Now, take_step
+from ..model.rng import Rng
 from ..model.starts import RandomStart
 from ..statistics.statistic import Departure, Move, Step, init_all, track_all
 from .oracles import Draw, Innovation
@@ -37,7 +38,10 @@ def start_iterate(dynamics: Dynamics, draw: Draw, key: Array, normals: Vector) -
         theta = theta.sample(theta_key, normals.astype(t.dtype))
     theta = jnp.broadcast_to(theta, dynamics.p)
 
-    oracle_state, innovation = dynamics.oracle.init(t, rule.minimizer, theta, draw, oracle_key)
+    oracle_state = dynamics.oracle.init(theta, oracle_key)
+    innovation = rule.oracle.innovation(
+        oracle_state, t, rule.minimizer, theta, draw
+    )  # ξ_1 is idle.
     iterate = Iterate(
         deviation=Sum.from_value(theta - rule.minimizer + dynamics.start_rounding),
         oracle=oracle_state,
@@ -51,18 +55,25 @@ def update_iterate(rule: Rule, t: Scalar, iterate: Iterate, draw: Draw) -> Itera
     """Return the iterate at t + 1, from the one at t."""
     minimizer = rule.minimizer
     deviation = iterate.deviation.value
+    theta = minimizer + deviation
+    step_size = rule.step_size(t)
 
-    gradient, innovation = rule.oracle.gradient(iterate.oracle, t, minimizer, deviation, draw)
-    output, method_state = rule.method.direction(gradient, iterate.method, minimizer + deviation)
-    direction = inputs.as_result("method", output, t.dtype)  # The method may be a user's.
-    inputs.check_output("method", direction, gradient.shape)
+    innovation = rule.oracle.innovation(iterate.oracle, t + 1, minimizer, theta, draw)
+    gradient = rule.oracle.gradient(iterate.oracle, minimizer, deviation, innovation)
+
+    def gradient_at(point: Vector) -> Vector:
+        return rule.oracle.gradient(iterate.oracle, minimizer, point - minimizer, innovation)
+
+    rng = Rng(draw.method.in_precision(t.dtype))
+    now = Now(t, step_size, theta, gradient, gradient_at, innovation.rows, rng)
+    direction, method_state = take_step(rule.method, iterate.method, now)
     # Only the plug-in intervals read this. For other runs the compiler drops it.
     probe = rule.oracle.probe(iterate.oracle, minimizer, innovation)
     departure = Departure(deviation, gradient, probe)
 
-    moved = _project(rule, iterate.deviation.add(-rule.step_size(t) * direction))
-    iterate = iterate._replace(deviation=moved, method=method_state)
-    return _arrive(rule, iterate, t + 1, minimizer + moved.value, innovation, draw, departure)
+    moved = _project(rule, iterate.deviation.add(-step_size * direction))
+    stepped = iterate._replace(deviation=moved, method=method_state)
+    return _arrive(rule, stepped, t + 1, minimizer + moved.value, innovation, draw, departure)
 
 
 def _project(rule: Rule, deviation: Sum) -> Sum:

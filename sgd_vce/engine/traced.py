@@ -164,7 +164,7 @@ def _take_probe_steps(dynamics: Dynamics, shares: Array, scales: Array) -> tuple
     """Return each path's move and b in each of steps 1 to 7, and its distance from θ* before it."""
     index = jnp.arange(len(shares), dtype="u4")
     streams = [QuadStream(dynamics.key, jnp.uint32(quad), index) for quad in range(2)]
-    draws = [draw for stream in streams for draw in dynamics.oracle.draws(stream)]
+    draws = [draw for stream in streams for draw in dynamics.draws(stream)]
     paths = loop.start_paths(dynamics, index, jnp.uint32(0), dynamics.room_for(len(draws)))
     step_paths = jax.vmap(partial(step.update_iterate, dynamics.rule), (None, -1, -1), -1)
 

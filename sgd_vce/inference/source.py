@@ -71,6 +71,11 @@ def make_source(model: PlugInModel, data: Any, theta1: Any) -> tuple[Source, Ite
     """Return the checked source, and all of the data's chunks. Float64 must be on."""
     if not isinstance(model, PlugInModel):
         raise ValueError(f"model is {inputs.abridge(model)}; give a PlugInModel")
+    if model.learns_nuisance:
+        raise ValueError(
+            "the model has a nuisance_gradient, which fit and linearise do not take; give it a "
+            "statistic, or simulate it as a DataProblem"
+        )
     model = renew(model)
     theta1, given_names = _split_start(theta1)
     chunks = rows.iterate_chunks(data)

@@ -9,13 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree, VectorLike, cast, copy_with, get_default_dtype
+from ..core.arrays import (
+    Array,
+    PyTree,
+    VectorLike,
+    cast,
+    copy_with,
+    get_default_dtype,
+    get_namespace,
+)
 from ..core.functions import pin, run_python
 from ..core.inputs import Component, Size, find_common_size, list_sizes
 from .closed_forms import Solution
 from .errors import ErrorProcess, NoError
 from .gains import CustomGain, HarmonicGain, PowerGain, RunningMean, check_tracking_gain
-from .methods import Method, Projection, as_method, as_projection
+from .methods import Method, Projection, as_method, as_projection, pin_method
 from .parts import find_index_error
 from .plug_in import PlugInModel
 from .problem import Problem, ProblemBase
@@ -35,7 +43,8 @@ class DataProblem(ProblemBase, Component):
     """SGD for a plug-in model, on rows that the engine draws.
 
     A step takes θ_t to θ_{t+1} with g(θ_t, ν_t, row_{t+1}), and then moves ν towards that row's
-    statistic. Row 1 only starts ν. Your functions are traced now, as in a `Problem`.
+    statistic, or down its `nuisance_gradient` at θ_t. Row 1 only starts ν. Your functions are
+    traced now, as in a `Problem`.
 
     Args:
         model: a `PlugInModel`, such as `Logistic()`. The mean of g need not be a gradient.
@@ -44,7 +53,7 @@ class DataProblem(ProblemBase, Component):
         theta1: θ_1, as a vector of shape (p,), a number for every coordinate, a `RandomStart`, or a
             function of a key.
         error: the gain that tracks ν, whose `initial` is ν_0. By default, the running mean. A model
-            with no statistic ignores it.
+            with no nuisance ignores it.
         method: `Momentum(beta)`, an optax transformation or your own `Method`. By default, SGD.
         project: a function of θ, of shape (p,), which is applied after each step.
         batch: how many rows a step averages its gradient and its statistic over.
@@ -89,6 +98,8 @@ class DataProblem(ProblemBase, Component):
         )
         if self.has_nuisance:
             check_tracking_gain(self.error)
+        if self.model.learns_nuisance and self.error.z0 is not None:  # type: ignore[attr-defined]
+            raise ValueError("the model has an initial_nuisance; give the gain no initial as well")
 
         # The rows give the shapes that the model needs, and the model gives those of the rest.
         fields = vars(self)  # The module is frozen by now.
@@ -109,7 +120,8 @@ class DataProblem(ProblemBase, Component):
             of_gain = list_sizes("error.initial", self.error.z0, "q")  # type: ignore[attr-defined]
             find_common_size([of_model, *of_gain], "q", q)
         fields["dimensions"] = p, q
-        self._pin_parts(("step_size", "theta1", "method", "project"), p, q)
+        self._pin_parts(("step_size", "theta1", "project"), p, q)
+        fields["method"] = pin_method(self.method, p, self.trace_rows())
 
     def _find_p(self, row: PyTree) -> int:
         """Return the size of θ on which `theta1`, `truth` and the model agree."""
@@ -124,15 +136,31 @@ class DataProblem(ProblemBase, Component):
 
     @property
     def has_nuisance(self) -> bool:
-        """Whether the model has a statistic, whose mean is tracked."""
-        return self.model.statistic is not None
+        """Whether the model has a statistic or a learned nuisance."""
+        return self.model.has_nuisance
+
+    def trace_rows(self) -> PyTree:
+        return trace_step_rows(self.rows, self.batch)
 
     def centre_error(self, nu: Array, M: Array) -> ErrorProcess:
         """Return the gain as the error b_t = M (ν_t − ν*), given ν*."""
-        return centre_gain(self.error, nu, M) if self.has_nuisance else NoError()
+        if not self.model.learns_nuisance:
+            return centre_gain(self.error, nu, M) if self.has_nuisance else NoError()
+        # Even with γ_1 = 1, a learned nuisance remembers its start.
+        parts = jax.tree.leaves(self.model.initial_nuisance)
+        start = get_namespace(parts).concatenate([part.ravel() for part in parts])
+        return copy_with(self.error, loading=M, _origin=nu - start)
 
 
 AnyProblem = Problem | DataProblem
+
+
+def trace_step_rows(rows: Rows, batch: int) -> PyTree:
+    """Return the shapes of one step's row, or of its minibatch along a leading axis."""
+    row = rows.trace_row()
+    if batch == 1:
+        return row
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype), row)
 
 
 def centre_gain(gain: Any, nu: Array, M: Array) -> ErrorProcess:
@@ -161,6 +189,8 @@ def _rehearse(model: PlugInModel, p: int, shapes: PyTree, dtype: np.dtype) -> Ar
     model.g(theta, nu, row)
     model.residual(theta, nu, row)
     model.smoothed(theta, nu, row, theta[0])
+    if model.learns_nuisance:
+        model.h(theta, nu, row)
     return nu
 
 
@@ -172,6 +202,8 @@ def _find_q(model: PlugInModel, p: int, shapes: PyTree) -> int:
         row = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         nuisance = model.nuisance(model.phi(row, float, theta), row, theta)
         run_python(model.gradient or model.loss, theta, nuisance, row)
+        if model.learns_nuisance:
+            run_python(model.nuisance_gradient, theta, nuisance, row)
 
     try:
         index_error = find_index_error(call_with_numpy)

@@ -254,7 +254,7 @@ def as_built_in_gain(error: ErrorProcess, q: int) -> ErrorProcess:
     dtype = error.loading.dtype
     # A number that this gain lacks is 1, which makes the running mean a harmonic gain.
     c, a, rho = (np.asarray(getattr(error, name, 1), dtype) for name in ("c", "a", "rho"))
-    initial = np.full(q, 0 if error.z0 is None else error.z0, dtype)
+    initial = np.full(q, 0 if error._start is None else error._start, dtype)
     gain = BuiltInGain(np.array(type(error) is not PowerGain), c, a, rho, initial)
     return copy_with(gain, loading=error.loading, remainder=error.remainder)
 

@@ -1,6 +1,5 @@
 """Methods, which turn a noisy gradient into the direction of a step, and projections."""
 
-from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
@@ -13,18 +12,86 @@ import numpy as np
 from ..core import inputs
 from ..core.arrays import Array, Number, PyTree, Scalar, ScalarLike, Vector, cast, is_traced
 from ..core.cache import cache_by_value
+from ..core.functions import pin
 from ..core.inputs import Component
 from ..core.jax_internals import is_call_traced
 from .parts import Part, describes
+from .rng import Counter, Counts, Rng, Variates, make_fixed_key
+
+_BEHAVIOUR = "init", "direction", "step"
+
+
+class Now:
+    """One path as it takes the step from t to t + 1, as `Method.step` receives it.
+
+    Attributes:
+        t: the time, as a float.
+        step_size: η_t.
+        theta: θ_t, of shape (p,).
+        gradient: the noisy gradient at θ_t, with the error included, of shape (p,).
+        row: the step's row, or None on a `Problem`. A minibatch has its rows on a leading axis.
+        rng: an `Rng` with numbers of its own, so that the noise of a seed does not change.
+    """
+
+    def __init__(
+        self,
+        t: Scalar,
+        step_size: Scalar,
+        theta: Vector,
+        gradient: Vector,
+        gradient_at: Callable[[Vector], Vector],
+        row: PyTree,
+        rng: Rng,
+    ) -> None:
+        self.t = t
+        self.step_size = step_size
+        self.theta = theta
+        self.gradient = gradient
+        self._gradient_at = gradient_at
+        self.row = row
+        self.rng = rng
+
+    def gradient_at(self, theta: Vector) -> Vector:
+        """Take the noisy gradient again at another point. JAX can differentiate it.
+
+        Args:
+            theta: the point, of shape (p,).
+
+        Returns:
+            The gradient there, with this step's row or noise and its nuisance, of shape (p,).
+
+        Raises:
+            ValueError: if `theta` has another shape.
+        """
+        theta = jnp.asarray(theta, self.theta.dtype)
+        if theta.shape != self.theta.shape:
+            raise ValueError(
+                f"now.gradient_at gets shape {theta.shape}; give it shape {self.theta.shape}"
+            )
+        return self._gradient_at(theta)
 
 
 class Method(Part):
     """The base class of methods, which step by θ_{t+1} = θ_t − η_t · direction.
 
-    Subclass it and write `direction`, and `init` if it has a state. Both are for one path.
+    Subclass it and write `step`, or its short form `direction`. Add `init` if it has a state. All
+    are for one path. The numbers in its fields can be swept, tuned and differentiated.
+
+    Examples:
+        >>> class Extragradient(vce.Method):
+        ...     def step(self, state, now):
+        ...         return now.gradient_at(now.theta - now.step_size * now.gradient), state
+        >>> parts = vce.Quadratic(1.0), vce.GaussianNoise(0.0, 0.0), vce.NoError()
+        >>> problem = vce.Problem(*parts, vce.StepSize(0.5, 0.6), 1.0, method=Extragradient())
+        >>> float(vce.simulate(problem, jax.random.key(0), 2, 1).last[0, 0])
+        0.75
     """
 
-    _pinned_methods: ClassVar = "init", "direction"
+    _pinned_methods: ClassVar = _BEHAVIOUR
+
+    def __check_init__(self) -> None:
+        if not self.has_own_step and type(self).direction is Method.direction:
+            raise TypeError(f"{type(self).__name__} is a Method; give it a step or a direction")
 
     def init(self, theta: Vector) -> PyTree:
         """Make the method's state at the start.
@@ -37,9 +104,20 @@ class Method(Part):
         """
         return None
 
-    @abstractmethod
+    def step(self, state: PyTree, now: Now) -> tuple[Vector, PyTree]:
+        """Choose the direction of a step. A run computes only what this reads from `now`.
+
+        Args:
+            state: from `init`, or from the previous step.
+            now: the time, the step size, θ, the gradient, the row and random numbers.
+
+        Returns:
+            The direction, of shape (p,), and the new state, of the same shapes as the old.
+        """
+        return self.direction(now.gradient, state, now.theta)
+
     def direction(self, gradient: Vector, state: PyTree, theta: Vector) -> tuple[Vector, PyTree]:
-        """Turn a noisy gradient into the direction of a step.
+        """Turn a noisy gradient into the direction of a step, in a method that needs no more.
 
         Args:
             gradient: the noisy gradient at θ_t, with the error included, of shape (p,).
@@ -49,13 +127,19 @@ class Method(Part):
         Returns:
             The direction, of shape (p,), and the new state.
         """
+        raise NotImplementedError
 
-    @describes("init", "direction", otherwise=lambda self: False)
+    @property
+    def has_own_step(self) -> bool:
+        """Whether it writes `step`, and so may read all of `now`."""
+        return type(self).step is not Method.step
+
+    @describes(*_BEHAVIOUR, otherwise=lambda self: False)
     def is_plain(self) -> bool:
         """Whether the direction is the gradient."""
         return False
 
-    @describes("init", "direction")
+    @describes(*_BEHAVIOUR)
     def momentum(self) -> Number | None:
         """Return β if the direction is m ← βm + (1 − β) · gradient from m = 0, or else None."""
         return None
@@ -63,11 +147,93 @@ class Method(Part):
     def check_fits(self, p: int) -> None:
         """Refuse a method that cannot step a vector of p entries."""
 
-    def _rehearse(self, t: Scalar, theta: Vector, eps: Vector) -> None:
-        state = self.init(theta)
+
+def take_step(method: Method, state: PyTree, now: Now) -> tuple[jax.Array, PyTree]:
+    """Return the method's direction and its new state, or refuse what else it returns."""
+    output = method.step(state, now)
+    if not isinstance(output, tuple | list) or len(output) != 2:
+        raise ValueError("method returns no pair; make it return the direction and its new state")
+    direction = inputs.as_result("method", output[0], now.t.dtype)
+    inputs.check_output("method", direction, now.theta.shape)
+    return direction, output[1]
+
+
+# Trying a method out, with no problem around it
+
+
+@jax.tree_util.register_pytree_node_class
+class StandIn(Now):
+    """A `Now` with a made-up gradient. It is a pytree, so a trace of `step` takes it as its input.
+
+    That trace only identifies the method. A run calls the Python, with the problem's gradient.
+    """
+
+    def __init__(self, numbers: tuple, row: PyTree, variates: Variates) -> None:
+        t, step_size, theta, gradient, slope = numbers
+        self._inputs = numbers, row, variates
+
+        def gradient_at(point: Vector) -> Vector:
+            # No code but this reads `slope`, so a call cannot be taken for the user's arithmetic.
+            return jnp.sin(slope * point + gradient)
+
+        super().__init__(t, step_size, theta, gradient, gradient_at, row, Rng(variates))
+
+    @classmethod
+    def from_numbers(
+        cls, t: Array, theta: Array, gradient: Array, row: PyTree, counts: Counts
+    ) -> "StandIn":
+        """Return one with a row of ones in these shapes, and so many fixed random numbers."""
+        variates = Variates().in_precision(t.dtype)
+        if any(counts):
+            variates = Variates.from_key(make_fixed_key(), counts, t.dtype)
+        return cls((t, 1 / t, theta, gradient, theta), _make_ones(row, t.dtype), variates)
+
+    def tree_flatten(self) -> tuple[tuple, None]:
+        return self._inputs, None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple) -> "StandIn":
+        return cls(*children)
+
+
+def pin_method(method: Method, p: int, row: PyTree) -> Method:
+    """Return the method with its user's code pinned, for rows of these shapes, if it fits them."""
+    counts = count_draws(method, p, row)
+
+    def rehearse(method: Method, dtype: np.dtype) -> None:
+        t, theta = jnp.ones((), dtype), jnp.ones(p, dtype)
+        state = method.init(theta)
         for _ in range(2):  # The first step may change the state's type.
-            state = cast(jax.tree.map(jnp.asarray, state), t.dtype)
-            _, state = self.direction(theta, state, theta)
+            state = cast(jax.tree.map(jnp.asarray, state), dtype)
+            _, state = method.step(state, StandIn.from_numbers(t, theta, theta, row, counts))
+
+    method = pin(method, rehearse, (p, str(row)))
+    method.check_fits(p)
+    return method
+
+
+def count_draws(method: Method, p: int, row: PyTree) -> Counts:
+    """Return what a step takes from `now.rng`, and refuse a step that returns the wrong shapes."""
+    if not method.has_own_step:
+        return Counts()
+    counters = []
+
+    def call() -> None:
+        t, theta = jnp.ones(()), jnp.ones(p)
+        counters.append(Counter())  # An `Rng` must be made inside the trace that calls it.
+        now = Now(t, t, theta, theta, jnp.sin, _make_ones(row, t.dtype), counters[0])
+        state = cast(jax.tree.map(jnp.asarray, method.init(theta)), t.dtype)
+        _, new_state = take_step(method, state, now)
+        old, new = (jax.tree.map(jnp.shape, x) for x in (state, new_state))
+        if new != old:
+            raise ValueError(f"method returns a state of shape {new}, but its init gives {old}")
+
+    jax.eval_shape(call)
+    return counters[0].counts
+
+
+def _make_ones(shapes: PyTree, dtype: np.dtype) -> PyTree:
+    return cast(jax.tree.map(jnp.ones_like, shapes), dtype)
 
 
 class SGD(Method):

@@ -1,4 +1,7 @@
-"""A model whose gradient has a running estimate plugged into it."""
+"""A model whose gradient has a running estimate plugged into it.
+
+That nuisance moves by ν ← ν − γ h(θ, ν, row). The running mean of a statistic φ has h = ν − φ.
+"""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -17,6 +20,9 @@ from ..core.functions import Overridable, pin
 class PlugInModel(Overridable):
     """θ* solves E gradient(θ, ν*, row) = 0, where the nuisance ν* is E statistic(row).
 
+    Or the nuisance is learned by its own SGD, ν ← ν − γ · nuisance_gradient(θ, ν, row), with the
+    problem's `error` as γ. Then θ* and ν* together make both mean gradients zero.
+
     Args:
         gradient: `gradient(theta, nuisance, row)`, of θ's shape (p,).
         statistic: `statistic(row)`, any pytree of arrays. With none, the nuisance is None.
@@ -24,9 +30,14 @@ class PlugInModel(Overridable):
         hessian: `hessian(theta, nuisance, row)`, of shape (p, p), whose mean over the rows is H.
             Give it where autodiff cannot find H, as for a gradient that jumps.
         statistic_reads_theta: call `statistic(theta, row)` instead. Only a `DataProblem` can.
+        nuisance_gradient: `nuisance_gradient(theta, nuisance, row)`, of the nuisance's shape, in
+            place of a `statistic`. Only a `DataProblem` takes it.
+        initial_nuisance: ν_0 for a `nuisance_gradient`. It also sets the nuisance's shape, and may
+            be a number, a list, an array, or a dict or tuple of those.
 
     Raises:
-        ValueError: unless exactly one of `gradient` and `loss` is given.
+        ValueError: unless exactly one of `gradient` and `loss` is given, or if a
+            `nuisance_gradient` comes with a `statistic` or without its `initial_nuisance`.
     """
 
     gradient: Callable | None
@@ -34,6 +45,8 @@ class PlugInModel(Overridable):
     loss: Callable | None
     hessian: Callable | None = None
     statistic_reads_theta: bool = eqx.field(default=False, static=True)
+    nuisance_gradient: Callable | None = None
+    initial_nuisance: PyTree = None
 
     _pinned_methods: ClassVar = "g", "phi", "smoothed", "residual"
 
@@ -45,6 +58,8 @@ class PlugInModel(Overridable):
         loss: Callable | None = None,
         hessian: Callable | None = None,
         statistic_reads_theta: bool = False,
+        nuisance_gradient: Callable | None = None,
+        initial_nuisance: PyTree = None,
     ) -> None:
         if (gradient is None) == (loss is None):
             raise ValueError("a model needs a gradient or a loss; give one of the two")
@@ -53,6 +68,26 @@ class PlugInModel(Overridable):
         self.loss = inputs.as_optional_function("loss", loss)
         self.hessian = inputs.as_optional_function("hessian", hessian)
         self.statistic_reads_theta = inputs.as_flag("statistic_reads_theta", statistic_reads_theta)
+        if nuisance_gradient is not None and statistic is not None:
+            raise ValueError(
+                "a model takes a statistic or a nuisance_gradient; give one of the two"
+            )
+        if (nuisance_gradient is None) != (initial_nuisance is None):
+            raise ValueError(
+                "nuisance_gradient and initial_nuisance go together; give both or none"
+            )
+        self.nuisance_gradient = inputs.as_optional_function("nuisance_gradient", nuisance_gradient)
+        self.initial_nuisance = _as_nuisance(initial_nuisance)
+
+    @property
+    def has_nuisance(self) -> bool:
+        """Whether it has a statistic or a learned nuisance."""
+        return self.statistic is not None or self.learns_nuisance
+
+    @property
+    def learns_nuisance(self) -> bool:
+        """Whether it has a `nuisance_gradient`."""
+        return self.nuisance_gradient is not None
 
     def g(self, theta: Array, nu: Array, row: PyTree) -> Array:
         """Return one row's gradient, for a nuisance that is laid out as a vector."""
@@ -81,15 +116,30 @@ class PlugInModel(Overridable):
         """Return the number at whose change of sign `g` jumps, or None if nothing is smoothed."""
         return None
 
+    def h(self, theta: Array, nu: Array, row: PyTree) -> Array:
+        """Return one row's gradient for the nuisance, as a vector. A statistic's is ν − φ."""
+        return -self.eps(theta, nu, 0, row)
+
+    def eps(self, theta: Array, centre: Array, z: Number, row: PyTree) -> Array:
+        """Return z − h(θ, centre + z, row), towards which the gain moves z = ν − centre."""
+        if self.nuisance_gradient is None:
+            # With h = ν − φ, z cancels. Leaving it out spares its rounding.
+            return self.phi(row, theta.dtype, theta) - centre
+        nuisance = self.nuisance(centre + z, row, theta)
+        return z - _ravel_like(nuisance, self.nuisance_gradient(theta, nuisance, row))
+
     def phi(self, row: PyTree, dtype: Any, theta: Array | None = None) -> Array:
-        """Return one row's statistic as a vector, or one zero if the model has none."""
-        if self.statistic is None:
+        """Return one row's statistic as a vector, or one zero if the model has no nuisance.
+
+        A learned nuisance gives ν_0, so this is always a value that `g` and `h` can take.
+        """
+        if not self.has_nuisance:
             return jnp.zeros(1, dtype)  # A `Problem` has q ≥ 1.
         return ravel_pytree(self._evaluate_statistic(theta, row, dtype))[0]
 
     def nuisance(self, nu: Array, row: PyTree, theta: Array | None = None) -> PyTree:
-        """Return the vector `nu` in the shape of the statistic, as the user's functions take it."""
-        if self.statistic is None:
+        """Return the vector `nu` in the nuisance's own shape, as the user's functions take it."""
+        if not self.has_nuisance:
             return None
         _, unravel = ravel_pytree(self._evaluate_statistic(theta, row, nu.dtype))
         return unravel(nu)  # type: ignore[arg-type]  # It takes NumPy arrays too.
@@ -122,8 +172,9 @@ class PlugInModel(Overridable):
         return value
 
     def _evaluate_statistic(self, theta: Array | None, row: PyTree, dtype: Any) -> PyTree:
-        assert self.statistic is not None
-        if not self.statistic_reads_theta:
+        if self.statistic is None:
+            statistic = self.initial_nuisance
+        elif not self.statistic_reads_theta:
             statistic = self.statistic(row)
         elif theta is None:
             raise ValueError("statistic reads theta, so its mean is unknown; use a DataProblem")
@@ -132,6 +183,39 @@ class PlugInModel(Overridable):
         if not jax.tree.leaves(statistic):
             raise ValueError("statistic returns nothing; make it return a number or an array")
         return jax.tree.map(lambda x: inputs.as_result("statistic", x, dtype), statistic)
+
+
+def _as_nuisance(value: Any) -> PyTree:
+    """Return `initial_nuisance` as a tree of arrays. A list is one array."""
+    if value is None:
+        return None
+
+    def convert(part: Any) -> Array:
+        return inputs.as_numbers("initial_nuisance", part, 0, 1, 2)
+
+    nuisance = jax.tree.map(convert, value, is_leaf=lambda part: isinstance(part, list))
+    if not jax.tree.leaves(nuisance):
+        raise ValueError("initial_nuisance is empty; give a number or an array")
+    return nuisance
+
+
+def _ravel_like(nuisance: PyTree, output: PyTree) -> jax.Array:
+    """Return the output of a `nuisance_gradient` as a vector, if it has the nuisance's shape."""
+    parts, structure = jax.tree.flatten(nuisance)
+    try:
+        outputs = structure.flatten_up_to(output)
+    except ValueError:
+        raise ValueError(
+            f"nuisance_gradient returns shape {jax.tree.map(jnp.shape, output)}; make it return "
+            f"shape {jax.tree.map(jnp.shape, nuisance)}, that of initial_nuisance"
+        ) from None
+    vectors = []
+    for part, given in zip(parts, outputs, strict=True):
+        array = inputs.as_result("nuisance_gradient", given, part.dtype)
+        if not array.size == part.size == 1:
+            inputs.check_output("nuisance_gradient", array, part.shape)
+        vectors.append(array.ravel())
+    return jnp.concatenate(vectors)
 
 
 def smoothing_bandwidth(spread: Array, n: Number) -> Array:

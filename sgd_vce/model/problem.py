@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Number, VectorLike, get_default_dtype
+from ..core.arrays import Number, PyTree, VectorLike, get_default_dtype
 from ..core.functions import pin
 from ..core.inputs import Component, Size, find_common_size, list_sizes
 from ..core.tracing import make_cache
 from .errors import ErrorProcess
-from .methods import Method, Projection, as_method, as_projection
+from .methods import Method, Projection, as_method, as_projection, pin_method
 from .noise import Noise
 from .objectives import AbstractObjective
 from .schedules import Schedule, StepSize, as_schedule
@@ -43,6 +43,10 @@ class ProblemBase:
         """The size of ε."""
         return self.dimensions[1]
 
+    def trace_rows(self) -> PyTree:
+        """The shapes of one step's rows, or None if it has none."""
+        return None
+
     def _list_start_sizes(self) -> list[Size]:
         """Return what θ_1 says about p."""
         if isinstance(self.theta1, RandomStart):
@@ -50,7 +54,7 @@ class ProblemBase:
         return list_sizes("theta1", self.theta1, "p")
 
     def _pin_parts(self, names: Iterable[str], p: int, q: int) -> None:
-        """Pin the user's code in the named fields, and then check that the method fits."""
+        """Pin the user's code in the named fields."""
 
         def rehearse(part: Component, dtype: np.dtype) -> None:
             part._rehearse(jnp.ones((), dtype), jnp.ones(p, dtype), jnp.ones(q, dtype))
@@ -58,7 +62,6 @@ class ProblemBase:
         fields = vars(self)  # The module is frozen by now.
         for name in names:
             fields[name] = pin(fields[name], rehearse, (p, q))
-        self.method.check_fits(p)
 
 
 class Problem(ProblemBase, Component):
@@ -115,7 +118,8 @@ class Problem(ProblemBase, Component):
         self.noise.check_fits(p, q)
         is_stated = any(size.dimension == "p" for size in self.sizes())
         self.objective.check_fits(p, is_stated)
-        self._pin_parts(vars(self), p, q)
+        self._pin_parts([name for name in vars(self) if name != "method"], p, q)
+        vars(self)["method"] = pin_method(self.method, p, self.trace_rows())
 
     def sizes(self) -> list[Size]:
         return (

@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Float, Int
 
 from ..core import inputs
-from ..core.arrays import Array, Key, PyTree, VectorLike, is_traced
+from ..core.arrays import Array, Key, PyTree, ScalarLike, VectorLike, is_traced
 from ..core.functions import Function, run_python
 from ..core.jax_internals import Literal, get_opaque_trace_state
 
@@ -42,9 +42,14 @@ class Counts(NamedTuple):
 class Variates(NamedTuple):
     """One row's random numbers."""
 
-    normals: Array  # in the precision of the run, even where there are none
-    words: Array | None
-    key: Array | None
+    normals: PyTree = None
+    words: Array | None = None
+    key: Array | None = None
+
+    def in_precision(self, dtype: Any) -> "Variates":
+        """Return them as an `Rng` takes them. Even no normals tell it the precision of the run."""
+        normals = jnp.zeros(0, dtype) if self.normals is None else self.normals.astype(dtype)
+        return self._replace(normals=normals)
 
     @classmethod
     def from_key(cls, key: Array, counts: Counts, dtype: Any, *shape: int) -> "Variates":
@@ -58,10 +63,11 @@ class Variates(NamedTuple):
 
 
 class Rng:
-    """The random numbers of a row sampler. Each call gives new ones.
+    """The random numbers of a row sampler or of a method. Each call gives new ones.
 
-    The engine makes it, and passes it to the functions of `SampledRows` and `MarkovRows`. Call it
-    there or in a plain helper. Inside `jit`, `vmap` or a `lax` loop it raises `ValueError`.
+    The engine passes it to the functions of `SampledRows` and `MarkovRows`, and to `Method.step` as
+    `now.rng`. Call it there or in a plain helper. Inside `jit`, `vmap` or a `lax` loop it raises
+    `ValueError`.
 
     Args:
         variates: one row's random numbers, from the engine.
@@ -96,6 +102,39 @@ class Rng:
         odd = lax.bitcast_convert_type((self._take("words", shape) >> 1) | 1, jnp.int32)
         below_one = jnp.minimum(odd.astype(jnp.float32) * 2.0**-31, 1 - 2.0**-24)
         return below_one.astype(self._variates.normals.dtype)
+
+    def exponential(self, shape: int | tuple[int, ...] = ()) -> Float[jax.Array, " *shape"]:
+        """Draw exponential numbers with the mean 1.
+
+        Args:
+            shape: of the result. By default, one number.
+
+        Returns:
+            An array of that shape.
+        """
+        return -jnp.log(self.uniform(shape))
+
+    def student_t(
+        self, df: ScalarLike, shape: int | tuple[int, ...] = ()
+    ) -> Float[jax.Array, " *shape"]:
+        """Draw from Student's t, which is not scaled to a variance of 1.
+
+        Args:
+            df: the degrees of freedom, any number above 0. With 1 it is Cauchy's law.
+            shape: of the result. By default, one number.
+
+        Returns:
+            An array of that shape.
+
+        Raises:
+            ValueError: if `df` is not a number above 0.
+        """
+        exponential = self.exponential(shape)
+        df = inputs.as_scalar("rng.student_t's df", df, above=0).astype(exponential.dtype)
+        # Bailey's polar method (1994). The radius is √(df (e²ˣ − 1)), and e²ˣ could overflow.
+        x = exponential / df
+        radius = jnp.exp(x) * jnp.sqrt(-df * jnp.expm1(-2 * x))
+        return radius * jnp.cos(np.pi * self.uniform(shape))
 
     def integers(
         self, n: int | Int[jax.Array, ""], shape: int | tuple[int, ...] = ()
@@ -184,7 +223,7 @@ class Rng:
         return first
 
 
-class _Counter(Rng):
+class Counter(Rng):
     """An `Rng` that hands out zeros, to count what a sampler takes.
 
     It checks the probabilities that it is given, or keeps them if they are traced.
@@ -193,6 +232,11 @@ class _Counter(Rng):
     def __init__(self) -> None:
         super().__init__(Variates(jnp.zeros(0), jnp.zeros(0, jnp.uint32), None))
         self.probabilities: list[Array] = []
+
+    @property
+    def counts(self) -> Counts:
+        """What has been taken so far."""
+        return self._used
 
     def choice(self, probabilities: Any) -> jax.Array:
         index = super().choice(probabilities)
@@ -232,7 +276,7 @@ def count_variates(name: str, function: Callable, *state: PyTree) -> Counts:
     counters = []
 
     def call(*state: PyTree) -> list[Array]:
-        counter = _Counter()  # An `Rng` must be made inside the trace that calls it.
+        counter = Counter()  # An `Rng` must be made inside the trace that calls it.
         counters.append(counter)
         run_python(function, counter, *state)
         return counter.probabilities
@@ -246,13 +290,13 @@ def count_variates(name: str, function: Callable, *state: PyTree) -> Counts:
     except (TypeError, AttributeError, IndexError) as error:
         raise ValueError(
             f"{name} fails: {str(error).splitlines()[0]}; its first argument is an rng, with "
-            "normal, uniform, integers, choice and key"
+            "normal, uniform, exponential, student_t, integers, choice and key"
         ) from error
     for output in trace.jaxpr.outvars:
         table = _find_table(trace, output)
         if table is not None:
             _check_probabilities(np.asarray(table))
-    return counters[0]._used
+    return counters[0].counts
 
 
 def _find_table(trace: Any, vector: Any) -> Array | None:

@@ -24,7 +24,7 @@ from ..model import ready_made
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.errors import Weights
 from ..model.gains import GainProcess
-from ..model.methods import Method
+from ..model.methods import StandIn, count_draws
 from ..model.minimum import minimizer
 from ..model.plug_in import PlugInModel
 from ..model.starts import RandomStart
@@ -278,7 +278,7 @@ def _probe_round(
     if "step_size" in with_code:
         probed["the step size"] = jax.vmap(problem.step_size.__call__)(times)
     if "method" in with_code:
-        probed["the method"] = _probe_method(problem.method, waves[:, :p], thetas)
+        probed["the method"] = _probe_method(problem, times, waves[:, :p], thetas)
     if problem.project is not None:
         probed["the projection"] = jax.vmap(problem.project.__call__)(jnp.vstack([thetas, offsets]))
     if "theta1" in with_code and isinstance(problem.theta1, RandomStart):
@@ -299,7 +299,7 @@ def _probe_rows(
         terms = (
             lambda row: row,
             partial(model.g, theta, nu),
-            lambda x: model.phi(x, FLOAT64, theta),
+            partial(model.eps, theta, 0 * nu, nu),  # A statistic gives φ itself.
         )
         row, *values = (ravel_pytree(oracle.mean(term, rows))[0] for term in terms)
         return row, jnp.concatenate(values)
@@ -308,11 +308,13 @@ def _probe_rows(
     return jax.vmap(probe_path, (0, 0, 0, -1))(thetas, nus, keys, draws)
 
 
-def _probe_method(method: Method, gradients: Array, thetas: Array) -> Array:
+def _probe_method(problem: AnyProblem, times: Array, gradients: Array, thetas: Array) -> Array:
     """Return the method's directions along a made-up path."""
+    method, row = problem.method, problem.trace_rows()
+    counts = count_draws(method, problem.p, row)
     state, directions = method.init(thetas[0]), []
-    for gradient, theta in zip(gradients, thetas, strict=True):
-        direction, state = method.direction(gradient, state, theta)
+    for t, gradient, theta in zip(times, gradients, thetas, strict=True):
+        direction, state = method.step(state, StandIn.from_numbers(t, theta, gradient, row, counts))
         directions.append(direction)
     return jnp.stack(directions)
 
