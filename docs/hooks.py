@@ -26,7 +26,7 @@ _PAGES = {
     "Simulating": """
         simulate Run History Trajectories init advance State
         Accumulator Step Snapshot Statistic Result Observation Segment
-        RandomScaling random_scaling_quantile BatchMeans
+        Interval Bootstrap TStatistic HulC RandomScaling random_scaling_quantile BatchMeans
         explain_divergence DivergenceWarning HeavyTailWarning KernelWarning
     """,
     "Sweeps": """

@@ -85,6 +85,10 @@ from .simulation import simulate as simulate
 from .statistics.baselines import BatchMeans as BatchMeans
 from .statistics.baselines import RandomScaling as RandomScaling
 from .statistics.baselines import random_scaling_quantile as random_scaling_quantile
+from .statistics.copies import Bootstrap as Bootstrap
+from .statistics.copies import HulC as HulC
+from .statistics.copies import TStatistic as TStatistic
+from .statistics.intervals import Interval as Interval
 from .statistics.statistic import Accumulator as Accumulator
 from .statistics.statistic import Observation as Observation
 from .statistics.statistic import Result as Result

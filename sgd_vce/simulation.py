@@ -15,6 +15,7 @@ from .core import inputs
 from .core.arrays import (
     Array,
     Key,
+    MatrixLike,
     PyTree,
     Times,
     copy_with,
@@ -40,6 +41,7 @@ from .engine.traced import run_traced
 from .model.data_problem import AnyProblem
 from .model.problem import Problem
 from .model.solution import Tier, choose_tier
+from .statistics.intervals import Interval
 from .statistics.statistic import Accumulator, Custom, Errors, Statistic, split_user_statistic
 from .study import Study
 
@@ -54,9 +56,10 @@ def simulate(
     dtype: DTypeLike | None = None,
     save_at: Times | None = None,
     control_variate: bool = False,
-    intervals: str | Sequence[str] | None = None,
+    intervals: str | Interval | Sequence[str | Interval] | None = None,
     level: float = 0.95,
     batch_size: int | None = None,
+    contrast: MatrixLike | None = None,
     statistic: Callable | Statistic | None = None,
     accumulator: Accumulator | None = None,
     trajectories: int = 0,
@@ -79,10 +82,12 @@ def simulate(
             the problem.
         save_at: times for `run.history`, to which T is added. By default 1, 2, 5, 10, 20, …
         control_variate: also run the linearised problem, and subtract its known error.
-        intervals: names for `run.coverage` and `run.length`, from "sandwich", "random_scaling",
-            "batch_means", "effective", "corrected" and "oracle".
+        intervals: those for `run.coverage` and `run.length`. Each is an `Interval`, or one of
+            "sandwich", "random_scaling", "batch_means", "effective", "corrected", "oracle",
+            "bootstrap", "t_statistic" and "hulc".
         level: the confidence level of those intervals.
         batch_size: the length of a batch for "batch_means". By default there are 32 to 64 batches.
+        contrast: C, of shape (k, p), for intervals for the k entries of Cθ in place of θ's own.
         statistic: a function of one path's `Snapshot`, whose mean over the paths is
             `run.statistic`. Or a `Statistic`, whose results appear under its own names.
         accumulator: an `Accumulator`, which is updated along each path.
@@ -129,7 +134,7 @@ def simulate(
         options.list_save_times(save_at, 1, steps), np.uint32(burn_in), kept, centred=True
     )
     words = read_key_words(key)
-    coverage = Study.from_options(intervals, level, batch_size).statistics(problem)
+    coverage = Study.from_options(intervals, level, batch_size, contrast).statistics(problem)
     built_in = Errors(), *coverage
     users, function = split_user_statistic(statistic, built_in)
     statistics = *built_in, *users, Custom(accumulator, function)
@@ -155,9 +160,10 @@ def init(
     burn_in: int = 0,
     *,
     dtype: DTypeLike | None = None,
-    intervals: str | Sequence[str] | None = None,
+    intervals: str | Interval | Sequence[str | Interval] | None = None,
     level: float = 0.95,
     batch_size: int | None = None,
+    contrast: MatrixLike | None = None,
     accumulator: Accumulator | None = None,
 ) -> State:
     """Start paths at t = 1, for `advance` to continue.
@@ -172,6 +178,7 @@ def init(
         intervals: the intervals whose coverage is measured, as for `simulate`.
         level: the confidence level, between 0 and 1.
         batch_size: the length of a batch for "batch_means". By default there are 32 to 64 batches.
+        contrast: C, of shape (k, p), for intervals for the k entries of Cθ in place of θ's own.
         accumulator: an `Accumulator`, which is updated along each path.
 
     Returns:
@@ -189,7 +196,7 @@ def init(
     saves = SaveAt(np.ones(1, np.uint32), np.uint32(burn_in), 0, centred=True)
     words = read_key_words(key)
     policy = choose_precision(dtype, traced)
-    coverage = Study.from_options(intervals, level, batch_size).statistics(problem)
+    coverage = Study.from_options(intervals, level, batch_size, contrast).statistics(problem)
     statistics = Errors(), *coverage, Custom(accumulator)
     blank = Dynamics.blank(problem, words, policy.dtype, statistics)
     plan = plan_one_cell(Stack(blank), saves, paths, None, placement, traced)

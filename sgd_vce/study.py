@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,6 +17,7 @@ from .core.arrays import (
     is_traced,
     use_precision,
 )
+from .core.functions import find_codes
 from .engine.options import find_widest_dtype
 from .model.data_problem import AnyProblem, DataProblem
 from .model.errors import NoError
@@ -23,15 +25,19 @@ from .model.gains import GainProcess, check_tracking_gain
 from .model.methods import SGD
 from .model.parts import name_part
 from .model.schedules import StepSize
-from .statistics.baselines import check_level, normal_quantile, random_scaling_quantile
-from .statistics.intervals import Batching, Coverage, Estimator, Known, Scaling
+from .statistics.baselines import check_level
+from .statistics.copies import Bootstrap, HulC, TStatistic
+from .statistics.from_iterates import Batching, Known, Scaling
+from .statistics.intervals import BuiltInInterval, Coverage, Interval, UsersInterval
 from .statistics.plug_in import Corrected, Sandwich, WeightFactors
 from .statistics.statistic import Statistic
 from .theory.hypotheses import Conclusion, HypothesisError
 from .theory.limits import limit_covariance
 from .theory.linear import as_linear_problem
 
-INTERVALS = "sandwich", "random_scaling", "batch_means", "effective", "corrected", "oracle"
+_FROM_COPIES = {"bootstrap": Bootstrap, "t_statistic": TStatistic, "hulc": HulC}
+_FROM_THE_PATH = "sandwich", "random_scaling", "batch_means", "effective", "corrected", "oracle"
+INTERVALS = *_FROM_THE_PATH, *_FROM_COPIES
 # An interval may be tried with any step. Σ_eff does not depend on which admissible one it is.
 _ADMISSIBLE_ALPHA = 0.51
 _LATE = 1e30  # a time at which a gain has settled to its limit
@@ -41,21 +47,18 @@ _LARGEST_RATE = 1e9  # stands for infinity
 class Study(NamedTuple):
     """The user's options for intervals."""
 
-    intervals: tuple[str, ...] = ()
+    intervals: tuple[str, ...] = ()  # the names of all of them
     level: float = 0.95
     batch_size: int | None = None
+    contrast: Array | None = None
+    objects: tuple[Interval, ...] = ()  # those that a name alone does not give
 
     @classmethod
-    def from_options(cls, intervals: Any, level: Any, batch_size: Any) -> "Study":
+    def from_options(
+        cls, intervals: Any, level: Any, batch_size: Any, contrast: Any = None
+    ) -> "Study":
         """Check the options, as `simulate` takes them."""
-        if intervals is None:
-            intervals = ()
-        is_listed = np.iterable(intervals) and not isinstance(intervals, str)
-        names = list(intervals) if is_listed else [intervals]
-        for name in names:
-            if not isinstance(name, str) or name not in INTERVALS:
-                known = ", ".join(INTERVALS)
-                raise ValueError(f"intervals has {inputs.abridge(name)}; choose from {known}")
+        names, objects = _read_intervals(intervals)
         if batch_size is not None:
             batch_size = inputs.as_whole_number("batch_size", batch_size, 1, 2**30)
             if "batch_means" not in names:
@@ -65,27 +68,77 @@ class Study(NamedTuple):
                 )
         if is_traced(level):
             raise ValueError("level is traced, but its quantiles are not; pass it as a static one")
-        return cls(tuple(dict.fromkeys(map(str, names))), check_level(level), batch_size)
+        if contrast is not None:
+            if not names:
+                raise ValueError("contrast is for intervals; ask for some, or leave it out")
+            contrast = inputs.as_numbers("contrast", contrast, 1, 2)
+            contrast = contrast.reshape(-1, contrast.shape[-1])  # A vector is one contrast.
+        return cls(names, check_level(level), batch_size, contrast, objects)
 
     def statistics(self, problem: AnyProblem) -> tuple[Statistic, ...]:
         """Return one statistic, or none if no interval was asked for."""
         if not self.intervals or not isinstance(problem, AnyProblem):
             return ()
+        if self.contrast is not None and self.contrast.shape[1] != problem.p:
+            raise ValueError(
+                f"contrast has shape {self.contrast.shape}, but θ has {problem.p} entries; "
+                f"give it the shape (k, {problem.p})"
+            )
         asked = self.intervals
-        z = normal_quantile(self.level)
-        estimators: list[Estimator] = []
+        # A stored sweep lists the intervals' states in this order.
+        chosen: list[BuiltInInterval] = []
         if "random_scaling" in asked:
-            estimators.append(Scaling(random_scaling_quantile(self.level)))
+            chosen.append(Scaling())
         if "batch_means" in asked:
-            estimators.append(Batching.from_level(self.level, self.batch_size))
-        estimators += _choose_plug_ins(problem, asked, z)
+            chosen.append(Batching(self.batch_size))
+        chosen += _choose_plug_ins(problem, asked)
         if "oracle" in asked:
-            estimators.append(Known(*_limit_variances(problem), _find_rate(problem), z))
-        return (Coverage(tuple(estimators), self.level, z, self.intervals),)
+            chosen.append(Known(*_limit_variances(problem, self.contrast), _find_rate(problem)))
+        objects = {x.name: x for x in self.objects}
+        for name in sorted(set(asked).difference(_FROM_THE_PATH)):
+            given = objects[name] if name in objects else _FROM_COPIES[name]()
+            chosen.append(given if isinstance(given, BuiltInInterval) else UsersInterval(given))
+        prepared = tuple(x._prepare(problem, self.level) for x in chosen)
+        return (Coverage(prepared, asked, self.level, self.contrast),)
 
 
-def _choose_plug_ins(problem: AnyProblem, asked: tuple, z: float) -> list[Estimator]:
-    """Return the estimators of "sandwich", "effective" and "corrected".
+def _read_intervals(intervals: Any) -> tuple[tuple[str, ...], tuple[Interval, ...]]:
+    """Return the names of the intervals, and the objects among them that differ from a default."""
+    if intervals is None:
+        return (), ()
+    is_listed = np.iterable(intervals) and not isinstance(intervals, str)
+    by_name: dict[str, Interval | None] = {}
+    for given in intervals if is_listed else [intervals]:
+        name, interval = _read_interval(given)
+        if by_name.setdefault(name, interval) is not interval:
+            raise ValueError(f"two intervals are named {name!r}; give one of them another name")
+    return tuple(by_name), tuple(x for x in by_name.values() if x is not None)
+
+
+def _read_interval(given: Any) -> tuple[str, Interval | None]:
+    """Return an interval's name, and the object unless that name alone gives it."""
+    if isinstance(given, str) and given in INTERVALS:
+        return str(given), None
+    if isinstance(given, type) and issubclass(given, Interval):
+        raise ValueError(f"intervals has a class; give an instance, as {given.__name__}()")
+    if not isinstance(given, Interval):
+        known = ", ".join(INTERVALS)
+        raise ValueError(
+            f"intervals has {inputs.abridge(given)}; choose from {known}, or give an Interval"
+        )
+    name, kind = given.name, type(given).__name__
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError(f"{kind} has the name {inputs.abridge(name)}; give it some text")
+    if isinstance(given, BuiltInInterval) and any(find_codes(given)):
+        raise ValueError(f"{kind} overrides a built-in interval; subclass Interval instead")
+    if name in INTERVALS and type(given) is not _FROM_COPIES.get(name):
+        raise ValueError(f"{kind} has the name of the built-in {name!r}; give it another")
+    is_default = name in _FROM_COPIES and given == _FROM_COPIES[name]()
+    return name, None if is_default else given
+
+
+def _choose_plug_ins(problem: AnyProblem, asked: tuple) -> list[BuiltInInterval]:
+    """Return the objects that give "sandwich", "effective" and "corrected".
 
     Where two of them give the same interval, the later one's counts.
     """
@@ -96,16 +149,16 @@ def _choose_plug_ins(problem: AnyProblem, asked: tuple, z: float) -> list[Estima
         factors = _find_weight_factors(problem) if q else WeightFactors()
 
     # On independent rows `Sandwich` gives "effective". On others it takes `Corrected`'s anchor.
-    chosen: list[Estimator] = []
+    chosen: list[BuiltInInterval] = []
     if factors is not None and independent:
-        chosen.append(Sandwich(z, q, factors))
+        chosen.append(Sandwich(q, factors))
         factors = None
     elif "sandwich" in asked:
-        chosen.append(Sandwich(z, 0))
+        chosen.append(Sandwich(0))
     if "corrected" in asked or factors is not None:
         if q:
             _check_tracking(problem)
-        chosen.append(Corrected(z, problem.p, q, _reads_theta(problem), independent, factors))
+        chosen.append(Corrected(problem.p, q, _reads_theta(problem), independent, factors))
     return chosen
 
 
@@ -169,11 +222,14 @@ def _find_rate(problem: AnyProblem) -> Number:
     return rate if is_traced(rate) else cast(np.asarray(rate), FLOAT64)
 
 
-def _limit_variances(problem: AnyProblem) -> tuple[Array, Array]:
+def _limit_variances(problem: AnyProblem, contrast: Array | None) -> tuple[Array, Array]:
     """Return the limit variances of √n · θ̄ with no error, and what the error adds to them."""
     step = StepSize(1.0, _ADMISSIBLE_ALPHA)
     plain = replace(as_linear_problem(problem), step_size=step, method=SGD(), project=None)
     with use_precision(find_widest_dtype()):
         limits = limit_covariance(plain), limit_covariance(plain, 0.0, np.zeros(plain.dimensions))
-    whole, without = (jnp.diag(x) if is_traced(x) else np.diag(np.asarray(x)) for x in limits)
+    if not is_traced(limits):
+        limits = jax.device_get(limits)
+    rows = np.eye(problem.p) if contrast is None else contrast
+    whole, without = (((rows @ limit) * rows).sum(axis=1) for limit in limits)
     return without, whole - without

@@ -49,6 +49,10 @@ ANY_SIZE = ()  # the `sizes` of a function of time
 _PRECISIONS = FLOAT64, np.dtype(np.float32)
 
 
+class FixedFloat(float):
+    """A number that pinned code gets as a Python float. Any other float becomes a traced one."""
+
+
 def pin(
     tree: Tree,
     rehearse: Callable[[Tree, np.dtype], Any],
@@ -217,12 +221,14 @@ def _split_call(
     floats = (x.dtype for x in leaves if eqx.is_array(x) and jnp.issubdtype(x.dtype, jnp.floating))
     dtype = jax.dtypes.canonicalize_dtype(next(floats, FLOAT64))
     owner = jax.tree.map(lambda x: _as_jax(x, dtype) if eqx.is_array_like(x) else x, owner)
-    skeleton, numbers = Skeleton.split(
-        ((owner, *arguments), keywords), lambda x: eqx.is_array(x) or isinstance(x, float)
-    )
+    skeleton, numbers = Skeleton.split(((owner, *arguments), keywords), _is_number)
     numbers = list(map(_as_jax, numbers))
     shapes = tuple((x.shape, x.dtype) for x in numbers)
     return Signature(function, dtype, get_default_dtype() == FLOAT64, shapes, skeleton), numbers
+
+
+def _is_number(leaf: Any) -> bool:
+    return eqx.is_array(leaf) or (isinstance(leaf, float) and not isinstance(leaf, FixedFloat))
 
 
 def _as_jax(value: Any, dtype: Any = None) -> jax.Array:

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..core.arrays import Array, align_with_rows
+from ..core.arrays import Array, PyTree, align_with_rows
 from ..core.derivatives import run_bounded_loop
 from . import segments, step
 from .kernel import Kernel
+from .oracles import OracleState
 from .paths_last import list_arrays
 from .random import CHANNEL_START, QuadStream
 from .results import Log, SaveAt, observe
@@ -66,8 +67,17 @@ def reserve_room(dynamics: Dynamics, paths: Paths, room: int) -> Paths:
     """Make room for more steps, in an error whose state grows."""
     if not room:
         return paths
-    grown = jax.vmap(partial(dynamics.oracle.reserve, steps=room), -1, -1)(paths.iterate.oracle)
-    return paths._replace(iterate=paths.iterate._replace(oracle=grown))
+    reserve = jax.vmap(partial(dynamics.oracle.reserve, steps=room), -1, -1)
+
+    def reserve_for_copies(node: PyTree) -> PyTree:
+        return jax.vmap(reserve)(node) if isinstance(node, OracleState) else node
+
+    iterate = paths.iterate
+    online_stats = jax.tree.map(
+        reserve_for_copies, iterate.online_stats, is_leaf=lambda x: isinstance(x, OracleState)
+    )
+    grown = iterate._replace(oracle=reserve(iterate.oracle), online_stats=online_stats)
+    return paths._replace(iterate=grown)
 
 
 @jax.jit

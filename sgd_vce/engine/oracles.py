@@ -52,6 +52,7 @@ class Draw(NamedTuple):
     noise: PyTree
     error_key: PyTree = None  # A gain needs none.
     method: Variates = Variates()
+    copies: Array | None = None  # words, whose bits weigh the bootstrap's copies
 
 
 class Innovation(NamedTuple):
@@ -98,6 +99,18 @@ class StepOracle(Module):
         """Take in ε_t and θ_t, and return the state with b_t."""
         error, signal = self.error.step(state.error, t, innovation.eps, theta, draw.error_key)
         return OracleState(error, self.error.load(signal, t, self.p), innovation.chain)
+
+    def trim(self, state: OracleState) -> OracleState:
+        """Return the state with no more than the next step reads."""
+        return state
+
+
+def weigh_increment(state: OracleState, innovation: Innovation, weight: Array) -> Innovation:
+    """Return the innovation with which a gain's increment γ (ε − z) is `weight` times as large."""
+    if state.error is None:
+        return innovation
+    z = state.error.value
+    return innovation._replace(eps=z + weight * (innovation.eps - z))
 
 
 class Oracle(StepOracle):
@@ -277,6 +290,9 @@ class _RowOracle(StepOracle):
         if state.error is None and state.b is not None:
             return state._replace(chain=innovation.chain)
         return super().update(state, t, theta, innovation, draw)
+
+    def trim(self, state: OracleState) -> OracleState:
+        return state._replace(b=None)  # The model reads ν itself.
 
     def probe(self, state: OracleState, minimizer: Vector, innovation: Innovation) -> Probe:
         model, rows = self.model, innovation.rows

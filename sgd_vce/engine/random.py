@@ -24,6 +24,7 @@ from ..model.rng import Counts, Variates
 QUAD = 4  # Quad k covers the times 4k + 1, …, 4k + 4.
 CHANNEL_ERROR, CHANNEL_START = 2, 3  # The noise has channels 0 and 1.
 CHANNEL_METHOD_NORMALS, CHANNEL_METHOD_WORDS = 4, 5
+CHANNEL_COPIES = 6
 _CALLS_PER_CHANNEL = 4
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)

@@ -124,7 +124,8 @@ class History(Module):
         scaled_cov: (t − burn_in) · Cov(θ̄_t), of shape (times, p, p).
         mse_error: E‖b_t‖², of shape (times,).
         error_sum_cov: Cov(b_1 + … + b_t) / t, of shape (times, p, p).
-        coverage: how often each interval covers θ*, as a dict of arrays of shape (times, p).
+        coverage: how often each interval covers θ*, as a dict of arrays of shape (times, p). With
+            a contrast, each has an entry for each of its rows.
         length: the mean length of each interval, in the same form.
         statistic: the mean of the user's function `statistic`, or else of the accumulator.
         estimates: all of these but `t` and `diverged`, by name.

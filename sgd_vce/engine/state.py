@@ -18,7 +18,6 @@ from ..core.arrays import (
     Vector,
     cast,
     copy_with,
-    get_namespace,
     is_traced,
 )
 from ..core.functions import pin
@@ -27,12 +26,12 @@ from ..core.sums import Sum
 from ..core.xla import prevent_lapack_deadlock
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.methods import Method, Projection, count_draws
-from ..model.minimum import guess_minimizer, minimizer, spacing
+from ..model.minimum import guess_minimizer, minimizer
 from ..model.schedules import Schedule
 from ..model.solution import USUAL_TIER, Tier, solve_for_run
 from ..statistics.statistic import Online, Statistic
 from .oracles import DataOracle, Draw, ObjectiveOracle, Oracle, OracleState, StepOracle
-from .random import CHANNEL_METHOD_NORMALS, CHANNEL_METHOD_WORDS, QuadStream
+from .random import CHANNEL_COPIES, CHANNEL_METHOD_NORMALS, CHANNEL_METHOD_WORDS, QUAD, QuadStream
 
 
 class Rule(NamedTuple):
@@ -121,8 +120,6 @@ class Dynamics(Module):
             rounded = theta_star.astype(dtype)
             lost = ((start - cast(start, dtype)) - (theta_star - rounded)).astype(dtype)
         blur = self.blur if dtype == FLOAT64 else oracle.resolution(rounded)
-        if dtype != FLOAT64 and self.method.has_own_step:  # `gradient_at` takes θ itself.
-            blur = get_namespace((blur, rounded)).maximum(blur, spacing(rounded))
         if is_traced(blur):
             blur = lax.stop_gradient(blur)
         return copy_with(self, oracle=oracle, minimizer=rounded, start_rounding=lost, blur=blur)
@@ -131,8 +128,10 @@ class Dynamics(Module):
         """Return a draw of all the paths for each time of the stream's quad."""
         counts = count_draws(self.method, self.p, self.oracle.trace_rows())
         for_method = stream.variates(CHANNEL_METHOD_NORMALS, CHANNEL_METHOD_WORDS, counts)
-        pairs = zip(self.oracle.draws(stream), for_method, strict=True)
-        return [draw._replace(method=variates) for draw, variates in pairs]
+        words = max((statistic.count_words() for statistic in self.statistics), default=0)
+        for_copies = stream.words(CHANNEL_COPIES, words) if words else [None] * QUAD
+        parts = zip(self.oracle.draws(stream), for_method, for_copies, strict=True)
+        return [draw._replace(method=method, copies=copies) for draw, method, copies in parts]
 
     @property
     def reads_time(self) -> bool:

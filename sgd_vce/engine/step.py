@@ -12,6 +12,7 @@ The iterate is held as its deviation θ_t − θ*, in a compensated sum. So a la
 and small late steps are not rounded away.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -22,8 +23,8 @@ from ..core.sums import Sum
 from ..model.methods import Now, take_step
 from ..model.rng import Rng
 from ..model.starts import RandomStart
-from ..statistics.statistic import Departure, Move, Step, init_all, track_all
-from .oracles import Draw, Innovation
+from ..statistics.statistic import Copier, Departure, Move, Step, init_all, track_all
+from .oracles import Draw, Innovation, weigh_increment
 from .state import Dynamics, Iterate, Rule
 
 
@@ -37,42 +38,65 @@ def start_iterate(dynamics: Dynamics, draw: Draw, key: Array, normals: Vector) -
     if isinstance(theta, RandomStart):
         theta = theta.sample(theta_key, normals.astype(t.dtype))
     theta = jnp.broadcast_to(theta, dynamics.p)
+    deviation = Sum.from_value(theta - rule.minimizer + dynamics.start_rounding)
 
-    oracle_state = dynamics.oracle.init(theta, oracle_key)
-    innovation = rule.oracle.innovation(
-        oracle_state, t, rule.minimizer, theta, draw
-    )  # ξ_1 is idle.
-    iterate = Iterate(
-        deviation=Sum.from_value(theta - rule.minimizer + dynamics.start_rounding),
-        oracle=oracle_state,
-        online_stats=init_all(rule.statistics, theta),
-        method=rule.method.init(theta),
-    )
-    return _arrive(rule, iterate, t, theta, innovation, draw)
+    def make_iterate(key: Array) -> Iterate:
+        """Return an iterate that has seen no noise yet."""
+        return Iterate(deviation, dynamics.oracle.init(theta, key), rule.method.init(theta), ())
+
+    def make_copies(count: int) -> Iterate:
+        keys = jax.random.split(jax.random.fold_in(oracle_key, 2), count)
+        copies = jax.vmap(make_iterate)(keys)
+        # They take the form of an iterate that has begun, so that the two can be stacked.
+        state = copies.oracle._replace(b=jnp.zeros_like(copies.deviation.value))
+        return _cast_floats(copies._replace(oracle=rule.oracle.trim(state)), t.dtype)
+
+    iterate = make_iterate(oracle_key)._replace(online_stats=init_all(rule.statistics, theta))
+    return _begin(rule, iterate, theta, draw, make_copies)
 
 
-def update_iterate(rule: Rule, t: Scalar, iterate: Iterate, draw: Draw) -> Iterate:
-    """Return the iterate at t + 1, from the one at t."""
+def _begin(
+    rule: Rule, iterate: Iterate, theta: Vector, draw: Draw, make_copies: Callable | None = None
+) -> Iterate:
+    """Return the iterate at t = 1, from one that has seen no noise. No step uses ξ_1."""
+    t = jnp.ones((), theta.dtype)
+    innovation = rule.oracle.innovation(iterate.oracle, t, rule.minimizer, theta, draw)
+    return _arrive(rule, iterate, t, theta, innovation, draw, make_copies=make_copies)
+
+
+def update_iterate(
+    rule: Rule, t: Scalar, iterate: Iterate, draw: Draw, weight: Array | None = None
+) -> Iterate:
+    """Return the iterate at t + 1, from the one at t. The bootstrap gives the draw a weight."""
     minimizer = rule.minimizer
     deviation = iterate.deviation.value
     theta = minimizer + deviation
     step_size = rule.step_size(t)
-
     innovation = rule.oracle.innovation(iterate.oracle, t + 1, minimizer, theta, draw)
-    gradient = rule.oracle.gradient(iterate.oracle, minimizer, deviation, innovation)
 
-    def gradient_at(point: Vector) -> Vector:
-        return rule.oracle.gradient(iterate.oracle, minimizer, point - minimizer, innovation)
+    def take_gradient(deviation: Array) -> Vector:
+        gradient = rule.oracle.gradient(iterate.oracle, minimizer, deviation, innovation)
+        return gradient if weight is None else weight * gradient
 
-    rng = Rng(draw.method.in_precision(t.dtype))
-    now = Now(t, step_size, theta, gradient, gradient_at, innovation.rows, rng)
+    gradient = take_gradient(deviation)
+    now = Now(
+        t=t,
+        step_size=step_size,
+        theta=theta,
+        gradient=gradient,
+        gradient_at=lambda point: take_gradient(point - minimizer),
+        row=innovation.rows,
+        rng=Rng(draw.method.in_precision(t.dtype)),
+    )
     direction, method_state = take_step(rule.method, iterate.method, now)
-    # Only the plug-in intervals read this. For other runs the compiler drops it.
-    probe = rule.oracle.probe(iterate.oracle, minimizer, innovation)
-    departure = Departure(deviation, gradient, probe)
-
     moved = _project(rule, iterate.deviation.add(-step_size * direction))
     stepped = iterate._replace(deviation=moved, method=method_state)
+
+    # Only the plug-in intervals read this. For other runs the compiler drops it.
+    probe = rule.oracle.probe(iterate.oracle, minimizer, innovation)
+    departure = Departure(t, deviation, gradient, probe)
+    if weight is not None:
+        innovation = weigh_increment(iterate.oracle, innovation, weight)
     return _arrive(rule, stepped, t + 1, minimizer + moved.value, innovation, draw, departure)
 
 
@@ -95,15 +119,32 @@ def _arrive(
     innovation: Innovation,
     draw: Draw,
     departure: Departure | None = None,
+    make_copies: Callable | None = None,
 ) -> Iterate:
     """Bring the oracle and the statistics up to time t, which θ has reached already."""
     oracle_state = rule.oracle.update(iterate.oracle, t, theta, innovation, draw)
     step = Step(t, theta, innovation.xi, innovation.eps, oracle_state.b)
-    move = Move(step, iterate.deviation.value, departure)
+    move = Move(step, iterate.deviation.value, departure, _make_copier(rule, draw, make_copies))
     online_stats = track_all(rule.statistics, iterate.online_stats, move)
     iterate = iterate._replace(oracle=oracle_state, online_stats=online_stats)
     # A user's constants may be float64, or Python floats, in a float32 run.
     return _cast_floats(iterate, t.dtype)
+
+
+def _make_copier(rule: Rule, draw: Draw, make_copies: Callable | None) -> Copier:
+    """Return the means for a statistic to take this step again, on copies with no statistics."""
+    rule = rule._replace(statistics=())
+
+    def trim(copy: Iterate) -> Iterate:
+        return copy._replace(oracle=rule.oracle.trim(copy.oracle))
+
+    def begin(copy: Iterate) -> Iterate:
+        return trim(_begin(rule, copy, rule.minimizer + copy.deviation.value, draw))
+
+    def advance(t: Scalar, copy: Iterate, weight: Array | None = None) -> Iterate:
+        return trim(update_iterate(rule, t, copy, draw, weight))
+
+    return Copier(make_copies, begin, advance, draw.copies)
 
 
 def _cast_floats(tree: Tree, dtype: jnp.dtype) -> Tree:

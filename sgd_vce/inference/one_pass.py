@@ -26,7 +26,7 @@ from ..model.methods import Method
 from ..model.plug_in import PlugInModel
 from ..model.problem import StepSize
 from ..statistics.baselines import RandomScaling
-from ..statistics.intervals import Scaling
+from ..statistics.from_iterates import Scaling
 from ..statistics.statistic import Segment
 from . import rows
 from .pilot import Pilot, stack_noise
@@ -242,8 +242,7 @@ def _take_steps(
         iterate = update_iterate(rule, times[i], iterate, Draw(rows.select(stretch.slab.rows, i)))
         if has_nuisance:
             zs = zs.at[i].set(iterate.oracle.error.value)
-        # The loop need not carry the loaded error b.
-        iterate = iterate._replace(oracle=OracleState(iterate.oracle.error, None))
+        iterate = iterate._replace(oracle=oracle.trim(iterate.oracle))
         return iterate, deviations.at[i].set(iterate.deviation.value), zs
 
     online = scaling.init(theta)._replace(closed=position.scaling, origin=burn_in)

@@ -232,6 +232,20 @@ def count_draws(method: Method, p: int, row: PyTree) -> Counts:
     return counters[0].counts
 
 
+def reads_row(method: Method, p: int, row: PyTree) -> bool:
+    """Whether a step computes anything from `now.row`."""
+    if not method.has_own_step:
+        return False
+
+    def call(row: PyTree) -> tuple:
+        t, theta = jnp.ones(()), jnp.ones(p)
+        return method.step(method.init(theta), Now(t, t, theta, theta, jnp.sin, row, Counter()))
+
+    jaxpr = jax.make_jaxpr(call)(row).jaxpr
+    used = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
+    return any(x is part for x in used for part in jaxpr.invars)
+
+
 def _make_ones(shapes: PyTree, dtype: np.dtype) -> PyTree:
     return cast(jax.tree.map(jnp.ones_like, shapes), dtype)
 

@@ -6,7 +6,7 @@ estimate, so the step size and the gain hardly matter. It moves at the end of ea
 stages grow by at most an eighth.
 """
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,13 +15,12 @@ import numpy as np
 from jax import lax
 
 from ..core.arrays import Array, Number, PyTree, Scalar, Tree, Vector, get_namespace
-from ..core.sums import Sum
-from ..model.plug_in import smoothing_bandwidth
-from .intervals import Estimator, Interval, scale_for_burn_in
+from .baselines import normal_quantile
+from .from_iterates import scale_for_burn_in
+from .intervals import BuiltInInterval, Span
 from .moments import root
-from .statistic import Move, Observation, Probe, Segment, Time
-
-_Terms = dict[str, PyTree]  # arrays, by the names in `_list_shapes` and `Corrected.init`
+from .statistic import Move, Observation, Segment, Time
+from .tally import Tally, Terms, list_shapes, measure_slopes, multiply_noises
 
 # How many of each there are while the time doubles.
 _STAGES = 8
@@ -35,37 +34,6 @@ _SQUARES = "S", "Q", "C0", "count_of_squares"  # They take a row's weight twice.
 _POWERS = (2 ** np.arange(1, 32)).astype(np.uint32)
 
 
-class Tally(NamedTuple):
-    """Sums over the rows, each of which was evaluated at a point of its own."""
-
-    closed: dict[str, Sum]  # of the segments that have ended
-    open: _Terms
-    spread: Array  # follows the median distance to a jump of the gradient
-
-    @classmethod
-    def empty(cls, shapes: dict[str, tuple[int, ...]], dtype: jnp.dtype) -> "Tally":
-        zeros = {name: jnp.zeros(shape, dtype) for name, shape in shapes.items()}
-        return cls(
-            {name: Sum.from_value(x) for name, x in zeros.items()}, zeros, jnp.zeros((), dtype)
-        )
-
-    def add(self, terms: _Terms) -> "Tally":
-        """Add these terms to the open sums. Those that it does not sum are ignored."""
-        sums = {name: x + terms[name] if name in terms else x for name, x in self.open.items()}
-        return self._replace(open=sums)
-
-    def close(self, terms: _Terms) -> "Tally":
-        """Add these terms to the closed sums, and empty the open ones."""
-        closed = {name: total.add(terms[name]) for name, total in self.closed.items()}
-        return self._replace(closed=closed, open=jax.tree.map(jnp.zeros_like, self.open))
-
-    def average(self) -> tuple[Array, _Terms]:
-        """Return the count of rows in the closed sums, and the means of their terms."""
-        count = self.closed["count"].value
-        divisor = jnp.where(count > 0, count, 1)
-        return count, {name: x.value / divisor for name, x in self.closed.items()}
-
-
 class WeightFactors(NamedTuple):
     """Theorem 2's limits for the gain, and its `rate` for `scale_for_burn_in`."""
 
@@ -74,73 +42,49 @@ class WeightFactors(NamedTuple):
     rate: Number = 1.0
 
 
-class Sandwich(Estimator):
+class Sandwich(BuiltInInterval):
     """H⁻¹ Σ H⁻ᵀ / n around the average, from means at the iterates (Chen et al., 2020).
 
     "sandwich" has Σ = S, and "effective" has Σ_eff. A `q` of 0 leaves the nuisance out.
     """
 
-    quantile: Number
     q: int = eqx.field(static=True)
     factors: WeightFactors = WeightFactors()
+    name = "sandwich"
+    _applies_contrast: ClassVar = True
 
     def init(self, theta: Vector) -> Tally:
-        return Tally.empty(_list_shapes(len(theta), self.q), theta.dtype)
+        return Tally.empty(list_shapes(len(theta), self.q), theta.dtype)
 
     def track(self, online: Tally, move: Move) -> Tally:
         if move.departure is None:
             return online
-        deviation, g, probe = move.departure
-        online, slopes = _measure_slopes(online, move.step.t, probe, deviation, probe.z)
+        _, deviation, g, probe = move.departure
+        online, slopes = measure_slopes(online, move.step.t, probe, deviation, probe.z)
         _, eps = probe.evaluate(deviation, probe.z)
-        return online.add(slopes | {"count": 1, "g": g, "eps": eps} | _multiply_noises(g, eps))
+        return online.add(slopes | {"count": 1, "g": g, "eps": eps} | multiply_noises(g, eps))
 
     def fold(self, online: Tally, segment: Segment) -> Tally:
         return online.close(jax.tree.map(segment.drop_burn_in, online.open))
 
-    def intervals(self, online: Tally, path: Observation) -> dict[str, Interval]:
+    def spans(
+        self, online: Tally, path: Observation, level: float, contrast: Array | None
+    ) -> dict[str, Span]:
         count, means = online.average()
         if self.q:  # ε is centred at its own mean, since a path does not know ν*.
             means["Q"] -= jnp.outer(means["eps"], means["eps"])
             means["C0"] -= jnp.outer(means["g"], means["eps"])
         inverse = _invert(means["H"], count)
-        centre, n = path.mean_deviation, path.averaged
+        sandwich = _Estimate(path.mean_deviation, inverse, means["S"], path.averaged)
         return {
-            "sandwich": _make_interval(centre, self.quantile, inverse, means["S"], n),
-            "effective": _make_effective(self.quantile, inverse, means, self.factors, path),
+            "sandwich": sandwich.make_span(level, contrast),
+            "effective": _estimate_effective(inverse, means, self.factors, path).make_span(
+                level, contrast
+            ),
         }
 
 
-def _list_shapes(p: int, q: int) -> dict[str, tuple[int, ...]]:
-    """Return the shapes of the terms that every plug-in interval sums."""
-    nuisance = {"M": (p, q), "eps": (q,), "Q": (q, q), "C0": (p, q)} if q else {}
-    return {"count": (), "g": (p,), "H": (p, p), "S": (p, p)} | nuisance
-
-
-def _measure_slopes(
-    tally: Tally, t: Array, probe: Probe, deviation: Array, z: Array | None
-) -> tuple[Tally, _Terms]:
-    """Return the tally with its `spread` updated, and the row's slopes H, M and J = ∂ε/∂θ."""
-    # A gradient that jumps is smoothed first, over a width that follows the distances to its jump.
-    spread = tally.spread
-    distance = probe.distance(deviation, z)
-    if distance is not None:
-        spread = jnp.where(spread > 0, spread, distance)
-        spread *= 1 + t**-0.5 * jnp.sign(distance - spread)
-    bandwidth = smoothing_bandwidth(jnp.where(spread > 0, spread, 1), probe.rows * t)
-
-    H, J = jax.jacfwd(probe.evaluate)(deviation, z, bandwidth)
-    slopes = {"H": H, "J": J}
-    if "M" in tally.open:
-        slopes["M"], _ = jax.jacfwd(probe.evaluate, 1)(deviation, z, bandwidth)
-    return tally._replace(spread=spread), slopes
-
-
-def _multiply_noises(g: PyTree, eps: PyTree) -> _Terms:
-    return {"S": jnp.outer(g, g), "Q": jnp.outer(eps, eps), "C0": jnp.outer(g, eps)}
-
-
-def _load_noise(means: _Terms, square: Number, mean: Number) -> Number:
+def _load_noise(means: Terms, square: Number, mean: Number) -> Number:
     """Return square · MQMᵀ + mean · (C0Mᵀ + MC0ᵀ), or 0 with no nuisance."""
     if "M" not in means:
         return 0
@@ -149,22 +93,30 @@ def _load_noise(means: _Terms, square: Number, mean: Number) -> Number:
     return square * M @ means["Q"] @ M.T + mean * (crossed + crossed.T)
 
 
-def _make_effective(
-    quantile: Number, inverse: jax.Array, means: _Terms, factors: WeightFactors, path: Observation
-) -> Interval:
-    """Return the interval around the average, with Σ_eff for the path's burn-in."""
+class _Estimate(NamedTuple):
+    """An estimate of θ − θ*, whose covariance is inverse · noise · inverseᵀ / n."""
+
+    centre: Array
+    inverse: jax.Array  # or zero, where there is none
+    noise: Array
+    n: Array
+
+    def make_span(self, level: float, contrast: Array | None) -> Span:
+        """Return the normal interval for θ − θ*, or for its contrasts."""
+        centre, rows = self.centre, self.inverse
+        if contrast is not None:
+            centre, rows = contrast @ centre, contrast @ rows
+        variances = ((rows @ self.noise) * rows).sum(axis=1) / jnp.maximum(self.n, 1)
+        return Span(centre, normal_quantile(level) * root(variances), defined=self.inverse.any())
+
+
+def _estimate_effective(
+    inverse: jax.Array, means: Terms, factors: WeightFactors, path: Observation
+) -> _Estimate:
+    """Return the average, with Σ_eff for the path's burn-in."""
     scale, is_known = scale_for_burn_in(factors.rate, path)
     noise = means["S"] + scale * _load_noise(means, factors.square, factors.mean)
-    interval = _make_interval(path.mean_deviation, quantile, inverse, noise, path.averaged)
-    return interval._replace(defined=interval.defined & is_known)
-
-
-def _make_interval(
-    centre: Array, quantile: Number, inverse: jax.Array, noise: Array, n: Array
-) -> Interval:
-    """Return the interval whose covariance is inverse · noise · inverseᵀ / n."""
-    variances = ((inverse @ noise) * inverse).sum(axis=1) / jnp.maximum(n, 1)
-    return Interval(centre, quantile * root(variances), defined=inverse.any())
+    return _Estimate(path.mean_deviation, jnp.where(is_known, inverse, 0), noise, path.averaged)
 
 
 def _invert(H: Array, count: Array) -> jax.Array:
@@ -194,27 +146,28 @@ class Anchored(NamedTuple):
     tally: Tally
     anchor: Anchor
     iterate: Array  # the path's latest θ − θ*
-    batch: _Terms | None  # the sums of g and ε over the current batch of dependent rows
+    batch: Terms | None  # the sums of g and ε over the current batch of dependent rows
 
 
-class Corrected(Estimator):
+class Corrected(BuiltInInterval):
     """Gives "corrected". On dependent rows it also gives "effective", if it has the `factors`.
 
     The covariances of dependent rows are long-run ones, from sums over batches. They need an anchor
     too: at the iterates, SGD's feedback would cancel such sums.
     """
 
-    quantile: Number
     p: int = eqx.field(static=True)
     q: int = eqx.field(static=True)  # 0 with no nuisance
     reads_theta: bool = eqx.field(static=True)
     independent: bool = eqx.field(static=True)
     factors: WeightFactors | None = None
+    name = "corrected"
+    _applies_contrast: ClassVar = True
 
     def init(self, theta: Vector) -> Anchored:
         p, q = self.p, self.q
         # "deviation" and "z" are the anchor's, and "H_anchor" is a row's H times that point.
-        shapes = _list_shapes(p, q) | {"count_of_squares": (), "deviation": (p,), "H_anchor": (p,)}
+        shapes = list_shapes(p, q) | {"count_of_squares": (), "deviation": (p,), "H_anchor": (p,)}
         shapes |= {"iterate": (p,), "g_iterate": (p,)}
         if q:
             shapes |= {"z": (q,), "M_anchor": (p,)}
@@ -248,8 +201,8 @@ class Corrected(Estimator):
         if move.departure is None:  # The first anchor is the path's start.
             anchor = anchor._replace(deviation=move.deviation, z=move.step.eps if self.q else None)
             return online._replace(anchor=anchor, iterate=move.deviation)
-        iterate, _, probe = move.departure
-        tally, terms = _measure_slopes(online.tally, t, probe, anchor.deviation, anchor.z)
+        _, iterate, _, probe = move.departure
+        tally, terms = measure_slopes(online.tally, t, probe, anchor.deviation, anchor.z)
         g, eps = probe.evaluate(anchor.deviation, anchor.z)
         if self.q:
             eps = eps - anchor.z
@@ -258,7 +211,7 @@ class Corrected(Estimator):
         g_iterate, _ = probe.evaluate(iterate, online.anchor.z)
         terms |= {"count": 1, "g": g, "eps": eps, "iterate": iterate, "g_iterate": g_iterate}
         if self.independent:
-            terms |= _multiply_noises(g, eps)
+            terms |= multiply_noises(g, eps)
         return Anchored(tally.add(terms), anchor, move.deviation, online.batch)
 
     def fold(self, online: Anchored, segment: Segment) -> Anchored:
@@ -280,14 +233,18 @@ class Corrected(Estimator):
 
         return lax.cond(ends_stage, end_stage, lambda online: online, online)
 
-    def intervals(self, online: Anchored, path: Observation) -> dict[str, Interval]:
+    def spans(
+        self, online: Anchored, path: Observation, level: float, contrast: Array | None
+    ) -> dict[str, Span]:
         rows, means = _average(online.tally if self.independent else _close_batch(online).tally)
-        slope, level = _linearise(means)
-        noise = _total_noise(means)
+        slope, offset = _linearise(means)
         inverse = _invert(slope, jnp.where(path.averaged > 0, rows, 0))
-        made = {"corrected": _make_interval(inverse @ level, self.quantile, inverse, noise, rows)}
+        corrected = _Estimate(inverse @ offset, inverse, _total_noise(means), rows)
+        made = {"corrected": corrected.make_span(level, contrast)}
         if self.factors is not None:
-            made["effective"] = _make_effective(self.quantile, inverse, means, self.factors, path)
+            made["effective"] = _estimate_effective(inverse, means, self.factors, path).make_span(
+                level, contrast
+            )
         return made
 
 
@@ -324,7 +281,7 @@ def _close_segment(online: Anchored) -> Anchored:
 def _close_batch(online: Anchored) -> Anchored:
     """Add the products of the batch's sums to S, Q and C0, and start a new batch."""
     assert online.batch is not None
-    products = _multiply_noises(**online.batch)
+    products = multiply_noises(**online.batch)
     closed = online.tally.closed
     closed = closed | {name: closed[name].add(x) for name, x in products.items() if name in closed}
     batch = jax.tree.map(jnp.zeros_like, online.batch)
@@ -358,11 +315,11 @@ class _Proposal(NamedTuple):
     chi_squared: Array  # of the mean gradient at the anchor, against its noise
 
 
-def _propose_move(online: Anchored, means: _Terms, rows: Array, t: Scalar) -> _Proposal:
+def _propose_move(online: Anchored, means: Terms, rows: Array, t: Scalar) -> _Proposal:
     """Return one step of Levenberg and Marquardt, with lengths in the metric of the rows' noise."""
     anchor = online.anchor
-    slope, level = _linearise(means)
-    downhill = level - slope @ anchor.deviation
+    slope, offset = _linearise(means)
+    downhill = offset - slope @ anchor.deviation
     to_iterate = online.iterate - anchor.deviation
     # The noise's shape gives the columns their units. Its size changes too much with θ.
     noise = _total_noise(means)
@@ -402,26 +359,26 @@ def _has_noise_fallen(sums: Array, sums_before: Array) -> Array:
     return stage_noise * count < _FAR_WEIGHT * noise * stage_count
 
 
-def _measure_gradient(means: _Terms, name: str) -> Array:
+def _measure_gradient(means: Terms, name: str) -> Array:
     """Return the squared size of a mean gradient, with ν at the mean of φ, in units of noise."""
     g = means[name] + means["M"] @ means["eps"] if "M" in means else means[name]
     return (g**2 / jnp.maximum(jnp.diagonal(means["S"]), jnp.finfo(g.dtype).tiny)).sum()
 
 
-def _average(tally: Tally) -> tuple[Array, _Terms]:
+def _average(tally: Tally) -> tuple[Array, Terms]:
     """Return how many rows of equal weight the tally is worth, and its weighted means."""
     count, means = tally.average()
     squares = jnp.where(count > 0, means["count_of_squares"], 1)
     return count / squares, means | {k: means[k] / squares for k in _SQUARES if k in means}
 
 
-def _total_noise(means: _Terms) -> Array:
+def _total_noise(means: Terms) -> Array:
     """Return the second moment of g + Mε."""
     return means["S"] + _load_noise(means, square=1, mean=1)
 
 
-def _linearise(means: _Terms) -> tuple[Array, Array]:
-    """Return the slope and the level for which the mean gradient is slope · (θ − θ*) − level.
+def _linearise(means: Terms) -> tuple[Array, Array]:
+    """Return the slope and the offset for which the mean gradient is slope · (θ − θ*) − offset.
 
     In that gradient, ν is at the statistic's mean.
     """
@@ -431,14 +388,14 @@ def _linearise(means: _Terms) -> tuple[Array, Array]:
         return (means[f"{slope}_anchor"] + means[slope] @ means[anchor]) / 2
 
     slope = means["H"]
-    level = at_anchors("H", "deviation") - means["g"]
+    offset = at_anchors("H", "deviation") - means["g"]
     if "M" in means:
         M = means["M"]
-        level = level + at_anchors("M", "z") - M @ (means["z"] + means["eps"])
+        offset = offset + at_anchors("M", "z") - M @ (means["z"] + means["eps"])
     if "J" in means:
         slope = slope + M @ means["J"]
-        level = level + M @ at_anchors("J", "deviation")
-    return slope, level
+        offset = offset + M @ at_anchors("J", "deviation")
+    return slope, offset
 
 
 def _solve(matrix: Array, vector: Array) -> tuple[Array, Array]:

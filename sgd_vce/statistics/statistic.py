@@ -40,7 +40,7 @@ _ROUNDING_SHARE = 0.02  # of the sum of the iterates: the most that rounding may
 _TAKEN = (
     *("last", "average", "diverged", "accumulated", "trajectories", "history", "state", "backend"),
     *("backend_reason", "estimates", "t", "i", "j", "p", "steps", "burn_in", "path_count"),
-    *("interval", "level", "linearised", "limit_covariance"),
+    *("interval", "contrast", "path", "level", "linearised", "limit_covariance"),
 )
 _TAKEN_PREFIXES = "_", "exact_", "statistic", "theorem"
 _TAKEN_SUFFIXES = "_se", "_note", "_bound"
@@ -76,9 +76,19 @@ class Probe(NamedTuple):
 class Departure(NamedTuple):
     """Where a step to time t began."""
 
+    t: Scalar  # t − 1
     deviation: Array  # θ_{t−1} − θ*
     gradient: Array  # there
     probe: Probe
+
+
+class Copier(NamedTuple):
+    """Takes one time's step again, on copies of the path's iterate. They share its draw."""
+
+    make: Any  # make(count) gives a stack of copies at θ_1 that have seen no draw. Only at t = 1.
+    begin: Callable  # begin(copy) takes the draw as such a copy's first
+    advance: Callable  # advance(t, copy, weight=None) steps a copy from its own time t
+    words: Any  # of random bits, as many as `count_words` asked for
 
 
 class Move(NamedTuple):
@@ -87,6 +97,7 @@ class Move(NamedTuple):
     step: Step
     deviation: Array  # θ_t − θ*
     departure: Departure | None  # None at t = 1
+    copier: Copier
 
 
 class Segment(NamedTuple):
@@ -113,7 +124,7 @@ class Segment(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """One path at a save time, as `Statistic.measure` receives it.
+    """One path at a save time, as `Statistic.measure` and `Interval.bounds` receive it.
 
     Iterates are given as differences from θ*, which keeps their precision when θ* is large.
 
@@ -126,6 +137,8 @@ class Observation(NamedTuple):
         peak: roughly the largest ‖θ_s − θ*‖² among the averaged iterates.
         b: the error b_t, of shape (p,).
         error_sum: b_1 + … + b_t, of shape (p,).
+        theta: θ_t itself.
+        average: θ̄_t itself. It is NaN during the burn-in.
     """
 
     t: Scalar
@@ -136,6 +149,16 @@ class Observation(NamedTuple):
     peak: Scalar
     b: Vector
     error_sum: Vector
+
+    @property
+    def theta(self) -> Vector:
+        """θ_t."""
+        return self.minimizer + self.deviation
+
+    @property
+    def average(self) -> Vector:
+        """θ̄_t, or NaN during the burn-in."""
+        return jnp.where(self.averaged > 0, self.minimizer + self.mean_deviation, jnp.nan)
 
 
 class Ensemble(NamedTuple):
@@ -162,7 +185,7 @@ class Result(NamedTuple):
 
 
 class Online(Module):
-    """Something that carries a value along one path: a statistic, or an interval's estimator."""
+    """Something that carries a value along one path: a statistic, or an interval."""
 
     def init(self, theta: Vector) -> PyTree:
         """Make the value that is carried along a path, before its first update at t = 1.
@@ -196,6 +219,10 @@ class Online(Module):
     def next_end(self, t: Time, burn_in: Time) -> Array | None:
         """Return the first time after t at which it needs a segment to end, if there is one."""
         return None
+
+    def count_words(self) -> int:
+        """Return how many words of random bits it needs at each step."""
+        return 0
 
 
 def init_all(parts: Sequence[Online], theta: Vector) -> tuple:
@@ -293,15 +320,8 @@ class Statistic(Online, Overridable):
 
     def sums_plainly(self, p: int, q: int, dtype: np.dtype) -> bool:
         """Whether `update` does arithmetic on what it carries, with no compensation."""
-        if type(self).update is Statistic.update:
-            return False
-        zeros: list = [np.zeros(shape, dtype) for shape in ((), p, q)]
-        t, theta, eps = zeros
-        with use_precision(dtype):
-            online = self.init(theta)
-            if not jax.tree.leaves(online):
-                return False
-            return piles_up_rounding(self.update, online, Step(t, theta, theta, eps, theta))
+        has_update = type(self).update is not Statistic.update
+        return has_update and updates_plainly(self, p, q, dtype)
 
     def rehearse(self, t: Scalar, theta: Vector, eps: Vector) -> None:
         """Call each function as a run would, so that a user's code in it can be pinned."""
@@ -311,6 +331,17 @@ class Statistic(Online, Overridable):
             online = self.update(carried, Step(t, theta, theta, eps, theta))
         self.measure(carried, Observation(t, t, theta, theta, theta, t, theta, theta))
         self.fold(carried, Segment(t, t, t, theta))
+
+
+def updates_plainly(part: Any, p: int, q: int, dtype: np.dtype) -> bool:
+    """Whether a user's `update` does arithmetic on what `init` gives, with no compensation."""
+    zeros: list = [np.zeros(shape, dtype) for shape in ((), p, q)]
+    t, theta, eps = zeros
+    with use_precision(dtype):
+        online = part.init(theta)
+        if not jax.tree.leaves(online):
+            return False
+        return piles_up_rounding(part.update, online, Step(t, theta, theta, eps, theta))
 
 
 def collect_results(statistics: tuple[Statistic, ...]) -> dict[str, Result]:

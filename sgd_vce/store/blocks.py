@@ -24,10 +24,13 @@ from ..engine.plan import Layout
 from ..engine.results import Log, Record
 from ..engine.state import Iterate, Paths
 from ..statistics.baselines import BatchMeans, PartialSums, RandomScaling
-from ..statistics.intervals import Coverage, ScalingSums
+from ..statistics.copies import Copy
+from ..statistics.from_iterates import ScalingSums
+from ..statistics.intervals import Coverage
 from ..statistics.moments import Moments
-from ..statistics.plug_in import Anchor, Anchored, Tally
+from ..statistics.plug_in import Anchor, Anchored
 from ..statistics.statistic import Errors, Statistic
+from ..statistics.tally import Tally
 from ..sweeps.spec import Named
 from .description import digest
 from .folder import Folder, warn_of_damage
@@ -54,6 +57,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     Tally: ("closed", "open", "spread"),
     Anchored: ("tally", "anchor", "iterate", "batch"),
     Anchor: ("deviation", "z", "reach", "last_move", "last_noise"),
+    Copy: ("iterate", "total", "averaged"),
     RandomScaling: ("n", "mean", "squares", "tilt"),
     PartialSums: ("last", "squares", "tilt"),
     BatchMeans: ("size", "filled", "batch", "batches", "mean", "squares"),
