@@ -32,6 +32,10 @@ class Sum(NamedTuple):
         value = self.value + term
         return Sum(value, term - (value - self.value))
 
+    def defer(self, term: Array) -> "Sum":
+        """Add a term with no compensation. The next `add` moves it into `value`."""
+        return Sum(self.value, self.lost + term)
+
     def distance_to(self, x: Array) -> Array:
         """Return x minus the sum, with the part that rounding dropped."""
         return (x - self.value) - self.lost

@@ -34,7 +34,7 @@ class Copy(NamedTuple):
     """One copy of the iteration, or several along a leading axis."""
 
     iterate: PyTree  # the engine's
-    total: Sum  # of θ − θ*, since the burn-in
+    total: Sum  # of θ − θ*, since the burn-in. It is compensated at the end of each segment.
     averaged: Array  # how many iterates that holds
 
     @classmethod
@@ -45,7 +45,7 @@ class Copy(NamedTuple):
 
     def add(self, iterate: PyTree) -> "Copy":
         """Move on to this iterate, and add it to the average."""
-        return Copy(iterate, self.total.add(iterate.deviation.value), self.averaged + 1)
+        return Copy(iterate, self.total.defer(iterate.deviation.value), self.averaged + 1)
 
 
 class _FromCopies(BuiltInInterval):
@@ -62,7 +62,7 @@ class _FromCopies(BuiltInInterval):
         return self
 
     def fold(self, state: Copy, segment: Segment) -> Copy:
-        sums = state.total, state.averaged
+        sums = state.total.add(jnp.zeros_like(state.total.value)), state.averaged
         total, averaged = jax.tree.map(lambda x: jnp.where(segment.averaged > 0, x, 0), sums)
         return Copy(state.iterate, total, averaged)
 
