@@ -54,6 +54,8 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks speed
 	$(BIN)/python -m benchmarks rows
+	$(BIN)/python -m benchmarks learned
+	$(BIN)/python -m benchmarks bootstrap
 	$(BIN)/python -m benchmarks host
 	$(BIN)/python -m benchmarks scaling
 	$(BIN)/python -m benchmarks instructions

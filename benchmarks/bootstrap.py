@@ -98,7 +98,7 @@ def numba(workload: Workload) -> Callable:  # noqa: C901
         return power
 
     @njit(nogil=True, fastmath=True, error_model="numpy")
-    def run_paths(rng: np.random.Generator, lasts: np.ndarray, sums: np.ndarray) -> None:
+    def run_paths(rng: np.random.Generator, lasts: np.ndarray, sums: np.ndarray) -> None:  # noqa: C901
         x, pulls, weights = np.empty(p, "f4"), np.empty(width, "f4"), np.ones(width + 32, "f4")
         for path in range(len(lasts)):
             errors = -np.outer(truth, np.ones(width, "f4"))

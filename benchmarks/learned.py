@@ -29,9 +29,9 @@ class Workload(NamedTuple):
     def schedules(self) -> tuple[np.ndarray, np.ndarray]:
         """η_{t−1} and γ_t for each row t. The first row does not move θ."""
         t = np.arange(1.0, self.steps + 1)
-        problem = propensity.problem
-        etas = problem.step_size.D * t[:-1] ** -problem.step_size.alpha
-        return np.float32(np.append(0, etas)), np.float32(problem.error.c / t)
+        step_size, gain = propensity.problem.step_size, propensity.problem.error
+        etas, gains = step_size.D * t[:-1] ** -step_size.alpha, gain.a * t[1:] ** -gain.rho
+        return np.float32(np.append(0, etas)), np.float32(np.append(1, gains))
 
 
 def engine(workload: Workload) -> Callable:

@@ -1,5 +1,7 @@
 """A treatment effect by inverse weighting, with a propensity that is learned by its own SGD."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
@@ -8,9 +10,9 @@ import sgd_vce as vce
 EFFECT = 1.0
 PROPENSITY = jnp.array([0.2, 0.5, -0.4])  # the log odds of treatment: an intercept and two slopes
 GAINS = {
-    "5/t": vce.HarmonicGain(5.0),
-    "15/t": vce.HarmonicGain(15.0),
+    "8/t": vce.HarmonicGain(8.0),
     "t^-0.6": vce.PowerGain(1.0, 0.6),
+    "t^-0.8": vce.PowerGain(1.0, 0.8),
     "0.3 t^-0.8": vce.PowerGain(0.3, 0.8),
 }
 
@@ -38,12 +40,14 @@ def nuisance_gradient(theta: jax.Array, nu: jax.Array, row: tuple) -> jax.Array:
 
 model = vce.PlugInModel(gradient, nuisance_gradient=nuisance_gradient, initial_nuisance=[0, 0, 0])
 rows, step_size = vce.SampledRows(draw_patient), vce.StepSize(0.5, 0.6)
-problem = vce.DataProblem(model, rows, step_size, error=GAINS["5/t"], truth=[EFFECT])
+problem = vce.DataProblem(model, rows, step_size, error=GAINS["t^-0.6"], truth=[EFFECT])
 
 if __name__ == "__main__":
-    intervals = ["sandwich", "random_scaling", "effective", "corrected", "bootstrap"]
-    results = vce.sweep(
-        problem, jax.random.key(0), {"error": GAINS}, steps=10_000, paths=1000, intervals=intervals
-    )
+    key, sizes = jax.random.key(0), {"steps": 10_000, "burn_in": 2000}
+    intervals = ["sandwich", "random_scaling", "t_statistic", "effective", "corrected"]
+    results = vce.sweep(problem, key, {"error": GAINS}, paths=1000, intervals=intervals, **sizes)
     print(vce.table(results, "coverage", columns="interval", format="markdown"))
-    print(vce.tune(problem, steps=10_000, over=["error.c"]))
+
+    slow = dataclasses.replace(problem, error=GAINS["0.3 t^-0.8"])
+    tuned = vce.tune(slow, over=["error.a", "error.rho"], **sizes)
+    print(tuned.problem.error, f"lowers the MSE from {tuned.before:.3g} to {tuned.after:.3g}")

@@ -3,7 +3,7 @@
 from types import ModuleType
 
 from ..lab import Claim
-from . import exploration, harmonic, hypotheses, outside, sharp, theorem1, theorem2
+from . import exploration, harmonic, hypotheses, learned, outside, sharp, theorem1, theorem2
 
 
 def _collect_claims(*modules: ModuleType) -> dict[str, Claim]:
@@ -17,5 +17,5 @@ def _collect_claims(*modules: ModuleType) -> dict[str, Claim]:
     }
 
 
-CLAIMS = _collect_claims(theorem1, theorem2, harmonic, sharp, hypotheses, outside)
+CLAIMS = _collect_claims(theorem1, theorem2, harmonic, sharp, hypotheses, learned, outside)
 EXPLORATIONS = _collect_claims(exploration)

@@ -135,6 +135,24 @@ def explore_coverage(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     return []
 
 
+@claim("Intervals from copies of the iteration")
+def explore_copies(lab: Lab, left: Axes, right: Axes) -> list[Check]:
+    """Each copy has its own running mean, so these intervals allow for the error without knowing of
+    it. The bootstrap is as short as the oracle's interval, and steps 100 copies for that. The t
+    statistic and HulC share the rows among six runs, and are longer.
+
+    H = S = D = 1, α = 0.6, θ₁ = θ*, and a running mean.
+    """
+    intervals = ["sandwich", "bootstrap", "t_statistic", "hulc", "oracle"]
+    problem, axes = build_problem(vce.RunningMean()), {"noise.Q": [0.1, 1, 3, 10]}
+    paths = lab.scale.paths // 32
+    results = lab.sweep("copies", problem, axes, paths=paths, intervals=intervals, save_at=[])
+    for ax, name in (left, "coverage"), (right, "length"):
+        vce.plot_axis(results, "noise.Q", name, ax=ax)
+    left.axhline(0.95, **REFERENCE)
+    return []
+
+
 @claim("Momentum, and TD with centred rewards")
 def explore_other_methods(lab: Lab, left: Axes, right: Axes) -> list[Check]:
     """Both show the same effect. With a running mean plugged in, the intervals that ignore it
