@@ -40,7 +40,7 @@ def start_iterate(dynamics: Dynamics, draw: Draw, key: Array, normals: Vector) -
     theta = jnp.broadcast_to(theta, dynamics.p)
     deviation = Sum.from_value(theta - rule.minimizer + dynamics.start_rounding)
 
-    def make_iterate(key: Array) -> Iterate:
+    def make_iterate(key: jax.Array) -> Iterate:
         """Return an iterate that has seen no noise yet."""
         return Iterate(deviation, dynamics.oracle.init(theta, key), rule.method.init(theta), ())
 
@@ -76,7 +76,7 @@ def update_iterate(
 
     def take_gradient(deviation: Array) -> Vector:
         gradient = rule.oracle.gradient(iterate.oracle, minimizer, deviation, innovation)
-        return gradient if weight is None else weight * gradient
+        return gradient if weight is None else gradient * weight
 
     gradient = take_gradient(deviation)
     now = Now(

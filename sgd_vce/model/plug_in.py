@@ -201,7 +201,8 @@ def _as_nuisance(value: Any) -> PyTree:
 
 def _ravel_like(nuisance: PyTree, output: PyTree) -> jax.Array:
     """Return the output of a `nuisance_gradient` as a vector, if it has the nuisance's shape."""
-    parts, structure = jax.tree.flatten(nuisance)
+    parts = jax.tree.leaves(nuisance)
+    structure: Any = jax.tree.structure(nuisance)
     try:
         outputs = structure.flatten_up_to(output)
     except ValueError:

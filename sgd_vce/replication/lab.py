@@ -129,7 +129,9 @@ def build_problem(error: vce.ErrorProcess, **parts: Any) -> vce.Problem:
     return vce.Problem(error=error, **defaults | parts)
 
 
-def compute_variances(problems: Iterable[vce.Problem], horizons: Array) -> np.ndarray:
+def compute_variances(
+    problems: Iterable[vce.Problem | vce.DataProblem], horizons: Array
+) -> np.ndarray:
     """The exact T Var(θ̄) of scalar problems, with a row for each problem."""
     moments = [vce.exact_moments(problem, horizons) for problem in problems]
     return np.array([row.scaled_cov[:, 0, 0] for row in moments])

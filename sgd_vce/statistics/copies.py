@@ -72,7 +72,7 @@ class _FromCopies(BuiltInInterval):
         averages = totals / jnp.maximum(copies.averaged, 1).astype(totals.dtype)[:, None]
         if contrast is not None:
             averages = averages @ contrast.T
-        return jnp.asarray(averages), (copies.averaged > 0).all()
+        return jnp.asarray(averages), jnp.all(copies.averaged > 0)
 
 
 class Bootstrap(_FromCopies):

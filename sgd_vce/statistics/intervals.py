@@ -59,7 +59,7 @@ class Interval(Overridable):
         0.4
     """
 
-    name: eqx.AbstractVar[str]
+    name = ""
 
     _pinned_methods: ClassVar = "init", "update", "bounds"
 
@@ -68,7 +68,7 @@ class Interval(Overridable):
         default = vars(cls).get("name", dataclasses.MISSING)
         is_field = inspect.get_annotations(cls).get("name") in (str, "str")
         if is_field and not isinstance(default, dataclasses.Field):
-            cls.name = eqx.field(default=default, static=True)  # type: ignore[misc]
+            cls.name = eqx.field(default=default, static=True)
         super().__init_subclass__(**options)
 
     def init(self, theta: Vector) -> PyTree:
@@ -283,7 +283,7 @@ class Coverage(Statistic):
         """Return about the coverage that an error of θ* with this variance can take away."""
         xp = get_namespace((self.contrast, variance, length))
         if self.contrast is not None:  # At worst, the coordinates' errors add up.
-            variance = (variance**0.5 @ abs(self.contrast).T) ** 2
+            variance = (variance**0.5 @ xp.abs(self.contrast).T) ** 2
         z = normal_quantile(self.level)
         share = variance[:, None] / xp.maximum((length / (2 * z)) ** 2, 1e-30)
         return xp.minimum(2 * z * NormalDist().pdf(z) * share, 1)
