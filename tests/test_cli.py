@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import sgd_vce as vce
-from sgd_vce.cli import main
+from sgd_vce.cli import main, terminal
 from sgd_vce.core.inputs import format_with_error
+from sgd_vce.store.results import Effort
 
+from .study import INTERVALS, STUDY
 from .support import RESULTS, approx, assert_close
 from .test_experiment_file import QUADRATIC, problem_in, write
 
@@ -57,7 +59,28 @@ def test_the_table_shows_estimates_beside_the_limit(tmp_path, capsys):
         in table
     )
     assert "path-steps a second" in table
+    assert table.endswith("add --json, or store them with --out DIR.")
     assert f"within 10% of its limit from T = {cell['horizon']:,.0f}." in table
+
+
+@pytest.mark.parametrize(
+    ("selection", "expected"),
+    [
+        ({}, "hulc 0.0020 ± 0.0010 harmonic(c=2) 5 300 1 2 of 28"),
+        ({"step_size.D": 5, "steps": [300]}, "hulc 0.9500 ± 0.0010 0.0020 ± 0.0010"),
+        (
+            {"error": "harmonic(c=2)", "step_size.D": 5, "steps": 200},
+            "hulc 0.9500 ± 0.0010 0.2375 ± 0.0024 0.5000 ± 0.0010",
+        ),
+    ],
+)
+def test_a_study_of_any_size_fits_a_screen(selection, expected, capsys):
+    results = STUDY.sel(selection).assign_attrs(control_variate=0)
+    terminal.show_results(results, None, Effort())
+    shown = capsys.readouterr().out
+    assert len([*shown.splitlines(), *terminal.explain_failures(results)]) <= 40
+    assert expected in " ".join(shown.split())
+    assert all(name in shown for name in INTERVALS)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ import sgd_vce as vce
 from sgd_vce.cli import main
 from sgd_vce.sweeps.grid import find_label
 
-from .support import ROOT, find_program
+from .study import FOLDER, RESULTS, STUDY
+from .support import find_program
 
-FOLDER = ROOT / "tests/data/format-1"
-RESULTS = vce.open_results(FOLDER)
 AWKWARD = ["[a_b] 5% & $x$ #1 {~^\\} <|>", "*ρ ≤ θ₁\n`"]
+HULC = STUDY.sel({"error": ["harmonic(c=2)"], "step_size.D": [5], "interval": ["hulc"]})
 
 
 def entries(markdown):
@@ -74,12 +74,53 @@ def test_labels_stay_text():
     assert r"{[}a\_b] 5\% \& \$x\$ \#1 \{\textasciitilde{}" in vce.table(results)
 
 
+def test_headers_are_words_and_constant_axes_are_dropped():
+    text = vce.table(HULC, ["coverage", "length"], power=1, percent=True, format="markdown")
+    rows = entries(text)
+    assert rows[0] == ["T", "contrast", "HulC, coverage (%)", "HulC, n × length"]
+    assert rows[-1] == ["300", "1", "0.20 ± 0.10", "0.07500 ± 0.00075"]  # n is 150
+    text = vce.table(HULC, "coverage", rows=["step_size.D", "steps"], format="markdown")
+    assert entries(text)[0][:3] == ["D", "T", "coverage, HulC, contrast 0"]
+    assert entries(text)[-1] == ["5", "300", "0.9500 ± 0.0010", "0.0020 ± 0.0010"]
+    assert entries(vce.table(STUDY, format="markdown"))[0][:4] == [
+        *("error", "D", "T", "MSE of the last iterate")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"digits": 3}, ["0.019 ± 0.004", "0.009 ± 0.002"]),
+        ({"digits": [2, 4], "standard_errors": False}, ["0.02", "0.0093"]),
+        ({"standard_errors": False}, ["0.0191", "9.3e-3"]),
+        ({"standard_errors": "parentheses"}, ["0.0191 (0.0037)", "9.3 (1.5)e-3"]),
+        ({"percent": "mse_average"}, ["0.0191 ± 0.0037", "0.93 ± 0.15"]),
+    ],
+)
+def test_digits_percentages_and_standard_errors(options, expected):
+    rows = entries(vce.table(RESULTS, format="markdown", **options))
+    assert [row[2:] for row in rows[3:]] == [expected, ["n/a", "n/a"]]
+
+
+def test_an_authors_latex_goes_through_only_on_request():
+    results = RESULTS.assign_coords(error=["$t^{-0.6}$", "0.2 t^-0.9"]).rename(error=r"$\gamma$")
+    text = vce.table(results, percent=True, escape=False)
+    assert r"$\gamma$ & D & MSE of the last iterate (\%)" in text
+    assert "\n$t^{-0.6}$ & " in text and r"0.2 t\textasciicircum{}-0.9" in text
+    assert "$t^" not in vce.table(results)
+
+
 @pytest.mark.slow
 def test_latex_compiles_it(tmp_path):
     find_program("pdflatex")
     results = RESULTS.assign_coords(error=AWKWARD)
     names = ["scaled_cov", "theorem1_bound", "limit_note"]
     body = vce.table(results) + vce.table(results, names, columns="error")
+    study = STUDY.sel({"step_size.D": [5, 8]}).assign_coords(error=[r"$\frac{1}{t}$", "t^-1_a"])
+    for form, power in (True, 0.5), (False, -0.25), ("parentheses", 1):
+        options = {"standard_errors": form, "power": power, "percent": True, "escape": False}
+        body += vce.table(study, ["coverage", "length"], columns="interval", **options)
+        body += vce.table(study, ["mse_last", "theorem1_noise"], digits=2, **options)
     document = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}"
     (tmp_path / "a.tex").write_text(document + r"\end{document}", encoding="utf-8")
     command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "a.tex"]
@@ -90,8 +131,11 @@ def test_the_command(capsys):
     options = ["--names", "mse_last", "--columns", "error", "--format", "Markdown", "--where"]
     assert main(["table", str(FOLDER), *options, "step_size.D=1", "t=2e2", "t=300"]) == 0
     rows = entries(capsys.readouterr().out)
-    assert [row[:2] for row in rows] == [["D", "t"], ["1", "200"], ["1", "300"]]
-    assert rows[2][2:] == ["0.0197 ± 0.0037", "0.0191 ± 0.0037"]
+    assert [row[0] for row in rows] == ["t", "200", "300"]
+    assert rows[2][1:] == ["0.0197 ± 0.0037", "0.0191 ± 0.0037"]
+    styles = ["--percent", "--digits", "1", "--parentheses", "--no-escape"]
+    assert main(["table", str(FOLDER), *styles, *options, "step_size.D=1"]) == 0
+    assert entries(capsys.readouterr().out)[1] == ["2.0 (0.4)", "1.9 (0.4)"]
     assert main(["table", str(FOLDER), "--where", "step_size.D=2"]) == 2
     assert "the axis step_size.D has no 2" in capsys.readouterr().err
 
@@ -104,6 +148,11 @@ def test_the_command(capsys):
         ({"rows": "error", "columns": "error"}, "in both"),
         ({"format": "html"}, "give latex or markdown"),
         ({"names": "limit_note", "power": 1}, "leave power out"),
+        ({"digits": -1}, "digits is -1; give a whole number"),
+        ({"digits": [1, 2, 3]}, "one for each of mse_last, mse_average"),
+        ({"percent": "coverage"}, "percent has 'coverage'; give some of mse_last"),
+        ({"standard_errors": "no"}, 'give True, False or "parentheses"'),
+        ({"escape": "no"}, "escape is 'no'"),
     ],
 )
 def test_bad_requests(options, message):

@@ -148,13 +148,30 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
 def _add_table_options(table: argparse.ArgumentParser) -> None:
     lists = {
         "--names": ("NAME", "the results to show (mse_last and mse_average)"),
-        "--rows": ("AXIS", "what runs down the table: axes, t, i, j, interval or result"),
+        "--rows": ("AXIS", "what runs down the table: axes, t, i, j, contrast, interval or result"),
         "--columns": ("AXIS", "what runs across it (result)"),
         "--where": ("AXIS=VALUE", "show only these values of an axis, or of t, i, j or interval"),
     }
     for option, (metavar, summary) in lists.items():
         table.add_argument(option, nargs="+", action="extend", metavar=metavar, help=summary)
     table.add_argument("--power", type=float, default=0, help="multiply by this power of n")
+    table.add_argument(
+        "--digits", type=int, nargs="+", metavar="N", help="decimal places, for all names or each"
+    )
+    table.add_argument("--percent", action="store_true", help="show coverage as a percentage")
+    table.add_argument(
+        "--no-standard-errors", dest="standard_errors", action="store_false", help="leave them out"
+    )
+    table.add_argument(
+        "--parentheses",
+        dest="standard_errors",
+        action="store_const",
+        const="parentheses",
+        help="write 0.95 (0.01), not 0.95 ± 0.01",
+    )
+    table.add_argument(
+        "--no-escape", dest="escape", action="store_false", help="let LaTeX in labels through"
+    )
     table.add_argument(
         "--format",
         dest="markup",

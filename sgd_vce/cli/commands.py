@@ -15,8 +15,8 @@ from ..core.arrays import FLOAT64
 from ..core.host import show_progress
 from ..core.inputs import as_whole_number
 from ..engine.options import Placement
+from ..report.markup import FORMATS
 from ..report.signature import may_replace, sign_page
-from ..report.table import FORMATS
 from ..report.table import table as format_table
 from ..store.files import open_results
 from ..store.folder import is_writable, write_whole
@@ -66,8 +66,8 @@ def run(
         terminal.show_results(results, horizon, effort)
     for line in terminal.explain_failures(results):
         print(line, file=sys.stderr if json else sys.stdout)
-    if out and not json:
-        print(f"The results are in {out}; draw them with: sgd-vce report {out}")
+    if not json:
+        print(terminal.locate_results(out))
 
 
 def check(file: Path, json: bool, radius: float | None) -> None:
@@ -121,9 +121,15 @@ def report(folder: Path, output: Path | None) -> None:
 
 
 def table(
-    folder: Path, where: list[str] | None, power: float, markup: str, **lists: list[str] | None
+    folder: Path,
+    names: list[str] | None,
+    rows: list[str] | None,
+    columns: list[str] | None,
+    where: list[str] | None,
+    markup: str,
+    **options: Any,
 ) -> None:
-    """Print a stored sweep as a table. `lists` has the options --names, --rows and --columns."""
+    """Print a stored sweep as a table. The other `options` are those of `vce.table`."""
     results = open_results(folder)
     selection: dict[str, list] = {}
     for condition in where or ():
@@ -131,14 +137,17 @@ def table(
         axis = match_choice("--where", axis, list(map(str, results.dims)))
         label = find_label(axis, results[axis].values.tolist(), text)
         selection.setdefault(axis, []).append(label)
+    results = results.sel(selection)
+    lists = {"names": names, "rows": rows, "columns": columns}
     layout: dict[str, Any] = {name: _split_words(words) for name, words in lists.items() if words}
-    columns = layout.get("columns", ())
+    across = layout.get("columns", ())
     # A table shows only the horizon unless t is in it, so several times need rows of their own.
-    if len(selection.get("t", ())) > 1 and "t" not in columns:
-        rows = dict.fromkeys([*layout.get("rows", list_axes(results)), "t"])
-        layout["rows"] = [axis for axis in rows if axis not in columns]
+    if len(selection.get("t", ())) > 1 and "t" not in across:
+        varied = [axis for axis in list_axes(results) if results.sizes[axis] > 1]
+        down = dict.fromkeys([*layout.get("rows", varied), "t"])
+        layout["rows"] = [axis for axis in down if axis not in across]
     markup = match_choice("--format", markup, FORMATS)
-    print(format_table(results.sel(selection), **layout, power=power, format=markup))
+    print(format_table(results, **layout, **options, format=markup))
 
 
 def replicate(out: Path, scale: str, only: list[str] | None, seed: int) -> int:

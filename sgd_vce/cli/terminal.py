@@ -1,13 +1,15 @@
 """What `run`, `check` and `tune` print for a person to read: tables, and the notes beneath them.
 
-`run` shows one cell in full, or a sweep with a row for each cell. A `cell` here is a dictionary of
-one cell's results, and the first axis of each estimate is the save time.
+`run` prints about one screenful: a lone cell, a small sweep, or the summary of a large one. A
+`cell` is a dictionary of one cell's results, and the first axis of each estimate is the save time.
 """
 
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations_with_replacement, islice
+from itertools import combinations_with_replacement
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,20 +20,16 @@ from rich.table import Table
 
 from ..core.arrays import FLOAT64, use_precision
 from ..core.host import show_progress
-from ..core.inputs import format_number, format_with_error
+from ..core.inputs import format_number
 from ..engine.guards import HEAVY_TAILS
 from ..engine.options import list_save_times
 from ..model.data_problem import AnyProblem
 from ..model.minimum import hessian
+from ..report import summary
+from ..report.summary import format_estimate, format_z
+from ..report.words import join_symbol
 from ..store.results import Effort
-from ..sweeps.dataset import (
-    INTERVAL_HEADERS,
-    STANDARD_ERROR_NOTE,
-    iterate_cells,
-    list_axes,
-    list_interval_rows,
-    z_score,
-)
+from ..sweeps.dataset import STANDARD_ERROR_NOTE, iterate_cells, list_axes
 from ..sweeps.grid import as_text, format_point
 from ..theory.findings import Assumptions
 from ..theory.limits import horizon
@@ -40,7 +38,12 @@ from ..theory.moments import is_symmetric
 from ..tuning.region import get_value
 from ..tuning.tune import Tuning
 
-_MOST_COORDINATES, _MOST_CELLS, _MOST_NOTES = 5, 200, 5
+# These keep the results of `run` to about one screen.
+_MOST_ROWS = 20  # of cells and intervals together
+_MOST_COORDINATES = 3
+_MOST_TIMES = 6
+_MOST_NOTES = 2
+_MOST_CELLS_ACROSS = 4
 # The limit has arrived once T × mse_average stays within this share of it.
 _WITHIN = 0.1
 # Past these the search for that horizon would hold up the results for many seconds.
@@ -81,18 +84,8 @@ def show_results(results: xr.Dataset, horizon: Horizon | None, effort: Effort) -
     axes = list_axes(results)
     run = results.attrs
 
-    heading = f"{len(cells):,} cells, each with " if axes else ""
-    heading += f"{run['paths']:,} paths"
-    if "steps" not in results.dims:
-        heading += f" of {int(results.steps):,} steps"
-    if "burn_in" not in results.dims and results.burn_in:
-        heading += f", burn-in {int(results.burn_in):,}"
-    heading += f", seed {run['seed']}"
-    if run["control_variate"]:
-        heading += ", with a control variate"
-    console.print(heading)
-
-    for part in _present_sweep(cells, axes) if axes else _present_cell(cells[0]):
+    console.print(summary.describe_run(results))
+    for part in _present_sweep(results, cells) if axes else _present_cell(cells[0]):
         console.print(part)
     if horizon:
         console.print(str(horizon))
@@ -100,11 +93,7 @@ def show_results(results: xr.Dataset, horizon: Horizon | None, effort: Effort) -
         return
 
     if "coverage" in results.data_vars:
-        rows = islice(list_interval_rows(results), _MOST_CELLS * results.sizes["interval"])
-        console.print(_make_table([*axes, *INTERVAL_HEADERS], rows))
-        console.print(
-            f"The nominal level is {float(results.level):g}; the least is over θ's coordinates."
-        )
+        _show_coverage(console, results, cells)
     speed = "every path was stored already"
     if effort.run_seconds:
         speed = (
@@ -125,6 +114,17 @@ def explain_failures(results: xr.Dataset) -> Iterator[str]:
         yield f"No estimates in {len(failed) - _MOST_NOTES} more cells."
     if STANDARD_ERROR_NOTE in results:
         yield f"Standard errors are missing where {HEAVY_TAILS}."
+
+
+def locate_results(out: Path | None) -> str:
+    """Return the lines that say where to find what `run` has not printed."""
+    if out is None:
+        return "For all the results, add --json, or store them with --out DIR."
+    folder = shlex.quote(str(out))
+    return (
+        f"All the results are in {out}, with a row for each cell in summary.csv.\n"
+        f"See them with: sgd-vce report {folder}, or sgd-vce table {folder}"
+    )
 
 
 def show_assumptions(report: Assumptions, horizon: Horizon) -> None:
@@ -174,34 +174,19 @@ def _check_search_is_quick(problem: AnyProblem) -> None:
         raise ValueError(f"it would take long at p = {p}; call vce.horizon from Python")
 
 
-def _present_sweep(cells: list[dict], axes: list[str]) -> Iterator[Table | str]:
-    """Yield a table with a row for each cell at its horizon, and then the notes on it."""
-    has_baseline = "mse_average_difference" in cells[0]
-
-    def make_row(cell: dict) -> list[str]:
-        n = int(cell["steps"] - cell["burn_in"])
-        row = [
-            *(as_text(cell[name]) for name in axes),
-            _format_estimate(cell, "mse_last", -1),
-            _format_estimate(cell, "mse_average", -1, factor=n),
-            format_number(n * cell["exact_mse_average"][-1]),
-            _format_z(cell, "mse_average"),
-            format_number(cell["limit_covariance"].trace()),
-        ]
-        if has_baseline:
-            row.append(_format_estimate(cell, "mse_average_difference", -1, factor=n))
-        return row
-
-    kind = "linearised" if any(cell["linearised"] for cell in cells) else "exact"
-    headers = [*axes, "mse_last", "n × mse_average", kind, "z", "limit"]
-    if has_baseline:
-        headers.append("n × difference")
-    yield _make_table(headers, map(make_row, cells[:_MOST_CELLS]))
-    if has_baseline:
+def _present_sweep(results: xr.Dataset, cells: list[dict]) -> Iterator[Table | str]:
+    """Yield a table of the cells at their horizons, or of the best few, and the notes on it."""
+    room = _MOST_ROWS - results.sizes["interval"] - 5 if "coverage" in results else _MOST_ROWS
+    shown, text = cells, ""
+    if len(cells) > max(room, summary.BEST_CELLS):
+        shown = summary.rank_cells(results, cells)[: summary.BEST_CELLS]
+        text = f"These {len(shown)} have the least MSE of the average. "
+    if shown:
+        yield _make_table(*summary.tabulate_errors(results, shown))
+        yield f"{text}n counts the iterates averaged."
+    if "mse_average_difference" in results:
         yield "The difference is in mse_average, from the baseline, with its paired error."
-    yield "n is the number of iterates averaged."
-    if len(cells) > _MOST_CELLS:
-        yield f"Showing {_MOST_CELLS} of {len(cells):,} cells; --json and --out have them all."
+    kind = "linearised" if results.linearised.any() else "exact"
     for lacking, name, note_name in (
         (f"{kind} values", "exact_mse_average", "exact_note"),
         ("limit", "limit_covariance", "limit_note"),
@@ -211,16 +196,49 @@ def _present_sweep(cells: list[dict], axes: list[str]) -> Iterator[Table | str]:
             yield f"No {lacking} in {count} of the cells: {note}."
 
 
+def _show_coverage(console: Console, results: xr.Dataset, cells: list[dict]) -> None:
+    """Print a table with a row for each interval, and its caption."""
+    if len(cells) == 1:
+        caption, rows = summary.tabulate_intervals(results, cells)
+    elif len(cells) <= _MOST_CELLS_ACROSS:
+        caption, rows = _tabulate_coverage_across(results, cells)
+    else:
+        caption, rows = summary.tabulate_worst_coverage(results, cells)
+    console.print(_make_table(*rows))
+    console.print(caption)
+
+
+def _tabulate_coverage_across(results: xr.Dataset, cells: list[dict]) -> tuple[str, summary.Rows]:
+    """Return a caption, and each interval's least coverage, with a column for each cell."""
+    symbols = summary.list_cell_labels(results)
+    headers = ["interval"]
+    for cell in cells:
+        labels = (join_symbol(name, symbols[name], as_text(cell[name])) for name in symbols)
+        headers.append("\n".join(labels))
+    rows = []
+    for k, interval in enumerate(results.interval.values):
+        least = ((cell, summary.find_least_covered(cell, k)) for cell in cells)
+        rows.append([str(interval), *(format_estimate(x, "coverage", -1, k, i) for x, i in least)])
+    caption = (
+        f"Each entry is the least coverage over the {summary.name_entries(results)}s. "
+        f"The nominal level is {float(results.level):g}."
+    )
+    return caption, summary.Rows(headers, rows)
+
+
 def _present_cell(cell: dict) -> Iterator[Table | str]:
     """Yield the tables of a lone cell, and then the notes on them."""
     times = cell["t"]
     # Only a user who chose the save times is shown them.
     if len(times) > 1 and not np.array_equal(times, list_save_times(None, 1, cell["steps"])):
         names = ["mse_last", "mse_average", "mse_error"]
-        rows = []
-        for k, t in enumerate(times):
-            rows.append([f"{t:,}", *(_format_estimate(cell, name, k) for name in names)])
+        rows = [
+            [f"{times[k]:,}", *(format_estimate(cell, name, k) for name in names)]
+            for k in summary.pick_evenly(len(times), _MOST_TIMES)
+        ]
         yield _make_table(["t", *names], rows)
+        if len(rows) < len(times):
+            yield f"Showing {len(rows)} of {len(times):,} save times; --json has them all."
     kind = "linearised" if cell["linearised"] else "exact"
     yield _make_table(["", "estimate ± std. error", kind, "z", "limit"], _list_final_rows(cell))
 
@@ -248,9 +266,9 @@ def _list_final_rows(cell: dict) -> Iterator[list[str]]:
     def make_row(name: str, *index: int, factor: int = 1, limit: float = np.nan) -> list[str]:
         return [
             f"{name}{list(index) or ''}" if factor == 1 else f"{name} × {factor:,}",
-            _format_estimate(cell, name, -1, *index, factor=factor),
+            format_estimate(cell, name, -1, *index, factor=factor),
             format_number(factor * cell[f"exact_{name}"][-1, *index]),
-            _format_z(cell, name, *index),
+            format_z(cell, name, *index),
             format_number(limit),
         ]
 
@@ -281,23 +299,12 @@ def _describe_theorem1(cell: dict) -> str:
     )
 
 
-def _format_estimate(cell: dict, name: str, *index: int, factor: int = 1) -> str:
-    """Return `factor` times an entry of an estimate, ± its standard error."""
-    return format_with_error(factor * cell[name][index], factor * cell[f"{name}_se"][index])
-
-
-def _format_z(cell: dict, name: str, *index: int) -> str:
-    """Return an entry's z-score against its exact value, or a blank if it has none."""
-    z = z_score(cell, name)[index]
-    return "" if np.isnan(z) else f"{z:+.1f}"
-
-
 def _make_console() -> Console:
     width = None if sys.stdout.isatty() else 1000  # A file or a pipe keeps a row on one line.
     return Console(width=width, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def _make_table(headers: list[str], rows: Iterable[Sequence[str]]) -> Table:
+def _make_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     """Return a table whose first column holds labels, and whose others are aligned as numbers."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for k, header in enumerate(headers):

@@ -219,14 +219,17 @@ def check_memory(needed: int, cause: str, remedy: str) -> None:
 # Formatting numbers
 
 
-def format_with_error(value: float, se: float) -> str:
-    """Return a value and its standard error, both rounded to the error's second digit."""
+def format_with_error(value: float, se: float, plain: bool = False) -> str:
+    """Return a value and its standard error, both rounded to the error's second digit.
+
+    With `plain` there is never a power of ten, which does not suit a share.
+    """
     if not math.isfinite(value):
         return "n/a"
     if not 0 < se < math.inf:
         return f"{value:.6g} ± {'0' if se == 0 else 'n/a'}"
     exponent = math.floor(math.log10(max(abs(value), se)))
-    if -3 < exponent < 5:  # Such a number reads better with no power of ten.
+    if plain or -3 < exponent < 5:  # Such a number reads better with no power of ten.
         exponent = 0
     value, se = value / 10**exponent, se / 10**exponent
     # The places are negative if the error is 100 or more. The format's z turns -0 into 0.

@@ -1,6 +1,6 @@
 """Plots of a run's or a sweep's estimates: against time, along an axis, and over two axes."""
 
-from collections.abc import Iterator
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,17 @@ from matplotlib.colors import LogNorm, Normalize
 
 from ..core.inputs import abridge
 from ..engine.results import Run
-from ..statistics.intervals import Coverage
-from ..statistics.statistic import collect_results, stack_estimate
 from ..sweeps.dataset import PAIRED, list_axes, list_estimate_titles, select_horizon
-from ..sweeps.grid import as_text
-from .plots import REFERENCE, add_legend, draw_band, draw_curve, prepare_axes
-from .table import BOUNDS, as_one_line, choose_symbols
+from .panels import Panel, Place, check_facets, group_curves, make_panels
+from .plots import REFERENCE, add_legend, draw_band, draw_curve
+from .series import as_dataset, extract_series, find_short_horizons, list_dims
+from .summary import pick_evenly
+from .words import BOUNDS, as_one_line, choose_symbols, join_symbol, write_label
 
 _MOST_TICKS = 12
 _MOST_WRITTEN = 8  # A heat map with more cells along a side has a colour bar in place of numbers.
+_MOST_WRITTEN_IN_FACETS = 5
+_MOST_LETTERS = 36  # on a line of a panel's title
 
 
 def plot_history(
@@ -29,6 +31,8 @@ def plot_history(
     entry: int | tuple[int, int] = 0,
     bounds: bool = False,
     label: str | None = None,
+    col: str | None = None,
+    row: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Plot an estimate against t, ± two standard errors, for a run or each cell of a sweep.
@@ -36,34 +40,45 @@ def plot_history(
     A sweep adds its exact or linearised values as lines, and its limits as dotted ones. "coverage"
     and "length" have a curve for each interval, and the nominal level is dotted.
 
+    A panel has at most six curves, or eight in an `ax` that you give, and the rest go into further
+    panels. An `ax` that already has curves is never divided.
+
     Args:
         results: a `Run`, or a sweep's Dataset.
         name: one of the estimates.
         power: multiply by n to this power, where n is t less the burn-in.
-        entry: of a vector or a matrix; one index means the diagonal.
+        entry: of a vector, a matrix or the contrasts; one index means a matrix's diagonal.
         bounds: also draw Theorem 1's bound and the recursive bound, for a sweep's "mse_last".
         label: a name for the legend.
-        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+        col: a dimension that gets a column of panels for each value, such as an axis, "interval",
+            "i" or "contrast".
+        row: one that gets a row of panels for each value.
+        ax: the Matplotlib axes to draw on, or to divide into panels. By default, a new figure's.
 
     Returns:
-        The axes.
+        The axes of the first panel. The others share its scales, and are in `ax.figure.axes`.
 
     Raises:
         ValueError: if `name` is not an estimate, or the results have no such bounds.
     """
-    ax = prepare_axes(ax)
-    results = _as_dataset(results)
-    series = _extract_series(results, name, power, entry, bounds)
+    results = as_dataset(results, name)
+    facets = check_facets(list_dims(results, name), row, col)
+    series = extract_series(results, name, power, entry, facets, bounds)
     is_logarithmic = name in PAIRED or name == "mse_error"
     if is_logarithmic:
         series = series.assign({x: series[x].where(series[x] > 0) for x in ("value", "exact")})
-    for cell_label, cell in _iterate_cells(series, _list_curve_dims(results, name)):
-        _draw_cell(ax, cell.t, cell, label, cell_label)
+    panels = _make_curve_panels(series, "t", row, col, ax)
+    for panel in panels:
+        for curve in panel.curves:
+            cell = series.isel(panel.place | curve)
+            _draw_cell(panel.ax, cell.t, cell, label, _describe_place(series, curve))
+    first = panels[0].ax
     # Matplotlib cannot make a logarithmic scale with nothing on it.
-    ax.set(xscale="log" if series.value.notnull().any() else "linear", xlabel="t")
+    if series.value.notnull().any():
+        first.set_xscale("log")
     if is_logarithmic and (series.value > 0).any():
-        ax.set_yscale("log")
-    return _finish_axes(ax, results, name, power)
+        first.set_yscale("log")
+    return _finish_panels(panels, results, name, power, "t")
 
 
 def plot_axis(
@@ -75,11 +90,13 @@ def plot_axis(
     entry: int | tuple[int, int] = 0,
     bounds: bool = False,
     label: str | None = None,
+    col: str | None = None,
+    row: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Plot an estimate at the horizon against one axis of a sweep.
 
-    There is one curve for each combination of the other axes.
+    There is one curve for each combination of the other axes, in panels as for `plot_history`.
 
     Args:
         results: a sweep's Dataset.
@@ -90,40 +107,47 @@ def plot_axis(
             diagonal.
         bounds: also draw Theorem 1's bound and the recursive bound, for a sweep's "mse_last".
         label: a name for the legend.
-        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+        col: a dimension that gets a column of panels for each value, such as an axis, "interval",
+            "i" or "contrast".
+        row: one that gets a row of panels for each value.
+        ax: the Matplotlib axes to draw on, or to divide into panels. By default, a new figure's.
 
     Returns:
-        The axes.
+        The axes of the first panel. The others share its scales, and are in `ax.figure.axes`.
 
     Raises:
         ValueError: if `axis` or `name` is unknown, or the results have no such bounds.
     """
-    results = _as_dataset(results)
+    results = as_dataset(results, name)
     axes = list_axes(results)
     if axis not in axes:
         raise ValueError(
             f"axis is {abridge(axis)}; give one of {', '.join(axes) or 'a sweep’s axes'}"
         )
-    ax = prepare_axes(ax)
-    series = select_horizon(_extract_series(results, name, power, entry, bounds))
+    facets = check_facets([dim for dim in list_dims(results, name) if dim != axis], row, col)
+    series = select_horizon(extract_series(results, name, power, entry, facets, bounds))
+    series["short"], note = find_short_horizons(results, series.t)
+    panels = _make_curve_panels(series, axis, row, col, ax)
     x = results[axis].values
     if x.dtype.kind in "OU":  # Labels that are not numbers go at 0, 1, 2 and so on.
-        ax.set_xticks(np.arange(len(x)), list(map(_format_label, x)))
+        for panel in panels:
+            _label_ticks(panel.ax, "x", results[axis])
         x = np.arange(len(x))
+    elif panels[0].ax.get_xscale() == "linear":
+        panels[0].ax.locator_params("x", nbins=5)  # More numbers would run into each other.
     order = x.argsort()
-    x = x[order]
-    other_dims = [dim for dim in _list_curve_dims(results, name) if dim != axis]
-    series["short"], note = _find_short_horizons(results, series.t)
-    for cell_label, cell in _iterate_cells(series.isel({axis: order}), other_dims):
-        _draw_cell(ax, x, cell, label, cell_label)
-        short = cell.short.values
-        heights = cell.value.fillna(cell.exact).values
-        for point in zip(x[short], heights[short], strict=True):
-            ax.annotate("*", point, (3, 3), textcoords="offset points")
-    ax.set_xlabel(choose_symbols(axes)[axis] + note)
+    x, series = x[order], series.isel({axis: order})
+    for panel in panels:
+        for curve in panel.curves:
+            cell = series.isel(panel.place | curve)
+            _draw_cell(panel.ax, x, cell, label, _describe_place(series, curve))
+            short = cell.short.values
+            heights = cell.value.fillna(cell.exact).values
+            for point in zip(x[short], heights[short], strict=True):
+                panel.ax.annotate("*", point, (3, 3), textcoords="offset points")
     if bounds and (series.value > 0).any():
-        ax.set_yscale("log")
-    return _finish_axes(ax, results, name, power)
+        panels[0].ax.set_yscale("log")
+    return _finish_panels(panels, results, name, power, choose_symbols(axes)[axis] + note)
 
 
 def plot_heat_map(
@@ -132,173 +156,93 @@ def plot_heat_map(
     *,
     power: float = 0,
     entry: int | tuple[int, int] = 0,
+    col: str | None = None,
+    row: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot an estimate at the horizon over a sweep's two axes. The first is vertical.
+    """Plot an estimate at the horizon over a sweep's first two axes. The first is vertical.
+
+    Further axes, and the intervals, get a panel for each value, on one scale of colours.
 
     Args:
-        results: a sweep's Dataset with exactly two axes. Drop others with `results.sel`.
+        results: a sweep's Dataset with two axes or more, apart from `col` and `row`.
         name: the estimate to draw, such as "mse_last" or "coverage".
         power: multiply by n to this power, where n is t less the burn-in.
         entry: which entry of a vector or a matrix to draw. For a matrix, one index means the
             diagonal.
-        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+        col: a dimension that gets a column of panels for each value, such as an axis, "interval",
+            "i" or "contrast".
+        row: one that gets a row of panels for each value.
+        ax: the Matplotlib axes to draw on, or to divide into panels. By default, a new figure's.
 
     Returns:
-        The axes.
+        The axes of the first panel. The others share its scales, and are in `ax.figure.axes`.
 
     Raises:
-        ValueError: if `name` is unknown, or there are not exactly two axes.
+        ValueError: if `name` is unknown, or there are fewer than two axes.
     """
-    results = _as_dataset(results)
-    axes = list_axes(results)
-    if len(axes) != 2:
-        raise ValueError(f"results has the axes {axes}; select with .sel until two are left")
-    final = select_horizon(_extract_series(results, name, power, entry)).value
-    dims = _list_curve_dims(results, name)
-    if len(dims) > 2:
-        raise ValueError(f"{name} also has the dimension {dims[2]}; select one with .sel")
-    ax = prepare_axes(ax)
-    values = final.transpose(*axes).values
-    known = values[np.isfinite(values)]
-    norm = LogNorm() if known.size and known.max() > 10 * known.min() > 0 else Normalize()
-    image = ax.imshow(values, "viridis", norm, aspect="auto", origin="lower")
+    results = as_dataset(results, name)
+    facets = check_facets(list_dims(results, name), row, col)
+    axes = [axis for axis in list_axes(results) if axis not in facets][:2]
+    if len(axes) < 2:
+        raise ValueError(f"a heat map needs two axes, and only {axes} are left; use plot_axis")
+    final = select_horizon(extract_series(results, name, power, entry, facets))
+    final["short"], note = find_short_horizons(results, final.t)
+    final = final.transpose(..., *axes)
+    sizes = {str(dim): size for dim, size in final.value.sizes.items() if dim not in axes}
+    panels = make_panels(sizes, [[{}]], row, col, ax)
+
+    known = final.value.values[np.isfinite(final.value.values)]
+    is_wide = name != "coverage" and known.size and known.max() > 10 * known.min() > 0
+    norm = LogNorm() if is_wide else Normalize()
+    norm.autoscale_None(known)
+    most = _MOST_WRITTEN if len(panels) == 1 else _MOST_WRITTEN_IN_FACETS
+    has_numbers = max(final.sizes[axis] for axis in axes) <= most
+    upwards, across = choose_symbols(axes).values()
+    quantity = _name_quantity(results, name, power)
+    for panel in panels:
+        plane = final.isel(panel.place)
+        _draw_heat_map(panel.ax, plane.value.values, plane.short.values, norm, has_numbers)
+        _label_ticks(panel.ax, "y", results[axes[0]])
+        _label_ticks(panel.ax, "x", results[axes[1]])
+        panel.ax.set(title=quantity, ylabel=upwards, xlabel=across + note)
+        _title_panel(panel, results)
+    first = panels[0].ax
+    if sizes or not has_numbers:
+        every = [panel.ax for panel in panels]
+        label = quantity if sizes else ""  # The panels' titles have no room for it.
+        bar = first.figure.colorbar(first.images[-1], ax=every, format="%.3g", label=label)
+        bar.minorticks_off()
+    return first
+
+
+def _draw_heat_map(
+    ax: Axes, values: np.ndarray, short: np.ndarray, norm: Normalize, has_numbers: bool
+) -> None:
+    ax.imshow(values, "viridis", norm, aspect="auto", origin="lower")
+    ax.set_facecolor("0.85")
 
     def choose_ink(value: float) -> str:
         """Return a colour of text that shows against this value's."""
         return "white" if np.isfinite(value) and norm(value) < 0.6 else "black"
 
-    upwards, across = choose_symbols(axes).values()
-    short, note = _find_short_horizons(results, final.t)
-    title = _name_quantity(results, name, power)
-    ax.set(title=title, ylabel=upwards, xlabel=across + note, facecolor="0.85")
-    for i, j in np.argwhere(short.transpose(*axes).values).tolist():
+    for i, j in np.argwhere(short).tolist():
         ax.text(j + 0.45, i + 0.45, "*", color=choose_ink(values[i, j]), ha="right", va="top")
-    for ticks, axis in zip((ax.yaxis, ax.xaxis), axes, strict=True):
-        shown = pick_evenly(results.sizes[axis], _MOST_TICKS)
-        ticks.set_ticks(shown, list(map(_format_label, results[axis].values[shown])))
-    if results[axes[1]].dtype.kind in "OU":  # Words would run into each other.
-        for tick in ax.get_xticklabels():
-            tick.set(rotation=30, ha="right")
-
-    if max(values.shape) > _MOST_WRITTEN:
-        ax.figure.colorbar(image, ax=ax, format="%.3g").minorticks_off()
-        return ax
+    if not has_numbers:
+        return
     for (i, j), value in np.ndenumerate(values):
-        text = f"{value:.3g}" if np.isfinite(value) else "n/a"
+        text = f"{float(f'{value:.3g}'):g}" if np.isfinite(value) else "n/a"  # 1080, not 1.08e+03
         ax.text(j, i, text, color=choose_ink(value), ha="center", va="center", fontsize="small")
-    return ax
 
 
-def pick_evenly(count: int, most: int) -> np.ndarray:
-    """Return at most so many indices below `count`, evenly spread from the first to the last."""
-    return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(int))
-
-
-def _as_dataset(results: Run | xr.Dataset) -> xr.Dataset:
-    """Return a run, or any selection from a sweep, as a Dataset with the dimension t."""
-    if not isinstance(results, xr.Dataset):
-        return _convert_run(results)
-    if "t" in results.dims:
-        return results
-    # The user has selected one time, so the variables that had that dimension get it back.
-    timed = [
-        name
-        for name in results.data_vars
-        if str(name).removeprefix("exact_").removesuffix("_se") in list_estimate_titles(results)
-        or name in BOUNDS
-    ]
-    return results.drop_vars([*timed, "t"]).merge(results[timed].expand_dims("t"))
-
-
-def _convert_run(run: Run) -> xr.Dataset:
-    """Return a run's history in the form of a sweep with no axes."""
-    if not isinstance(run, Run) or run.history.t.ndim != 1:
-        raise ValueError("results is neither one run nor a sweep's Dataset; give one of those")
-    statistics = run.state.dynamics.statistics
-    labels = {name: list(x) for statistic in statistics for name, x in statistic.labels.items()}
-    variables = {}
-    for name, (title, dims) in collect_results(statistics).items():
-        for key in (name, f"{name}_se"):
-            values = stack_estimate(getattr(run.history, key), dims, labels)
-            variables[key] = ("t", *dims), values, {"long_name": title}
-    coordinates: dict = {"t": run.history.t, "burn_in": run.state.burn_in} | labels
-    for statistic in statistics:
-        if isinstance(statistic, Coverage):
-            coordinates["level"] = float(statistic.level)
-    return xr.Dataset(variables, coordinates).assign(p=run.last.shape[1])
-
-
-def _extract_series(
-    results: xr.Dataset, name: str, power: float, entry: Any, bounds: bool = False
-) -> xr.Dataset:
-    """Return one entry of an estimate, its standard error and its theory, all times n^power."""
-    if bounds and not (name == "mse_last" and BOUNDS.keys() <= results.keys()):
-        raise ValueError("the bounds are on a sweep's mse_last; give that, or leave bounds out")
-    names = list_estimate_titles(results)
-    if name not in names:
-        raise ValueError(f"name is {abridge(name)}; give one of {', '.join(names)}")
-    n = results.t - results.burn_in
-    n = n.where(n > 0)
-    curves = {
-        "value": results[name],
-        "se": results[f"{name}_se"],
-        "exact": results.get(f"exact_{name}", results[name] * np.nan),
-        "limit": _find_limit(results, name, n),
-    }
-    if bounds:
-        curves |= {bound: results[bound] for bound in BOUNDS}
-    factor = n**power
-    series = xr.Dataset({key: curve * factor for key, curve in curves.items()})
-    series["linearised"] = results.get("linearised", False)
-    i, j = np.broadcast_to(entry, 2)
-    return series.isel(i=i, j=j, missing_dims="ignore")
-
-
-def _find_limit(results: xr.Dataset, name: str, n: xr.DataArray) -> xr.DataArray:
-    """Return what the limiting covariance says of an estimate, or NaN where it says nothing."""
-    unknown = xr.full_like(results.p, np.nan, float)
-    if "limit_covariance" not in results or name not in ("scaled_cov", "mse_average"):
-        return unknown
-    if name == "scaled_cov":
-        return results.limit_covariance
-    # The trace needs the whole matrix, and the user may have selected a part of it.
-    is_whole = results.sizes.get("i", 0) == results.sizes.get("j", 0) >= results.p.max()
-    trace = results.limit_covariance.sel(j=results.i).sum("i", min_count=1) if is_whole else unknown
-    return trace / n
-
-
-def _find_short_horizons(results: xr.Dataset, t: xr.DataArray) -> tuple[xr.DataArray, str]:
-    """Return the cells that a partly extended folder has left behind, and a note on their star."""
-    p = results.p.reset_coords(drop=True)  # It is 0 in a gap of the folder's grid.
-    horizons = xr.zeros_like(p) + t.variable
-    longest = int(horizons.where(p > 0, 0).max())
-    short = (p > 0) & (horizons < longest) & ("steps" not in results.dims)
-    times = np.unique(horizons.values[short.values])
-    if not times.size:
-        return short, ""
-    span = f"{times[0]:,} to {times[-1]:,}" if len(times) > 1 else f"{times[0]:,}"
-    return short, f"\n* at T = {span}; the others at T = {longest:,}"
-
-
-def _list_curve_dims(results: xr.Dataset, name: str) -> list[str]:
-    """Return the dimensions that tell curves apart: the axes, and then such as "interval"."""
-    axes = list_axes(results)
-    return axes + [str(x) for x in results[name].dims if x not in (*axes, "t", "i", "j")]
-
-
-def _iterate_cells(series: xr.Dataset, dims: list[str]) -> Iterator[tuple[str, xr.Dataset]]:
-    """Yield a label and a curve for each combination of these dimensions."""
-    symbols = choose_symbols(dims)
-
-    def describe(dim: str, value: Any) -> str:
-        text = _format_label(value)
-        # A word explains itself, but a number needs its symbol.
-        return text if isinstance(value, str) else f"{symbols[dim]} = {text}"
-
-    for index in np.ndindex(*(series.sizes[dim] for dim in dims)):
-        cell = series.isel(dict(zip(dims, index, strict=True)))
-        yield ", ".join(describe(dim, cell[dim].item()) for dim in dims), cell
+def _make_curve_panels(
+    series: xr.Dataset, along: str, row: str | None, col: str | None, ax: Axes | None
+) -> list[Panel]:
+    """Return the panels for the series' curves, which run along this dimension."""
+    sizes = {str(dim): size for dim, size in series.value.sizes.items() if dim != along}
+    free = {dim: size for dim, size in sizes.items() if dim not in (row, col)}
+    is_whole = ax is not None and len(free) == len(sizes)
+    return make_panels(sizes, group_curves(free, ax if is_whole else None), row, col, ax)
 
 
 def _draw_cell(ax: Axes, x: Any, cell: xr.Dataset, *labels: str | None) -> None:
@@ -310,16 +254,56 @@ def _draw_cell(ax: Axes, x: Any, cell: xr.Dataset, *labels: str | None) -> None:
             draw_curve(ax, x, cell[name].values, kind, colour)
 
 
-def _finish_axes(ax: Axes, results: xr.Dataset, name: str, power: float) -> Axes:
-    ax.set_ylabel(_name_quantity(results, name, power))
-    if name == "coverage" and power == 0:
-        level = float(results.level)
-        text = f"nominal level, {level:g}"
-        _, labels = ax.get_legend_handles_labels()
-        if text not in labels:  # An earlier plot on these axes may have drawn it.
-            ax.axhline(level, label=text, **REFERENCE)
-    add_legend(ax)
-    return ax
+def _finish_panels(
+    panels: list[Panel], results: xr.Dataset, name: str, power: float, xlabel: str
+) -> Axes:
+    """Label the panels and give them their legends. Return the first one's axes."""
+    for panel in panels:
+        panel.ax.set(xlabel=xlabel, ylabel=_name_quantity(results, name, power))
+        _title_panel(panel, results)
+        if name == "coverage" and power == 0:
+            level = float(results.level)
+            text = f"nominal level, {level:g}"
+            _, labels = panel.ax.get_legend_handles_labels()
+            if text not in labels:  # An earlier plot on these axes may have drawn it.
+                panel.ax.axhline(level, label=text, **REFERENCE)
+    # Panels with the same curves share a legend, at the end of the first row that they are in.
+    for group in {panel.group for panel in panels}:
+        alike = [panel for panel in panels if panel.group == group]
+        top = [panel for panel in alike if panel.row == alike[0].row]
+        add_legend(top[-1].ax, [panel.ax for panel in alike])
+    return panels[0].ax
+
+
+def _title_panel(panel: Panel, results: xr.Dataset) -> None:
+    if panel.place:
+        title = fill(_describe_place(results, panel.place), _MOST_LETTERS, break_on_hyphens=False)
+        panel.ax.set_title(title, fontsize="medium")
+
+
+def _label_ticks(ax: Axes, side: str, axis: xr.DataArray) -> None:
+    """Put an axis's labels at 0, 1, 2 and so on, on the side "x" or "y"."""
+    shown = pick_evenly(axis.size, _MOST_TICKS)
+    labels = [_format_label(str(axis.name), value) for value in axis.values[shown]]
+    if side == "y":
+        ax.set_yticks(shown, labels)
+    elif axis.dtype.kind in "OU":  # Words would run into each other.
+        ax.set_xticks(shown, labels, rotation=30, ha="right", rotation_mode="anchor")
+    else:
+        ax.set_xticks(shown, labels)
+
+
+def _describe_place(results: xr.Dataset, place: Place) -> str:
+    """Return the labels of a curve or a panel, such as "running mean, α = 0.6"."""
+    symbols = choose_symbols(map(str, results.dims))
+    parts = []
+    for dim, k in place.items():
+        value = results[dim].values[k]
+        text = _format_label(dim, value)
+        # A word explains itself, but a number needs its symbol.
+        is_word = isinstance(value, str)
+        parts.append(text if is_word else join_symbol(dim, symbols[dim], text))
+    return ", ".join(parts)
 
 
 def _name_quantity(results: xr.Dataset, name: str, power: float) -> str:
@@ -327,10 +311,8 @@ def _name_quantity(results: xr.Dataset, name: str, power: float) -> str:
     return factors.get(float(power), f"$n^{{{power:g}}}$ × ") + list_estimate_titles(results)[name]
 
 
-def _format_label(label: Any) -> str:
-    """Return a user's label as short text, with no mathematics read into its dollar signs."""
-    text = f"{label:.4g}" if isinstance(label, float) else as_text(label)
-    text = as_one_line(text)
-    if len(text) > 32:
-        text = text[:31] + "…"
-    return text.replace("$", r"\$")
+def _format_label(dim: str, value: Any) -> str:
+    """Return a user's label as short text."""
+    text = f"{value:.4g}" if isinstance(value, float) else write_label(dim, value)
+    text = as_one_line(text if len(text) <= 32 else text[:31] + "…")
+    return text.replace("$", r"\$")  # or Matplotlib would read mathematics into it

@@ -36,6 +36,7 @@ class Badge(NamedTuple):
 class Table(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[str | Link | Badge]]
+    wraps: bool = True  # If not, each row keeps to one line, and the table scrolls sideways.
 
 
 class Picture(NamedTuple):

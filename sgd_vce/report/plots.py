@@ -3,6 +3,8 @@
 The plots of a sweep's estimates are in `estimate_plots`, so that these load no xarray or pandas.
 """
 
+from collections.abc import Sequence
+from colorsys import hsv_to_rgb
 from math import ceil, erf
 from typing import Any
 
@@ -18,6 +20,8 @@ from ..theory.weights import column_sums
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+# Axes that are drawn on again and again go on to these, whose hues are a golden angle apart.
+_MORE_COLOURS = [hsv_to_rgb((0.75 + 0.382 * k) % 1, 0.8, 0.5 + 0.15 * (k % 3)) for k in range(500)]
 REFERENCE: Any = {"color": "0.25", "linestyle": ":", "linewidth": 1.2}
 _ESTIMATE = "estimate ± 2 s.e."
 # What each kind of line looks like, under the words that a legend has for it.
@@ -131,7 +135,7 @@ def prepare_axes(ax: Axes | None) -> Axes:
 
         _, ax = pyplot.subplots(layout="constrained")
     if not ax.has_data():
-        ax.set_prop_cycle(color=PALETTE)
+        ax.set_prop_cycle(color=[*PALETTE, *_MORE_COLOURS])
     return ax
 
 
@@ -168,9 +172,9 @@ def draw_curve(ax: Axes, x: Any, y: Any, kind: str, colour: Any) -> None:
         vars(line)["kind"] = kind  # for the legend
 
 
-def add_legend(ax: Axes) -> None:
-    """Add a legend of the labels, and then of what each kind of line means."""
-    drawn = {getattr(line, "kind", None) for line in ax.lines}
+def add_legend(ax: Axes, others: Sequence[Axes] = ()) -> None:
+    """Add a legend of the labels, and then of what each kind of line means, here or in `others`."""
+    drawn = {getattr(line, "kind", None) for panel in (ax, *others) for line in panel.lines}
     handles, _ = ax.get_legend_handles_labels()
     handles += [Line2D([], [], color="0.25", label=x, **_KINDS[x]) for x in _KINDS if x in drawn]
     if not handles:

@@ -1,77 +1,33 @@
-"""A sweep's results as a table for a paper, in LaTeX or Markdown.
-
-The results are first laid out as a grid of plain text, and everything in that is then escaped.
-"""
+"""A sweep's results as a table for a paper: what runs down it and across it, and its rounding."""
 
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import groupby, product
-from math import prod
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from itertools import product
+from math import isfinite, prod
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from ..core import inputs
 from ..core.inputs import format_number, format_with_error
-from ..sweeps.dataset import RESULT, list_estimate_titles, select_horizon
-from ..sweeps.grid import as_text
+from ..sweeps.dataset import RESULT, list_axes, select_horizon
+from .markup import FORMATS, Grid, Markup
+from .words import ENTRIES, choose_symbols, join_symbol, write_label, write_title
 
-BOUNDS = {"theorem1_bound": "Theorem 1's bound", "recursive_bound": "recursive bound"}
-# What a paper calls an axis, by the last part of its name.
-_SYMBOLS = {
-    "alpha": "α",
-    "beta": "β",
-    "gamma": "γ",
-    "delta": "δ",
-    "rho": "ρ",
-    "tau": "τ",
-    "sigma": "σ",
-    "theta1": "θ₁",
-    "C0": "C₀",
-    "offset": "t₀",
-    "steps": "T",
-    "burn_in": "burn-in",
-    "step_size": "step size",
-}
-_LATEX = {
-    **{letter: "\\" + letter for letter in "&%$#_{}"},
-    **{letter: f"{{{letter}}}" for letter in "[*"},  # A line break would take them as arguments.
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    **{letter: f"$_{k}$" for k, letter in enumerate("₀₁₂₃₄₅₆₇₈₉")},
-    "×": r"$\times$",
-    "‖": r"$\|$",
-    "−": "$-$",
-    "≤": r"$\le$",
-    "≥": r"$\ge$",
-    "²": "$^2$",
-    "∞": r"$\infty$",
-    "√": r"$\surd$",
-    "λ": r"$\lambda$",
-    "Λ": r"$\Lambda$",
-    **{x: f"$\\{unicodedata.name(x).split()[-1].lower()}$" for x in "αβγδεζηθικμνξπρστυφχψω"},
-    **{x: f"$\\{unicodedata.name(x).split()[-1].title()}$" for x in "ΓΔΘΞΠΣΦΨΩ"},
-}
 _MOST_ENTRIES = 100_000
+_LARGEST_FIXED = 1e6  # A larger number gets a power of ten, whatever `digits` is.
+_ERROR_FORMS = {True: "{} ± {}", False: "{}", "parentheses": "{} ({})"}
 
 
-class _Number(str):
-    """Text that `format_with_error` or `format_number` wrote, which LaTeX sets as mathematics."""
+class _Result(NamedTuple):
+    """How one of the names is shown."""
 
-
-class _Grid(NamedTuple):
-    """A table as plain text."""
-
-    stubs: Sequence[str]  # the headings of the columns that label the rows
-    headings: Sequence[Sequence[str]]  # of each other column, from the outermost level in
-    rows: Sequence[tuple[Sequence[str], Sequence[str]]]  # the labels, and the entries
+    name: str
+    power: float
+    percent: bool
+    digits: int | None
+    form: str  # one of the `_ERROR_FORMS`
 
 
 def table(
@@ -81,18 +37,30 @@ def table(
     rows: str | Sequence[str] | None = None,
     columns: str | Sequence[str] | None = None,
     power: float = 0,
+    digits: int | Sequence[int] | None = None,
+    percent: bool | str | Sequence[str] = False,
+    standard_errors: bool | Literal["parentheses"] = True,
+    escape: bool = True,
     format: str = "latex",  # noqa: A002
 ) -> str:
-    """Tabulate a sweep's results, each rounded to the second digit of its standard error.
+    r"""Tabulate a sweep's results, ready for a paper.
 
     Args:
-        results: a sweep's Dataset. Choose the values that it shows with `results.sel`.
+        results: a sweep's Dataset. Choose the values that it shows with `results.sel`, and an
+            axis's heading with `results.rename`.
         names: the results to show, such as "mse_average", "coverage" or "exact_mse_last".
         rows: the dimensions that run down the table, from the outermost in: axes, "t", "i", "j",
-            "interval", or "result" for the names. By default, all that `columns` leaves.
+            "contrast", "interval", or "result" for the names. By default, all that `columns`
+            leaves. An axis with one value is left out, unless it is named here or there.
         columns: those that run across it. By default the names, after all that `rows` leaves.
             Unless one of the two has "t", each cell is at its horizon.
-        power: multiply by n to this power, where n is t less the burn-in.
+        power: multiply all but "coverage" by n to this power, where n is t less the burn-in.
+        digits: the decimal places, or a list of them with one for each name. By default, an
+            estimate is rounded to the second significant digit of its standard error.
+        percent: the names to show as percentages. True means "coverage", or all if that is absent.
+        standard_errors: True for 0.95 ± 0.01, "parentheses" for 0.95 (0.01), or False for 0.95.
+        escape: if False, a label with a $ or a \ is your own LaTeX, and is left as it is. Other
+            labels stay text.
         format: "latex", which needs the package booktabs, or "markdown".
 
     Returns:
@@ -105,12 +73,12 @@ def table(
         raise ValueError(f"results is {inputs.abridge(results)}; give a sweep's Dataset")
     if RESULT in results.dims:
         raise ValueError(f"results has an axis named {RESULT}; rename it with results.rename")
-    if format not in list(FORMATS):  # a list, as the user's value may be unhashable
-        raise ValueError(f"format is {inputs.abridge(format)}; give latex or markdown")
+    markup = _choose_markup(format, escape)
     names = _list_choices("names", names, list(map(str, results)))
     if not names:
         raise ValueError("names is empty; give a result such as mse_average")
-    chosen = _select_and_scale(results, names, float(inputs.as_scalar("power", power)))
+    shown = _describe_results(names, power, digits, percent, standard_errors)
+    chosen = _select_and_scale(results, shown)
     known = [*map(str, chosen.dims), RESULT]
     down = _list_choices("rows", rows, known)
     across = _list_choices("columns", columns, known)
@@ -123,26 +91,34 @@ def table(
         # In a folder where only some cells were extended, each must say how far it has run.
         if "t" in chosen.coords and "steps" not in chosen.dims and np.ptp(chosen.t.values):
             chosen = chosen.drop_vars("steps").assign(steps=chosen.t.variable)
-            names = ["steps", *names]
+            shown.insert(0, _Result("steps", 0, False, None, "{}"))
 
-    # Place the dimensions that the user left out. A single coordinate of θ needs no label.
+    # Place the dimensions that the user left out.
     dims = dict.fromkeys(str(dim) for name in ("p", *names) for dim in chosen[name].dims)
-    rest = [x for x in dims if x not in down + across and (chosen.sizes[x] > 1 or x not in "ij")]
+    rest = [dim for dim in dims if dim not in down + across]
     side = across if columns is None and rows is not None else down
-    side.extend(rest)
+    side.extend(dim for dim in rest if chosen.sizes[dim] != 1)
+    # Of those with one label, such as a lone interval, only the axes and entries go unsaid.
+    unsaid = [*list_axes(chosen), *ENTRIES]
+    across[:0] = [dim for dim in rest if chosen.sizes[dim] == 1 and dim not in unsaid]
     if RESULT not in down + across:  # A single title spans the table.
-        across.insert(len(across) if len(names) > 1 else 0, RESULT)
-    titles = {name: _write_title(results, name, power) for name in names}
-    return FORMATS[format](_lay_out(chosen, titles, down, across))
+        across.insert(len(across) if len(shown) > 1 else 0, RESULT)
+    titles = [_write_heading(results, result, markup) for result in shown]
+    return markup.write_table(_lay_out(chosen, shown, titles, down, across, markup))
 
 
-def choose_symbols(axes: Iterable[str]) -> dict[str, str]:
-    """Return what a paper calls each axis, such as α for step_size.alpha."""
-    last_parts = {axis: axis.rpartition(".")[2] for axis in axes}
-    symbols = {axis: _SYMBOLS.get(name, name) for axis, name in last_parts.items()}
-    # Two axes that would share a symbol keep their names.
-    counts = Counter(symbols.values())
-    return {axis: symbol if counts[symbol] == 1 else axis for axis, symbol in symbols.items()}
+def _choose_markup(name: str, escape: bool) -> Markup:
+    if name not in list(FORMATS):  # a list, as the user's value may be unhashable
+        raise ValueError(f"format is {inputs.abridge(name)}; give latex or markdown")
+    markup = FORMATS[name]
+    if inputs.as_flag("escape", escape):
+        return markup
+
+    def write_text(text: str) -> str:
+        # A label such as running_mean or t^-0.6 would stop LaTeX, so it stays text.
+        return text if "$" in text or "\\" in text else markup.write_text(text)
+
+    return markup._replace(write_text=write_text)
 
 
 def _list_choices(argument: str, given: Any, known: list[str]) -> list[str]:
@@ -157,44 +133,127 @@ def _list_choices(argument: str, given: Any, known: list[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _select_and_scale(results: xr.Dataset, names: list[str], power: float) -> xr.Dataset:
-    """Return these results and their standard errors, times n^power, together with p."""
-    variables = [x for name in names for x in (name, f"{name}_se") if x in results]
-    chosen = results[list(dict.fromkeys([*variables, "p"]))]
-    if not power:
-        return chosen
-    n = results.t - results.burn_in
-    for name in variables:
-        if chosen[name].dtype.kind != "f":
-            raise ValueError(f"{name} cannot be multiplied by a power of n; leave power out")
-        chosen[name] = chosen[name] * n.where(n > 0) ** power
-    return chosen
+def _describe_results(
+    names: list[str], power: Any, digits: Any, percent: Any, standard_errors: Any
+) -> list[_Result]:
+    """Return how each name is shown, after checking the options of `table` that say so."""
+    power = float(inputs.as_scalar("power", power))
+    if standard_errors not in list(_ERROR_FORMS):
+        given = inputs.abridge(standard_errors)
+        raise ValueError(f'standard_errors is {given}; give True, False or "parentheses"')
+    form = _ERROR_FORMS[standard_errors]
+
+    if percent is True:
+        percent = "coverage" if "coverage" in names else names
+    percentages = _list_choices("percent", None if percent is False else percent, names)
+
+    digits = list(digits) if isinstance(digits, list | tuple) else [digits]
+    if len(digits) == 1:
+        digits *= len(names)
+    if len(digits) != len(names):
+        raise ValueError(f"digits is {digits}; give one, or one for each of {', '.join(names)}")
+    places = [x if x is None else inputs.as_whole_number("digits", x, 0, 15) for x in digits]
+    return [
+        _Result(name, 0 if name == "coverage" else power, name in percentages, place, form)
+        for name, place in zip(names, places, strict=True)
+    ]
 
 
-def _write_title(results: xr.Dataset, name: str, power: float) -> str:
-    if name == "steps":
-        return "T"
-    titles = list_estimate_titles(results)
-    kind = "linearised" if np.any(results.get("linearised", False)) else "exact"
-    titles |= {f"exact_{x}": f"{title}, {kind}" for x, title in titles.items()} | BOUNDS
-    factor = {0: "", 0.5: "√n × ", 1: "n × "}.get(power, f"n^{power:g} × ")
-    return factor + titles.get(name, name)
+def _select_and_scale(results: xr.Dataset, shown: list[_Result]) -> xr.Dataset:
+    """Return these results and their standard errors as they are shown, together with p."""
+    chosen = {"p": results.p}
+    for result in shown:
+        factor: Any = 100 if result.percent else 1
+        if result.power:
+            n = results.t - results.burn_in
+            factor = factor * n.where(n > 0) ** result.power
+        is_scaled = result.power or result.percent
+        if is_scaled and results[result.name].dtype.kind != "f":
+            option = "power" if result.power else "percent"
+            raise ValueError(f"{result.name} cannot be scaled; leave {option} out")
+        for name in result.name, f"{result.name}_se":
+            if name in results:
+                chosen[name] = results[name] * factor if is_scaled else results[name]
+    return xr.Dataset(chosen)
+
+
+def _write_heading(results: xr.Dataset, result: _Result, markup: Markup) -> str:
+    """Return a result's title, with what it is multiplied by."""
+    heading = markup.write_text(write_title(results, result.name))
+    if result.percent:
+        heading += markup.write_text(" (%)")
+    if not result.power:
+        return heading
+    factor = "√n" if result.power == 0.5 else f"n^{result.power:g}"
+    factor = "n" if result.power == 1 else markup.write_maths(factor)
+    return factor + markup.write_text(" × ") + heading
+
+
+def _write_entry(value: Any, se: Any, result: _Result, markup: Markup) -> str:
+    """Return one value, with its standard error unless that is None."""
+    if not isinstance(value, np.floating):
+        return markup.write_text(str(value))
+    if np.isnan(value):
+        return "n/a"
+    form = "{}" if se is None else result.form
+    if result.digits is not None and abs(value) < _LARGEST_FIXED:
+        pair = (value, np.nan if se is None else se)
+        texts = (f"{float(x):z.{result.digits}f}" if isfinite(x) else "n/a" for x in pair)
+        return markup.write_maths(form.format(*texts))
+    if se is None or not isfinite(value):
+        return markup.write_maths(format_number(float(value)))
+
+    is_share = result.percent or result.name == "coverage"
+    text = format_with_error(float(value), float(se), plain=is_share)
+    scaled = re.fullmatch(r"\((.*)\)(e.*)", text)  # such as (9.3 ± 1.5)e-3
+    if not scaled:
+        text = form.format(*text.split(" ± "))
+    elif "±" not in form:  # Only a sum needs the brackets before its power of ten.
+        text = form.format(*scaled[1].split(" ± ")) + scaled[2]
+    return markup.write_maths(text)
+
+
+def _write_labels(axis: xr.DataArray, symbol: str | None, markup: Markup) -> list[str]:
+    """Return a dimension's labels. Across the table, a number needs its `symbol`."""
+    dim = str(axis.name)
+    labels = []
+    for value in axis.values:
+        label = write_label(dim, value)
+        if not isinstance(value, np.number):
+            labels.append(markup.write_text(label))
+        elif symbol is None:
+            labels.append(markup.write_maths(label))
+        else:
+            number = markup.write_maths(label) if "-" in label or "e" in label else label
+            labels.append(join_symbol(dim, symbol, number))
+    return labels
 
 
 def _lay_out(
-    chosen: xr.Dataset, titles: dict[str, str], down: list[str], across: list[str]
-) -> _Grid:
-    """Return the results as a grid of text, with these dimensions down it and across it."""
+    chosen: xr.Dataset,
+    shown: list[_Result],
+    titles: list[str],
+    down: list[str],
+    across: list[str],
+    markup: Markup,
+) -> Grid:
+    """Return the pieces of the table, with these dimensions down it and across it."""
     dims = down + across
-    symbols = choose_symbols(dims)
-    labels = {dim: list(map(_write_label, chosen[dim].values)) for dim in dims if dim != RESULT}
-    labels[RESULT] = list(titles.values())
-    count = prod(map(len, labels.values()))
+    sizes = {dim: len(shown) if dim == RESULT else chosen.sizes[dim] for dim in dims}
+    count = prod(sizes.values())
+    if not count:
+        raise ValueError("the table would be empty; select more with .sel")
     if count > _MOST_ENTRIES:
         raise ValueError(f"the table would have {count:,} entries; select fewer with .sel")
+    symbols = {dim: markup.write_text(symbol) for dim, symbol in choose_symbols(dims).items()}
+    labels = {
+        dim: _write_labels(chosen[dim], symbols[dim] if dim in across else None, markup)
+        for dim in dims
+        if dim != RESULT
+    }
+    labels[RESULT] = titles
     # Plain arrays, as xarray is slow to index one entry at a time.
     arrays = {name: (x.dims, x.values) for name, x in chosen.items()}
-    names = list(titles)
 
     def write_entry(index: tuple[int, ...]) -> str:
         place = dict(zip(dims, index, strict=True))
@@ -205,96 +264,22 @@ def _lay_out(
 
         if not look_up("p"):  # a gap in a folder's grid
             return ""
-        name = names[place[RESULT]]
-        value = look_up(name)
-        if f"{name}_se" in arrays:
-            return _Number(format_with_error(value, look_up(f"{name}_se")))
-        return _Number(format_number(value) or "n/a") if isinstance(value, float) else str(value)
+        result = shown[place[RESULT]]
+        se = look_up(f"{result.name}_se") if f"{result.name}_se" in arrays else None
+        return _write_entry(look_up(result.name), se, result, markup)
 
-    def write_heading(dim: str, k: int) -> str:
-        label = labels[dim][k]
-        return f"{symbols[dim]} = {label}" if isinstance(label, _Number) else label
+    def list_labels(side: list[str], index: tuple[int, ...]) -> list[str]:
+        return [labels[dim][k] for dim, k in zip(side, index, strict=True)]
 
     def list_indices(side: list[str]) -> list[tuple[int, ...]]:
-        return list(product(*(range(len(labels[dim])) for dim in side)))
+        return list(product(*(range(sizes[dim]) for dim in side)))
 
     columns = list_indices(across)
     rows = []
     for row in list_indices(down):
         entries = [write_entry(row + column) for column in columns]
         if any(entries):
-            rows.append(([labels[dim][k] for dim, k in zip(down, row, strict=True)], entries))
-    headings = [list(map(write_heading, across, column)) or [""] for column in columns]
+            rows.append((list_labels(down, row), entries))
+    headings = [list_labels(across, column) or [""] for column in columns]
     stubs = ["" if dim == RESULT else symbols[dim] for dim in down]
-    return _Grid(stubs, headings, rows)
-
-
-def _write_label(value: Any) -> str:
-    return _Number(as_text(value)) if isinstance(value, np.number) else str(value)
-
-
-# From a grid of text to LaTeX or Markdown
-
-
-def _write_latex(grid: _Grid) -> str:
-    """Return a `tabular`, for a document that loads booktabs."""
-
-    def join(entries: Iterable[str]) -> str:
-        return " & ".join(entries) + r" \\"
-
-    stubs = len(grid.stubs)
-    alignment = "l" * stubs + "r" * len(grid.headings)
-    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
-    # Each outer heading spans its columns, with a rule beneath it.
-    for level in range(1, len(grid.headings[0])):
-        spans = [""] * stubs
-        rules = ""
-        first = stubs + 1
-        for outer, alike in groupby(heading[:level] for heading in grid.headings):
-            width = len(list(alike))
-            spans.append(rf"\multicolumn{{{width}}}{{c}}{{{_escape_latex(outer[-1])}}}")
-            rules += rf"\cmidrule(lr){{{first}-{first + width - 1}}}"
-            first += width
-        lines += join(spans), rules
-    innermost = [*grid.stubs, *(heading[-1] for heading in grid.headings)]
-    lines += join(map(_escape_latex, innermost)), r"\midrule"
-
-    above: Sequence[str] = ()
-    for labels, entries in grid.rows:
-        # Outer labels that repeat the row above are left blank, and a new group gets a gap.
-        repeated = next((k for k, x in enumerate(above) if x != labels[k]), 0)
-        if above and stubs > 1 and not repeated:
-            lines.append(r"\addlinespace")
-        blanks = [""] * repeated
-        lines.append(join(map(_escape_latex, [*blanks, *labels[repeated:], *entries])))
-        above = labels
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
-
-
-def _write_markdown(grid: _Grid) -> str:
-    def join(entries: Sequence[str]) -> str:
-        return f"| {' | '.join(map(_escape_markdown, entries))} |"
-
-    # Markdown has one line of headings, so the levels share it.
-    head = join([*grid.stubs, *map(", ".join, grid.headings)])
-    rule = "|" + ":--|" * len(grid.stubs) + "--:|" * len(grid.headings)
-    body = (join([*labels, *entries]) for labels, entries in grid.rows)
-    return "\n".join([head, rule, *body])
-
-
-def _escape_latex(text: str) -> str:
-    if isinstance(text, _Number) and text not in ("", "n/a"):
-        text = re.sub(r"e\+?(-?)0*(\d+)", r" \\times 10^{\1\2}", text.removesuffix(" ± n/a"))
-        return "$" + text.replace("±", r"\pm").replace("inf", r"\infty") + "$"
-    return "".join(_LATEX.get(letter, letter) for letter in as_one_line(text))
-
-
-def _escape_markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", as_one_line(text))
-
-
-def as_one_line(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
-FORMATS = {"latex": _write_latex, "markdown": _write_markdown}
+    return Grid(stubs, headings, rows)

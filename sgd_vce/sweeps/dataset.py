@@ -9,10 +9,8 @@ import xarray as xr
 
 from ..core import inputs
 from ..core.arrays import Array
-from ..core.inputs import format_with_error
 from ..engine.results import History, merge_leading_axes
 from ..statistics.statistic import Errors, Statistic, collect_results, stack_estimate
-from .grid import as_text
 from .spec import Spec
 
 EXACT = {
@@ -31,7 +29,6 @@ NOTES = ("divergence_note", *THEORY_NOTES)
 NO_THEORY = "theory is switched off"
 CELL = "the cell"  # a dimension, with a name that no axis or result can have
 RESULT = "result"  # a table's dimension that runs over the names
-INTERVAL_HEADERS = "interval", "coverage[0]", "length[0]", "least coverage"
 # A table has room for this many entries of an array, and coordinates of an interval.
 _MOST_ENTRIES = 25
 _MOST_COORDINATES = 5
@@ -266,18 +263,6 @@ def list_table_entries(results: xr.Dataset) -> dict[str, tuple[str, tuple[int, .
             for index in np.ndindex(shape):
                 entries[f"{name}{list(index)}" if index else name] = name, index
     return entries
-
-
-def list_interval_rows(results: xr.Dataset) -> Iterator[list[str]]:
-    """Yield a table's row for each cell and interval: its labels, and then `INTERVAL_HEADERS`."""
-    for cell in iterate_cells(results):
-        labels = [as_text(cell[name]) for name in list_axes(results)]
-        for k, interval in enumerate(cell["interval"]):
-            worst = int(cell["coverage"][-1, k].argmin())
-            row = [*labels, str(interval)]
-            for name, i in ("coverage", 0), ("length", 0), ("coverage", worst):
-                row.append(format_with_error(cell[name][-1, k, i], cell[f"{name}_se"][-1, k, i]))
-            yield row
 
 
 def iterate_cells(results: xr.Dataset) -> Iterator[dict[str, Any]]:
