@@ -27,7 +27,6 @@ from ..model.data_problem import AnyProblem
 from ..model.minimum import hessian
 from ..report import summary
 from ..report.summary import format_estimate, format_z
-from ..report.words import join_symbol
 from ..store.results import Effort
 from ..sweeps.dataset import STANDARD_ERROR_NOTE, iterate_cells, list_axes
 from ..sweeps.grid import as_text, format_point
@@ -178,11 +177,12 @@ def _present_sweep(results: xr.Dataset, cells: list[dict]) -> Iterator[Table | s
     """Yield a table of the cells at their horizons, or of the best few, and the notes on it."""
     room = _MOST_ROWS - results.sizes["interval"] - 5 if "coverage" in results else _MOST_ROWS
     shown, text = cells, ""
-    if len(cells) > max(room, summary.BEST_CELLS):
+    has_room = len(cells) <= max(room, summary.BEST_CELLS)
+    if not has_room:
         shown = summary.rank_cells(results, cells)[: summary.BEST_CELLS]
         text = f"These {len(shown)} have the least MSE of the average. "
     if shown:
-        yield _make_table(*summary.tabulate_errors(results, shown))
+        yield _make_table(*summary.tabulate_errors(results, shown, with_last=has_room))
         yield f"{text}n counts the iterates averaged."
     if "mse_average_difference" in results:
         yield "The difference is in mse_average, from the baseline, with its paired error."
@@ -211,10 +211,12 @@ def _show_coverage(console: Console, results: xr.Dataset, cells: list[dict]) -> 
 def _tabulate_coverage_across(results: xr.Dataset, cells: list[dict]) -> tuple[str, summary.Rows]:
     """Return a caption, and each interval's least coverage, with a column for each cell."""
     symbols = summary.list_cell_labels(results)
-    headers = ["interval"]
-    for cell in cells:
-        labels = (join_symbol(name, symbols[name], as_text(cell[name])) for name in symbols)
-        headers.append("\n".join(labels))
+
+    def describe(name: str, label: object) -> str:
+        # A word explains itself, but a number needs its symbol.
+        return label if isinstance(label, str) else f"{symbols[name]} = {as_text(label)}"
+
+    headers = ["interval", *("\n".join(describe(x, cell[x]) for x in symbols) for cell in cells)]
     rows = []
     for k, interval in enumerate(results.interval.values):
         least = ((cell, summary.find_least_covered(cell, k)) for cell in cells)

@@ -59,7 +59,7 @@ def plot_history(
         The axes of the first panel. The others share its scales, and are in `ax.figure.axes`.
 
     Raises:
-        ValueError: if `name` is not an estimate, or the results have no such bounds.
+        ValueError: for an unknown `name`, `col` or `row`, no such bounds, or over 100 panels.
     """
     results = as_dataset(results, name)
     facets = check_facets(list_dims(results, name), row, col)
@@ -241,8 +241,8 @@ def _make_curve_panels(
     """Return the panels for the series' curves, which run along this dimension."""
     sizes = {str(dim): size for dim, size in series.value.sizes.items() if dim != along}
     free = {dim: size for dim, size in sizes.items() if dim not in (row, col)}
-    is_whole = ax is not None and len(free) == len(sizes)
-    return make_panels(sizes, group_curves(free, ax if is_whole else None), row, col, ax)
+    groups = group_curves(free, ax if row is None and col is None else None)
+    return make_panels(sizes, groups, row, col, ax)
 
 
 def _draw_cell(ax: Axes, x: Any, cell: xr.Dataset, *labels: str | None) -> None:

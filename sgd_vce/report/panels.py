@@ -109,7 +109,8 @@ def _arrange(
         col = max(narrow, key=sizes.__getitem__)
         others.remove(col)
     places = _list_places({dim: sizes[dim] for dim in (row, *others, col) if dim is not None})
-    if col is None and row is not None:  # Only the groups are left to run across.
+    # The groups run across if rows are spoken for, or if wrapped rows would mix them.
+    if col is None and (row is not None or (others and groups > 1)):
         return [(place, group) for place in places for group in range(groups)], groups
     contents = [(place, group) for group in range(groups) for place in places]
     if col is not None:

@@ -16,7 +16,7 @@ from .words import ENTRIES, choose_symbols
 
 BEST_CELLS = 5
 LAST, AVERAGE = "MSE, last", "n × MSE, average"  # headers
-_SHORT = 3  # A coverage so many standard errors below its level is unlikely to be chance.
+_TOO_LOW = 3  # A coverage so many standard errors below its level is unlikely to be chance.
 
 
 class Rows(NamedTuple):
@@ -80,7 +80,7 @@ def format_z(cell: dict, name: str, *index: int) -> str:
     return "" if np.isnan(z) else f"{z:+.1f}"
 
 
-def tabulate_errors(results: xr.Dataset, cells: list[dict]) -> Rows:
+def tabulate_errors(results: xr.Dataset, cells: list[dict], with_last: bool = True) -> Rows:
     """Return a row for each of these cells, with its errors at its horizon beside the theory."""
     labels = list_cell_labels(results)
     has_baseline = "mse_average_difference" in results
@@ -89,7 +89,7 @@ def tabulate_errors(results: xr.Dataset, cells: list[dict]) -> Rows:
         n = int(cell["steps"] - cell["burn_in"])
         return [
             *(as_text(cell[name]) for name in labels),
-            format_estimate(cell, "mse_last", -1),
+            format_estimate(cell, "mse_last", -1) if with_last else "",
             format_estimate(cell, "mse_average", -1, factor=n),
             format_number(n * cell["exact_mse_average"][-1]),
             format_z(cell, "mse_average"),
@@ -149,11 +149,13 @@ def tabulate_worst_coverage(results: xr.Dataset, cells: list[dict]) -> tuple[str
             rows.append([str(interval), "n/a", *[""] * (len(labels) + 2)])
             continue
         cell, i = least[np.nanargmin(coverage)]
-        short = (coverage + _SHORT * se < level).sum()
+        too_low = (coverage + _TOO_LOW * se < level).sum()
         place = [*(as_text(cell[name]) for name in labels), str(i)]
         worst = format_estimate(cell, "coverage", -1, k, i)
-        rows.append([str(interval), worst, *place, f"{short:,} of {known:,}"])
+        rows.append([str(interval), worst, *place, f"{too_low:,} of {known:,}"])
     caption = (
-        f"Each interval at its worst. Too low is over {_SHORT} standard errors below {level:g}."
+        f"Each interval at its worst cell and {entry}. "
+        f"Too low is over {_TOO_LOW} standard errors below the nominal {level:g}."
     )
-    return caption, Rows(["interval", "coverage", *labels.values(), entry, "too low in"], rows)
+    headers = "interval", "coverage", *labels.values(), results.coverage.dims[-1], "too low in"
+    return caption, Rows(list(map(str, headers)), rows)

@@ -218,7 +218,10 @@ def _tabulate_cells(results: xr.Dataset, cells: list[dict]) -> Section:
         remark = " (linearised)" if is_mixed and cell["linearised"] else ""
         point = [as_text(cell[name]) for name in labels]
         rows.append([*point, *_format_errors(cell, remark), _join_notes(cell, notes)])
-    text = "Each at its horizon. Any bounds are on the MSE of the last iterate."
+    text = (
+        "Each at its horizon. Any bounds are on the MSE of the last iterate, "
+        "and the notes in the last column say when they hold."
+    )
     if len(cells) > len(rows):
         text += f" These are the first {len(rows):,}; summary.csv has all."
     if _join_notes(cells[0], shared):
