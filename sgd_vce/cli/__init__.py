@@ -88,7 +88,9 @@ def _build_parser() -> argparse.ArgumentParser:
 
     run = add_command("run", "simulate an experiment file or its sweep, beside the theory")
     check = add_command("check", "judge each hypothesis of both theorems")
-    tune = add_command("tune", "find the best step size and gain at the file's horizon")
+    tune = add_command(
+        "tune", "find the best step size, gain or other numbers at the file's horizon"
+    )
     report = add_command("report", "draw a stored sweep as one HTML file")
     table = add_command("table", "print a stored sweep as a LaTeX or Markdown table")
     replicate = add_command("replicate", "check every claim of the theory, and write a report")
@@ -105,9 +107,10 @@ def _build_parser() -> argparse.ArgumentParser:
         "--over",
         nargs="+",
         action="extend",
-        metavar="NAME",
+        metavar="NAME[=LOW:HIGH]",
         help="any of step_size.D, step_size.alpha, error.c, error.a and error.rho (the default is "
-        "all of those), step_size.offset and method.beta",
+        "all of those), step_size.offset and method.beta; or any number or array with its range, "
+        "as in method.reach=0:1",
     )
     tune.add_argument(
         "--target",

@@ -88,13 +88,13 @@ def tune(file: Path, json: bool, over: list[str] | None, target: str) -> None:
     """Print the values of the numbers in `over` that give the least `target`."""
     target = match_choice("--target", target, TARGETS)
     with _divert_output():
-        spec = _read_one_cell(file)
+        spec = _read_one_cell(file, shows_numbers=True)
         problem = spec.grid.problem(0)
         steps = int(spec.grid.steps[0])
         result = tune_problem(
             problem,
             steps,
-            _split_words(over) if over else None,
+            dict(map(_read_range, _split_words(over))) if over else None,
             target,
             burn_in=int(spec.grid.burn_in[0]),
             key=spec.key,
@@ -174,9 +174,21 @@ def _join_team(options: dict[str, Any]) -> Team:
     return connect(**options)
 
 
-def _read_one_cell(file: Path) -> Spec:
+def _read_range(word: str) -> tuple[str, tuple[float, float] | None]:
+    """Return the name in a word of --over, and its range if it has one."""
+    name, equals, text = word.partition("=")
+    if not equals:
+        return name, None
+    try:
+        low, high = map(float, text.split(":"))
+    except ValueError:
+        raise ValueError(f"--over has {word}; write a range as {name}=LOW:HIGH") from None
+    return name, (low, high)
+
+
+def _read_one_cell(file: Path, shows_numbers: bool = False) -> Spec:
     """Return the experiment in a file that has no sweep, by default in float64."""
-    spec = read_experiment(file, FLOAT64)
+    spec = read_experiment(file, FLOAT64, shows_numbers)
     if spec.grid.count > 1:
         raise ValueError("this command takes one problem; remove the [sweep] table")
     return spec

@@ -23,6 +23,7 @@ from ..engine.guards import HEAVY_TAILS
 from ..engine.options import list_save_times
 from ..model.data_problem import AnyProblem
 from ..model.minimum import hessian
+from ..model.names import get_value
 from ..store.results import Effort
 from ..sweeps.dataset import (
     INTERVAL_HEADERS,
@@ -37,7 +38,6 @@ from ..theory.findings import Assumptions
 from ..theory.limits import horizon
 from ..theory.linear import as_linear_problem
 from ..theory.moments import is_symmetric
-from ..tuning.region import get_value
 from ..tuning.tune import Tuning
 
 _MOST_COORDINATES, _MOST_CELLS, _MOST_NOTES = 5, 200, 5
@@ -146,10 +146,12 @@ def show_assumptions(report: Assumptions, horizon: Horizon) -> None:
 def show_tuning(result: Tuning, problem: AnyProblem, steps: int, target: str) -> None:
     """Print the results of `tune`: each number and the target, before and after."""
     console = _make_console()
-    rows = [
-        (name, format_number(float(get_value(problem, name)), 6), format_number(value, 6))
-        for name, value in result.values.items()
-    ]
+    rows = []
+    for name, values in result.values.items():
+        before = np.asarray(get_value(problem, name), float)
+        for index, after in np.ndenumerate(values):
+            label = f"{name}{list(index)}" if index else name
+            rows.append((label, format_number(before[index], 6), format_number(after, 6)))
     for label, factor in (target, 1), (f"{target} × {steps:,}", steps):
         rows.append(
             (label, format_number(factor * result.before), format_number(factor * result.after))

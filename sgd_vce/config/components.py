@@ -20,6 +20,7 @@ from typing import Any
 from ..core import inputs
 from ..inference.linearisation import Resampled
 from ..model import errors, gains, methods, noise, objectives, ready_made, rows
+from ..model.names import list_numbers
 from ..model.plug_in import PlugInModel
 from ..model.schedules import StepSize
 from ..model.starts import GaussianStart
@@ -247,10 +248,15 @@ def _normalise(word: str) -> str:
 
 
 class FunctionLoader:
-    """Loads "file.py:function". It finds files relative to `folder`, and runs each of them once."""
+    """Loads "file.py:function". It finds files relative to `folder`, and runs each of them once.
 
-    def __init__(self, folder: Path) -> None:
+    With `shows_numbers`, a callable that holds numbers, such as a `Schedule` or a `Partial`, comes
+    as it is, so that they can be tuned. A stored sweep knows it only as a plain function.
+    """
+
+    def __init__(self, folder: Path, shows_numbers: bool = False) -> None:
         self.folder = folder
+        self.shows_numbers = shows_numbers
         self.neighbours: dict[Path, _Neighbours] = {}
         self.modules: dict[Path, dict[str, Any]] = {}
         self.functions: dict[tuple[str, str], Callable] = {}
@@ -276,6 +282,8 @@ class FunctionLoader:
         function = self.modules[path].get(name)
         if not callable(function):
             raise ValueError(f"{key} names {name}, but {file} has no such function; define it")
+        if self.shows_numbers and any(list_numbers(function)):
+            return function
 
         def call(*arguments: Any) -> Any:
             # The function may import its neighbours only when it is called.

@@ -51,8 +51,12 @@ _OPTIONAL = {
 }
 
 
-def read_experiment(path: Path, default_dtype: np.dtype | None = None) -> Spec:
+def read_experiment(
+    path: Path, default_dtype: np.dtype | None = None, shows_numbers: bool = False
+) -> Spec:
     """Return the checked spec of a file. `default_dtype` serves if the file leaves that open.
+
+    `shows_numbers` is as for a `FunctionLoader`.
 
     Raises:
         ValueError: with one line that names the key and the remedy.
@@ -64,7 +68,7 @@ def read_experiment(path: Path, default_dtype: np.dtype | None = None) -> Spec:
     dtype = default_dtype if dtype_name == "auto" else np.dtype(dtype_name)
     study = _read_study(top)
     swept = set(map(_get_part, axes))
-    builder = _ProblemBuilder(top, swept, FunctionLoader(path.parent))
+    builder = _ProblemBuilder(top, swept, FunctionLoader(path.parent, shows_numbers))
 
     # The constants in a user's file take the precision that is in force when it runs.
     with jax.enable_x64(read_dtype(dtype) == FLOAT64):

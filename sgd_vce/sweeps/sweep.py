@@ -1,9 +1,7 @@
 """`sweep`: turn a user's problem and axes into a spec, and hand that to `run`."""
 
-import dataclasses
 import inspect
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from os import PathLike
@@ -16,13 +14,12 @@ import xarray as xr
 from jax.typing import DTypeLike
 
 from ..core import inputs
-from ..core.arrays import Key, Times, copy_with
-from ..core.functions import as_given
+from ..core.arrays import Key, Times
 from ..core.jax_internals import is_call_traced
 from ..engine.guards import HEAVY_TAILS, DivergenceWarning, HeavyTailWarning
 from ..engine.options import Placement
 from ..model.data_problem import AnyProblem
-from ..model.plug_in import PlugInModel
+from ..model.names import apply_changes
 from ..statistics.statistic import Accumulator, Statistic
 from ..study import Study
 from .dataset import STANDARD_ERROR_NOTE
@@ -184,47 +181,7 @@ def _build_problem(
     check_nothing_lost(base, unset)
     if "error" in changes:
         changes["error"] = keep_error_settings(base.error, changes["error"])
-    changed = _apply_changes(base, changes)
+    changed = apply_changes(base, changes)
     if "truth" not in changes:
         check_truth_stays(changed, changes, lambda: base)
     return changed
-
-
-def _apply_changes(component: Any, changes: dict[str, Any], prefix: str = "") -> Any:
-    """Return the component with new values at dotted names. Its checks run again."""
-    component = as_given(component)
-    known = _list_arguments(component)
-    arguments = {}
-    nested = defaultdict[str, dict[str, Any]](dict)
-    for name, value in changes.items():
-        field, _, rest = name.partition(".")
-        if field not in known:
-            owner = type(component).__name__ if known else prefix[:-1]
-            choices = ", ".join(prefix + argument for argument in known) or prefix[:-1]
-            raise ValueError(f"{prefix}{name} is not a part of {owner}; sweep one of {choices}")
-        if rest:
-            nested[field][rest] = value
-        else:
-            arguments[field] = value
-    # A dotted axis applies to the swept whole part, if there is one.
-    for field, its_changes in nested.items():
-        part = arguments.get(field, getattr(component, field))
-        arguments[field] = _apply_changes(part, its_changes, f"{prefix}{field}.")
-    if isinstance(component, PlugInModel):
-        return type(component)(**{name: getattr(component, name) for name in known} | arguments)
-    if not arguments:
-        return component
-    changed = dataclasses.replace(component, **arguments)
-    # A gain from `linearise` knows ν*, which is no argument of its constructor.
-    origin = getattr(component, "_origin", None)
-    return changed if origin is None else copy_with(changed, _origin=origin)
-
-
-def _list_arguments(component: Any) -> list[str]:
-    """Return the names of what an axis can change in the component."""
-    if isinstance(component, PlugInModel):  # Its fields are not its arguments.
-        parameters = inspect.signature(type(component)).parameters
-        return [name for name in parameters if hasattr(component, name)]
-    if dataclasses.is_dataclass(component):
-        return [field.name for field in dataclasses.fields(component) if field.init]
-    return []

@@ -1,7 +1,8 @@
 """Minimise a function on the unit cube: a scan, then simplex searches from its best points.
 
-No derivative is taken. A target may have none, or have kinks, jumps and infinite values, and in so
+No derivative is taken. A target may have none, or have kinks, jumps and infinite values, and in a
 few dimensions a gradient would take longer to compile than the whole search takes to run.
+`slopes.py` has the search for more dimensions.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,16 +14,19 @@ import numpy as np
 from ..core.arrays import Array, PyTree
 from ..core.host import Meter
 
+MOST_SIMPLEX_AXES = 7
+
 # Distances are shares of the cube's side, and a simplex's steps and resolutions are angles.
 _SCAN_POINTS_PER_AXIS = 64
 _APART = 0.05  # Two scanned points that are nearer count as one basin.
 _LINE_POINTS, _NEARBY, _BASINS_PER_LINE = 40, 0.06, 2  # for the scans along each axis
 _CALLS_PER_AXIS, _MOST_ROUNDS = 200, 6
-_WORTHWHILE = 1e-4  # A round that gains a smaller share is the last.
+WORTHWHILE = 1e-4  # A round that gains a smaller share is the last.
 _LONG_STEP, _SHORT_STEP = 0.1, 0.01
 _ROUGH_RESOLUTION, _RESOLUTION = 3e-3, 1e-5
 _NEAR_FACE = 0.02  # A result this near to a face is tried on it.
 _BESIDE = 1e-3  # An infinite value this near blocks an axis.
+_FLAT_LINES, _ROUNDING = 2, 1e-12
 _RETREATS = 2e-4 * 2 ** np.arange(8)
 
 
@@ -58,7 +62,7 @@ def compile_on_cube(function: Callable[[Array], Array]) -> Function:
 def minimise(function: Function, guesses: list[np.ndarray], meter: Meter) -> Minimum:
     """The least value that the search meets. It tries the guesses first."""
     size = len(guesses[0])
-    scanned = _scan(function, [*guesses, *_spread_points(size)], meter)
+    scanned = scan(function, [*guesses, *_spread_points(size)], meter)
     if not np.isfinite(scanned[0].value):
         return scanned[0]
     best = _descend_from(function, _pick_apart(scanned, size + 3), _LONG_STEP, meter)
@@ -67,13 +71,13 @@ def minimise(function: Function, guesses: list[np.ndarray], meter: Meter) -> Min
         before = best.value
         origins = [best, *_find_other_basins(function, best, meter)]
         best = _descend_from(function, origins, _SHORT_STEP, meter)
-        if not best.value < before - _WORTHWHILE * abs(before):
+        if not best.value < before - WORTHWHILE * abs(before):
             break
     meter.begin("Polishing", 1)
     return _snap_to_faces(function, descend(function, best, _SHORT_STEP, _RESOLUTION))
 
 
-def _scan(function: Function, points: Sequence[np.ndarray], meter: Meter) -> list[Minimum]:
+def scan(function: Function, points: Sequence[np.ndarray], meter: Meter) -> list[Minimum]:
     """The points with their values, from the best on."""
     meter.begin("Scanning", len(points))
     results = []
@@ -129,6 +133,29 @@ def find_blocked_axes(function: Function, point: np.ndarray) -> np.ndarray:
         neighbours = function(point - _BESIDE * unit), function(point + _BESIDE * unit)
         blocked[axis] |= np.inf in neighbours
     return blocked
+
+
+def restore_idle(function: Function, best: Minimum, start: np.ndarray) -> Minimum:
+    """The point, moved back to the start along each axis on which that changes nothing."""
+    for unit in np.eye(len(start), dtype=bool):
+        restored = np.where(unit, start, best.point)
+        if function(restored) == best.value:
+            best = best._replace(point=restored)
+    return best
+
+
+def is_flat(function: Function, axes: np.ndarray, start: np.ndarray) -> bool:
+    """Whether the function is finite somewhere, and nowhere seems to depend on these axes."""
+    rng = np.random.default_rng(0)
+    is_finite = False
+    for through in start, *rng.uniform(size=(_FLAT_LINES, len(start))):
+        value = function(through)
+        is_finite |= bool(np.isfinite(value))
+        for shares in 0, 1, *rng.uniform(size=(_LINE_POINTS, len(start))):
+            other = function(np.where(axes, shares, through))
+            if not np.isclose(other, value, _ROUNDING, 0):
+                return False
+    return is_finite
 
 
 def retreat(function: Function, best: Minimum, is_usable: Callable[[np.ndarray], bool]) -> Minimum:

@@ -1,11 +1,9 @@
 """The admissible hyperparameters, as the image of a unit cube.
 
-They are those that the theorems allow. On a model the steps must also be stable, and its rows can
-curve far more than their mean does.
+They are those in the user's ranges, or else those that the theorems allow. On a model the steps
+must also be stable, and its rows can curve far more than their mean does.
 """
 
-from dataclasses import replace
-from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -14,20 +12,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core import inputs
-from ..core.arrays import FLOAT64, Array, Number, PyTree, Tree, get_namespace
+from ..core.arrays import FLOAT64, Array, PyTree, get_namespace
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.gains import PowerGain
 from ..model.minimum import hessian
+from ..model.names import get_value
 from ..model.plug_in import PlugInModel
-from ..model.schedules import StepSize
 from ..model.solution import find_solution, pick_rows
+from ..theory.hypotheses import step_law
+from .numbers import ALPHA, BETA, OFFSET, RHO, A, C, D, Numbers, replace_leaf
 
-D, _ALPHA, _OFFSET, _BETA = "step_size.D", "step_size.alpha", "step_size.offset", "method.beta"
-_STEP_NAMES = D, _ALPHA, _OFFSET, _BETA
-_NAMES = (*_STEP_NAMES, "error.c", "error.a", "error.rho")
-# Each hyperparameter is spread evenly in the logarithm of its distance from here, or else from 0.
-_ORIGINS = {"error.c": 0.5, _OFFSET: -1.0, _BETA: 1.0}
+# A usual range is spread evenly in the logarithm of the distance from here, or else from 0.
+_ORIGINS = {C: 0.5, OFFSET: -1.0, BETA: 1.0}
+_WIDE = 10  # So is a user's range of positive numbers, if its ends are further apart than this.
 _MARGIN = 1e-3  # from a strict inequality
 _LARGEST_BETA, _MOST_MODEL_OFFSET, _LARGE_C = 0.99, 1000, 18.0
 
@@ -39,43 +36,8 @@ _ROWS, _HALVINGS = 4096, 32
 UNSTABLE = "every step tried is unstable on the model itself; tune step_size.D too, or lower it"
 
 
-def get_value(problem: AnyProblem, name: str) -> Any:
-    """The value with this dotted name, or None if the problem's part has no such field."""
-    part, field = name.split(".")
-    return getattr(getattr(problem, part), field, None)
-
-
-def read_names(problem: AnyProblem, over: Any) -> tuple[str, ...]:
-    """The full names of those asked for. By default, all but the offset and momentum's β."""
-    # A model with no nuisance never uses its gain.
-    in_use = _NAMES if getattr(problem, "has_nuisance", True) else _STEP_NAMES
-    present = [name for name in in_use if get_value(problem, name) is not None]
-    usual = [name for name in present if name not in (_OFFSET, _BETA)]
-    # A name may leave out its part, as in "D".
-    spellings = {spelling: name for name in present for spelling in (name, name.split(".")[1])}
-    requested = usual if over is None else over
-    if isinstance(requested, str):
-        requested = [requested]
-    asked = {spellings.get(spelling) for spelling in requested}
-    if not asked or None in asked:
-        choices = sorted(present, key=lambda name: name not in usual)
-        raise ValueError(f"over is {inputs.abridge(over)}; choose from {', '.join(choices)}")
-    return tuple(name for name in present if name in asked)
-
-
-def with_values_of(source: AnyProblem, problem: Tree, names: tuple[str, ...]) -> Tree:
-    """The problem, with the source's values for these names."""
-    for name in names:
-        problem = _with_value(problem, name, get_value(source, name))
-    return problem
-
-
-def _with_value(problem: Tree, name: str, value: Number) -> Tree:
-    return eqx.tree_at(partial(get_value, name=name), problem, value)
-
-
-def _moves_steps(names: tuple[str, ...]) -> bool:
-    return not set(_STEP_NAMES).isdisjoint(names)
+def _moves_steps(numbers: Numbers) -> bool:
+    return numbers.touch("step_size") or BETA in numbers.names
 
 
 class _Stability(NamedTuple):
@@ -121,15 +83,15 @@ def _squared_slopes(model: PlugInModel, theta: Array, nu: Array, sample: PyTree)
 
 
 class Region(eqx.Module):
-    """The map from the cube, which has an axis for each name, to problems.
+    """The map from the cube, which has an axis for each entry of each number, to problems.
 
     It is a pytree, so that another problem's search runs the same compiled program.
     D's range ends at the boldest steps that are allowed, so a search can slide along that limit.
     """
 
     problem: AnyProblem
-    names: tuple[str, ...] = eqx.field(static=True)
-    ranges: dict[str, tuple[float, float]]
+    numbers: Numbers
+    ranges: dict[str, tuple]
     flattest: float  # the least curvature at θ*
     steepest: float  # the largest
     stability: _Stability
@@ -138,31 +100,27 @@ class Region(eqx.Module):
 
     @classmethod
     def from_problem(
-        cls,
-        problem: AnyProblem,
-        given: AnyProblem,
-        names: tuple[str, ...],
-        steps: int,
-        averages: bool,
+        cls, problem: AnyProblem, numbers: Numbers, steps: int, averages: bool
     ) -> "Region":
-        """The region around `problem`, which is the `given` one or its linearisation."""
+        """The region around the start."""
         # A longer offset keeps steps large to the end, where a linearisation misses their noise.
-        most_offset = min(steps, _MOST_MODEL_OFFSET) if isinstance(given, DataProblem) else steps
-        if _moves_steps(names):
-            stability, H = _Stability.from_problem(given), hessian(problem)
+        most_offset = min(steps, _MOST_MODEL_OFFSET) if isinstance(problem, DataProblem) else steps
+        if _moves_steps(numbers):
+            stability, H = _Stability.from_problem(problem), hessian(problem)
         else:
             stability, H = _Stability(), np.zeros((1, 1))
         curvatures = np.linalg.eigvalsh((H + H.T) / 2)
         steepest = float(abs(curvatures).max()) or 1.0
         flattest = max(float(curvatures[0]), 1e-6 * steepest)
-        ranges = {
-            name: _find_range(name, problem, names, flattest, steepest, most_offset)
-            for name in names
+        usual = list(filter(numbers.has_usual_range, numbers.names))
+        ranges = numbers.ranges | {
+            name: _find_range(name, problem, numbers.names, flattest, steepest, most_offset)
+            for name in usual
         }
-        region = cls(problem, names, ranges, flattest, steepest, stability, steps, averages)
+        region = cls(problem, numbers, ranges, flattest, steepest, stability, steps, averages)
         # A fixed α or ρ may leave no room for the other.
-        lowest = region.problem_at(np.zeros(len(names)))
-        for name in names:
+        lowest = region.problem_at(np.zeros(len(numbers.owners)))
+        for name in usual:
             low, high = region._range_at(name, lowest)
             if low > high:
                 raise ValueError(
@@ -174,32 +132,44 @@ class Region(eqx.Module):
     def problem_at(self, point: Array) -> AnyProblem:
         """The problem with the values that this point of the cube stands for."""
         problem = self.problem
-        for i, name in self._order_axes():
+        for axes, name in self._order_axes():
             low, high = self._range_at(name, problem)
-            origin = _ORIGINS.get(name, 0.0)
-            distance = abs(low - origin) ** (1 - point[i]) * abs(high - origin) ** point[i]
-            value = origin - distance if name == _BETA else origin + distance
-            problem = _with_value(problem, name, value)
+            shares = point[axes].reshape(np.shape(low))
+            if name in self.numbers.ranges:
+                value = _interpolate(low, high, shares)
+            else:
+                origin = _ORIGINS.get(name, 0.0)
+                distance = abs(low - origin) ** (1 - shares) * abs(high - origin) ** shares
+                value = origin - distance if name == BETA else origin + distance
+            problem = self.numbers.write(problem, {name: value})
         return problem
+
+    def values_at(self, point: np.ndarray) -> dict[str, Any]:
+        """The values that this point stands for, by name."""
+        return self.numbers.read(self.problem_at(point))
 
     def make_guesses(self) -> list[np.ndarray]:
         """The start's point, and then points in narrow basins that a scan would miss."""
-        alpha, offset = (float(get_value(self.problem, name)) for name in (_ALPHA, _OFFSET))
-        alphas = (alpha, *self.ranges.get(_ALPHA, ()))
-        # With η_t · curvature = 1, the step t wipes out a far start.
-        cases = product((1, 2, 3), alphas, (self.flattest, self.steepest))
-        laws = [((t + offset) ** a / curvature, a) for t, a, curvature in cases]
-        # With D near 4/μ, Theorem 1 applies early for any α.
-        laws += [(4 / self.flattest / 100 ** (1 - a), a) for a in (0.6, 0.8, 0.9, 0.98)]
-        others = [replace(self.problem, step_size=StepSize(*law, offset)) for law in laws]
-        if "error.c" in self.names:  # A large c has a basin of its own, which rounding cuts short.
-            others += [_with_value(problem, "error.c", _LARGE_C) for problem in others]
-        return [self._find_nearest(problem) for problem in (self.problem, *others)]
+        start = self.numbers.read(self.problem)
+        changes: list[dict] = []
+        if self.problem.step_size.power_law() is not None and {D, ALPHA} & set(start):
+            alphas = (float(step_law(self.problem.step_size)[1]), *self.ranges.get(ALPHA, ()))
+            offset = float(getattr(self.problem.step_size, "offset", 0))
+            # With η_t · curvature = 1, the step t wipes out a far start.
+            cases = product((1, 2, 3), alphas, (self.flattest, self.steepest))
+            laws = [((t + offset) ** a / curvature, a) for t, a, curvature in cases]
+            # With D near 4/μ, Theorem 1 applies early for any α.
+            laws += [(4 / self.flattest / 100 ** (1 - a), a) for a in (0.6, 0.8, 0.9, 0.98)]
+            changes = [{D: size, ALPHA: a} for size, a in laws]
+        if C in start:  # A large c has a basin of its own, which rounding cuts short.
+            changes += [change | {C: _LARGE_C} for change in changes or [{}]]
+        return [self._find_nearest(start | change) for change in ({}, *changes)]
 
     def growth(self, problem: AnyProblem, eta: Array) -> Array:
         """The factor by which a step of this size can amplify an error, if it is above 1."""
-        momentum = problem.method.momentum()
-        beta = 0.0 if momentum is None else momentum
+        beta = problem.method.momentum()
+        if beta is None:  # Another method may well be stable at any step, as an implicit one is.
+            return jnp.zeros_like(eta)
         # The larger root of z² − 2hz + β. Two complex roots have the modulus √β, below 1.
         h = jnp.abs(1 + beta - (1 - beta) * self.steepest * eta) / 2
         return h + jnp.sqrt(jnp.maximum(h**2 - beta, 0))
@@ -209,14 +179,14 @@ class Region(eqx.Module):
         return self.stability.fails(self._first_steps(problem))
 
     def excludes(self, problem: AnyProblem) -> Array | bool:
-        """Whether a point of the cube is not allowed. If D is tuned, its range sees to that."""
-        if D in self.names or not _moves_steps(self.names):
+        """Whether a point of the cube is not allowed. D's usual range sees to that."""
+        if self.numbers.has_usual_range(D) or not _moves_steps(self.numbers):
             return False
         return self._is_too_bold(problem, self._first_steps(problem))
 
     def stands_still(self, point: np.ndarray) -> bool:
         """Whether D is tuned to its least value, or to steps that halve no error in all."""
-        if D not in self.names:
+        if not self.numbers.has_usual_range(D):
             return False
         times = np.unique(np.geomspace(1, self.steps, 1024).round())
         total = self.problem_at(point).step_size(times[:-1]) @ np.diff(times)
@@ -234,7 +204,7 @@ class Region(eqx.Module):
     @jax.jit
     def _find_boldest(self, problem: AnyProblem) -> Array:
         """The largest D in its range that is not too bold with the problem's other values."""
-        per_unit = self._first_steps(_with_value(problem, D, jnp.ones(())))
+        per_unit = self._first_steps(replace_leaf(problem, D, jnp.ones(())))
 
         def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
             low, high = ends
@@ -244,46 +214,76 @@ class Region(eqx.Module):
 
         return jax.lax.fori_loop(0, _HALVINGS, halve, self.ranges[D])[0]
 
-    def _order_axes(self) -> list[tuple[int, str]]:
-        """The axes with their names. ρ's range depends on α, and D's on the rest, so D is last."""
-        return sorted(enumerate(self.names), key=lambda axis: axis[1] == D)
+    def _order_axes(self) -> list[tuple[np.ndarray, str]]:
+        """Each name with its axes. ρ's range depends on α, and D's on the rest, so D is last."""
+        owners, names = self.numbers.owners, self.numbers.names
+        pairs = [(np.flatnonzero(owners == k), name) for k, name in enumerate(names)]
+        return sorted(pairs, key=lambda pair: pair[1] == D)
 
-    def _find_nearest(self, problem: AnyProblem) -> np.ndarray:
-        """The point whose values are nearest to the problem's. It inverts `problem_at`."""
-        point = np.zeros(len(self.names))
-        for i, name in self._order_axes():
-            ends = self._range_at(name, self.problem_at(point))
-            inside = np.clip(get_value(problem, name), *ends)
-            low, high, value = abs(np.array([*ends, inside]) - _ORIGINS.get(name, 0))
-            point[i] = np.log(value / low) / (np.log(high / low) or 1)  # A range may be one value.
+    def _find_nearest(self, values: dict[str, Any]) -> np.ndarray:
+        """The point whose values are nearest to these. It inverts `problem_at`."""
+        point = np.zeros(len(self.numbers.owners))
+        problem = self.problem
+        for axes, name in self._order_axes():
+            ends = np.array(self._range_at(name, problem))
+            inside = np.clip(values[name], *ends)
+            problem = self.numbers.write(problem, {name: inside})
+            if name in self.numbers.ranges:
+                point[axes] = _find_shares(*ends, inside).ravel()
+            else:
+                low, high, value = abs(np.array([*ends, inside]) - _ORIGINS.get(name, 0))
+                point[axes] = np.log(value / low) / (
+                    np.log(high / low) or 1
+                )  # It may be one value.
         return point.clip(0, 1)
 
     def _range_at(self, name: str, current: AnyProblem) -> tuple:
         """The least and the largest value of a name, given the problem's other values."""
         low, high = self.ranges[name]
-        if name == "error.rho":  # Theorem 2 needs ρ > 2α − 1.
-            alpha = get_value(current, _ALPHA)
+        if name == RHO and self.numbers.has_usual_range(RHO):  # Theorem 2 needs ρ > 2α − 1.
+            _, alpha = step_law(current.step_size)
             return get_namespace((low, alpha)).maximum(low, 2 * alpha - 1 + _MARGIN), high
-        if name == D and (self.averages or self.stability.limit is not None):
+        has_limit = self.averages or self.stability.limit is not None
+        if name == D and has_limit and current.step_size.power_law() is not None:
             return low, self._find_boldest(current)
         return low, high
+
+
+def _is_wide(low: Array, high: Array) -> Array:
+    return (low > 0) & (high > _WIDE * low)
+
+
+def _interpolate(low: Array, high: Array, shares: Array) -> Array:
+    """The values at these shares of a user's range."""
+    where = get_namespace((low, high, shares)).where
+    is_wide = _is_wide(low, high)
+    geometric = where(is_wide, low, 1) ** (1 - shares) * where(is_wide, high, 1) ** shares
+    return where(is_wide, geometric, (1 - shares) * low + shares * high)
+
+
+def _find_shares(low: np.ndarray, high: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The inverse of `_interpolate`. An entry whose range is one value lies in the middle."""
+    with np.errstate(all="ignore"):
+        geometric = np.log(values / low) / np.log(high / low)
+        shares = np.where(_is_wide(low, high), geometric, (values - low) / (high - low))
+    return np.where(low < high, shares, 0.5)
 
 
 def _find_range(
     name: str, problem: AnyProblem, names: tuple, flattest: float, steepest: float, most_offset: int
 ) -> tuple[float, float]:
-    """The widest range of a name. Where no theorem limits it, it takes in the start's value."""
+    """The usual range of a name. Where no theorem limits it, it takes in the start's value."""
     start = float(get_value(problem, name))
     low, high = 0.5 + _MARGIN, 1 - _MARGIN  # for α and ρ
-    if name == _ALPHA and isinstance(problem.error, PowerGain):  # α < (1 + ρ) / 2
-        rho = high if "error.rho" in names else float(problem.error.rho)
+    if name == ALPHA and isinstance(problem.error, PowerGain):  # α < (1 + ρ) / 2
+        rho = high if RHO in names else float(problem.error.rho)
         return low, min(high, (1 + rho - _MARGIN) / 2 - 1e-12)
     ranges = {
         # From far too timid for the steepest direction to far too bold for any.
         D: (min(1e-4 / steepest, start), max(1e3 / flattest, start)),
-        _OFFSET: (min(0.0, start), max(1.0 * most_offset, start)),
-        _BETA: (0.0, max(_LARGEST_BETA, start)),
-        "error.c": (low, max(50.0, start)),
-        "error.a": (min(1e-3, start or 1), 1.0),
+        OFFSET: (min(0.0, start), max(1.0 * most_offset, start)),
+        BETA: (0.0, max(_LARGEST_BETA, start)),
+        C: (low, max(50.0, start)),
+        A: (min(1e-3, start or 1), 1.0),
     }
     return ranges.get(name, (low, high))

@@ -16,17 +16,16 @@ import numpy as np
 from jax.tree_util import Partial
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, Scalar, cast, on_host, to_numpy, use_precision
+from ..core.arrays import FLOAT64, Array, Scalar, on_host, use_precision
 from ..core.host import Meter
 from ..engine.guards import DivergenceWarning
-from ..engine.random import read_key_words
-from ..model.data_problem import DataProblem
+from ..model.data_problem import AnyProblem, DataProblem
 from ..model.errors import Weights
-from ..model.problem import Problem
 from ..simulation import simulate
 from ..theory.chains import LONGEST_WALK
 from ..theory.constants import find_constants
-from ..theory.hypotheses import Conclusion
+from ..theory.hypotheses import Conclusion, HypothesisError, name_uncovered_step
+from ..theory.linear import as_linear_problem
 from ..theory.moments import (
     System,
     build_system,
@@ -37,7 +36,8 @@ from ..theory.moments import (
 from ..theory.recursive import recursive_bound
 from ..theory.theorem1 import mse_bound
 from .minimise import Minimum, call_compiled, descend
-from .region import D, Region, with_values_of
+from .numbers import BUILT_IN, D, Numbers
+from .region import Region
 
 Target = Callable[..., Scalar]  # of one problem
 TARGETS = (
@@ -67,16 +67,42 @@ class ExactTarget(eqx.Module):
     burn_in: int = eqx.field(static=True)
     walk: int = eqx.field(static=True, default=_LONGEST_WALK)
 
-    def __call__(self, problem: Problem) -> Scalar:
-        system = self.system.with_steps_of(problem)
+    def __call__(self, problem: AnyProblem) -> Scalar:
+        system = self.system.with_steps_of(as_linear_problem(problem))
         moments = compute_system_moments(
             system, np.array([self.steps]), self.burn_in, longest_walk=self.walk
         )
         return getattr(moments, self.name)[0]
 
 
+class SimulatedTarget(eqx.Module):
+    """A mean squared error, from the same noise for every problem."""
+
+    key: Array
+    name: str = eqx.field(static=True)
+    steps: int = eqx.field(static=True)
+    burn_in: int = eqx.field(static=True)
+    paths: int = eqx.field(static=True)
+
+    def __call__(self, problem: AnyProblem) -> Scalar:
+        run = simulate(problem, self.key, self.steps, self.paths, self.burn_in, save_at=[])
+        return getattr(run, self.name)
+
+
+def make_new_key(key: Array) -> Array:
+    """The words of a key whose noise a search with this one has not seen."""
+    typed = jax.random.wrap_key_data(jnp.asarray(key), impl="threefry2x32")
+    return jax.random.key_data(jax.random.fold_in(typed, 1))
+
+
 def make_target(
-    start: Any, target: str | Target, steps: int, burn_in: int, key: Array, paths: int
+    start: AnyProblem,
+    numbers: Numbers,
+    target: str | Target,
+    steps: int,
+    burn_in: int,
+    key: Array,
+    paths: int,
 ) -> tuple[Target, tuple[str, ...]]:
     """The target as a function that is a pytree, and the caveats about its values."""
     if callable(target):
@@ -93,25 +119,43 @@ def make_target(
 
     if target.startswith("simulated_"):
         name = target.removeprefix("simulated_")
-        run = partial(simulate, key=key, steps=steps, paths=paths, burn_in=burn_in, save_at=[])
         caveat = "the values are on the tuning noise"
-        return Partial(lambda problem: getattr(run(problem), name)), (caveat,)
+        return SimulatedTarget(key, name, steps, burn_in, paths), (caveat,)
 
+    linear = as_linear_problem(start)
+    uncovered = name_uncovered_step(linear, momentum=not target.endswith("bound"))
+    if uncovered:
+        raise HypothesisError(
+            f"the target {target} does not cover {uncovered}; tune {', '.join(numbers.names)} "
+            "with simulated_mse_average or simulated_mse_last"
+        )
     if target.endswith("bound"):
-        known = find_constants(start, {})  # once, as it may take a search
+        known = find_constants(linear, {})  # once, as it may take a search
         Conclusion.from_hypotheses(
             "the bound", None, *known.hypotheses
         ).conclude()  # It raises if one fails.
         bound = partial(mse_bound if target == "mse_bound" else recursive_bound, t=steps)
+        if not numbers.are_within("step_size", "error", "theta1"):  # The constants move too.
+            return Partial(bound), known.caveats
         return Partial(bound, mu=known.mu, L=known.L, sigma2=known.sigma2), known.caveats
 
-    caveats = ("the values are those of the linearised problem",) if is_linearised(start) else ()
-    if isinstance(start.error, Weights):
+    caveats = ("the values are those of the linearised problem",) if is_linearised(linear) else ()
+    if isinstance(linear.error, Weights) or not _sets_only_steps(numbers, start):
         return Partial(lambda x: getattr(exact_moments(x, steps, burn_in), target)), caveats
-    exact = ExactTarget(build_system(start).diagonalise(), target, steps, burn_in)
+    exact = ExactTarget(build_system(linear).diagonalise(), target, steps, burn_in)
     if steps > _LONGEST_WALK and np.isnan(call_compiled(exact, start)):
         exact = replace(exact, walk=LONGEST_WALK)
     return exact, caveats
+
+
+def _sets_only_steps(numbers: Numbers, start: AnyProblem) -> bool:
+    """Whether the numbers leave the matrices and the start of a linear chain as they are."""
+    if numbers.rebuilt or not numbers.are_within("step_size", "method", "error"):
+        return False
+    of_gain = [name for name in numbers.names if name.startswith("error.") and name not in BUILT_IN]
+    # A gain's other numbers may set its z_0.
+    has_start = getattr(start.error, "z0", None) is not None
+    return "error.loading" not in of_gain and not (of_gain and has_start)
 
 
 # Trials on a model itself
@@ -134,7 +178,7 @@ class _Score(NamedTuple):
 class Trials:
     """Simulations of a model on common noise, each of at most `paths` × 65,536 path-steps."""
 
-    region: Region  # of the linearisation
+    region: Region
     name: str
     steps: int
     burn_in: int
@@ -153,8 +197,7 @@ class Trials:
 
     def on_new_noise(self) -> "Trials":
         """The same trials, with noise that the search has not seen."""
-        key = jax.random.wrap_key_data(jnp.asarray(read_key_words(self.key)), impl="threefry2x32")
-        return replace(self, key=jax.random.fold_in(key, 1))
+        return replace(self, key=make_new_key(self.key))
 
     def score(self, problem: DataProblem) -> _Score:
         """The problem's simulated error at `steps`, which is inf if it diverges."""
@@ -177,25 +220,26 @@ class Trials:
     def _linear_targets(self) -> list[Target]:
         """The linearisation's error at a trial's horizon, and at the whole."""
         targets = []
+        start, numbers = self.region.problem, self.region.numbers
         with on_host(), use_precision(FLOAT64):
             for steps in self.horizon, self.steps:
                 burn_in = self.burn_in * steps // self.steps
-                target, _ = make_target(self.region.problem, self.name, steps, burn_in, self.key, 0)
+                target, _ = make_target(start, numbers, self.name, steps, burn_in, self.key, 0)
                 targets.append(target)
         return targets
 
 
 def evaluate(target: Target, region: Region, problem: DataProblem) -> float:
-    """The value of a target of the region's linearisation, at the problem's tuned values."""
+    """The target at the problem's tuned values, with the solution that the region holds."""
     with on_host(), use_precision(FLOAT64):
-        linear = cast(with_values_of(problem, region.problem, region.names), FLOAT64)
-        return float(call_compiled(target, linear))
+        solved = region.numbers.write(region.problem, region.numbers.read(problem))
+        return float(call_compiled(target, solved))
 
 
 def model_at(problem: DataProblem, region: Region, point: np.ndarray) -> DataProblem:
     """The model with the values at this point of the region."""
     with on_host(), use_precision(FLOAT64):
-        return with_values_of(to_numpy(region.problem_at(point)), problem, region.names)
+        return region.numbers.write(problem, region.values_at(point))
 
 
 def search_on_model(
@@ -203,8 +247,9 @@ def search_on_model(
 ) -> Minimum:
     """The linearisation's best point if the model does as well there, or else a better one."""
     region = trials.region
+    names, owners = region.numbers.names, region.numbers.owners
     first_trials = 1 + len(_TOWARDS_START) + len(_SHARES_OF_D)
-    meter.begin("Simulating", first_trials + _TRIALS_PER_NAME * len(start))
+    meter.begin("Simulating", first_trials + _TRIALS_PER_NAME * len(names))
 
     def score_at(point: np.ndarray) -> float:
         return score_once(tuple(point))
@@ -221,10 +266,24 @@ def search_on_model(
     if value <= _AS_PREDICTED * predicted.value:
         return predicted._replace(value=value)
     points = [predicted.point + share * (start - predicted.point) for share in _TOWARDS_START]
-    if D in region.names:
-        is_D = np.isin(region.names, D)
+    if D in names:
+        is_D = owners == names.index(D)
         points += [predicted.point * np.where(is_D, share, 1) for share in _SHARES_OF_D]
     tried = [Minimum(point, score_at(point)) for point in (predicted.point, *points)]
     origin = min(tried, key=lambda result: result.value)
-    best = descend(score_at, origin, _FIRST_STEP, _RESOLUTION, _TRIALS_PER_NAME)
-    return best._replace(converged=predicted.converged)
+
+    # The trials are too few for an array's entries, so those move together.
+    centre = np.bincount(owners, origin.point) / np.bincount(owners)
+    offsets = origin.point - centre[owners]
+
+    def spread(shares: np.ndarray) -> np.ndarray:
+        return np.clip(shares[owners] + offsets, 0, 1)
+
+    best = descend(
+        lambda shares: score_at(spread(shares)),
+        origin._replace(point=centre),
+        _FIRST_STEP,
+        _RESOLUTION,
+        _TRIALS_PER_NAME,
+    )
+    return Minimum(spread(best.point), best.value, predicted.converged)

@@ -1,37 +1,53 @@
 """`tune`, which searches the admissible region for the least value of a target."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, Key, cast, on_host, to_numpy, use_precision
+from ..core.arrays import FLOAT64, Array, Key, VectorLike, cast, on_host, to_numpy, use_precision
 from ..core.host import Meter, show_progress
 from ..core.jax_internals import is_call_traced
+from ..engine.random import read_key_words
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.parts import name_part
 from ..model.solution import find_solution
 from ..theory.chains import MAX_HORIZON
 from ..theory.hypotheses import step_law, step_size_hypothesis
-from ..theory.linear import as_linear_problem
 from ..theory.moments import exact_moments
 from .minimise import (
+    MOST_SIMPLEX_AXES,
+    Function,
     Minimum,
     call_compiled,
     compile_on_cube,
     find_blocked_axes,
     is_at_face,
+    is_flat,
     minimise,
+    restore_idle,
     retreat,
 )
-from .region import UNSTABLE, D, Region, get_value, read_names, with_values_of
-from .targets import ExactTarget, Target, Trials, evaluate, make_target, model_at, search_on_model
+from .numbers import D, Numbers
+from .region import UNSTABLE, Region
+from .slopes import compile_gradient, minimise_by_slopes
+from .targets import (
+    ExactTarget,
+    SimulatedTarget,
+    Target,
+    Trials,
+    evaluate,
+    make_new_key,
+    make_target,
+    model_at,
+    search_on_model,
+)
 
 PATHS = 1024
 
@@ -42,16 +58,16 @@ class Tuning:
 
     Attributes:
         problem: the problem with the tuned values.
-        values: those values, by name.
+        values: those values, by name. Each is a float or a NumPy array.
         before: the target at the start.
         after: the target at the tuned values. For a `DataProblem`, both errors are simulated.
         status: "converged", "boundary", "unfinished", or "unchanged" if nothing was better.
-        at_boundary: the names whose values stopped at the edge of the allowed region.
+        at_boundary: the names of which some entry stopped at the edge of the allowed region.
         caveats: reasons to treat the result with care, in words.
     """
 
     problem: AnyProblem
-    values: dict[str, float]
+    values: dict[str, Any]
     before: float
     after: float
     status: str
@@ -82,7 +98,7 @@ class _Outcome(NamedTuple):
 def tune(
     problem: AnyProblem,
     steps: int,
-    over: str | Sequence[str] | None = None,
+    over: str | Sequence[str] | Mapping[str, tuple[VectorLike, VectorLike] | None] | None = None,
     target: str | Target = "mse_average",
     *,
     burn_in: int = 0,
@@ -90,14 +106,18 @@ def tune(
     paths: int = PATHS,
     progress: bool | None = None,
 ) -> Tuning:
-    """Minimise a target at the horizon `steps`, within the region where the theorems apply.
+    """Minimise a target at the horizon `steps`, over some of the problem's numbers.
 
     Args:
         problem: the start. The result is never worse. For a `DataProblem`, that is judged by
             simulating the model itself, and an unstable start counts as infinitely bad.
         steps: the horizon T. Where `exact_moments` and the bounds reach 1e15, so does this.
-        over: names such as "step_size.D" and "error.rho". By default, all that the problem has,
-            except "step_size.offset" and "method.beta".
+        over: built-in names such as "step_size.D" and "error.rho", which vary where the theorems
+            apply. By default, all that the problem has, except "step_size.offset" and
+            "method.beta". Or a dict from any dotted name to its range (low, high), in which None
+            is a built-in name's usual range. An array is tuned entry by entry, and either end may
+            be an array too. The arguments that a `Partial` holds go by their names. If a number
+            moves θ*, errors are measured about the new θ*, unless the problem has a `truth`.
         target: "mse_average", "mse_last", "mse_bound", "recursive_bound", "simulated_mse_average",
             "simulated_mse_last", or a function of a problem.
         burn_in: for the targets that average.
@@ -111,31 +131,26 @@ def tune(
         A `Tuning`, with the tuned problem and the target before and after.
 
     Raises:
-        ValueError: if a name or the target is unknown, if no allowed value gives a finite target,
-            or if θ_1 is so near θ* that the best D would leave it where it is.
+        ValueError: if a name, a range or the target is malformed, if the target does not depend on
+            a number that has a range, if no allowed value gives a finite target, or if θ_1 is so
+            near θ* that the best D would leave it where it is.
     """
     if is_call_traced():
         raise ValueError("tune is a search on the host; call it outside jit, vmap and grad")
     steps = inputs.as_whole_number("steps", steps, 1, MAX_HORIZON)
     burn_in = inputs.as_whole_number("burn_in", burn_in, 0, steps - 1)
-    step_law(problem.step_size)  # The region is that of the theorems.
-    names = read_names(problem, over)
-    if key is None:
-        key = np.zeros(2, np.uint32)
+    numbers = Numbers.from_over(problem, over)
+    key = np.zeros(2, np.uint32) if key is None else read_key_words(key)
     simulates = callable(target) or str(target).startswith("simulated")
     device: Callable = nullcontext if simulates else on_host  # The theory is quicker on the CPU.
     averages = isinstance(target, str) and target.endswith("average")
     with show_progress("Compiling", progress) as meter:
         with device(), use_precision(FLOAT64):
             start = cast(problem, FLOAT64)
-            if isinstance(start, DataProblem):  # It is solved once, and not at each point.
-                start = (
-                    replace(start, truth=find_solution(start))
-                    if simulates
-                    else as_linear_problem(start)
-                )
-            function, caveats = make_target(start, target, steps, burn_in, key, paths)
-            region = Region.from_problem(start, problem, names, steps, averages)
+            if isinstance(start, DataProblem) and not numbers.touch("model", "rows", "truth"):
+                start = replace(start, truth=find_solution(start))  # once, and not at each point
+            function, caveats = make_target(start, numbers, target, steps, burn_in, key, paths)
+            region = Region.from_problem(start, numbers, steps, averages)
             unstable = bool(region.is_unstable(start))
             guesses = region.make_guesses()
             if unstable and callable(target):  # A user's target need not see the model diverge.
@@ -143,11 +158,7 @@ def tune(
             else:
                 before = float(call_compiled(function, start))
 
-            on_cube = compile_on_cube(_OnCube(region, function))
-            best = minimise(on_cube, guesses, meter)
-            blocked = find_blocked_axes(on_cube, best.point)
-            if isinstance(function, ExactTarget):
-                best = retreat(on_cube, best, partial(_has_moment, region, function))
+            best, blocked = _search(region, function, guesses, meter)
             outcome = _Outcome(best, before, caveats)
             _check_outcome(outcome, region, function, is_named=not callable(target))
 
@@ -162,19 +173,60 @@ def tune(
 
     best, before, caveats = outcome
     with device(), use_precision(FLOAT64):
-        searched = to_numpy(region.problem_at(best.point))
-        caveats += _list_caveats(region, searched)
-    if before < best.value or best.value == np.inf:
-        values = {name: float(get_value(problem, name)) for name in names}
-        return Tuning(problem, values, before, before, "unchanged", (), caveats)
-    tuned = with_values_of(searched, problem, names)
-    values = {name: float(get_value(tuned, name)) for name in names}
-    at_boundary = tuple(name for name, stuck in zip(names, blocked, strict=True) if stuck)
+        values = region.values_at(best.point)
+        caveats += _list_caveats(region, to_numpy(region.problem_at(best.point)))
+        is_overfitted = _is_overfitted(region, function, best.point)
+    if is_overfitted:
+        caveats += ("the best values on that noise do worse than the start on new noise",)
+    if before < best.value or best.value == np.inf or is_overfitted:
+        return Tuning(problem, numbers.read(problem), before, before, "unchanged", (), caveats)
+    tuned = numbers.write(problem, values)
+    at_boundary = tuple(numbers.names[k] for k in np.unique(numbers.owners[blocked]))
     status = "unfinished"
     if best.converged:
         status = "boundary" if at_boundary else "converged"
     before = np.inf if unstable else before
     return Tuning(tuned, values, before, best.value, status, at_boundary, caveats)
+
+
+def _search(
+    region: Region, target: Target, guesses: list[np.ndarray], meter: Meter
+) -> tuple[Minimum, np.ndarray]:
+    """The best point of the region, and for each axis whether that point is at the edge."""
+    on_cube = _OnCube(region, target)
+    function = compile_on_cube(on_cube)
+    owners, start = region.numbers.owners, guesses[0]
+    _check_seen(region.numbers, function, start, isinstance(target, SimulatedTarget))
+    if len(owners) > MOST_SIMPLEX_AXES:
+        best = minimise_by_slopes(function, compile_gradient(on_cube), guesses, owners, meter)
+    else:
+        best = minimise(function, guesses, meter)
+    if region.numbers.ranges and np.isfinite(best.value):
+        best = restore_idle(function, best, start)  # such as a schedule's entries past T
+    blocked = find_blocked_axes(function, best.point)
+    if isinstance(target, ExactTarget):
+        best = retreat(function, best, partial(_has_moment, region, target))
+    return best, blocked
+
+
+def _check_seen(numbers: Numbers, function: Function, start: np.ndarray, simulates: bool) -> None:
+    """Refuse a number with a range, on which the target does not depend."""
+    for k, name in enumerate(numbers.names):
+        if name in numbers.ranges and is_flat(function, numbers.owners == k, start):
+            other = "another range" if simulates else "another target, such as simulated_mse_last"
+            raise ValueError(
+                f"the target does not depend on {name} in its range; leave it out, or try {other}"
+            )
+
+
+def _is_overfitted(region: Region, target: Target, point: np.ndarray) -> bool:
+    """Whether many numbers were fitted to simulated noise, and lose to the start on new noise."""
+    if not isinstance(target, SimulatedTarget) or len(point) <= MOST_SIMPLEX_AXES:
+        return False
+    judge = replace(target, key=make_new_key(target.key))
+    problems = region.problem, region.problem_at(point)
+    before, after = (float(call_compiled(judge, problem)) for problem in problems)
+    return bool(np.isfinite(before) and not after <= before)
 
 
 def _has_moment(region: Region, target: ExactTarget, point: np.ndarray) -> bool:
@@ -235,14 +287,22 @@ def _judge_on_model(
 def _list_caveats(region: Region, tuned: AnyProblem) -> tuple[str, ...]:
     """The reasons to treat the tuned values with care, whatever the target."""
     caveats = []
-    if D in region.names and region.growth(tuned, tuned.step_size(1.0)) > 1:
+    numbers = region.numbers
+    if D in numbers.names and region.growth(tuned, tuned.step_size(1.0)) > 1:
         caveats.append("the first steps overshoot, so check by simulation if F is not quadratic")
+    start = numbers.read(region.problem)
+    for name, (low, high) in numbers.ranges.items():
+        if not np.allclose(np.clip(start[name], low, high), start[name], 0, 1e-5 * (high - low)):
+            caveats.append(f"the start is outside the range of {name}")
+    if tuned.step_size.power_law() is None:
+        return (*caveats, f"the theorems may not hold for {name_part(tuned.step_size)}")
     _, alpha = step_law(tuned.step_size)
     limits = tuned.error.weight_limits(alpha)
     hypotheses = [step_size_hypothesis(tuned)]
     if limits is not None:
         hypotheses += limits.hypotheses
-    elif any(name.startswith("error.") for name in region.names):
+    elif numbers.touch("error"):
         caveats.append(f"the theorems may not hold for {name_part(tuned.error)} at these values")
-    caveats += [f"the fixed values violate {text}" for text, holds in hypotheses if not holds]
+    subject = "the values" if numbers.ranges else "the fixed values"
+    caveats += [f"{subject} violate {text}" for text, holds in hypotheses if not holds]
     return tuple(caveats)
