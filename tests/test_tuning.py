@@ -1,15 +1,22 @@
 import itertools
+import json
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
+from scipy import optimize
 
 import sgd_vce as vce
 from benchmarks.searches import stiff_problem, tuned_value
+from sgd_vce.cli import main
 from sgd_vce.core.host import Meter
+from sgd_vce.model.names import apply_changes, get_value
 from sgd_vce.tuning import targets
 
 from .support import KEY, approx, assert_within_error, unit_problem
@@ -53,10 +60,10 @@ def test_it_is_within_a_hundredth_of_a_dense_grid(target):
         return getattr(vce.exact_moments(problem, 1000), target)
 
     grid = itertools.product(np.geomspace(0.05, 8, 60), np.linspace(0.501, 0.999, 30))
-    values = jax.jit(jax.vmap(value))(*np.array(list(grid)).T)
     result = vce.tune(harmonic(), 1000, over=["D", "alpha"], target=target)
-    assert result.after < 1.01 * np.nanmin(values)
-    assert result.after == approx(value(*result.values.values()), rel=1e-4)
+    values = jax.jit(jax.vmap(value))(*np.array([tuple(result.values.values()), *grid]).T)
+    assert result.after < 1.01 * np.nanmin(values[1:])
+    assert result.after == approx(values[0], rel=1e-4)
 
 
 def test_a_narrow_basin_is_found():
@@ -83,7 +90,7 @@ def test_a_c_that_rounding_limits_still_has_exact_moments():
 
 
 def by_a_callback(x):
-    return jax.pure_callback(np.square, jax.ShapeDtypeStruct((), x.dtype), x)
+    return jax.pure_callback(np.square, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
 
 def by_a_loop(x):
@@ -146,9 +153,9 @@ def test_a_gain_is_judged_on_the_model_itself():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("steps", [10**5, 10**9])
+@pytest.mark.parametrize("paths", [256, 64])  # The budget cuts the paths, or else the horizon.
 @pytest.mark.parametrize("penalty", [0, 1])
-def test_the_trials_keep_to_their_budget_and_to_the_start(monkeypatch, steps, penalty):
+def test_the_trials_keep_to_their_budget_and_to_the_start(monkeypatch, paths, penalty):
     """A stand-in for the model prefers c = 4, or else penalises any c but the start's."""
     costs = []
 
@@ -159,13 +166,14 @@ def test_the_trials_keep_to_their_budget_and_to_the_start(monkeypatch, steps, pe
         return SimpleNamespace(mse_average=1e3 * value / steps, mse_average_se=0.0)
 
     monkeypatch.setattr(targets, "simulate", simulate)
-    result = vce.tune(logistic(2.0), steps, "c", paths=256)
+    result = vce.tune(logistic(2.0), 10**5, "c", paths=paths)
     assert len(costs) <= 9 + 12
-    assert max(costs) <= 256 * 65_536
+    assert max(costs) <= paths * 65_536
     assert result.values["error.c"] == (2 if penalty else approx(4, rel=0.15))
     assert (result.status == "unchanged") == penalty
 
 
+@pytest.mark.optimized
 def test_the_tuned_average_is_well_clear_of_rounding():
     tuned = vce.tune(harmonic(c=0.3), 1000, over=["D", "alpha"])
     D, alpha = tuned.values.values()
@@ -190,15 +198,9 @@ def test_a_start_that_beats_every_admissible_point_is_kept():
     assert (result.status, result.after, result.problem) == ("unchanged", result.before, start)
 
 
-@pytest.mark.slow
-def test_a_simulated_target_uses_common_random_numbers():
-    def problem(c):
-        return unit_problem(objective=vce.LogCosh(1.0), error=vce.HarmonicGain(c), theta1=2)
-
-    result = vce.tune(problem(3), 200, target="simulated_mse_last", over="c", key=KEY, paths=256)
-    grid = [vce.simulate(problem(c), KEY, 200, 256).mse_last for c in np.linspace(0.6, 2, 29)]
-    assert result.after == approx(min(grid), rel=1e-3)
-    assert "linearised" in vce.tune(problem(3), 200, over="c").caveats[0]
+def test_a_linearised_target_says_so():
+    problem = unit_problem(objective=vce.LogCosh(1.0), theta1=2)
+    assert "linearised" in vce.tune(problem, 40, "D", "mse_last").caveats[0]
 
 
 @pytest.mark.parametrize(
@@ -217,10 +219,11 @@ def test_bad_requests(problem, options, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("theta1", "over"), [(0.0, None), (0.03, "D")])
+@pytest.mark.optimized
+@pytest.mark.parametrize(("theta1", "over"), [(0.0, ["D", "alpha"]), (0.03, "D")])
 def test_standing_still_is_not_recommended(theta1, over):
     with pytest.raises(ValueError, match="give theta1 the distance"):
-        vce.tune(unit_problem(theta1=theta1), 1000, over)
+        vce.tune(replace(harmonic(c=1.0), theta1=theta1), 1000, over)
 
 
 @pytest.mark.slow
@@ -237,3 +240,217 @@ def test_the_offset_and_momentum_are_tuned_at_a_long_horizon():
         values = [vce.exact_moments(problem(*point), steps).mse_last for point in grid]
         assert result.after <= min(values) * (1 + 1e-4)
         assert result.after == approx(vce.exact_moments(result.problem, steps).mse_last, 1e-9, 0)
+
+
+# Any number, with its range
+
+
+class Table(vce.Schedule):
+    etas: jax.Array
+
+    def __call__(self, t):
+        return jnp.asarray(self.etas)[t.astype(int) - 1]
+
+
+class Lookahead(vce.Method):
+    reach: float
+    label: int = eqx.field(default=0, static=True)
+
+    def step(self, state, now):
+        return now.gradient_at(now.theta - self.reach * now.step_size * now.gradient), state
+
+
+class Halving(vce.Schedule):
+    half_life: float
+    rate: float
+
+    def __init__(self, half_life):
+        self.half_life, self.rate = half_life, math.log(2) / half_life
+
+    def __call__(self, t):
+        return 0.5 * jnp.exp(-self.rate * t)
+
+
+def decaying(rate, t, *, power):
+    return rate * t**-power
+
+
+def plain(**parts):
+    return unit_problem(**{"error": vce.NoError(), "theta1": 1.0} | parts)
+
+
+def recur(etas, curvature=1.0, variance=1.0):
+    """The last mean square error of `plain`, after these steps."""
+    mse = 1.0
+    for eta in etas:
+        mse = (1 - eta * curvature) ** 2 * mse + eta**2 * variance
+    return mse
+
+
+def minimise_on(function, low, high):
+    return optimize.minimize_scalar(function, bounds=(low, high), method="bounded")
+
+
+@pytest.mark.parametrize("target", ["mse_last", "recursive_bound"])
+def test_a_free_schedule_becomes_the_kalman_gain(target):
+    """The best step is η_t = 1/(t + 1), and then the error is 1/T. Two entries are never used."""
+    problem = plain(step_size=Table(np.full(52, 0.3)))
+    for ends in (0, 1), (1e-8, np.full(52, 2)):
+        result = vce.tune(problem, 51, {"step_size.etas": ends}, target)
+        best = [*1 / np.arange(2, 52), 0.3, 0.3]
+        np.testing.assert_allclose(result.problem.step_size.etas, best, rtol=1e-3)
+        assert (result.after, result.status) == (approx(1 / 51), "converged")
+
+
+@pytest.mark.optimized
+def test_a_simulated_schedule_nears_the_best_and_is_not_overfitted():
+    def tune(etas):
+        problem = plain(step_size=Table(etas))
+        return vce.tune(problem, 11, {"step_size.etas": (0, 1)}, "simulated_mse_last")
+
+    # Fitting k numbers to n paths adds about k/n to the error: a χ² with 10 degrees, over 1024.
+    assert recur(tune(np.full(10, 0.6)).values["step_size.etas"]) < (1 + 50 / 1024) / 11
+    assert tune(1 / np.arange(2, 12)).status == "unchanged"
+
+
+@pytest.mark.parametrize("bowl", [by_a_callback, with_a_nan_slope, in_stairs])
+def test_many_numbers_need_no_derivative(bowl):
+    best = np.linspace(0.1, 0.9, 8)
+
+    def target(problem):
+        gaps = jnp.asarray(problem.step_size.etas) - best
+        return 1 + bowl(gaps + gaps.mean()).sum()
+
+    result = vce.tune(plain(step_size=Table([0.3] * 8)), 10, {"step_size.etas": (0, 1)}, target)
+    assert result.problem.step_size.etas == approx(list(best), abs=3e-3)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_method_that_writes_step_is_tuned_on_common_random_numbers():
+    """On F = θ²/2, looking ahead shortens the step η to η (1 − reach · η)."""
+    etas = np.arange(1, 20) ** -0.6
+    problem = plain(method=Lookahead(0))
+    over = {"method.reach": (0, 5)}
+    result = vce.tune(problem, 20, over, "simulated_mse_last", key=KEY, paths=256)
+    near = result.values["method.reach"] * np.linspace(0.9, 1.1, 5)
+    grid = [vce.simulate(plain(method=Lookahead(x)), KEY, 20, 256).mse_last for x in near]
+    assert result.after == approx(min(grid), rel=1e-3)
+    tuned = recur(etas * (1 - result.problem.method.reach * etas))
+    least = min(recur(etas * (1 - reach * etas)) for reach in np.linspace(0, 5, 501))
+    assert tuned < (1 + 25 / 256) * least < recur(etas)  # a χ² with 1 degree, over 256
+
+
+def test_derived_numbers_and_the_constants_of_a_bound_follow():
+    problem = plain(objective=vce.Quadratic(2.0), step_size=Halving(3.0))
+    result = vce.tune(problem, 20, {"step_size.half_life": (1, 100)}, "mse_last")
+    best = minimise_on(lambda x: recur(0.5 * 2 ** (-np.arange(1, 20) / x), 2.0), 1, 20)
+    assert result.after == approx(best.fun, rel=1e-6)
+    assert result.problem.step_size.rate == approx(math.log(2) / best.x, rel=1e-3)
+
+    result = vce.tune(plain(), 20, {"objective.H": (1, 20)}, "recursive_bound")
+    best = minimise_on(lambda H: recur(np.arange(1, 20) ** -0.6, H), 1, 6)
+    assert result.after == approx(best.fun, rel=1e-5)
+
+
+def test_a_number_of_a_model_is_tuned():
+    """Scaling the gradient of a mean by k scales the steps by k."""
+
+    def gradient(k, theta, nuisance, row):
+        return k * (theta - row)
+
+    model, rows = vce.PlugInModel(Partial(gradient, 2.0)), vce.Resampled(np.array([-1.0, 1.0]))
+    problem = vce.DataProblem(model, rows, vce.StepSize(1.0, 0.6), 1.0)
+    result = vce.tune(problem, 20, {"model.gradient.k": (0.05, 3)}, "recursive_bound")
+    etas = np.arange(1, 20) ** -0.6
+    assert result.after == approx(recur(result.values["model.gradient.k"] * etas))
+    # The trials on the model may move k, by a χ² with 1 degree over 1024 paths.
+    assert result.after < (1 + 25 / 1024) * minimise_on(lambda k: recur(k * etas), 0.05, 1).fun
+
+
+def test_an_array_keeps_to_the_budget_of_one_name(monkeypatch):
+    calls = []
+
+    def simulate(problem, key, steps, paths, burn_in, save_at):
+        calls.append(steps)
+        value = 1 + np.mean((problem.step_size.etas - 0.05) ** 2)
+        return SimpleNamespace(mse_last=value, mse_last_se=0.0)
+
+    monkeypatch.setattr(targets, "simulate", simulate)
+    problem = vce.DataProblem(vce.LeastSquares(), vce.LinearRows([1.0]), Table(np.full(10, 0.6)))
+    result = vce.tune(problem, 11, {"step_size.etas": (0, 1)}, "mse_last")
+    assert len(calls) <= 9 + 12
+    assert result.after < result.before
+
+
+def test_given_and_usual_ranges_mix():
+    def target(problem):
+        return problem.step_size.D + problem.step_size.alpha + problem.error.c
+
+    result = vce.tune(
+        harmonic(c=9), 10, {"D": (0, 2), "alpha": None, "error.c": (0.1, 0.4)}, target
+    )
+    assert result.values == approx(
+        {"step_size.D": 0, "step_size.alpha": 0.501, "error.c": 0.1}, abs=1e-5
+    )
+    assert result.at_boundary == tuple(result.values)
+    assert result.caveats == (
+        "the start is outside the range of error.c",
+        "the values violate c > 1/2",
+    )
+
+
+@pytest.mark.parametrize("name", ["rate", "function.rate", "function.args.0"])
+def test_names_reach_into_a_partial(name):
+    problem = plain(step_size=Partial(decaying, 0.3, power=0.6))
+    assert get_value(problem, f"step_size.{name}") == 0.3
+    changed = apply_changes(problem, {f"step_size.{name}": 4.0, "step_size.power": 1.0})
+    assert changed.step_size(2.0) == approx(2.0)
+
+
+def test_ranges_on_the_command_line(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(
+        "import jax, jax.numpy as jnp\n"
+        "def look_up(etas, t): return etas[t.astype(int) - 1]\n"
+        "table = jax.tree_util.Partial(look_up, jnp.full(2, 0.9))\n"
+    )
+    path = tmp_path / "table.toml"
+    path.write_text(
+        'steps = 3\npaths = 0\ntheta1 = 1\nstep_size = "mine.py:table"\nnoise = {}\n'
+        'objective = { kind = "quadratic", H = 1 }\nerror = { kind = "none" }\n'
+    )
+    command = ["tune", str(path), "--target", "mse_last", "--over"]
+    assert main([*command, "step_size.etas=0:1", "--json"]) == 0
+    values = json.loads(capsys.readouterr().out)["values"]
+    assert values == {"step_size.etas": approx([1 / 2, 1 / 3], rel=1e-3)}
+    main([*command, "step_size.etas=0:0.25"])
+    assert "step_size.etas[1] 0.9 0.25" in " ".join(capsys.readouterr().out.split())
+    assert main([*command, "step_size.etas=0,1"]) == 2
+    assert "step_size.etas=LOW:HIGH" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("over", "message"),
+    [
+        ("method.reach", "method.reach has no range"),
+        ({"method.rich": (0, 1)}, "over has method.rich, which the problem lacks.*method.reach$"),
+        ({"method": (0, 1)}, "method is not a number or an array; name one of method.reach"),
+        ({"method.label": (0, 1)}, "method.label is static"),
+        ({"method.reach": 1}, r"give \(low, high\)"),
+        ({"method.reach": ([0, 0], 1)}, "where each is a number"),
+        ({"method.reach": (1, 0)}, "low below high"),
+        ({"method.reach": (0, np.inf)}, "give finite ends"),
+        ({"step_size.D": (-1, 1)}, "but D is -1; give a number above 0"),
+        ({"method.reach": (0, 1)}, "does not cover .*Lookahead.*; tune method.reach with simul"),
+    ],
+)
+def test_a_bad_name_or_range_compiles_nothing(over, message, compilations):
+    problem = plain(method=Lookahead(0.5))
+    compilations.clear()
+    with pytest.raises(ValueError, match=message):
+        vce.tune(problem, 10, over)
+    assert not compilations
+
+
+def test_a_number_that_the_target_cannot_see_is_refused():
+    with pytest.raises(ValueError, match=r"does not depend on noise\.Q"):
+        vce.tune(plain(), 10, {"noise.Q": (0, 1), "noise.S": (0, 1)}, lambda x: x.noise.S)

@@ -16,14 +16,14 @@ import numpy as np
 from jax.tree_util import Partial
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, Scalar, on_host, use_precision
+from ..core.arrays import FLOAT64, Array, Number, Scalar, on_host, use_precision
 from ..core.host import Meter
 from ..engine.guards import DivergenceWarning
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.errors import Weights
 from ..simulation import simulate
 from ..theory.chains import LONGEST_WALK
-from ..theory.constants import find_constants
+from ..theory.constants import UnprovedConstantWarning, find_constants
 from ..theory.hypotheses import Conclusion, HypothesisError, name_uncovered_step
 from ..theory.linear import as_linear_problem
 from ..theory.moments import (
@@ -134,7 +134,9 @@ def make_target(
         Conclusion.from_hypotheses(
             "the bound", None, *known.hypotheses
         ).conclude()  # It raises if one fails.
-        bound = partial(mse_bound if target == "mse_bound" else recursive_bound, t=steps)
+        bound = partial(
+            _call_quietly, mse_bound if target == "mse_bound" else recursive_bound, steps
+        )
         if not numbers.are_within("step_size", "error", "theta1"):  # The constants move too.
             return Partial(bound), known.caveats
         return Partial(bound, mu=known.mu, L=known.L, sigma2=known.sigma2), known.caveats
@@ -142,10 +144,21 @@ def make_target(
     caveats = ("the values are those of the linearised problem",) if is_linearised(linear) else ()
     if isinstance(linear.error, Weights) or not _sets_only_steps(numbers, start):
         return Partial(lambda x: getattr(exact_moments(x, steps, burn_in), target)), caveats
-    exact = ExactTarget(build_system(linear).diagonalise(), target, steps, burn_in)
-    if steps > _LONGEST_WALK and np.isnan(call_compiled(exact, start)):
-        exact = replace(exact, walk=LONGEST_WALK)
-    return exact, caveats
+    return ExactTarget(build_system(linear).diagonalise(), target, steps, burn_in), caveats
+
+
+def extend_walk(target: Target, evaluate_start: Callable[[Target], Number]) -> Target:
+    """The target, which skips no point for its cost if it would skip the start."""
+    is_long = isinstance(target, ExactTarget) and target.steps > _LONGEST_WALK
+    if is_long and np.isnan(evaluate_start(target)):
+        return replace(target, walk=LONGEST_WALK)  # type: ignore[type-var]
+    return target
+
+
+def _call_quietly(bound: Callable, steps: int, problem: AnyProblem, **constants: Number) -> Scalar:
+    """A bound without its warning, which the caveats repeat."""
+    with catch_warnings(action="ignore", category=UnprovedConstantWarning):
+        return bound(problem, steps, **constants)
 
 
 def _sets_only_steps(numbers: Numbers, start: AnyProblem) -> bool:
@@ -225,7 +238,7 @@ class Trials:
             for steps in self.horizon, self.steps:
                 burn_in = self.burn_in * steps // self.steps
                 target, _ = make_target(start, numbers, self.name, steps, burn_in, self.key, 0)
-                targets.append(target)
+                targets.append(extend_walk(target, partial(call_compiled, argument=start)))
         return targets
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..core import inputs
@@ -43,6 +44,7 @@ from .targets import (
     Target,
     Trials,
     evaluate,
+    extend_walk,
     make_new_key,
     make_target,
     model_at,
@@ -76,15 +78,35 @@ class Tuning:
 
 
 class _OnCube(eqx.Module):
-    """The target as a function of a point in the region."""
+    """The target as a function of a point in the region.
+
+    With `at_start` it ignores the point. The start need not be in the region, and so it is
+    evaluated with no second program to compile.
+    """
 
     region: Region
     target: Target
+    at_start: Array
 
     def __call__(self, point: Array) -> Array:
-        trial = self.region.problem_at(point)
-        excluded = self.region.excludes(trial)
+        def choose(of_start: Array, of_point: Array) -> Array:
+            return (
+                of_point if of_point is of_start else jnp.where(self.at_start, of_start, of_point)
+            )
+
+        leaves, structure = jax.tree.flatten(self.region.problem_at(point))
+        trial = jax.tree.unflatten(
+            structure, map(choose, jax.tree.leaves(self.region.problem), leaves)
+        )
+        excluded = self.region.excludes(trial) & ~self.at_start
         return jax.lax.cond(excluded, lambda: np.float64(np.inf), lambda: self.target(trial))
+
+
+def _evaluate_at(region: Region, target: Target, point: np.ndarray | None = None) -> float:
+    """The target at a point of the region, or by default at the start."""
+    on_cube = _OnCube(region, target, np.array(point is None))
+    middle = np.full(len(region.numbers.owners), 0.5)
+    return float(call_compiled(on_cube, middle if point is None else point))
 
 
 class _Outcome(NamedTuple):
@@ -151,13 +173,11 @@ def tune(
                 start = replace(start, truth=find_solution(start))  # once, and not at each point
             function, caveats = make_target(start, numbers, target, steps, burn_in, key, paths)
             region = Region.from_problem(start, numbers, steps, averages)
+            function = extend_walk(function, partial(_evaluate_at, region))
             unstable = bool(region.is_unstable(start))
             guesses = region.make_guesses()
-            if unstable and callable(target):  # A user's target need not see the model diverge.
-                before = np.inf
-            else:
-                before = float(call_compiled(function, start))
-
+            # A user's target need not see the model diverge.
+            before = np.inf if unstable and callable(target) else _evaluate_at(region, function)
             best, blocked = _search(region, function, guesses, meter)
             outcome = _Outcome(best, before, caveats)
             _check_outcome(outcome, region, function, is_named=not callable(target))
@@ -193,7 +213,7 @@ def _search(
     region: Region, target: Target, guesses: list[np.ndarray], meter: Meter
 ) -> tuple[Minimum, np.ndarray]:
     """The best point of the region, and for each axis whether that point is at the edge."""
-    on_cube = _OnCube(region, target)
+    on_cube = _OnCube(region, target, np.array(False))
     function = compile_on_cube(on_cube)
     owners, start = region.numbers.owners, guesses[0]
     _check_seen(region.numbers, function, start, isinstance(target, SimulatedTarget))
@@ -224,8 +244,7 @@ def _is_overfitted(region: Region, target: Target, point: np.ndarray) -> bool:
     if not isinstance(target, SimulatedTarget) or len(point) <= MOST_SIMPLEX_AXES:
         return False
     judge = replace(target, key=make_new_key(target.key))
-    problems = region.problem, region.problem_at(point)
-    before, after = (float(call_compiled(judge, problem)) for problem in problems)
+    before, after = _evaluate_at(region, judge), _evaluate_at(region, judge, point)
     return bool(np.isfinite(before) and not after <= before)
 
 
