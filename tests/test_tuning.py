@@ -254,6 +254,7 @@ class Table(vce.Schedule):
 
 class Lookahead(vce.Method):
     reach: float
+    rounds: int = 1
     label: int = eqx.field(default=0, static=True)
 
     def step(self, state, now):
@@ -432,9 +433,10 @@ def test_ranges_on_the_command_line(tmp_path, capsys):
     ("over", "message"),
     [
         ("method.reach", "method.reach has no range"),
-        ({"method.rich": (0, 1)}, "over has method.rich, which the problem lacks.*method.reach$"),
+        ({"method.rich": (0, 1)}, "over has method.rich, which the problem lacks.*method.reach"),
         ({"method": (0, 1)}, "method is not a number or an array; name one of method.reach"),
         ({"method.label": (0, 1)}, "method.label is static"),
+        ({"method.rounds": (1, 9)}, "method.rounds is declared an int"),
         ({"method.reach": 1}, r"give \(low, high\)"),
         ({"method.reach": ([0, 0], 1)}, "where each is a number"),
         ({"method.reach": (1, 0)}, "low below high"),

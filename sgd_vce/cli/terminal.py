@@ -151,7 +151,7 @@ def show_tuning(result: Tuning, problem: AnyProblem, steps: int, target: str) ->
         before = np.asarray(get_value(problem, name), float)
         for index, after in np.ndenumerate(values):
             label = f"{name}{list(index)}" if index else name
-            rows.append((label, format_number(before[index], 6), format_number(after, 6)))
+            rows.append((label, format_number(before.item(index), 6), format_number(after, 6)))
     for label, factor in (target, 1), (f"{target} × {steps:,}", steps):
         rows.append(
             (label, format_number(factor * result.before), format_number(factor * result.after))

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Array, Number, Tree, make_unrelated
+from ..core.arrays import Number, Tree, make_unrelated
+from ..core.functions import as_given
 from ..model.data_problem import AnyProblem
 from ..model.names import apply_changes, get_value, is_numeric, list_numbers
 from ..model.parts import name_part
@@ -34,7 +35,7 @@ class Numbers(eqx.Module):
     """
 
     names: tuple[str, ...] = eqx.field(static=True)
-    ranges: dict[str, tuple[Array, Array]]
+    ranges: dict[str, tuple]
     rebuilt: tuple[str, ...] = eqx.field(static=True)
 
     @classmethod
@@ -148,6 +149,10 @@ def _check_is_number(problem: AnyProblem, name: str) -> None:
         raise ValueError(f"{name} is not a number or an array; {remedy}")
     if not _is_leaf(problem, name):
         raise ValueError(f"{name} is static, so it cannot be tuned; sweep it instead")
+    path, _, word = name.rpartition(".")
+    fields = getattr(as_given(get_value(problem, path)), "__dataclass_fields__", {})
+    if word in fields and fields[word].type in (int, "int"):
+        raise ValueError(f"{name} is declared an int; sweep it, or declare it a float")
 
 
 def _is_leaf(problem: AnyProblem, name: str) -> bool:

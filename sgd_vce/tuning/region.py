@@ -229,7 +229,7 @@ class Region(eqx.Module):
             inside = np.clip(values[name], *ends)
             problem = self.numbers.write(problem, {name: inside})
             if name in self.numbers.ranges:
-                point[axes] = _find_shares(*ends, inside).ravel()
+                point[axes] = _find_shares(ends[0], ends[1], inside).ravel()
             else:
                 low, high, value = abs(np.array([*ends, inside]) - _ORIGINS.get(name, 0))
                 point[axes] = np.log(value / low) / (

@@ -92,7 +92,7 @@ def _take_differences(
 ) -> np.ndarray:
     """The slopes over this width on the chosen axes, and 0 on the others."""
     slopes = np.zeros(len(point))
-    for axis in np.flatnonzero(axes):
+    for axis in np.flatnonzero(axes).tolist():
         shares = np.clip(point[axis] + np.array([-width, width]), 0, 1)
         values = np.array([function(_move(point, axis, share)) for share in shares])
         is_finite = np.isfinite(values)
