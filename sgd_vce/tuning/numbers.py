@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..core import inputs
-from ..core.arrays import Number, Tree, make_unrelated
+from ..core.arrays import Number, Tree, get_namespace, make_unrelated
 from ..core.functions import as_given
 from ..model.data_problem import AnyProblem
 from ..model.names import apply_changes, get_value, is_numeric, list_numbers
@@ -100,7 +100,7 @@ def _as_field(problem: Any, name: str, value: Any) -> Any:
     """The value as the problem holds it, which for an array may be a list or a tuple."""
     old = get_value(problem, name)
     if isinstance(old, list | tuple):
-        return type(old)(value[k, ...] for k in range(len(old)))
+        return type(old)(get_namespace(x).asarray(x) for x in value)
     return np.asarray(value) if isinstance(value, float) else value
 
 

@@ -21,6 +21,8 @@ from ..core.host import Meter
 from ..engine.guards import DivergenceWarning
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.errors import Weights
+from ..model.names import get_value
+from ..model.problem import Problem
 from ..simulation import simulate
 from ..theory.chains import LONGEST_WALK
 from ..theory.constants import UnprovedConstantWarning, find_constants
@@ -73,6 +75,23 @@ class ExactTarget(eqx.Module):
             system, np.array([self.steps]), self.burn_in, longest_walk=self.walk
         )
         return getattr(moments, self.name)[0]
+
+
+class BoundTarget(eqx.Module):
+    """A bound, with what the tuned numbers leave alone worked out once."""
+
+    constants: dict[str, Number]
+    linear: Problem | None  # the start's linearisation, if only its steps and gains change
+    names: tuple[str, ...] = eqx.field(static=True)
+    bound: Callable = eqx.field(static=True)
+    steps: int = eqx.field(static=True)
+
+    def __call__(self, problem: AnyProblem) -> Scalar:
+        if self.linear is not None:
+            values = {name: get_value(problem, name) for name in self.names}
+            problem = Numbers(self.names, {}, ()).write(self.linear, values)
+        with catch_warnings(action="ignore", category=UnprovedConstantWarning):  # It is a caveat.
+            return self.bound(problem, self.steps, **self.constants)
 
 
 class SimulatedTarget(eqx.Module):
@@ -134,12 +153,12 @@ def make_target(
         Conclusion.from_hypotheses(
             "the bound", None, *known.hypotheses
         ).conclude()  # It raises if one fails.
-        bound = partial(
-            _call_quietly, mse_bound if target == "mse_bound" else recursive_bound, steps
-        )
-        if not numbers.are_within("step_size", "error", "theta1"):  # The constants move too.
-            return Partial(bound), known.caveats
-        return Partial(bound, mu=known.mu, L=known.L, sigma2=known.sigma2), known.caveats
+        constants = {"mu": known.mu, "L": known.L, "sigma2": known.sigma2}
+        if not numbers.are_within("step_size", "error", "theta1"):
+            constants = {}
+        fixed = linear if _sets_only_steps(numbers, start) else None
+        bound = mse_bound if target == "mse_bound" else recursive_bound
+        return BoundTarget(constants, fixed, numbers.names, bound, steps), known.caveats
 
     caveats = ("the values are those of the linearised problem",) if is_linearised(linear) else ()
     if isinstance(linear.error, Weights) or not _sets_only_steps(numbers, start):
@@ -153,12 +172,6 @@ def extend_walk(target: Target, evaluate_start: Callable[[Target], Number]) -> T
     if is_long and np.isnan(evaluate_start(target)):
         return replace(target, walk=LONGEST_WALK)  # type: ignore[type-var]
     return target
-
-
-def _call_quietly(bound: Callable, steps: int, problem: AnyProblem, **constants: Number) -> Scalar:
-    """A bound without its warning, which the caveats repeat."""
-    with catch_warnings(action="ignore", category=UnprovedConstantWarning):
-        return bound(problem, steps, **constants)
 
 
 def _sets_only_steps(numbers: Numbers, start: AnyProblem) -> bool:

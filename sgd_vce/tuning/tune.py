@@ -80,7 +80,7 @@ class Tuning:
 class _OnCube(eqx.Module):
     """The target as a function of a point in the region.
 
-    With `at_start` it ignores the point. The start need not be in the region, and so it is
+    With `at_start` it ignores the point. So the start, which need not lie in the region, is
     evaluated with no second program to compile.
     """
 
@@ -89,15 +89,12 @@ class _OnCube(eqx.Module):
     at_start: Array
 
     def __call__(self, point: Array) -> Array:
-        def choose(of_start: Array, of_point: Array) -> Array:
-            return (
-                of_point if of_point is of_start else jnp.where(self.at_start, of_start, of_point)
-            )
+        def choose(old: Array, new: Array) -> Array:
+            return new if new is old else jnp.where(self.at_start, old, new)
 
         leaves, structure = jax.tree.flatten(self.region.problem_at(point))
-        trial = jax.tree.unflatten(
-            structure, map(choose, jax.tree.leaves(self.region.problem), leaves)
-        )
+        chosen = map(choose, jax.tree.leaves(self.region.problem), leaves)
+        trial = jax.tree.unflatten(structure, chosen)
         excluded = self.region.excludes(trial) & ~self.at_start
         return jax.lax.cond(excluded, lambda: np.float64(np.inf), lambda: self.target(trial))
 
