@@ -51,7 +51,7 @@ def simulate(
     key: Key,
     steps: int,
     paths: int,
-    burn_in: int = 0,
+    burn_in: float = 0,
     *,
     dtype: DTypeLike | None = None,
     save_at: Times | None = None,
@@ -77,7 +77,7 @@ def simulate(
         key: a JAX key. The noise depends only on it, the path's index and the time.
         steps: the horizon T, which takes T − 1 updates.
         paths: how many independent paths.
-        burn_in: the average is over burn_in < t ≤ T.
+        burn_in: the average is over burn_in < t ≤ T. Between 0 and 1, it is a share of T.
         dtype: float32 or float64. By default float32, unless x64 is on or float32 cannot resolve
             the problem.
         save_at: times for `run.history`, to which T is added. By default 1, 2, 5, 10, 20, …
@@ -126,7 +126,7 @@ def simulate(
     placement = Placement.from_options(devices, threads, tuned_for, backend)
     steps = inputs.as_whole_number("steps", steps, 1, inputs.MAX_STEPS)
     paths = inputs.as_whole_number("paths", paths, 1, options.MAX_PATHS)
-    burn_in = inputs.as_whole_number("burn_in", burn_in, 0, steps - 1)
+    burn_in = inputs.as_burn_in(burn_in, steps)
     trajectories = inputs.as_whole_number("trajectories", trajectories, 0, paths)
     # The control variate compares every path with its twin, at each save time.
     kept = paths if inputs.as_flag("control_variate", control_variate) else trajectories
@@ -192,6 +192,10 @@ def init(
         backend="scan"
     )  # No step is taken, so no kernel need be checked.
     paths = inputs.as_whole_number("paths", paths, 1, options.MAX_PATHS)
+    if inputs.is_share(burn_in):
+        raise ValueError(
+            f"burn_in is {burn_in}, but init has no horizon to share; give it in steps"
+        )
     burn_in = inputs.as_whole_number("burn_in", burn_in, 0, inputs.MAX_STEPS - 1)
     saves = SaveAt(np.ones(1, np.uint32), np.uint32(burn_in), 0, centred=True)
     words = read_key_words(key)

@@ -223,20 +223,20 @@ def test_a_sweep_with_no_stored_cell_is_still_compared(tmp_path):
     sweep(0.5, slow=1)
 
 
-def description_of(build, values, intervals=None):
+def description_of(build, values, intervals=None, level=0.95):
     spec = Spec.from_options(
         build_grid({"x": values}, build, 10, 0, ["x"]), KEY, 8, None, None, False, False
     )
-    return describe(spec.with_statistics(Study.from_options(intervals, 0.95, None)))
+    return describe(spec.with_statistics(Study.from_options(intervals, level, None)))
 
 
-def test_a_function_of_one_value_cannot_drop_the_stored_statistics():
+def test_a_function_of_one_value_cannot_change_the_stored_level():
     def build(values):
         return unit_problem(error=vce.HarmonicGain(values["x"]))
 
     stored = description_of(build, [1], "sandwich")
     assert find_conflict(stored, description_of(build, [2], "sandwich"), ["x"]) is None
-    assert "intervals was" in find_conflict(stored, description_of(build, [2]), ["x"])
+    assert "level was" in find_conflict(stored, description_of(build, [2], "oracle", 0.9), ["x"])
 
 
 def test_new_values_alone_are_probed_where_traces_cannot_be_compared():

@@ -1,7 +1,7 @@
 """Build the parts of a problem from the tables of an experiment file.
 
 A table's keys are its class's arguments. Words match whatever their case, spaces and hyphens, and a
-user's function is named as "file.py:function".
+user's function or class is named as "file.py:function".
 """
 
 import inspect
@@ -23,6 +23,8 @@ from ..model import errors, gains, methods, noise, objectives, ready_made, rows
 from ..model.plug_in import PlugInModel
 from ..model.schedules import StepSize
 from ..model.starts import GaussianStart
+from ..statistics.copies import Bootstrap, HulC, TStatistic
+from ..study import INTERVALS
 
 # These four stand in for classes whose arguments a file spells in another way.
 
@@ -42,8 +44,8 @@ def _make_adam(b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8) -> methods.Metho
     return methods.as_method(optax.scale_by_adam(b1, b2, eps))
 
 
-def _make_method(target: Callable) -> Any:
-    return target()
+def _call_target(target: Callable, **arguments: Any) -> Any:
+    return target(**arguments)
 
 
 def _make_resampled(data: Callable) -> Resampled:
@@ -95,8 +97,14 @@ _KINDS: dict[str, dict[str, Callable]] = {
         "sgd": methods.SGD,
         "momentum": methods.Momentum,
         "adam": _make_adam,
-        "python": _make_method,
+        "python": _call_target,
     },
+}
+_INTERVAL_KINDS: dict[str, Callable] = {
+    "bootstrap": Bootstrap,
+    "t_statistic": TStatistic,
+    "hulc": HulC,
+    "python": _call_target,
 }
 _DEFAULT_KINDS = {"noise": "gaussian", "method": "sgd"}
 # A table of one of these parts always builds the same class, so it has no key "kind".
@@ -104,7 +112,7 @@ _ONE_KIND: dict[str, Callable] = {"theta1": GaussianStart, "step_size": StepSize
 _NEVER_TABLES = ("project", "batch", "truth")
 # The value of one of these keys names a user's function.
 _FUNCTION_KEYS = {"target", "gradient", "sampler", "gain", "scale", "W", "remainder"}
-_FUNCTION_KEYS |= {"statistic", "loss", "hessian", "data", "step"}
+_FUNCTION_KEYS |= {"statistic", "loss", "hessian", "data", "step", "nuisance_gradient"}
 
 PARTS = ("theta1", *_KINDS, "step_size", *_NEVER_TABLES)
 # The other keys that a file may give above its first table, with their defaults.
@@ -119,6 +127,8 @@ OPTIONS: dict[str, Any] = {
     "intervals": [],
     "level": 0.95,
     "batch_size": None,
+    "contrast": None,
+    "trajectories": 0,
 }
 TOP_KEYS = ("steps", "paths", *PARTS, *OPTIONS, "sweep")
 
@@ -134,30 +144,58 @@ def build_part(name: str, value: Any, load: "FunctionLoader") -> Any:
     if name == "project" or (name == "step_size" and isinstance(value, str)):
         return load(name, value)
 
-    prefix = f"{name}."
     table = check_table(name, value)
     if name in _ONE_KIND:
-        make = _ONE_KIND[name]
-    else:
-        kind = get_entry(table, "kind", _DEFAULT_KINDS.get(name))
-        make = _KINDS[name][match_choice(f"{name}.kind", kind, _KINDS[name])]
-    parameters = inspect.signature(make).parameters
-    known = [*parameters, "kind"] if name in _KINDS else [*parameters]
-    arguments = match_keys(prefix, table, known, top_keys=TOP_KEYS)
-    arguments.pop("kind", None)
-    required = [
-        key for key, parameter in parameters.items() if parameter.default is parameter.empty
-    ]
-    require_keys(prefix, arguments, required)
+        return _build(f"{name}.", _ONE_KIND[name], table, load)
+    return _build_kind(name, _KINDS[name], table, load)
+
+
+def build_interval(value: Any, load: "FunctionLoader") -> Any:
+    """Return the name or the object for an entry of `intervals`."""
+    if isinstance(value, str) and ".py" in value:
+        value = {"kind": "python", "target": value}
+    if isinstance(value, dict):
+        return _build_kind("intervals", _INTERVAL_KINDS, value, load)
+    return match_choice("an entry of intervals", value, INTERVALS)
+
+
+def _build_kind(name: str, kinds: dict[str, Callable], table: dict, load: "FunctionLoader") -> Any:
+    """Return what the table's key "kind" chooses, built from its other keys."""
+    kind = match_choice(f"{name}.kind", get_entry(table, "kind", _DEFAULT_KINDS.get(name)), kinds)
+    return _build(f"{name}.", kinds[kind], drop_keys(table, ["kind"]), load, ["kind"])
+
+
+def _build(
+    prefix: str,
+    make: Callable,
+    table: dict,
+    load: "FunctionLoader",
+    also_known: Collection[str] = (),
+) -> Any:
+    """Return `make`'s result for the table's keys. `prefix` leads a key in an error."""
+    parameters = _list_parameters(make)
+    functions = _FUNCTION_KEYS
+    target = get_entry(table, "target")
+    if make is _call_target and target is not None:  # The other keys are the target's own.
+        parameters |= _list_parameters(load.find(prefix + "target", target)[1])
+        functions = {"target"}
+    arguments = match_keys(prefix, table, [*parameters, *also_known], top_keys=TOP_KEYS)
+    require_keys(prefix, arguments, [key for key, x in parameters.items() if x.default is x.empty])
     for key, given in sorted(arguments.items()):
         # A chain's start is either a state, or the name of a function that draws one.
-        if key in _FUNCTION_KEYS or (key == "start" and isinstance(given, str)):
+        if key in functions or (key == "start" and isinstance(given, str)):
             arguments[key] = load(prefix + key, given)
     try:
         return make(**arguments)
     except ValueError as error:
         # A model's message begins with the argument's name.
         raise ValueError(prefix + str(error).removeprefix(prefix)) from None
+
+
+def _list_parameters(make: Callable) -> dict[str, inspect.Parameter]:
+    """Return the parameters that have names of their own."""
+    parameters = inspect.signature(make).parameters.items()
+    return {name: x for name, x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
 
 
 def list_keys(part: str) -> list[str]:
@@ -168,7 +206,7 @@ def list_keys(part: str) -> list[str]:
         return list(inspect.signature(_ONE_KIND[part]).parameters)
     keys: dict[str, Any] = {}
     for make in _KINDS[part].values():
-        keys |= inspect.signature(make).parameters
+        keys |= _list_parameters(make)
     return [*keys, "kind"]
 
 
@@ -186,7 +224,7 @@ def match_choice(key: str, value: Any, known: Collection[str]) -> str:
     """Return the known word that `value` spells. `key` names the value in an error."""
     if value is None:
         raise ValueError(f"{key} is missing; use one of {', '.join(known)}")
-    name = _find_match(str(value), known)
+    name = find_match(str(value), known)
     if name is None:
         raise ValueError(f"{key} is {inputs.abridge(value)}; {_suggest(str(value), known)}")
     return name
@@ -198,10 +236,10 @@ def match_keys(
     """Return the table with each key spelt as in `known`. `prefix` leads a key in an error."""
     matched: dict[str, Any] = {}
     for key, value in table.items():
-        name = _find_match(key, known)
+        name = find_match(key, known)
         if name is None:
             # TOML puts a key that is added at the end of a file into the last table.
-            has_strayed = _find_match(key, top_keys)
+            has_strayed = find_match(key, top_keys)
             remedy = "move it above the first table" if has_strayed else _suggest(key, known)
             raise ValueError(f"{prefix}{key} is not a known key; {remedy}")
         if name in matched:
@@ -220,15 +258,15 @@ def require_keys(prefix: str, given: Collection[str], required: Collection[str])
 
 def get_entry(table: Mapping[str, Any], name: str, default: Any = None) -> Any:
     """Return the value of the first key that spells `name`, or else `default`."""
-    return next((value for key, value in table.items() if _find_match(key, [name])), default)
+    return next((value for key, value in table.items() if find_match(key, [name])), default)
 
 
 def drop_keys(table: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     """Return the table without the keys that spell any of `names`."""
-    return {key: value for key, value in table.items() if not _find_match(key, names)}
+    return {key: value for key, value in table.items() if not find_match(key, names)}
 
 
-def _find_match(word: str, known: Collection[str]) -> str | None:
+def find_match(word: str, known: Collection[str]) -> str | None:
     return next((name for name in known if _normalise(name) == _normalise(word)), None)
 
 
@@ -262,7 +300,8 @@ class FunctionLoader:
             self.functions[key, str(target)] = self._load(key, target)
         return self.functions[key, str(target)]
 
-    def _load(self, key: str, target: Any) -> Callable:
+    def find(self, key: str, target: Any) -> tuple[Path, Callable]:
+        """Return the file that `target` names, and its function or class."""
         file, _, name = map(str.strip, str(target).rpartition(":"))
         if not file.endswith(".py"):
             raise ValueError(f'{key} is {inputs.abridge(target)}; give "file.py:function"')
@@ -276,11 +315,29 @@ class FunctionLoader:
         function = self.modules[path].get(name)
         if not callable(function):
             raise ValueError(f"{key} names {name}, but {file} has no such function; define it")
+        return path, function
 
-        def call(*arguments: Any) -> Any:
+    @contextmanager
+    def explain_errors(self, key: str) -> Iterator[None]:
+        """Give one line for an error in a user's class, whose methods are called directly."""
+        try:
+            yield
+        except Exception as error:
+            files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
+            paths = [path for path in files if path in self.modules]
+            if isinstance(error, ValueError) or not paths:  # A ValueError is one line already.
+                raise
+            with _explain_errors(key, paths[-1]):
+                raise
+
+    def _load(self, key: str, target: Any) -> Callable:
+        path, function = self.find(key, target)
+        neighbours = self.neighbours[path.parent]
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
             # The function may import its neighbours only when it is called.
             with _explain_errors(key, path), _IMPORTING, neighbours.put_on_path():
-                return function(*arguments)
+                return function(*arguments, **keywords)
 
         return call
 

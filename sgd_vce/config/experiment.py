@@ -12,10 +12,12 @@ import numpy as np
 
 from ..core import inputs
 from ..core.arrays import FLOAT64
+from ..core.stack import Stack
 from ..engine.options import read_dtype
+from ..engine.plan import measure_footprint
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.problem import Problem
-from ..study import INTERVALS, Study
+from ..study import Study
 from ..sweeps.grid import HORIZON_AXES, as_text, build_grid
 from ..sweeps.spec import (
     DEFAULTS,
@@ -30,9 +32,11 @@ from .components import (
     PARTS,
     TOP_KEYS,
     FunctionLoader,
+    build_interval,
     build_part,
     check_table,
     drop_keys,
+    find_match,
     get_entry,
     list_keys,
     match_choice,
@@ -62,12 +66,12 @@ def read_experiment(path: Path, default_dtype: np.dtype | None = None) -> Spec:
     _check_nothing_lost(top, axes)
     dtype_name = match_choice("dtype", top["dtype"], ("auto", "float32", "float64"))
     dtype = default_dtype if dtype_name == "auto" else np.dtype(dtype_name)
-    study = _read_study(top)
-    swept = set(map(_get_part, axes))
-    builder = _ProblemBuilder(top, swept, FunctionLoader(path.parent))
+    swept, load = set(map(_get_part, axes)), FunctionLoader(path.parent)
+    builder = _ProblemBuilder(top, swept, load)
 
     # The constants in a user's file take the precision that is in force when it runs.
     with jax.enable_x64(read_dtype(dtype) == FLOAT64):
+        study = _read_study(top, load)
         for name in builder.names:
             if name not in swept:
                 builder.add_part(name, {})
@@ -81,6 +85,11 @@ def read_experiment(path: Path, default_dtype: np.dtype | None = None) -> Spec:
         grid, key, top["paths"], top["save_at"], dtype, top["control_variate"], top["theory"]
     )
     spec = spec.with_statistics(study).with_baseline(_read_baseline(top["baseline"]))
+    if study.objects:  # This traces them, while a mistake can still be put down to its file.
+        with load.explain_errors("intervals"):
+            blank = spec.make_uncentred_dynamics(grid.problem(0))
+            measure_footprint(Stack(blank), spec.make_save_at(0), 1)
+    spec = spec.with_trajectories(top["trajectories"])
     return spec._replace(reread=partial(read_experiment, path))
 
 
@@ -114,7 +123,8 @@ class _ProblemBuilder:
 
     def _build_problem(self, values: dict[str, Any]) -> AnyProblem:
         keys = {name: self.add_part(name, values) for name in self.names}
-        problem = self.kind(**{name: self.parts[key] for name, key in keys.items()})
+        with self.load.explain_errors("method"):
+            problem = self.kind(**{name: self.parts[key] for name, key in keys.items()})
         # The problem has traced the user's functions, so later cells need not.
         for name, key in keys.items():
             self.parts[key] = getattr(problem, name)
@@ -172,10 +182,10 @@ def _check_nothing_lost(top: dict[str, Any], axes: dict[str, Any]) -> None:
                 raise make_lost_error(name)
 
 
-def _read_study(top: dict[str, Any]) -> Study:
+def _read_study(top: dict[str, Any], load: FunctionLoader) -> Study:
     listed = top["intervals"] if isinstance(top["intervals"], list) else [top["intervals"]]
-    names = [match_choice("an entry of intervals", name, INTERVALS) for name in listed]
-    return Study.from_options(names, top["level"], top["batch_size"])
+    intervals = [build_interval(entry, load) for entry in listed]
+    return Study.from_options(intervals, top["level"], top["batch_size"], top["contrast"])
 
 
 def _read_axes(table: dict[str, Any]) -> dict[str, Any]:
@@ -213,7 +223,8 @@ def _match_axis(table_name: str, written: str) -> str:
     """Return the axis that a key of [sweep] or [baseline] spells."""
     part, dot, key = written.partition(".")
     (part,) = match_keys(f"{table_name}.", {part: None}, PARTS if dot else PARTS + HORIZON_AXES)
-    if dot:
+    # A user's method has keys of its own, which are checked when it is built.
+    if dot and (part != "method" or find_match(key, list_keys(part))):
         (key,) = match_keys(f"{table_name}.{part}.", {key: None}, list_keys(part))
     return part + dot + key
 

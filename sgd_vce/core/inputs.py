@@ -150,6 +150,27 @@ def as_whole_number(name: str, value: Any, least: int, most: int) -> int:
     return int(number)
 
 
+def is_share(value: Any) -> bool:
+    """Whether the value is a known number strictly between 0 and 1."""
+    is_array = eqx.is_array(value) and not is_traced(value) and value.ndim == 0
+    return (is_array or isinstance(value, float)) and 0 < np.asarray(value).item() < 1
+
+
+def as_burn_in(value: Any, steps: int) -> int:
+    """Return a burn-in as a number of steps. A share of the horizon `steps` is rounded down."""
+    if is_share(value):
+        product = float(str(value)) * steps  # The text of a float32 is what the user typed.
+        # In floats, 0.29 · 100 falls just short of 29.
+        is_whole = math.isclose(product, round(product), rel_tol=2**-51)
+        return min(round(product) if is_whole else math.floor(product), steps - 1)
+    try:
+        return as_whole_number("burn_in", value, 0, steps - 1)
+    except ValueError as error:
+        if is_traced(value):
+            raise
+        raise ValueError(f"{error}, or a share of the horizon between 0 and 1") from None
+
+
 def check_parts(owner: Any, *expected: tuple[str, type, str]) -> None:
     """Refuse a part of the wrong class. Each entry is a field, its class and an example."""
     for name, kind, example in expected:

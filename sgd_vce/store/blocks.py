@@ -76,7 +76,7 @@ class Block:
         times: the save times that it has records of.
         state_bytes: the size of the paths' states at t, or 0 if it lacks them.
         room: how many steps those states have room for.
-        paired: whether it has each path's errors for a baseline.
+        deviations: for how many of its paths, from the first on, it has θ − θ* at those times.
         effort: an `Effort`, as text.
     """
 
@@ -89,7 +89,8 @@ class Block:
         self.times = tuple(header.get("times", ()))
         self.state_bytes = header.get("state_bytes", 0)
         self.room = header.get("room", 0)
-        self.paired = header.get("paired", False)
+        # Format 2 kept all of them or none.
+        self.deviations = header.get("deviations", len(self.paths) if header.get("paired") else 0)
         self.effort = header.get("effort")
 
     @property
@@ -106,10 +107,10 @@ class Block:
         return all(t in self.times if t <= self.t else self.state_bytes for t in times)
 
     def replaces(self, other: "Block") -> bool:
-        """Whether it has all that the other has, and has run further or is paired."""
+        """Whether it has all that the other has, and has run further or keeps more paths."""
         has_all = self.paths == other.paths and set(self.times) >= set(other.times)
-        has_more = (self.t, self.paired) > (other.t, other.paired)
-        return has_all and has_more and self.paired >= other.paired
+        has_more = (self.t, self.deviations) > (other.t, other.deviations)
+        return has_all and has_more and self.deviations >= other.deviations
 
 
 class Blocks:

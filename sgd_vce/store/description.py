@@ -5,7 +5,8 @@ problem under dotted names, and the fingerprints of any code of the user's. A ce
 under a digest of those parameters.
 
 Two sweeps may share a folder if the cells that both have are the same. If they have no cell in
-common, they must agree on everything that no axis changes.
+common, they must agree on everything that no axis changes. Their intervals may differ, if one name
+always means one interval.
 """
 
 import dataclasses
@@ -25,11 +26,11 @@ import numpy as np
 
 from ..core.arrays import FLOAT64, on_host, use_precision
 from ..core.functions import as_given, get_fields
-from ..core.inputs import abridge
+from ..core.inputs import abridge, as_burn_in, is_share
 from ..engine.state import Dynamics
-from ..statistics.intervals import Coverage
+from ..statistics.copies import Bootstrap, HulC, TStatistic
+from ..statistics.intervals import Coverage, UsersInterval
 from ..statistics.statistic import Errors
-from ..study import Study
 from ..sweeps.grid import MAX_CELLS, Grid, format_point
 from ..sweeps.spec import Named, Spec
 from . import fingerprint
@@ -37,7 +38,7 @@ from .fingerprint import TRACER, is_code
 
 _LARGEST_LISTED = 10_000  # A larger array is described by its hash.
 _FIXED_OPTIONS = ("seed", "dtype", "control_variate")
-_STATISTIC_PREFIXES = (*Study._fields, "statistic")  # of the entries that no axis can change
+_SHARED_BY_INTERVALS = ("level", "contrast")
 
 # An entry's name, its value, and whether its field is at its default.
 _Entry = tuple[str, Any, bool]
@@ -71,19 +72,21 @@ class Description(NamedTuple):
     options: dict[str, Any]
     axes: dict[str, list]
     cells: dict[tuple, Entries]
+    intervals: dict[str, Entries]  # by name
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Description":
         """Read what `to_json` wrote."""
         options = dict(document)
         axes = dict(options.pop("axes"))
-        first = options.pop("problem")
+        first = dict(options.pop("problem"))
+        intervals = options.pop("intervals", None) or _pop_intervals(first)
         cells = {}
         for point, changes in zip(product(*axes.values()), options.pop("cells"), strict=True):
             if changes is not None:
                 entries = (first | changes).items()
                 cells[point] = Entries((name, x) for name, x in entries if x is not None)
-        return cls(options, axes, cells)
+        return cls(options, axes, cells, {name: Entries(x) for name, x in intervals.items()})
 
     def to_json(self) -> dict[str, Any]:
         """Return the options, the first cell in full, and each cell by what it changes.
@@ -100,7 +103,8 @@ class Description(NamedTuple):
             return changed | dict.fromkeys(sorted(first.keys() - cell.keys()))
 
         cells = [list_changes(self.cells.get(point)) for point in product(*self.axes.values())]
-        return self.options | {"axes": list(self.axes.items()), "problem": first, "cells": cells}
+        grid = {"axes": list(self.axes.items()), "problem": first, "cells": cells}
+        return self.options | grid | {"intervals": self.intervals}
 
     def list_points(self, axes: Sequence[str]) -> list[tuple]:
         """Return each cell's labels on these axes. A parameter stands in for an absent axis."""
@@ -133,26 +137,47 @@ class Description(NamedTuple):
         ordered = {point: cells[point] for point in product(*axes.values()) if point in cells}
 
         options = dict(new.options)
-        for name in "paths", "theory":
-            options[name] = max(self.options[name], options[name])
+        for name in "paths", "theory", "trajectories":
+            options[name] = max(options[name], self.options.get(name, 0))
         for name in "steps", "burn_in", "save_at":
             options[name] = sorted({*self.options[name], *options[name]})
-        return Description(options, axes, ordered)
+        added = {name: x for name, x in new.intervals.items() if name not in self.intervals}
+        return Description(options, axes, ordered, self.intervals | added)
 
     def make_keys(self, function_axes: Sequence[str], cells: Iterable[int]) -> dict[int, str]:
         """Return what these cells' work is stored under, for any horizon, grid and release."""
+        # A path's state holds all its intervals, so each list of them has work of its own.
+        study: dict[str, Any] = {"intervals": list(self.intervals)} if self.intervals else {}
+        for entries in self.intervals.values():
+            study |= {name: entries[name] for name in ("level", "batch_size") if name in entries}
 
         def make_key(point: tuple, cell: Entries) -> str:
             # A later release may add fields, and its traces may differ.
             left_out = cell.defaults | {"steps"}
             given = {k: x for k, x in cell.items() if k not in left_out and not is_code(k)}
+            if is_share(cell["burn_in"]):
+                given["steps burnt in"] = count_burn_in(cell)
             # Cells may differ only in a function, so a label counts unless it repeats a parameter.
             pairs = zip(self.axes, point, strict=True)
             labels = {axis: x for axis, x in pairs if axis in function_axes or x != cell.get(axis)}
-            return digest(json.dumps([given, labels], sort_keys=True).encode())
+            return digest(json.dumps([given | study, labels], sort_keys=True).encode())
 
         listed = list(self.cells.items())
         return {cell: make_key(*listed[cell]) for cell in cells}
+
+
+def _pop_intervals(cell: dict[str, Any]) -> dict[str, dict]:
+    """Take the intervals out of a cell's entries, where format 2 has them, and return them."""
+    names, level, batch_size = (cell.pop(x, None) for x in ("intervals", "level", "batch_size"))
+    intervals = {name: {"level": level} for name in names or ()}
+    if batch_size:
+        intervals["batch_means"]["batch_size"] = batch_size
+    return intervals
+
+
+def count_burn_in(cell: Entries) -> int:
+    """Return the cell's burn-in in steps. Its entry may be a share of the horizon."""
+    return as_burn_in(cell["burn_in"], cell["steps"])
 
 
 def digest(content: bytes) -> str:
@@ -195,6 +220,7 @@ def describe(
     by_template: dict[int, Entries] = {}
     with on_host(), use_precision(FLOAT64):
         statistics = _describe_statistics(spec, memo, last_probe)
+        intervals = _describe_intervals(spec, last_probe)
         for template in {x for cell, x in enumerate(templates) if cell not in known}:
             problem = grid.problem(template)
             entries = by_template[template] = _collect(_walk_fields("", problem, memo))
@@ -208,7 +234,7 @@ def describe(
 
     # A cell differs from its template only in these numbers.
     columns = {x: np.array(grid.axes[x].values, float)[grid.positions[x]] for x in grid.stacked}
-    columns |= {"steps": grid.steps, "burn_in": grid.burn_in}
+    columns |= {"steps": grid.steps, "burn_in": grid.given_burn_in}
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     cells = {}
     for cell, (point, template, row) in enumerate(zip(points, templates, rows, strict=True)):
@@ -229,10 +255,12 @@ def describe(
         "dtype": spec.dtype.name,
         "control_variate": spec.control_variate,
         "theory": spec.theory,
+        "trajectories": spec.trajectories,
         "probed_to": probed_to,
         "baseline": [list(pair) for pair in spec.baseline],
     }
-    return Description(options, {name: axis.labels for name, axis in grid.axes.items()}, cells)
+    axes = {name: axis.labels for name, axis in grid.axes.items()}
+    return Description(options, axes, cells, intervals)
 
 
 def _find_known(grid: Grid, points: list[tuple], stored: Description) -> dict[int, Entries]:
@@ -245,11 +273,33 @@ def _find_known(grid: Grid, points: list[tuple], stored: Description) -> dict[in
     return {cell: x for cell, x in known.items() if grid.templates[cell] not in examples}
 
 
+def _describe_intervals(spec: Spec, probed_to: int | None) -> dict[str, Entries]:
+    """Return each interval's entries. The rest of a built-in one follows from each problem."""
+    study, problem = spec.study, spec.grid.problem(0)
+    shared = describe_parts({name: getattr(study, name) for name in _SHARED_BY_INTERVALS})
+    intervals = {name: Entries(shared) for name in study.intervals}
+    if study.batch_size:
+        intervals["batch_means"]["batch_size"] = study.batch_size
+    for interval in (y for x in spec.statistics if isinstance(x, Coverage) for y in x.intervals):
+        if not isinstance(interval, UsersInterval | Bootstrap | TStatistic | HulC):
+            continue
+        name, entries = interval.name, intervals[interval.name]
+        fields = _collect(_walk_fields(f"{name}.", getattr(interval, "given", interval), {}))
+        entries.update(fields)
+        entries.defaults = fields.defaults
+        if isinstance(interval, UsersInterval):
+            alone = Coverage((interval,), (name,), study.level, study.contrast)
+            (pinned,) = Dynamics.blank(problem, spec.key, FLOAT64, (alone,)).statistics
+            subject = f'the interval "{name}"'
+            entries |= fingerprint.describe_statistic(
+                subject, pinned, *problem.dimensions, probed_to
+            )
+    return intervals
+
+
 def _describe_statistics(spec: Spec, memo: _Memo, probed_to: int | None) -> Entries:
-    """Return the entries of the intervals, and of a user's statistics that have results."""
+    """Return the entries of a user's statistics that have results."""
     entries = Entries()
-    if spec.study.intervals:  # The rest of that statistic follows from each cell's problem.
-        entries.update(describe_parts(spec.study._asdict()))
     asked = tuple(x for x in spec.statistics if x.results and type(x) not in (Errors, Coverage))
     if not asked:
         return entries
@@ -348,7 +398,8 @@ def find_difference(old: Description, new: Description) -> str | None:
 
     def list_settings(description: Description) -> dict[str, Any]:
         axes = {f"the axis {name}": labels for name, labels in description.axes.items()}
-        return {"the list of axes": list(description.axes)} | axes | description.options
+        lists = {"the list of axes": [*description.axes], "intervals": [*description.intervals]}
+        return lists | axes | description.options
 
     old_settings, new_settings = list_settings(old), list_settings(new)
     change = next(_compare_named(old_settings, new_settings, old_settings | new_settings), None)
@@ -357,9 +408,10 @@ def find_difference(old: Description, new: Description) -> str | None:
 
 def warn_if_probed(old: Description, new: Description) -> None:
     """Warn if the folder's functions were traced by other versions, or not at all."""
-    tracers = {cell.get(TRACER, "") for cell in old.cells.values() if _has_code(cell)}
+    intervals = (x for name, x in old.intervals.items() if name in new.intervals)
+    tracers = {x.get(TRACER, "") for x in (*old.cells.values(), *intervals) if _has_code(x)}
     others = tracers - {fingerprint.tracer()}
-    if not others or not any(map(_has_code, new.cells.values())):
+    if not others or not any(map(_has_code, (*new.cells.values(), *new.intervals.values()))):
         return
     cause = f"was traced with {min(others)}, so your functions were compared at 1040 points"
     if "" in others:
@@ -376,6 +428,10 @@ def _compare_sweeps(
     old: Description, new: Description, function_axes: Collection[str]
 ) -> Iterator[str]:
     yield from _compare_named(old.options, new.options, _FIXED_OPTIONS)
+    for (name, before), (other, after) in product(old.intervals.items(), new.intervals.items()):
+        yield from _compare_named(before, after, _SHARED_BY_INTERVALS)
+        if name == other:
+            yield from _compare_cells(before, after)
     yield from _compare_axes(old, new)
     # A horizon may grow, unless a user's function builds the problem from it.
     axes = [name for name in new.axes | old.axes if name != "steps" or name in function_axes]
@@ -450,7 +506,7 @@ def _compare_disjoint(
     # Where the doubtful entries differ, nothing tells the effect of an axis from that of an edit.
     doubtful = set()
     if any(axis in function_axes for axis in lone):  # The function may make anything of that axis.
-        free |= {name for name in names if not name.startswith(_STATISTIC_PREFIXES)}
+        free |= {name for name in names if not name.startswith("statistic")}
         doubtful = {name for name in names - probes - swept if not repeats_label(name)}
     elif any(axis in function_axes for axis in moved):
         doubtful = set(filter(fingerprint.find_traced_part, names - swept))

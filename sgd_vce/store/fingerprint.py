@@ -28,7 +28,7 @@ from ..model.methods import StandIn, count_draws
 from ..model.minimum import minimizer
 from ..model.plug_in import PlugInModel
 from ..model.starts import RandomStart
-from ..statistics.statistic import Observation, Segment, Statistic, Step
+from ..statistics.statistic import Move, Observation, Segment, Statistic, Step
 from ..version import VERSION
 
 # The endings of the entries' names.
@@ -347,7 +347,8 @@ def _probe_statistic(statistic: Statistic, times: Array, waves: Array, p: int) -
         for t, wave, size in zip(times, waves, np.geomspace(1e-2, 1e3, _POINTS), strict=True):
             theta, mean, xi, b, error_sum, eps = jnp.split(size * wave, p * np.arange(1, 6))
             online = cast(jax.tree.map(jnp.asarray, online), FLOAT64)
-            online = statistic.update(online, Step(t, theta, xi, eps, b))
+            move = Move(Step(t, theta, xi, eps, b), theta, None, None)  # type: ignore[arg-type]
+            online = statistic.track(online, move)
             online = cast(jax.tree.map(jnp.asarray, online), FLOAT64)
             online = statistic.fold(online, Segment(t, jnp.ones_like(t), t, theta))
             seen = Observation(t, t, 0 * theta, theta, mean, theta @ theta, b, error_sum)

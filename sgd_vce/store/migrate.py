@@ -263,9 +263,10 @@ class _FromFormat1(Migration):
                     blocks.adopt(Block(keys=[keys[cell]]), rows.copy)
 
     def add_paths(self, blocks: Blocks, spec: Spec, asked: Description) -> None:
-        # The batches can be cut again only by a sweep that has all of the old cells.
+        # The batches can be cut again only by a sweep that has all of the old cells, and that has
+        # no intervals, as that release had none.
         places = self._find_places(spec, asked)
-        if min(places) < 0 or not spec.paths:
+        if min(places) < 0 or not spec.paths or asked.intervals:
             return
         numbers = count()
         for group in _group_simulations(self._list_simulations(spec, asked, places)):

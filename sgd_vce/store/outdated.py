@@ -4,6 +4,7 @@ A cell's paths have a *revision*, which ends the key of its blocks. So blocks of
 are never found. Results have no keys: they list the cells that came from format 1 or 2 instead.
 """
 
+from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
 
@@ -34,17 +35,17 @@ class Revision(NamedTuple):
     reason: str  # why results of format 2 are outdated, or "" if they are not
 
 
-def find_revisions(spec: Spec, cells: np.ndarray) -> list[Revision]:
-    """Return the revision of each of these cells."""
+def find_revisions(spec: Spec, cells: np.ndarray, intervals: Collection[str]) -> list[Revision]:
+    """Return the revision of each of these cells, if they have these intervals."""
     # A revision depends only on the template, and on whether there is a burn-in.
     templates = spec.grid.templates[cells].tolist()
     kinds = list(zip(templates, (spec.grid.burn_in[cells] > 0).tolist(), strict=True))
-    revisions = {kind: _find_revision(spec, *kind) for kind in set(kinds)}
+    revisions = {kind: _find_revision(spec, set(intervals), *kind) for kind in set(kinds)}
     return [revisions[kind] for kind in kinds]
 
 
-def _find_revision(spec: Spec, template: int, has_burn_in: bool) -> Revision:
-    problem, intervals = spec.grid.problem(template), set(spec.study.intervals)
+def _find_revision(spec: Spec, intervals: set[str], template: int, has_burn_in: bool) -> Revision:
+    problem = spec.grid.problem(template)
     is_markov = isinstance(problem, DataProblem) and not problem.rows.independent
     uses_limit = not intervals.isdisjoint(("oracle", "effective"))
     applies = {
@@ -76,9 +77,12 @@ def _has_memory(problem: AnyProblem) -> bool:
 
 
 def explain_old_estimates(
-    spec: Spec, asked: Description, cells: list[int], in_float32: bool
+    spec: Spec, asked: Description, cells: list[int], in_float32: bool, intervals: list[str]
 ) -> list[str]:
-    """Return why each cell's estimates of format 2 are outdated, or "" if they are not."""
+    """Return why each cell's estimates of format 2 are outdated, or "" if they are not.
+
+    `intervals` has those that came from that format.
+    """
     grid, narrow = spec.grid, spec._replace(dtype=np.dtype(np.float32))
 
     @cache
@@ -90,9 +94,10 @@ def explain_old_estimates(
             or ""
         )
 
+    revisions = find_revisions(spec, np.array(cells, int), set(intervals) & asked.intervals.keys())
     reasons = [
         revision.reason or explain_rounding(grid.templates[cell], int(grid.steps[cell]))
-        for cell, revision in zip(cells, find_revisions(spec, np.array(cells, int)), strict=True)
+        for cell, revision in zip(cells, revisions, strict=True)
     ]
     if not spec.control_variate:
         return reasons

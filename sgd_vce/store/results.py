@@ -9,8 +9,9 @@ import platform
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.metadata import version
-from itertools import chain, product
+from itertools import chain, compress, product
 from math import prod
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,25 +20,30 @@ import xarray as xr
 from ..engine.options import Placement
 from ..sweeps.dataset import (
     CELL,
+    COUNTS,
     DIFFERENCES,
     IN_FLOAT32,
+    INTERVAL_COUNT,
     NO_THEORY,
     THEORY,
     THEORY_NOTES,
+    TRAJECTORIES,
+    TRAJECTORY_COUNT,
     Sheet,
     Variable,
     Variables,
     carry_diverged,
+    imply_counts,
     make_blanks,
     spread_over_axes,
 )
-from ..sweeps.grid import HORIZON_AXES
 from ..sweeps.spec import Spec
 from ..version import VERSION
-from .description import Description
+from .description import Description, count_burn_in
 
 # The attributes that list the cells whose estimates, and whose theory, came from format 1 or 2.
 OLD_ESTIMATES, OLD_THEORY = "old_estimates", "old_theory"
+_OLD_INTERVALS = "old_intervals"  # the names of those that such estimates have
 _PROVENANCE: Variables = {
     IN_FLOAT32: Variable(("t",), False),
     OLD_ESTIMATES: Variable((), False),
@@ -54,11 +60,14 @@ class Held(NamedTuple):
     paths: np.ndarray
     estimates: np.ndarray  # whether they have the estimates that are asked for
     theory: np.ndarray  # and the theory
+    errors: np.ndarray  # and the estimates, apart from intervals and trajectories
+    gains: np.ndarray  # whether the sweep has more paths in one of those two, at a stored time
+    is_apart: np.ndarray  # whether they have the cell with another burn-in, and so cannot take it
 
     @classmethod
     def make_empty(cls, cells: int) -> "Held":
         zeros, nothing = np.zeros(cells, int), np.zeros(cells, bool)
-        return cls(zeros, zeros, nothing, nothing)
+        return cls(zeros, zeros, nothing, nothing, nothing, nothing, nothing)
 
     def without_results(self) -> "Held":
         nothing = np.zeros_like(self.estimates)
@@ -89,6 +98,7 @@ class StoredResults:
         count: how many cells it has.
         is_unchecked: whether it has no checksum, but has blocks to be compared with.
         has_forgotten: whether some of its numbers have been dropped as outdated.
+        old_intervals: those that came from format 2.
     """
 
     def __init__(self, results: xr.Dataset, is_unchecked: bool) -> None:
@@ -97,46 +107,84 @@ class StoredResults:
         self.count, self.has_forgotten = len(self.description.cells), False
         self._places = _find_places(self.description, self.description)
         self._flat = _flatten(results, self._places)
+        listed = results.attrs.get(_OLD_INTERVALS)
+        self.old_intervals = json.loads(listed) if listed else list(self.description.intervals)
 
     def find_old(self, asked: Description, kind: str) -> np.ndarray:
         """Return those of a new sweep's cells that the attribute `kind` lists."""
         old = self._places[self._flat[kind].values]
         return np.flatnonzero(np.isin(_find_places(asked, self.description), old))
 
-    def forget(
-        self, asked: Description, cells: np.ndarray, kind: str, variables: Variables
-    ) -> None:
+    def forget(self, asked: Description, cells: np.ndarray, kind: str) -> None:
         """Go on as if these cells of a new sweep had no estimates, or no theory, at any time."""
         rows = np.isin(self._places, _find_places(asked, self.description)[cells])
         if kind == OLD_THEORY:
             blanks = _list_blanks(THEORY) | dict.fromkeys(THEORY_NOTES, NO_THEORY) | {kind: False}
         else:
-            blanks = _list_blanks(variables | DIFFERENCES | _PROVENANCE)
+            blanks = _list_blanks(_list_stored_variables(self._flat))
             blanks = {k: x for k, x in blanks.items() if k not in (*THEORY, OLD_THEORY, "p")}
         for name in blanks.keys() & self._flat.data_vars.keys():
             self._flat[name].values[rows] = blanks[name]
         self.has_forgotten = True
 
+    def forget_other_burn_ins(self, asked: Description, spec: Spec) -> None:
+        """Make way for the cells whose burn-in, a share of the horizon, has changed with it.
+
+        A row holds one burn-in: that of the longest simulation, or else of the longest theory.
+        """
+        places, entries = _find_places(asked, self.description), [*self.description.cells.values()]
+        replaced = []
+        for cell in np.flatnonzero(self._has_other_burn_in(places, spec)):
+            row, steps = np.searchsorted(self._places, places[cell]), int(spec.grid.steps[cell])
+            is_simulated = self._flat.path_count.values[row].any()
+            if (spec.paths > 0, steps) > (is_simulated, entries[row]["steps"]):
+                entries[row]["steps"] = steps
+                replaced.append(cell)
+        if replaced:
+            self.forget(asked, np.array(replaced), OLD_ESTIMATES)
+            self.forget(asked, np.array(replaced), OLD_THEORY)
+
+    def _has_other_burn_in(self, places: np.ndarray, spec: Spec) -> np.ndarray:
+        """For each of the spec's cells, whether it is stored with another number of those steps."""
+        stored = np.array([count_burn_in(cell) for cell in self.description.cells.values()])
+        return (places >= 0) & (spec.grid.burn_in != stored[np.searchsorted(self._places, places)])
+
     def select(self, asked: Description, spec: Spec) -> tuple[Sheet, Held]:
         """Return what the results have of a new sweep's cells, and how much of that answers it."""
         sheet, places = Sheet(spec), _find_places(asked, self.description)
-        wanted = {CELL: places, "t": sheet.times} | {x: np.arange(sheet.sizes[x]) for x in "ij"}
+        is_apart = self._has_other_burn_in(places, spec)
+        places[is_apart] = -1
         names = sheet.arrays.keys() & self._flat.data_vars.keys()
+        wanted = {CELL: places, "t": sheet.times} | {x: np.arange(sheet.sizes[x]) for x in "ij"}
+        for dim, count in ("interval", INTERVAL_COUNT), ("path", TRAJECTORY_COUNT):
+            if count in names:
+                wanted[dim] = np.array(sheet.labels[dim])
         blanks = _list_blanks(sheet.variables | _PROVENANCE)
         stored = self._flat[[*names, IN_FLOAT32]].reindex(wanted, fill_value=blanks)
         sheet.arrays |= {name: stored[name].values.copy() for name in names}
         # The stored horizon may be longer than the one that is asked for.
         sheet.blank_times(names, np.arange(len(places)), sheet.due)
         carry_diverged(sheet.arrays["diverged"], sheet.arrays["path_count"])
-        return sheet, self._find_held(asked, sheet, places, stored[IN_FLOAT32].values)
+        if spec.trajectories:
+            sheet.arrays[TRAJECTORY_COUNT] = sheet.arrays[TRAJECTORY_COUNT].clip(
+                max=spec.trajectories
+            )
+        return sheet, self._find_held(asked, sheet, places, stored[IN_FLOAT32].values, is_apart)
 
     def _find_held(
-        self, asked: Description, stored: Sheet, places: np.ndarray, in_float32: np.ndarray
+        self,
+        asked: Description,
+        stored: Sheet,
+        places: np.ndarray,
+        in_float32: np.ndarray,
+        is_apart: np.ndarray,
     ) -> Held:
         spec, arrays = stored.spec, stored.arrays
         rows = np.searchsorted(self._places, places)
         horizons = np.array([cell["steps"] for cell in self.description.cells.values()])[rows]
-        final_counts = self._flat.path_count.values[rows, np.searchsorted(self.times, horizons)]
+        # A row that has made way for a longer horizon is blank, and may lack that time.
+        finals = np.searchsorted(self.times, horizons).clip(max=len(self.times) - 1)
+        final_counts = self._flat.path_count.values[rows, finals]
         steps, paths = np.where(places < 0, 0, [horizons, final_counts])
         unneeded = ~(stored.due & np.isin(stored.times, asked.options["save_at"]))
 
@@ -154,13 +202,21 @@ class StoredResults:
         if spec.baseline:
             estimates &= self.results.attrs.get("baseline") == json.dumps(dict(spec.baseline))
             estimates &= is_always(np.isfinite(arrays["mse_last_difference"]))
+
+        errors, gains = estimates.copy(), np.zeros_like(estimates)
+        for name, count in (INTERVAL_COUNT, spec.paths), (TRAJECTORY_COUNT, spec.trajectories):
+            if name in arrays:
+                counts = np.atleast_3d(arrays[name])
+                estimates &= is_always((counts == count).all(axis=2))
+                gains |= ~is_always((counts >= count).all(axis=2) | (arrays["path_count"] == 0))
+        if spec.baseline:
             estimates[spec.find_baselines()[~estimates]] = False  # Their paths are needed too.
 
         theory = is_always(arrays["path_count"] > 0) & same_steps
         theory &= arrays["exact_note"] != NO_THEORY
         theory &= same_paths | (arrays["exact_note"] == "")  # That note depends on the paths.
         theory &= spec.theory and THEORY.keys() <= self._flat.data_vars.keys()
-        return Held(steps, paths, estimates, theory)
+        return Held(steps, paths, estimates, theory, errors, gains, is_apart)
 
     def add_effort(self, effort: "Effort", reused: Held) -> "Effort":
         """Return a new sweep's effort together with that of these results."""
@@ -175,19 +231,24 @@ class StoredResults:
     ) -> xr.Dataset | None:
         """Return the folder's whole grid with the sheet's cells, or None if they add nothing."""
         spec = sheet.spec
-        larger = (sheet.steps > held.steps) | (spec.paths > held.paths)
+        larger = ((sheet.steps > held.steps) | (spec.paths > held.paths)) & ~held.is_apart
         equal = (sheet.steps == held.steps) & (spec.paths == held.paths)
         is_held = held.estimates & (held.theory == spec.theory)
-        if not (larger | (equal & ~is_held)).any():
+        if not (larger | (equal & ~is_held) | held.gains).any():
             return None
 
         # Both sets of cells move to their places in the joined grid.
-        whole = self.description.join(asked)
+        joining = dict(compress(asked.cells.items(), ~held.is_apart))
+        whole = self.description.join(asked._replace(cells=joining))
         old = self._flat.assign_coords({CELL: _find_places(self.description, whole)})
         new = sheet.to_flat_dataset().assign_coords({CELL: _find_places(asked, whole)})
-        new[_IS_COMPLETE] = (CELL, "t"), sheet.due & (sheet.arrays["path_count"] == spec.paths)
-        new[_IS_LONGEST] = CELL, sheet.steps >= held.steps
-        variables = dict(sheet.variables)
+        # A smaller sweep adds only its intervals and trajectories.
+        adds = larger | equal
+        is_complete = sheet.due & (sheet.arrays["path_count"] == spec.paths)
+        new[_IS_COMPLETE] = (CELL, "t"), is_complete & adds[:, None]
+        new[_IS_LONGEST] = CELL, (sheet.steps >= held.steps) & adds
+        optional = {k: x for k, x in _list_stored_variables(old).items() if _is_optional(k, x)}
+        variables = sheet.variables | optional
         baseline = self.results.attrs.get("baseline")
         if baseline:  # It stays, unless the new sweep has another.
             variables |= DIFFERENCES
@@ -195,7 +256,7 @@ class StoredResults:
         if attributes.get("baseline") != baseline:
             old = old.drop_vars(DIFFERENCES, errors="ignore")
         size = prod(map(len, whole.axes.values()))
-        old, new = _align(old, new.isel({CELL: larger | equal}), size, variables | _PROVENANCE)
+        old, new = _align(old, new.isel({CELL: adds | held.gains}), size, variables | _PROVENANCE)
         merged = _merge(old, new, sheet, variables)
 
         attributes = attributes | {
@@ -205,6 +266,8 @@ class StoredResults:
         for name in OLD_ESTIMATES, OLD_THEORY:
             if old[name].any():
                 attributes[name] = json.dumps(np.flatnonzero(old[name]).tolist())
+        if OLD_ESTIMATES in attributes and whole.intervals:
+            attributes[_OLD_INTERVALS] = json.dumps(self.old_intervals)
         results = spread_over_axes(merged, whole.axes, _list_horizons(whole, merged), attributes)
         is_same = results.equals(self.results) and results.dtype == self.results.attrs["dtype"]
         return None if is_same and not self.has_forgotten else results
@@ -219,7 +282,10 @@ def _flatten(results: xr.Dataset, places: np.ndarray) -> xr.Dataset:
         if values.dtype.kind in "UT":  # Text of a fixed width would cut a longer note short.
             values = values.astype(object)
         variables[name] = (CELL, *variable.dims[axes:]), values, variable.attrs
-    flat = xr.Dataset(variables, {CELL: places, **{name: results[name].values for name in "tij"}})
+    names = {"t", "i", "j", "interval", "contrast", "path", "level"}.difference(results.p.dims)
+    labels = {name: x.values for name, x in results.coords.items() if name in names}
+    flat = xr.Dataset(variables, {CELL: places} | labels)
+    flat = flat.assign({name: x for name, x in imply_counts(flat).items() if name not in flat})
     if IN_FLOAT32 not in flat:
         flat[IN_FLOAT32] = (flat.path_count > 0) & (results.attrs["dtype"] == "float32")
     has_values = {
@@ -231,17 +297,34 @@ def _flatten(results: xr.Dataset, places: np.ndarray) -> xr.Dataset:
     return flat
 
 
+def _list_stored_variables(flat: xr.Dataset) -> Variables:
+    """Return the variables that the flat results have. Each is blank at NaN, or at its type's 0."""
+    blanks = {"f": np.nan, "O": "", "b": False}
+    return {
+        str(name): Variable(tuple(map(str, x.dims[1:])), blanks.get(x.dtype.kind, 0))
+        for name, x in flat.data_vars.items()
+    }
+
+
+def _is_optional(name: str, variable: Variable) -> bool:
+    """Whether it is of the intervals or the trajectories, in which a folder's sweeps may differ."""
+    return "interval" in variable.dims or name in (*TRAJECTORIES, *COUNTS)
+
+
 def _align(old: xr.Dataset, new: xr.Dataset, cells: int, variables: Variables) -> list[xr.Dataset]:
     """Return the two with every cell, time and coordinate of either, and with all the variables."""
     blanks = _list_blanks(variables) | {_IS_COMPLETE: False, _IS_LONGEST: False}
     grid = xr.Dataset(coords={CELL: np.arange(cells)})
+    if "interval" in old.dims and "interval" in new.dims:  # `align` would sort them.
+        names = list(dict.fromkeys([*old.interval.values, *new.interval.values]))
+        old, new = (x.reindex(interval=names, fill_value=blanks) for x in (old, new))
     _, old, new = xr.align(grid, old, new, join="outer", fill_value=blanks)
     completed = []
     for dataset in old, new:
         lacking = {name: x for name, x in variables.items() if name not in dataset}
-        arrays = make_blanks(lacking, new.sizes, cells)
+        arrays = make_blanks(lacking, {**old.sizes, **new.sizes}, cells)
         added = {name: ((CELL, *lacking[name].dims), x) for name, x in arrays.items()}
-        completed.append(dataset.assign(added))
+        completed.append(dataset.assign(added).assign_coords({**old.coords, **new.coords}))
     return completed
 
 
@@ -260,6 +343,11 @@ def _merge(old: xr.Dataset, new: xr.Dataset, sheet: Sheet, variables: Variables)
         is_computed = has_theory if name in THEORY else paths > 0 or name == "p"
         if not is_computed:
             merged[name] = old[name]
+        elif _is_optional(name, variable):
+            # They join only the times at which the cell has its other estimates.
+            is_new = _find_better_entries(name, old, new, is_superseded)
+            merged[name] = new[name].where(is_new & (is_better | (old.path_count > 0)), old[name])
+            merged[name].attrs = old[name].attrs | new[name].attrs
         elif name in sheet.variables:
             is_new = is_better if "t" in variable.dims else new[_IS_LONGEST]
             merged[name] = new[name].where(is_new, old[name])
@@ -274,22 +362,33 @@ def _merge(old: xr.Dataset, new: xr.Dataset, sheet: Sheet, variables: Variables)
     return merged
 
 
+def _find_better_entries(
+    name: str, old: xr.Dataset, new: xr.Dataset, is_superseded: xr.DataArray
+) -> xr.DataArray:
+    """Return where the new results have the better of an interval's or a trajectory's numbers."""
+    if name in TRAJECTORIES:
+        return new.path < new[TRAJECTORY_COUNT]
+    if name == TRAJECTORY_COUNT:
+        return new[name] > old[name]
+    counts = new[INTERVAL_COUNT]
+    return (counts > 0) & ((counts >= old[INTERVAL_COUNT]) | is_superseded)
+
+
 def _list_blanks(variables: Variables) -> dict[str, Any]:
     return {name: np.asarray(variable.blank).item() for name, variable in variables.items()}
 
 
-def _list_horizons(whole: Description, flat: xr.Dataset) -> dict[str, Any]:
-    """Return the coordinates `steps` and `burn_in`: a number, or one a cell if they differ."""
-    shape = [len(labels) for labels in whole.axes.values()]
+def _list_horizons(whole: Description, flat: xr.Dataset) -> dict[str, np.ndarray]:
+    """Return each cell's `steps` and `burn_in`."""
     horizons = {}
-    for name in HORIZON_AXES:
-        known = [cell[name] for cell in whole.cells.values()]
-        values = np.full(prod(shape), max(known))  # The gaps in the grid take the largest.
+    for name, read in ("steps", itemgetter("steps")), ("burn_in", count_burn_in):
+        known = [read(cell) for cell in whole.cells.values()]
+        values = np.full(flat.sizes[CELL], max(known))  # The gaps in the grid take the largest.
         values[_find_places(whole, whole)] = known
         if name == "steps":  # The theory alone may go further than a cell's paths.
             simulated = np.where(flat.path_count.values > 0, flat.t.values, 0).max(axis=1)
             values = np.where(simulated > 0, simulated, values)
-        horizons[name] = (list(whole.axes), values.reshape(shape)) if np.ptp(values) else values[0]
+        horizons[name] = values
     return horizons
 
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,14 @@ import numpy as np
 import xarray as xr
 
 from ..core.arrays import FLOAT64
-from ..sweeps.dataset import NO_THEORY, THEORY, Sheet, write_rows
+from ..sweeps.dataset import (
+    NO_THEORY,
+    THEORY,
+    Sheet,
+    check_trajectories_fit,
+    measure_dimensions,
+    write_rows,
+)
 from ..sweeps.spec import Spec
 from . import files, migrate
 from .blocks import Block, Blocks, as_plain_arrays, read_layouts
@@ -89,7 +97,8 @@ class Store:
             ending += "-float64"
         bases = self.asked.make_keys(spec.grid.function_axes, cells)
         keys = []
-        for cell, revision in zip(cells, find_revisions(spec, cells), strict=True):
+        revisions = find_revisions(spec, cells, spec.study.intervals)
+        for cell, revision in zip(cells, revisions, strict=True):
             unrevised = bases[cell] + ending
             key = unrevised + revision.ending
             if not self.blocks.by_key[key] and unrevised in self._stored_cells:
@@ -163,10 +172,20 @@ class Store:
         change = find_conflict(earlier.description, self.asked, self._spec.grid.function_axes)
         if change:
             raise ValueError(f"{path} is another sweep's: {change}; move it away")
+        self._check_fit(earlier)
         return earlier
+
+    def _check_fit(self, earlier: StoredResults) -> None:
+        """Refuse trajectories that would not fit, as every cell of the folder has room for them."""
+        whole = self._whole
+        if whole is not None and whole.options["trajectories"]:
+            cells, saves = prod(map(len, whole.axes.values())), len(whole.options["save_at"])
+            p = max(earlier.results.sizes["i"], measure_dimensions(self._spec)["i"])
+            check_trajectories_fit(whole.options["trajectories"], cells, saves, p)
 
     def select(self, earlier: StoredResults, spec: Spec) -> tuple[Sheet, Held]:
         """Return what the results have of the spec's cells, and how much of that answers it."""
+        earlier.forget_other_burn_ins(self.asked, spec)
         stored, held = earlier.select(self.asked, spec)
         if self._forget_outdated(earlier, stored):
             stored, held = earlier.select(self.asked, spec)
@@ -179,8 +198,11 @@ class Store:
         simulated = (stored.arrays["path_count"] > 0).any(axis=1) & (spec.paths > 0)
         has_theory = (stored.arrays["exact_note"] != NO_THEORY) & spec.theory
         in_float32 = earlier.results.attrs["dtype"] == "float32"
+        explain_estimates = partial(
+            explain_old_estimates, in_float32=in_float32, intervals=earlier.old_intervals
+        )
         for kind, is_asked, explain in (
-            (OLD_ESTIMATES, simulated, partial(explain_old_estimates, in_float32=in_float32)),
+            (OLD_ESTIMATES, simulated, explain_estimates),
             (OLD_THEORY, has_theory, explain_old_theory),
         ):
             old = earlier.find_old(self.asked, kind)
@@ -188,7 +210,7 @@ class Store:
             pairs = zip(cells, explain(spec, self.asked, cells), strict=True)
             reasons = {cell: reason for cell, reason in pairs if reason}
             if reasons:
-                earlier.forget(self.asked, np.array(list(reasons)), kind, stored.variables)
+                earlier.forget(self.asked, np.array(list(reasons)), kind)
             for cell, reason in reasons.items():
                 self.outdated[reason].add(cell)
         return earlier.has_forgotten
@@ -221,10 +243,11 @@ class Store:
         self._is_begun = self._is_written = True
 
 
-def _measure_work(description: Description) -> tuple[int, int]:
-    """Return the steps of all its cells, and its paths."""
+def _measure_work(description: Description) -> tuple[int, ...]:
+    """Return the steps of all its cells, and its counts of paths, trajectories and intervals."""
     steps = sum(entries["steps"] for entries in description.cells.values())
-    return steps, description.options["paths"]
+    options = description.options
+    return steps, options["paths"], options.get("trajectories", 0), len(description.intervals)
 
 
 @contextmanager

@@ -204,7 +204,9 @@ def find_leads(grid: Grid, wanted: np.ndarray) -> np.ndarray:
         return leads
     cells = np.flatnonzero(wanted)
     cells = cells[np.argsort(grid.steps[cells])]
-    simulations = grid.move(cells, "steps", 0).tolist()
+    # A burn-in that is a share of the horizon changes with it.
+    firsts = grid.move(cells, "steps", 0).tolist()
+    simulations = list(zip(firsts, grid.burn_in[cells].tolist(), strict=True))
     # The cells are in order of horizon, so the dict keeps the longest of each simulation.
     longest = dict(zip(simulations, cells.tolist(), strict=True))
     leads[cells] = [longest[simulation] for simulation in simulations]
@@ -294,7 +296,7 @@ def cut_into_batches(
     by_progress = defaultdict[tuple, list[int]](list)
     for member, blocks in enumerate(map(tuple, stored)):
         if blocks not in covers:
-            usable = [block for block in blocks if block.paired or not spec.keeps_deviations]
+            usable = [x for x in blocks if x.deviations >= spec.count_deviations(x.paths)]
             covers[blocks] = list(_cover_paths(usable, spec.paths, width, times))
         progress = tuple((paths, x.progress if x else None) for paths, x in covers[blocks])
         by_progress[progress].append(member)

@@ -96,7 +96,7 @@ class BatchRunner:
                 yield latest.log, len(piece.paths)
 
         with np.errstate(all="ignore"):
-            return merge_logs(finish_pieces(), self.spec.trajectories), recorded
+            return merge_logs(finish_pieces(), self.spec.logged_paths), recorded
 
     def compile_ahead(self) -> None:
         """Begin to compile this batch's programs, while other batches compile or run."""
@@ -153,8 +153,8 @@ class BatchRunner:
                 return None
             rows = [block.rows[self.batch.keys[member]] for member in members]
             part = {name: arrays[name][rows] for name in names}
-            # Another sweep may have kept the trajectories for its baseline.
-            part[TRAJECTORIES] = part[TRAJECTORIES][..., : self.spec.trajectories]
+            # Another sweep may have kept more paths.
+            part[TRAJECTORIES] = part[TRAJECTORIES][..., : self.spec.count_logged(piece.paths)]
             parts.append(part)
             order += members
         places = np.argsort(order)
@@ -193,7 +193,7 @@ class BatchRunner:
 
         row = self.batch.plan.footprint.row
         logs = ((build_tree(arrays, row, statistics), count) for arrays, count in done.logs)
-        log = merge_logs(logs, self.spec.trajectories)
+        log = merge_logs(logs, self.spec.count_logged(paths))
         if last.log is not None:
             log = jax.tree.map(partial(_join_times, saved), last.log, log)
         if self.blocks is not None:
@@ -224,7 +224,7 @@ class BatchRunner:
             "t": t,
             "room": self.room,
             "times": self.spec.times[recorded].tolist(),
-            "paired": self.spec.keeps_deviations,
+            "deviations": self.spec.count_deviations(paths),
         }
         size = self.batch.plan.footprint.state * len(paths) * len(self.batch.keys)
         others = self.blocks.measure_other_states(Block(**header))

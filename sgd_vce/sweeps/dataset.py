@@ -1,6 +1,6 @@
 """A sweep's results: their variables, the sheet that a run fills in, and reading the Dataset."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -26,6 +26,9 @@ THEOREM1_CONSTANTS = ("n", "a_n", "mu", "L", "sigma2", "B", "B_W", "B_delta", "b
 PAIRED = {"mse_last": "the last iterate", "mse_average": "the average"}
 STANDARD_ERROR_NOTE = "standard_error_note"  # only in results that lack some standard errors
 IN_FLOAT32 = "in_float32"  # only in a folder that has results of both precisions
+# How many paths each interval rests on, and how many are kept. A folder has these only if its
+# sweeps differed in them.
+INTERVAL_COUNT, TRAJECTORY_COUNT = "interval_path_count", "trajectory_count"
 THEORY_NOTES = ("exact_note", "limit_note", "theorem1_note", "recursive_bound_note")
 NOTES = ("divergence_note", *THEORY_NOTES)
 NO_THEORY = "theory is switched off"
@@ -58,6 +61,8 @@ THEORY: Variables = {
     **dict.fromkeys(THEORY_NOTES, _NOTE),
 }
 DIFFERENCES: Variables = {f"{name}_difference{se}": _CURVE for name in PAIRED for se in ("", "_se")}
+TRAJECTORIES: Variables = dict.fromkeys(("last", "average"), Variable(("t", "path", "i")))
+COUNTS: Variables = {INTERVAL_COUNT: Variable(("t", "interval"), 0), TRAJECTORY_COUNT: _COUNT}
 _ABOUT_PATHS: Variables = {
     "diverged": _COUNT,
     "divergence_note": _NOTE,
@@ -94,6 +99,25 @@ class Sheet:
     def copy_from(self, other: "Sheet", names: Iterable[str], cells: np.ndarray) -> None:
         for name in names:
             self.arrays[name][cells] = other.arrays[name][cells]
+
+    def keep_numbers(self, stored: "Sheet", cells: np.ndarray) -> None:
+        """Take back the stored numbers that these cells have computed again, on the same paths."""
+        # An interval may change where sums are closed, and so the rounding of all the results.
+        for name, (dims, blank) in self.variables.items():
+            if isinstance(blank, float) and name not in THEORY:
+                count = INTERVAL_COUNT if "interval" in dims[:2] else "path_count"
+                old, new = stored.arrays[name][cells], self.arrays[name][cells]
+                is_same = stored.arrays[count][cells] == self.arrays[count][cells]
+                is_kept = _broadcast_from_left(is_same, new) & np.isfinite(old) & np.isfinite(new)
+                self.arrays[name][cells] = np.where(is_kept, old, new)
+
+    def write_counts(self, cells: np.ndarray, complete: np.ndarray) -> None:
+        """Record the spec's paths at the `complete` times, which have the shape (cells, times)."""
+        paths, kept = self.spec.paths, self.spec.trajectories
+        for name, count in ("path_count", paths), (INTERVAL_COUNT, paths), (TRAJECTORY_COUNT, kept):
+            if name in self.arrays:
+                array = self.arrays[name]
+                array[cells] = np.where(_broadcast_from_left(complete, array), count, 0)
 
     def blank_times(self, names: Iterable[str], cells: Any, kept: np.ndarray) -> None:
         """Forget these cells' values at all but the `kept` times, of shape (cells, times)."""
@@ -142,9 +166,14 @@ class Sheet:
     def to_dataset(self, attributes: dict[str, Any]) -> xr.Dataset:
         """Return the finished results, with a dimension for each of the grid's axes."""
         grid = self.spec.grid
-        horizon = {"steps": int(grid.steps[0]), "burn_in": int(grid.burn_in[0])}
+        horizon = {"steps": grid.steps, "burn_in": grid.burn_in}
         axes = {name: axis.labels for name, axis in grid.axes.items()}
         return spread_over_axes(self.to_flat_dataset(), axes, horizon, attributes)
+
+
+def _broadcast_from_left(mask: np.ndarray, array: np.ndarray) -> np.ndarray:
+    """Return the mask, which has the array's first axes, with its other axes of length 1."""
+    return np.expand_dims(mask, tuple(range(mask.ndim, array.ndim)))
 
 
 def list_variables(statistics: tuple[Statistic, ...]) -> Variables:
@@ -153,7 +182,12 @@ def list_variables(statistics: tuple[Statistic, ...]) -> Variables:
 
 
 def _list_spec_variables(spec: Spec) -> Variables:
-    return list_variables(spec.statistics) | (DIFFERENCES if spec.baseline else {})
+    variables = list_variables(spec.statistics) | (DIFFERENCES if spec.baseline else {})
+    if "interval" in _list_labels(spec):
+        variables[INTERVAL_COUNT] = COUNTS[INTERVAL_COUNT]
+    if spec.trajectories:
+        variables |= TRAJECTORIES | {TRAJECTORY_COUNT: COUNTS[TRAJECTORY_COUNT]}
+    return variables
 
 
 def _list_estimates(statistics: tuple[Statistic, ...]) -> Variables:
@@ -164,9 +198,10 @@ def _list_estimates(statistics: tuple[Statistic, ...]) -> Variables:
     }
 
 
-def _list_labels(spec: Spec) -> dict[str, tuple]:
-    """Return the labels along each dimension that a statistic adds."""
-    return {name: x for statistic in spec.statistics for name, x in statistic.labels.items()}
+def _list_labels(spec: Spec) -> dict[str, Sequence]:
+    """Return the labels along each dimension that a statistic or the trajectories add."""
+    labels = {name: x for statistic in spec.statistics for name, x in statistic.labels.items()}
+    return labels | ({"path": range(spec.trajectories)} if spec.trajectories else {})
 
 
 def measure_dimensions(spec: Spec) -> dict[str, int]:
@@ -179,7 +214,8 @@ def measure_dimensions(spec: Spec) -> dict[str, int]:
 def check_results_fit(spec: Spec) -> None:
     """Refuse an axis with the name of a result, and results that would not fit in memory."""
     sizes = measure_dimensions(spec)
-    taken = {*_list_spec_variables(spec), *sizes, IN_FLOAT32, "interval", RESULT}
+    taken = {*_list_spec_variables(spec), *sizes, *COUNTS, IN_FLOAT32, RESULT}
+    taken |= {"interval", "contrast", "path"}
     if spec.study.intervals:
         taken.add("level")
     for name in spec.grid.axes:
@@ -192,11 +228,22 @@ def check_results_fit(spec: Spec) -> None:
         f"save_at has {saves} times, with {p}×{p} covariances in {cells} cells",
         "use fewer times (an empty save_at keeps only the last), or fewer cells",
     )
-    option, entry_bytes = ("baseline", 16) if spec.keeps_deviations else ("control_variate", 64)
+    if spec.baseline or spec.control_variate:
+        option, entry_bytes = ("control_variate", 64) if spec.control_variate else ("baseline", 16)
+        inputs.check_memory(
+            entry_bytes * p * cells * saves * spec.paths,
+            f"{option} keeps {spec.paths} paths at {saves} times in each cell",
+            "use fewer paths, or fewer times in save_at",
+        )
+    check_trajectories_fit(spec.trajectories, cells, saves, p)
+
+
+def check_trajectories_fit(count: int, cells: int, saves: int, p: int) -> None:
+    """Refuse trajectories that would not fit in memory, with the copies that a folder makes."""
     inputs.check_memory(
-        entry_bytes * p * cells * saves * spec.trajectories,
-        f"{option} keeps {spec.paths} paths at {saves} times in each cell",
-        "use fewer paths, or fewer times in save_at",
+        8 * 16 * count * cells * saves * p,
+        f"{count} trajectories are kept at {saves} times in {cells} cells",
+        "keep fewer, or use fewer cells or fewer times in save_at",
     )
 
 
@@ -221,19 +268,37 @@ def carry_diverged(diverged: np.ndarray, path_count: np.ndarray) -> None:
     np.copyto(diverged, latest, where=lacking)
 
 
+def imply_counts(flat: xr.Dataset) -> dict[str, xr.Variable]:
+    """Return the `COUNTS` that results have if all their cells ran with the same options."""
+    paths, counts = flat.path_count.variable, {}
+    if "interval" in flat.dims:
+        counts[INTERVAL_COUNT] = paths * xr.Variable("interval", [1] * flat.sizes["interval"])
+    if "last" in flat:
+        counts[TRAJECTORY_COUNT] = paths.clip(max=1) * flat.sizes["path"]
+    return counts
+
+
 def spread_over_axes(
-    flat: xr.Dataset, axes: dict[str, list], horizon: dict[str, Any], attributes: dict
+    flat: xr.Dataset, axes: dict[str, list], horizon: dict[str, np.ndarray], attributes: dict
 ) -> xr.Dataset:
-    """Return the results with the grid's axes in place of the dimension `CELL`."""
+    """Return the results with the grid's axes in place of the dimension `CELL`.
+
+    `horizon` has each cell's steps and burn-in. Each becomes one number if the cells agree on it.
+    """
     shape = [len(labels) for labels in axes.values()]
+    implied = [name for name, x in imply_counts(flat).items() if x.equals(flat[name].variable)]
+    flat = flat.drop_vars(implied)
     variables = {}
     for name, variable in flat.data_vars.variables.items():
         if name not in (STANDARD_ERROR_NOTE, IN_FLOAT32) or variable.values.any():
             values = variable.values.reshape([*shape, *variable.shape[1:]])
             variables[name] = (*axes, *variable.dims[1:]), values, variable.attrs
     others = {name: x for name, x in flat.coords.variables.items() if name != CELL}
-    # An axis of `steps` or `burn_in` takes the place of the one number in `horizon`.
-    return xr.Dataset(variables, horizon | axes | others, attributes)
+    lengths = {
+        name: (list(axes), x.reshape(shape)) if np.ptp(x) else x[0] for name, x in horizon.items()
+    }
+    # An axis of `steps` or `burn_in` takes the place of its numbers in `horizon`.
+    return xr.Dataset(variables, lengths | axes | others, attributes)
 
 
 # Reading a finished Dataset

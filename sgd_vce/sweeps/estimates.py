@@ -8,10 +8,10 @@ import numpy as np
 
 from ..control_variate import CORRECTED, Observed, subtract_twin
 from ..engine import guards
-from ..engine.results import Log, estimate, merge_leading_axes
+from ..engine.results import Log, Trajectories, estimate, merge_leading_axes
 from ..engine.state import Cells
 from .batches import Batch
-from .dataset import PAIRED, STANDARD_ERROR_NOTE, Sheet, carry_diverged
+from .dataset import PAIRED, STANDARD_ERROR_NOTE, TRAJECTORIES, Sheet, carry_diverged
 
 
 class Estimates:
@@ -22,7 +22,7 @@ class Estimates:
         self._served: list[tuple[np.ndarray, Cells]] = []  # each batch's cells, and their dynamics
         self._complete = sheet.due  # where a cell, and its twin too, has every path
         # Each path's θ − θ* and θ̄ − θ*, by cell, time, which of the two, coordinate and path.
-        shape = *self._complete.shape, 2, sheet.sizes["i"], self.spec.trajectories
+        shape = *self._complete.shape, 2, sheet.sizes["i"], self.spec.logged_paths
         self._deviations = np.zeros(shape, self.spec.dtype)
         if self.spec.control_variate:
             self._twins = Sheet(self.spec)
@@ -38,7 +38,7 @@ class Estimates:
         self._complete[cells] &= recorded
         if not batch.is_twin:
             self._served.append((cells, batch.cells.take(choices)))
-        if self.spec.trajectories:
+        if self.spec.logged_paths:
             errors = log.trajectories
             if not batch.plan.save_at.centred:
                 minimizers = batch.cells.column(lambda cell: cell.minimizer)
@@ -53,11 +53,13 @@ class Estimates:
             if self.spec.control_variate:
                 self._subtract_twins(cells, dynamics.example.p)
             arrays["p"][cells] = dynamics.example.p
-            arrays["path_count"][cells] = np.where(self._complete[cells], self.spec.paths, 0)
+            sheet.write_counts(cells, self._complete[cells])
             sheet.blank_times(sheet.estimate_names, cells, self._complete[cells])
         carry_diverged(arrays["diverged"], arrays["path_count"])
         for cells, dynamics in self._served:
             mask_cells(sheet, cells, dynamics)
+            if self.spec.trajectories:
+                self._write_trajectories(cells, dynamics)
         # A cell's baseline may be in another batch, so all are masked before any is compared.
         if self.spec.baseline:
             for cells, _ in self._served:
@@ -75,6 +77,24 @@ class Estimates:
         burn_in = int(self.spec.grid.burn_in[cells[0]])
         exact = {name: self.sheet.read(f"exact_{name}", cells, p) for name in CORRECTED}
         self.sheet.write_history(cells, subtract_twin(run, twin, exact, burn_in))
+
+    def _write_trajectories(self, cells: np.ndarray, dynamics: Cells) -> None:
+        """Write the first paths' θ and θ̄. As in `simulate`, what rounding has shaped is NaN."""
+        spec, arrays, p = self.spec, self.sheet.arrays, dynamics.example.p
+        for cell, minimizer in zip(cells, dynamics.column(lambda x: x.minimizer), strict=True):
+            times = np.flatnonzero(self._complete[cell])
+            errors = self._deviations[cell, times, :, :p, : spec.trajectories].transpose(1, 3, 0, 2)
+            intact = arrays["diverged"][cell, times] == 0
+            masked = Trajectories(*(np.isnan(arrays[x][cell, times]) & intact for x in PAIRED))
+            with np.errstate(all="ignore"):
+                kept, is_rounded = guards.add_minimizer(Trajectories(*errors), minimizer, masked)
+            for name, values in zip(TRAJECTORIES, kept, strict=True):
+                arrays[name][cell, times, :, :p] = values.swapaxes(0, 1)
+            # With a note, a sweep whose precision is open starts again in float64.
+            is_lost = masked.average[self.sheet.times[times] > spec.grid.burn_in[cell]].any()
+            if (is_rounded or is_lost) and not arrays["divergence_note"][cell]:
+                note = f"{spec.dtype} rounds away some of the trajectories, so they are NaN"
+                arrays["divergence_note"][cell] = note
 
     def _write_differences(self, cells: np.ndarray) -> None:
         """Write each cell's difference in MSE from its baseline."""

@@ -60,7 +60,8 @@ class Grid:
     Attributes:
         problem_at: it gets the swept values. Of the horizon's, it gets those in `function_axes`.
         steps: each cell's horizon.
-        burn_in: each cell's burn-in.
+        burn_in: each cell's burn-in, in steps.
+        given_burn_in: the same as the user gave it, which may be a share of the horizon.
         x64: whether the problems are built with JAX's x64 setting on.
         function_axes: the axes that a user's function turns into problems.
         stacked: the axes whose numbers are stacked.
@@ -71,6 +72,7 @@ class Grid:
     problem_at: Callable[[dict[str, Any]], AnyProblem]
     steps: np.ndarray
     burn_in: np.ndarray
+    given_burn_in: np.ndarray
     x64: bool
     function_axes: tuple[str, ...] = ()
     stacked: tuple[str, ...] = ()
@@ -201,14 +203,14 @@ def build_grid(
             f"the sweep has {count:,} cells; shorten its axes to {MAX_CELLS:,} at most"
         )
     axes = {name: _make_axis(name, values) for name, values in listed.items()}
-    steps, burn_in = _list_horizons(axes, steps, burn_in)
+    horizons = _list_horizons(axes, steps, burn_in)
     candidates = tuple(
         name
         for name, axis in axes.items()
         if name in _STACKED_NUMBERS and len(axis.values) > 1 and _are_numbers(axis.values)
     )
     x64 = get_default_dtype() == FLOAT64
-    grid = Grid(axes, problem_at, steps, burn_in, x64, tuple(function_axes), stacked=candidates)
+    grid = Grid(axes, problem_at, *horizons, x64, tuple(function_axes), stacked=candidates)
     examples = grid.find_examples()
     stacked = tuple(name for name in candidates if _can_stack(grid, name, examples))
     grid = replace(grid, stacked=stacked)
@@ -222,8 +224,10 @@ def _find_positions(axes: dict[str, Axis]) -> dict[str, np.ndarray]:
     return {name: index.ravel() for name, index in zip(axes, indices, strict=True)}
 
 
-def _list_horizons(axes: dict[str, Axis], steps: Any, burn_in: Any) -> np.ndarray:
-    """Return a row with each cell's `steps`, and a row with its `burn_in`."""
+def _list_horizons(
+    axes: dict[str, Axis], steps: Any, burn_in: Any
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each cell's `steps`, `burn_in` and `given_burn_in`."""
     positions = _find_positions(axes)
     first = {name: axis.labels[0] for name, axis in axes.items()}
     lengths = axes["steps"].values if "steps" in axes else [steps]
@@ -236,10 +240,19 @@ def _list_horizons(axes: dict[str, Axis], steps: Any, burn_in: Any) -> np.ndarra
             {name: horizon.get(name, label) for name, label in first.items()}
         ):
             T = inputs.as_whole_number("steps", length, 1, MAX_HORIZON)
-            pairs.append((T, inputs.as_whole_number("burn_in", left_out, 0, T - 1)))
+            pairs.append((T, inputs.as_burn_in(left_out, T)))
     zeros = np.zeros(prod(len(axis.labels) for axis in axes.values()), int)
     choices = positions.get("steps", zeros) * len(burn_ins) + positions.get("burn_in", zeros)
-    return np.array(pairs)[choices].T
+    horizons, whole = np.array(pairs)[choices].T
+    given = np.array([_read_horizon("burn_in", x) for x in burn_ins], object)
+    return horizons, whole, given[positions.get("burn_in", zeros)]
+
+
+def _read_horizon(name: str, value: Any) -> float:
+    """Return a value of `steps` or `burn_in` as an integer, or as a float if it is a share."""
+    if name == "steps":
+        return inputs.as_whole_number(name, value, 0, MAX_HORIZON)
+    return float(str(value)) if inputs.is_share(value) else inputs.as_burn_in(value, MAX_HORIZON)
 
 
 def _can_stack(grid: Grid, name: str, examples: list[int]) -> bool:
@@ -285,7 +298,7 @@ def _make_axis(name: str, listed: Any) -> Axis:
     if name in HORIZON_AXES:
         if isinstance(listed, Mapping):
             raise ValueError(f"the axis {name} is labelled by its numbers; give a list of them")
-        labels = values = [inputs.as_whole_number(name, x, 0, MAX_HORIZON) for x in values]
+        labels = values = [_read_horizon(name, x) for x in listed]
     elif isinstance(listed, Mapping):
         labels = [str(label) for label in listed]
         values = list(listed.values())

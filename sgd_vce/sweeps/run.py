@@ -272,6 +272,7 @@ class _Sweep:
         sheet.copy_from(stored, sheet.arrays.keys() - THEORY.keys(), held.estimates)
         sheet.copy_from(stored, THEORY, held.theory)
         effort = self._compute(sheet, held, policy)
+        sheet.keep_numbers(stored, held.errors & ~held.estimates)
         results = _label(sheet, store.asked, earlier.add_effort(effort, held))
         grown = earlier.grow(store.asked, sheet, held, results.attrs)
         # Unchecked results were not compared with their blocks here, so they get no checksum.

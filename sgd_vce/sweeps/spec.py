@@ -50,6 +50,7 @@ class Spec(NamedTuple):
     statistics: tuple[Statistic, ...] = (Errors(),)  # those of the first cell
     study: Study = Study()
     baseline: tuple[tuple[str, Any], ...] = ()  # axes, with the label that cells are compared with
+    trajectories: int = 0  # how many paths the results keep
     open_dtype: bool = False  # whether the user left the precision open
     reread: Callable[[np.dtype], "Spec"] | None = None  # from its file, in another precision
 
@@ -144,6 +145,13 @@ class Spec(NamedTuple):
             labels[name] = same[0] if same else find_label(name, axis.labels, value)
         return self._replace(baseline=tuple(sorted(labels.items())))
 
+    def with_trajectories(self, count: Any) -> "Spec":
+        """Return the spec whose results keep this many paths."""
+        count = inputs.as_whole_number("trajectories", count, 0, self.paths)
+        if count and any("path" in statistic.labels for statistic in self.statistics):
+            raise ValueError('statistic and trajectories both have the dimension "path"; rename it')
+        return self._replace(trajectories=count)
+
     def with_numbers(self, numbers: dict[str, list]) -> "Spec":
         """Return the spec with these numbers as the values of some axes."""
         baseline = dict(self.baseline)
@@ -166,14 +174,22 @@ class Spec(NamedTuple):
         return cells
 
     @property
-    def trajectories(self) -> int:
-        """How many paths are kept at every save time."""
-        return self.paths if self.control_variate or self.baseline else 0
+    def logged_paths(self) -> int:
+        """How many paths a log keeps at every save time."""
+        return self.paths if self.control_variate or self.baseline else self.trajectories
 
     @property
     def keeps_deviations(self) -> bool:
-        """Whether trajectories are stored as θ − θ*. A control variate's are stored as θ."""
-        return bool(self.baseline) and not self.control_variate
+        """Whether those are stored as θ − θ*. A control variate's are stored as θ."""
+        return self.logged_paths > 0 and not self.control_variate
+
+    def count_logged(self, paths: range) -> int:
+        """Return how many of these paths a log keeps. They are the first."""
+        return len(range(paths.start, min(paths.stop, self.logged_paths)))
+
+    def count_deviations(self, paths: range) -> int:
+        """Return how many of these paths a log keeps as θ − θ*."""
+        return self.count_logged(paths) if self.keeps_deviations else 0
 
     def make_uncentred_dynamics(self, problem: AnyProblem) -> Dynamics:
         """Return the problem's dynamics with the spec's statistics, before θ* is known."""
@@ -185,7 +201,7 @@ class Spec(NamedTuple):
         return Dynamics.blank(problem, self.key, self.dtype, statistics)
 
     def make_save_at(self, burn_in: int) -> SaveAt:
-        return SaveAt(self.times, np.uint32(burn_in), self.trajectories, self.keeps_deviations)
+        return SaveAt(self.times, np.uint32(burn_in), self.logged_paths, self.keeps_deviations)
 
 
 # A user's statistic

@@ -16,13 +16,14 @@ import xarray as xr
 from jax.typing import DTypeLike
 
 from ..core import inputs
-from ..core.arrays import Key, Times, copy_with
+from ..core.arrays import Key, MatrixLike, Times, copy_with
 from ..core.functions import as_given
 from ..core.jax_internals import is_call_traced
 from ..engine.guards import HEAVY_TAILS, DivergenceWarning, HeavyTailWarning
 from ..engine.options import Placement
 from ..model.data_problem import AnyProblem
 from ..model.plug_in import PlugInModel
+from ..statistics.intervals import Interval
 from ..statistics.statistic import Accumulator, Statistic
 from ..study import Study
 from .dataset import STANDARD_ERROR_NOTE
@@ -39,15 +40,17 @@ def sweep(
     *,
     steps: int | None = None,
     paths: int,
-    burn_in: int = 0,
+    burn_in: float = 0,
     dtype: DTypeLike | None = None,
     save_at: Times | None = None,
     control_variate: bool = False,
-    intervals: str | Sequence[str] | None = None,
+    intervals: str | Interval | Sequence[str | Interval] | None = None,
     level: float = 0.95,
     batch_size: int | None = None,
+    contrast: MatrixLike | None = None,
     statistic: Callable | Statistic | None = None,
     accumulator: Accumulator | None = None,
+    trajectories: int = 0,
     baseline: Mapping[str, object] | None = None,
     theory: bool = True,
     out: str | PathLike | None = None,
@@ -67,7 +70,8 @@ def sweep(
         axes: a list, or a dict with labels as keys, for each name such as "error.c" or "error".
         steps: the horizon T, unless it is an axis. It takes T − 1 updates.
         paths: how many in each cell. With 0, only the theory is computed, for T up to 1e15.
-        burn_in: the average is over burn_in < t ≤ T.
+        burn_in: the average is over burn_in < t ≤ T. Between 0 and 1, it is a share of each cell's
+            T, rounded down.
         dtype: float32 or float64. By default float32, unless x64 is on or float32 cannot resolve
             the problem.
         save_at: the times at which estimates are saved, to which T is added. By default 1, 2, 5,
@@ -76,14 +80,17 @@ def sweep(
         intervals: as for `simulate`. `coverage` and `length` get the dimensions "interval" and "i".
         level: the confidence level, between 0 and 1.
         batch_size: the length of a batch for "batch_means". By default there are 32 to 64 batches.
+        contrast: C, of shape (k, p), for intervals for Cθ. The dimension "contrast" replaces "i".
         statistic: as for `simulate`. A function's one array becomes the result "statistic", and the
             entry "x" of its dict becomes "statistic_x". A `Statistic` names its own results.
         accumulator: as for `simulate`. Without a function in `statistic`, its mean is the result.
+        trajectories: keep this many paths' θ_t and θ̄_t as the results `last` and `average`, with
+            the dimensions "t", "path" and "i".
         baseline: a value of an axis, as in {"error.c": 1}. Each cell gets its difference in MSE
             from the cell with that value, with the paired standard error.
         theory: also compute the exact moments, the limit and the bounds.
-        out: a folder for the results. The same call resumes in it, and one with more values, paths
-            or steps computes only what the folder lacks.
+        out: a folder for the results. The same call resumes in it, and one with more values, paths,
+            steps, intervals or trajectories computes only what the folder lacks.
         checkpoint_seconds: about how often work is saved, and so the most that an interruption
             loses.
         state_megabytes: the most disk space for the final states, from which a longer horizon
@@ -132,11 +139,12 @@ def sweep(
         devices = team.devices
 
     def make_spec() -> tuple[Spec, Placement]:
-        study = Study.from_options(intervals, level, batch_size)
+        study = Study.from_options(intervals, level, batch_size, contrast)
         problem_at = partial(_build_problem, problem, function_axes, unset)
         grid = build_grid(axes, problem_at, steps, burn_in, function_axes)
         spec = Spec.from_options(grid, key, paths, save_at, dtype, control_variate, theory)
         spec = spec.with_statistics(study, accumulator, statistic).with_baseline(baseline)
+        spec = spec.with_trajectories(trajectories)
         return spec, Placement.from_options(devices, None, tuned_for, backend)
 
     folder = None if out is None else Path(out).expanduser()

@@ -80,14 +80,14 @@ class ExactMoments(Printed):
 
 
 @in_float64
-def exact_moments(problem: AnyProblem, steps: Times, burn_in: int = 0) -> ExactMoments:
+def exact_moments(problem: AnyProblem, steps: Times, burn_in: float = 0) -> ExactMoments:
     """The moments that `simulate` estimates. Works under `jit`, `vmap` and `grad`.
 
     Args:
         problem: with plain SGD or momentum. Any F but a quadratic is linearised at θ*.
         steps: one horizon T, or a list of them, which adds a leading axis. T may be up to 1e15 if
             the step size and the gain are built in or `Smooth`, and then costs O(log² T).
-        burn_in: the average is over burn_in < t ≤ T.
+        burn_in: the average is over burn_in < t ≤ T. Between 0 and 1, it is a share of the last T.
 
     Returns:
         The moments. Those of the average are NaN within the burn-in, and any is NaN where
@@ -104,7 +104,7 @@ def exact_moments(problem: AnyProblem, steps: Times, burn_in: int = 0) -> ExactM
     """
     problem = as_linear_problem(problem)
     times = read_times("steps", steps, MAX_HORIZON)
-    burn_in = inputs.as_whole_number("burn_in", burn_in, 0, int(times.max()) - 1)
+    burn_in = inputs.as_burn_in(burn_in, int(times.max()))
     problem = cast(problem, FLOAT64)
     if isinstance(problem.error, Weights):
         check_reach("steps", times, smooth=False)

@@ -85,7 +85,7 @@ def tune(
     over: str | Sequence[str] | None = None,
     target: str | Target = "mse_average",
     *,
-    burn_in: int = 0,
+    burn_in: float = 0,
     key: Key | None = None,
     paths: int = PATHS,
     progress: bool | None = None,
@@ -100,7 +100,7 @@ def tune(
             except "step_size.offset" and "method.beta".
         target: "mse_average", "mse_last", "mse_bound", "recursive_bound", "simulated_mse_average",
             "simulated_mse_last", or a function of a problem.
-        burn_in: for the targets that average.
+        burn_in: for the targets that average. Between 0 and 1, it is a share of `steps`.
         key: for the simulations, which use the same noise at every point.
         paths: for the simulated targets. To judge another named target, a `DataProblem` is
             simulated at most 9 times and 12 more for each name, each time for at most
@@ -117,7 +117,7 @@ def tune(
     if is_call_traced():
         raise ValueError("tune is a search on the host; call it outside jit, vmap and grad")
     steps = inputs.as_whole_number("steps", steps, 1, MAX_HORIZON)
-    burn_in = inputs.as_whole_number("burn_in", burn_in, 0, steps - 1)
+    burn_in = inputs.as_burn_in(burn_in, steps)
     step_law(problem.step_size)  # The region is that of the theorems.
     names = read_names(problem, over)
     if key is None:
