@@ -32,9 +32,11 @@ class Solution(NamedTuple):
     H: Array  # the slope of the mean gradient in θ
     M: Array  # and in ν
     S: Array  # the covariance of a row's gradient
-    Q: Array  # that of its statistic
+    Q: Array  # that of its ε = −h, which is φ − ν* for a statistic
     C0: Array  # and that between the two
     variance: Array | None = None  # of each coordinate of `theta`, if that was estimated
+    A: Array | None = None  # the slope of the mean of h in ν, or None for a statistic's I
+    B: Array | None = None  # and in θ, or None for 0
 
 
 def find_closed_form(model: PlugInModel, rows: Rows) -> Solution | None:

@@ -1,8 +1,8 @@
 """θ* and ν* of a problem on rows, and its matrices there.
 
-They come from a closed form, or else from Newton's method on a sample. Rows that are held are
-their own population. For drawn rows, one more step on far more of them leaves an error that is
-small, and whose variance is known.
+Together they make the means of g and h zero. They come from a closed form, or else from Newton's
+method on a sample. Rows that are held are their own population. For drawn rows, one more step on
+far more of them leaves an error that is small, and whose variance is known.
 
 An estimate from N rows adds about T · batch / N to the mean square error that a run reports. N
 comes in fixed tiers, so that runs with nearby horizons are measured about the very same point.
@@ -70,6 +70,30 @@ class Tier(NamedTuple):
     longest: float  # the horizon up to which it serves
 
 
+class Slopes(NamedTuple):
+    """The Jacobian [[H, M], [B, A]] of the means of g and h, with None as in a `Solution`."""
+
+    H: Array
+    M: Array
+    B: Array | None
+    A: Array | None
+
+    def solve(self, gradient: Array, eps: Array) -> tuple[Array, Array]:
+        """Return Newton's moves of θ and ν, for means of g and ε = −h along the last axis."""
+        H, M, B, A = self
+        if A is None:  # With A = I, ν drops out.
+            total = H if B is None else H - M @ B
+            move = -jnp.linalg.solve(total, (gradient + eps @ M.T).T).T
+            return move, eps if B is None else eps - move @ B.T
+        joint = jnp.block([[H, M], [jnp.zeros_like(M.T) if B is None else B, A]])
+        moves = jnp.linalg.solve(joint, jnp.concatenate([-gradient, eps], -1).T).T
+        return moves[..., : len(H)], moves[..., len(H) :]
+
+    def solve_nuisance(self, eps: Array) -> Array:
+        """Return Newton's move of ν while θ is held."""
+        return eps if self.A is None else jnp.linalg.solve(self.A, eps.T).T
+
+
 class _Candidate(NamedTuple):
     """Where a search stopped."""
 
@@ -109,7 +133,8 @@ def has_root_at_truth(problem: DataProblem) -> bool:
     solution = _solve(problem, USUAL_TIER, only_nuisance=True)
     with on_host(), use_precision(FLOAT64):
         model, rows = cast((problem.model, problem.rows), FLOAT64)
-        return bool(_has_root(model, rows, solution.theta, solution.nu, solution.M))
+        M = solution.M if solution.A is None else solution.M @ np.linalg.pinv(solution.A)
+        return bool(_has_root(model, rows, solution.theta, solution.nu, M))
 
 
 @cache_by_value
@@ -117,7 +142,7 @@ def has_root_at_truth(problem: DataProblem) -> bool:
 def _has_root(model: PlugInModel, rows: Rows, theta: Array, nu: Array, M: Array) -> Array:
     def gradient(row: PyTree) -> Array:
         # ν is an estimate, and the second term takes out its error to first order.
-        return model.g(theta, nu, row) + M @ (model.phi(row, FLOAT64, theta) - nu)
+        return model.g(theta, nu, row) + M @ model.eps(theta, nu, 0, row)
 
     steps = _count_steps(USUAL_TIER, _find_thinning(rows))
     sample, states, taken = _draw_sample(rows, 1, FLOAT64)
@@ -177,6 +202,11 @@ def _find_thinning(rows: Rows) -> int:
     return min(ceil(width / _NARROW_ROW), _MOST_THINNING)
 
 
+def _count_sample_steps(tier: int, thinning: int) -> int:
+    """Return how many rows of each chain are held as the sample."""
+    return _SHORT_SAMPLE_STEPS if tier == SHORT_TIER else _SAMPLE_STEPS // thinning
+
+
 def _count_steps(tier: int, thinning: int) -> int:
     """Return how many rows a tier draws from each chain."""
     return int(_USUAL_STEPS * _GROWTH**tier) // thinning
@@ -202,7 +232,7 @@ def _solve(problem: DataProblem, tier: int, only_nuisance: bool) -> Solution:
             return known._replace(theta=guess) if is_given else known
         if not has_tracers:
             return _search_or_refuse(model, rows, guess, is_given, only_nuisance, tier)
-        candidate = _choose_search(is_given, only_nuisance)(model, rows, guess, tier=tier)
+        candidate = _choose_search(model, is_given, only_nuisance)(model, rows, guess, tier=tier)
         factor = jnp.where(candidate.is_root & candidate.is_steady, 1, jnp.nan)
         return jax.tree.map(lambda x: x * factor, candidate.solution)
 
@@ -241,11 +271,21 @@ def _search_or_refuse(
     if not is_given and type(model) is Quantile and isinstance(rows, HeldRows):
         guess = _solve_quantile(rows.data[0], rows.data[1], model.tau)
         is_given = True
-    search = _choose_search(is_given, only_nuisance)
+    search = _choose_search(model, is_given, only_nuisance)
     candidate = jax.device_get(search(model, rows, guess, tier=tier))
     # A far start may have no slope to follow, so try again from 0.
     if not (is_given or candidate.is_root) and guess.any():
         candidate = jax.device_get(search(model, rows, 0 * guess, tier=tier))
+    if model.learns_nuisance and is_given and not candidate.is_root:
+        # h alone may not fix ν*, as for a Lagrange multiplier.
+        candidate = jax.device_get(_search(model, rows, guess, is_given=False, tier=tier))
+        solution = candidate.solution._replace(theta=np.asarray(guess), variance=None)
+        candidate = candidate._replace(solution=solution)
+    if model.learns_nuisance and not candidate.is_root:
+        raise NoTruthError(
+            "the means of gradient and nuisance_gradient have no single root that Newton's method "
+            "can find; start theta1 and initial_nuisance nearer to it, and smooth any jump"
+        )
     if not candidate.is_root:
         raise NoTruthError(
             "the model's mean gradient has no single root that Newton's method can find: it "
@@ -270,8 +310,12 @@ def _solve_quantile(X: np.ndarray, y: np.ndarray, tau: Array) -> np.ndarray:
     return -dual.eqlin.marginals
 
 
-def _choose_search(is_given: bool, only_nuisance: bool) -> Callable[..., _Candidate]:
-    return _search_nuisance if only_nuisance else partial(_search, is_given=is_given)
+def _choose_search(
+    model: PlugInModel, is_given: bool, only_nuisance: bool
+) -> Callable[..., _Candidate]:
+    if only_nuisance and not model.learns_nuisance:
+        return _average_nuisance
+    return partial(_search, is_given=is_given)
 
 
 # The searches
@@ -284,46 +328,43 @@ def _search(
     """Return the whole solution. `theta` is θ* if that is given, and otherwise a guess."""
     p, dtype = len(theta), theta.dtype
     thinning = _find_thinning(rows)
-    sample, states, taken = _draw_sample(rows, _SAMPLE_STEPS // thinning, dtype)
-    if not is_given:
-        # θ*'s derivative comes from the last step alone, by the implicit function theorem.
-        make_field = partial(_make_field, *lax.stop_gradient((model, sample)))
-        theta = find_root(make_field, lax.stop_gradient(theta))
-    nu = _average_statistic(model, sample, theta)
-    slope, M = lax.stop_gradient(_compute_slopes(model, sample, theta, total=True))
+    sample, states, taken = _draw_sample(rows, _count_sample_steps(tier, thinning), dtype)
+    # The root's derivative comes from the last step alone, by the implicit function theorem.
+    root, nu = _find_sample_root(*lax.stop_gradient((model, sample, theta)), is_given)
+    theta = theta if is_given else root
+    slopes = lax.stop_gradient(_compute_slopes(model, sample, theta, nu))
 
     def innovations(theta: Array, nu: Array, row: PyTree) -> jax.Array:
-        """Return one row's gradient and its ε = φ − ν, as one vector."""
-        eps = model.phi(row, dtype, theta) - nu
-        return jnp.concatenate([model.g(theta, nu, row), eps])
+        """Return one row's gradient and its ε = −h, as one vector."""
+        return jnp.concatenate([model.g(theta, nu, row), model.eps(theta, nu, 0, row)])
 
     def newton_step(means: jax.Array) -> jax.Array:
         """Return the move of (θ, ν) that means of `innovations` call for, along the last axis."""
         gradient, eps = means[..., :p], means[..., p:]
-        step = -jnp.linalg.solve(slope, (gradient + eps @ M.T).T).T
-        return jnp.concatenate([jnp.zeros_like(step) if is_given else step, eps], -1)
+        if is_given:
+            return jnp.concatenate([jnp.zeros_like(gradient), slopes.solve_nuisance(eps)], -1)
+        return jnp.concatenate(slopes.solve(gradient, eps), -1)
 
-    # θ is a root if the step that remains is small beside the step that one row would cause.
+    # It is a root if the step that remains is small beside the step that one row would cause.
     by_row = jax.vmap(partial(innovations, theta, nu))(sample)
-    remaining = newton_step(by_row.mean(axis=0))[:p]
+    remaining = newton_step(by_row.mean(axis=0))
     # The two noises are taken apart, since together they may cancel to rounding.
-    is_gradient = np.arange(p + len(nu))[None] < p
-    spread = newton_step(by_row * is_gradient).std(axis=0)
-    spread += newton_step(by_row * ~is_gradient).std(axis=0)
+    is_theta = np.arange(p + len(nu)) < p
+    spread = newton_step(by_row * is_theta[None]).std(axis=0)
+    spread += newton_step(by_row * ~is_theta[None]).std(axis=0)
     rounding = 100 * jnp.finfo(dtype).eps * (spread + abs(jnp.concatenate([theta, nu])))
-    slack = 0.02 * spread[:p] + rounding[:p].max()
+    slack = 0.02 * spread + jnp.where(is_theta, rounding[:p].max(), rounding.max())
     is_root = (abs(remaining) <= slack).all() & jnp.isfinite(slack).all()
 
     # The last step is taken on the whole population, or on as many rows as the tier draws.
     is_steady: Array | bool = True
     if isinstance(rows, HeldRows):
-        theta = theta + remaining
-        nu = _average_statistic(model, sample, theta)
+        theta, nu = theta + remaining[:p], nu + remaining[p:]
         # Only a jump in g leaves any variance.
         variance = newton_step(average_over(sample, partial(innovations, theta, nu)))[:p] ** 2
     else:
         # A step leaves a share of the error that it found, so each tier starts from the one below.
-        for number in range(USUAL_TIER, tier + 1):
+        for number in range(min(USUAL_TIER, tier), tier + 1):
             span = range(taken, taken + _count_steps(number, thinning))
             function = partial(innovations, theta, nu)
             halves = _average_halves(rows, states, span, function, p + len(nu), dtype)
@@ -335,7 +376,8 @@ def _search(
         variance = by_chain[:, :p].var(axis=0) / _CHAINS
 
     joint = jnp.cov(jax.vmap(partial(innovations, theta, nu))(sample), rowvar=False, bias=True)
-    H, M = _compute_slopes(model, sample, theta)
+    at_nu = nu if model.learns_nuisance else _average_statistic(model, sample, theta)
+    H, M, B, A = _compute_slopes(model, sample, theta, at_nu)
     solution = Solution(
         theta,
         nu,
@@ -345,31 +387,59 @@ def _search(
         Q=joint[p:, p:],
         C0=joint[:p, p:],
         variance=None if is_given else lax.stop_gradient(variance),
+        A=A,
+        B=B,
     )
     return _Candidate(solution, is_root, is_steady)
 
 
+def _find_sample_root(
+    model: PlugInModel, sample: PyTree, theta: jax.Array, is_given: bool
+) -> tuple[Array, Array]:
+    """Return the sample's own θ* and ν*, or where the search for them stops."""
+    p = len(theta)
+    average_statistic = partial(_average_statistic, model, sample)
+    average_h = partial(_average_h, model, sample)
+
+    def make_field(at: Array) -> Callable:
+        field = _make_field(model, sample, at, average_statistic(at))
+        return lambda theta: field(theta, average_statistic(theta))
+
+    def make_joint_field(at: Array) -> Callable:
+        field = _make_field(model, sample, at[:p], at[p:])
+        return lambda x: jnp.concatenate([field(x[:p], x[p:]), average_h(x[:p], x[p:])])
+
+    if not model.learns_nuisance:  # At each θ, the root in ν is a plain mean.
+        theta = theta if is_given else find_root(make_field, theta)
+        return theta, average_statistic(theta)
+    # ν goes first, since at ν_0 the gradient may have no slope in θ.
+    start = model.phi(None, theta.dtype)
+    nu = find_root(lambda _: partial(average_h, theta), start)
+    if is_given:
+        return theta, nu
+    both = find_root(make_joint_field, jnp.concatenate([theta, nu]))
+    return both[:p], both[p:]
+
+
 @partial(jax.jit, static_argnames="tier")
-def _search_nuisance(model: PlugInModel, rows: Rows, theta: Array, tier: int) -> _Candidate:
-    """Return ν* and M at a given θ*, with a rough H and no covariances."""
+def _average_nuisance(model: PlugInModel, rows: Rows, theta: Array, tier: int) -> _Candidate:
+    """Return a statistic's ν* and M at a given θ*, with a rough H and no covariances."""
     dtype = theta.dtype
     thinning = _find_thinning(rows)
-    steps = _SHORT_SAMPLE_STEPS if tier == SHORT_TIER else _SAMPLE_STEPS // thinning
-    sample, states, taken = _draw_sample(rows, steps, dtype)
+    sample, states, taken = _draw_sample(rows, _count_sample_steps(tier, thinning), dtype)
     nu = _average_statistic(model, sample, theta)
-    M = jacobian(partial(_make_field(model, sample, theta), theta), nu)
+    M = jacobian(partial(_make_field(model, sample, theta, nu), theta), nu)
 
     # A run reads H only to judge its precision, and to explain a divergence.
     stride = max(count_rows(sample) // _ROUGH_ROWS, 1)
     few_rows = jax.tree.map(lambda part: part[::stride], sample)
-    H = jacobian(partial(_make_field(model, few_rows, theta), nu=nu), theta)
+    H = jacobian(partial(_make_field(model, few_rows, theta, nu), nu=nu), theta)
 
     is_steady: Array | bool = True
     if not isinstance(rows, HeldRows):
         span = range(taken, taken + _count_steps(tier, thinning))
-        early, late = _average_halves(
-            rows, states, span, lambda row: model.phi(row, dtype, theta) - nu, len(nu), dtype
-        )
+        eps = partial(model.eps, theta, nu, 0)
+        early, late = _average_halves(rows, states, span, eps, len(nu), dtype)
         is_steady = _is_steady(early, late, 100 * jnp.finfo(dtype).eps * abs(nu))
         nu = nu + (early + late).mean(axis=0) / 2
     # Only a run gets this solution, and it reads no covariance.
@@ -408,25 +478,29 @@ def _average_statistic(model: PlugInModel, sample: PyTree, theta: Array) -> jax.
     return average_over(sample, lambda row: model.phi(row, theta.dtype, theta))
 
 
-def _make_field(model: PlugInModel, sample: PyTree, at: Array) -> Callable:
-    """Return the smoothed mean gradient as a function of θ and ν, with the bandwidth for `at`."""
-    bandwidth = choose_bandwidth(model, at, _average_statistic(model, sample, at), sample)
+def _average_h(model: PlugInModel, sample: PyTree, theta: Array, nu: Array) -> jax.Array:
+    return average_over(sample, partial(model.h, theta, nu))
 
-    def field(theta: Array, nu: Array | None = None) -> Array:
-        if nu is None:
-            nu = _average_statistic(model, sample, theta)
+
+def _make_field(model: PlugInModel, sample: PyTree, theta: Array, nu: Array) -> Callable:
+    """Return the smoothed mean gradient as a function of θ and ν, with this point's bandwidth."""
+    bandwidth = choose_bandwidth(model, theta, nu, sample)
+
+    def field(theta: Array, nu: Array) -> Array:
         return average_over(sample, lambda row: model.smoothed(theta, nu, row, bandwidth))
 
     return field
 
 
-def _compute_slopes(model: PlugInModel, sample: PyTree, theta: Array, total: bool = False) -> tuple:
-    """Return H and M. The `total` slope in θ also follows a ν that depends on θ."""
-    field = _make_field(model, sample, theta)
-    nu = _average_statistic(model, sample, theta)
-    H = jacobian(partial(field, nu=None if total else nu), theta)
+def _compute_slopes(model: PlugInModel, sample: PyTree, theta: Array, nu: Array) -> Slopes:
+    field = _make_field(model, sample, theta, nu)
+    average_h = partial(_average_h, model, sample)
+    H = jacobian(partial(field, nu=nu), theta)
     M = jacobian(partial(field, theta), nu)
-    return H, M
+    may_read_theta = model.learns_nuisance or (model.has_nuisance and model.statistic_reads_theta)
+    B = jacobian(partial(average_h, nu=nu), theta) if may_read_theta else None
+    A = jacobian(partial(average_h, theta), nu) if model.learns_nuisance else None
+    return Slopes(H, M, B, A)
 
 
 # Rows that are drawn along many chains. The keys are fixed, so that θ* belongs to the problem.
