@@ -54,6 +54,7 @@ def _read_mean(path):
 CASES = {
     "intervals": (with_momentum, {"intervals": INTERVALS, "statistic": Highest()}),
     "long-run": (on_a_chain, {"intervals": INTERVALS[:-1]}),
+    "copies": (with_momentum, {"intervals": vce.Bootstrap(2), "trajectories": 2}),
     "chain": (on_a_chain, {"accumulator": _carry_scaling(), "statistic": _read_mean}),
 }
 

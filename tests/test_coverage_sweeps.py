@@ -2,6 +2,7 @@
 
 import csv
 import json
+import runpy
 import shutil
 from dataclasses import replace
 
@@ -202,3 +203,104 @@ def test_a_models_folder_of_format_2_is_extended_on_its_own_draws(tmp_path, caps
     fresh = sweep(tmp_path / "new")
     assert json.loads(fresh.spec)["problem"]["rows"] == "Resampled"
     assert not np.allclose(fresh.mse_last.values[:, -1], expected["mse_last"], rtol=1e-2)
+
+
+OWN_CODE = """
+import sgd_vce as vce
+
+class Ahead(vce.Method):
+    reach: float
+
+    def step(self, state, now):
+        return now.gradient_at(now.theta - self.reach * now.step_size * now.gradient), state
+
+class Fixed(vce.Interval):
+    name = "fixed"
+    radius: float = 1.0
+
+    def bounds(self, state, path, level):
+        return path.average - self.radius, path.average + self.radius
+
+def gradient(theta, nuisance, row):
+    return theta - nuisance * row[1]
+
+def nuisance_gradient(theta, nuisance, row):
+    return 2 * nuisance - row[1] ** 2
+"""
+OWN_FILE = """
+steps = 40
+paths = 4
+burn_in = 0.25
+theory = false
+trajectories = 2
+contrast = [2.0]
+intervals = [
+    { kind = "Bootstrap", copies = 4, name = "few" },
+    { kind = "python", target = "own.py:Fixed", Radius = 0.5 },
+]
+method = { kind = "python", target = "own.py:Ahead" }
+rows = { kind = "linear", theta = [1.0] }
+step_size = { D = 0.5, alpha = 0.6 }
+error = { kind = "harmonic" }
+
+[model]
+kind = "python"
+gradient = "own.py:gradient"
+nuisance_gradient = "own.py:nuisance_gradient"
+
+[sweep]
+method.reach = [0.5, 1]
+model.initial_nuisance = [0, 3]
+error.c = [0.4, 0.7]
+"""
+
+
+def write_own(folder, old="", new=""):
+    assert old in OWN_CODE + OWN_FILE
+    (folder / "own.py").write_text(OWN_CODE.replace(old, new))
+    (folder / "own.toml").write_text(OWN_FILE.replace(old, new))
+    return ["run", str(folder / "own.toml"), "--out", str(folder / "out")]
+
+
+def test_a_file_takes_a_users_method_interval_and_learned_nuisance(tmp_path, capsys):
+    assert main(write_own(tmp_path)) == 0
+    results, own = vce.open_results(tmp_path / "out"), runpy.run_path(tmp_path / "own.py")
+    model = vce.PlugInModel(
+        own["gradient"], nuisance_gradient=own["nuisance_gradient"], initial_nuisance=3.0
+    )
+    parts = vce.LinearRows([1.0]), vce.StepSize(0.5, 0.6), 0.0, vce.HarmonicGain(0.7)
+    problem = vce.DataProblem(model, *parts, method=own["Ahead"](1.0))
+    intervals = [vce.Bootstrap(4, name="few"), own["Fixed"](0.5)]
+    options = {"intervals": intervals, "contrast": [2.0], "trajectories": 2}
+    run = vce.simulate(problem, KEY, 40, 4, 10, **options)
+    assert_close(results.last.values[1, 1, 1], run.trajectories.last.swapaxes(0, 1))
+    assert_close(results.length.values[1, 1, 1, -1], np.array([run.length["few"], [1]]), 1e-4)
+    assert len(np.unique(results.mse_average[..., -1])) == 8
+
+    # The same sweep from Python finds all its work in the folder.
+    axes = {name: results[name].values for name in results.p.dims}
+    options |= {"steps": 40, "paths": 4, "burn_in": 0.25, "theory": False, "out": tmp_path / "out"}
+    xr.testing.assert_equal(vce.sweep(problem, KEY, axes, **options), results)
+    assert "Reusing 1,248 of 1,248" in capsys.readouterr().err
+    assert main(write_own(tmp_path, "now.theta -", "now.theta +")) == 2
+    assert "the method gives other values" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("method.reach", "method.raech", "method.raech is not a known key; did you mean reach?"),
+        ("method.reach = [0.5, 1]", "", "method.reach is missing"),
+        ("self.reach *", "self.raech *", "method raised AttributeError"),
+        ("- self.radius", "- radius", "intervals raised NameError: name 'radius' is not defined"),
+        ("copies = 4", "copies = 1", "intervals.copies is 1"),
+        ("copies = 4", "runs = 4", "intervals.runs is not a known key"),
+        ("intervals = [", "intervals = ['own.py:Ahead',", "intervals.reach is missing"),
+        ("contrast = [2.0]", "contrast = [2, 1]", "contrast has shape (1, 2)"),
+        ("model.initial_nuisance = [0, 3]", "", "initial_nuisance go together"),
+    ],
+)
+def test_a_mistake_in_a_users_class_gets_one_line(tmp_path, capsys, old, new, message):
+    assert main(write_own(tmp_path, old, new)) == 2
+    errors = capsys.readouterr().err
+    assert (message in errors, errors.count("\n")) == (True, 1), errors

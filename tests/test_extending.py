@@ -213,9 +213,9 @@ def test_stored_cells_are_checked_by_a_few_examples(tmp_path, monkeypatch):
 
 
 def test_a_sweep_with_no_stored_cell_is_still_compared(tmp_path):
-    def sweep(D, slow):
+    def sweep(start, slow):  # It has the program of the test above.
         gains = {"slow": vce.HarmonicGain(slow), "fast": vce.HarmonicGain(2)}
-        run(tmp_path, axes={"error": gains, "step_size.D": [D]}, steps=10, paths=8)
+        run(tmp_path, axes={"error": gains, "theta1": start + np.arange(6)}, steps=10, paths=8)
 
     sweep(1, slow=1)
     with pytest.raises(ValueError, match=r"error\.c was 1\.0 and is now 0\.7"):

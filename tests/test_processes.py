@@ -17,7 +17,7 @@ import xarray as xr
 import sgd_vce as vce
 from sgd_vce.cli import main
 
-from .support import ROOT, assert_close, unit_problem
+from .support import ROOT, assert_close
 
 EXPERIMENT = """
 steps = 400_000
@@ -133,16 +133,6 @@ def test_a_lost_process_stops_the_other_and_any_team_resumes(tmp_path, shared, l
 
 
 @pytest.mark.slow
-def test_processes_with_different_experiments_both_say_so(tmp_path, shared, launch):
-    (tmp_path / "other.toml").write_text(EXPERIMENT.replace("D = 1.0", "D = 2.0"))
-    first, second = team_options(2)
-    for process in launch(*first), launch(*second, file=tmp_path / "other.toml"):
-        status, errors = ending(process)
-        assert status == 2
-        assert "step_size.D was 1.0 and is now 2.0" in errors
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_missing_process_ends_the_wait_with_one_line(launch, rank):
     status, errors = ending(launch(*team_options(2)[rank], "--wait", 1))
@@ -252,30 +242,35 @@ def test_an_incomplete_team_is_refused(capsys, options, message):
 
 
 @pytest.mark.slow
-def test_processes_share_the_theory(tmp_path, launch):
-    text = EXPERIMENT.replace("theory = false", "").replace("[1, 2]", "[1, 2, 3]")
-    file = tmp_path / "theory.toml"
-    file.write_text(text.replace("paths = 333", "paths = 0"))
-    team = [launch(*options, "--timeout", 30, file=file) for options in team_options(2)]
-    assert [ending(process)[0] for process in team] == [0, 0]
-    problems = [unit_problem(error=vce.HarmonicGain(c), theta1=1.0) for c in (1, 2, 3)]
-    expected = [vce.exact_moments(problem, 400_000).mse_last for problem in problems]
-    assert_close(vce.open_results(tmp_path).exact_mse_last[:, -1].values, np.array(expected))
-
-
-@pytest.mark.slow
 def test_only_process_0_needs_the_folder_and_all_get_its_results_and_errors(tmp_path):
     script = """
 import sys, jax, pytest, sgd_vce as vce
 team = vce.connect(sys.argv[1], 2, int(sys.argv[3]), bind=sys.argv[1], wait=120)
 from tests.support import KEY, assert_close, unit_problem
-def run(steps, team, out=sys.argv[2] if team.leads else None, key=KEY):
-    sizes = {"steps": steps, "paths": 5, "theory": False}
-    return vce.sweep(unit_problem(), key, {"step_size.D": [1, 2]}, team=team, out=out, **sizes)
-run(300, team)
-assert_close(run(700, team).mse_average.values, run(700, None, None).mse_average.values)
-with pytest.raises(ValueError, match="seed was 0 and is now 1"):
-    run(700, team, key=jax.random.key(1))
+out = sys.argv[2] if team.leads else None
+options = {"intervals": vce.TStatistic(2), "contrast": [2.0], "trajectories": 4}
+def run(steps, problem=unit_problem(), key=KEY, **changes):
+    sizes = {"steps": steps, "paths": 5, "theory": False, "team": team, "out": out}
+    return vce.sweep(problem, key, {"step_size.D": [1, 2]}, **sizes | options | changes)
+run(300)
+results = run(700).isel({"step_size.D": 0})
+if team.leads:
+    alone = vce.simulate(unit_problem(), KEY, 700, 5, save_at=results.t.values, **options)
+    assert_close(results.mse_average.values, alone.history.mse_average)
+    assert_close(results.length.values[-1, 0], alone.length["t_statistic"], 1e-4)
+    assert_close(results.last.values, alone.trajectories.last.swapaxes(0, 1))
+for changes, message in (
+    ({"key": jax.random.key(1)}, "seed was 0 and is now 1"),
+    ({"problem": unit_problem(theta1=team.rank)}, "process 0: theta1 was 0.0 and is now 1.0"),
+    ({"intervals": vce.TStatistic(2 + team.rank)}, "process 0: t_statistic.runs was 2"),
+):
+    with pytest.raises(ValueError, match=message):
+        run(700, **changes)
+
+# They share the theory too.
+theory = vce.sweep(unit_problem(), KEY, {"noise.S": [1, 2, 3]}, steps=700, paths=0, team=team)
+for S, exact in enumerate(theory.exact_mse_last.values[:, -1], 1):
+    assert_close(exact, vce.exact_moments(unit_problem(noise=vce.GaussianNoise(S)), 700).mse_last)
 """
     command = [sys.executable, "-c", script, team_options(2)[0][1], tmp_path]
     options = {"env": os.environ | SHORT_RUN, "cwd": ROOT}
@@ -288,15 +283,18 @@ with pytest.raises(ValueError, match="seed was 0 and is now 1"):
     assert "2 processes" in vce.open_results(tmp_path).device
 
 
+# Each run is a child of this script, and so need not import the package again.
 KILLED_AFTER_A_WRITE = """
-import itertools, os, signal, sys, threading
-from sgd_vce.cli import main
-write, delay, *command = sys.argv[1:]
-timer = threading.Timer(float(delay), os.kill, (os.getpid(), signal.SIGKILL))
-writes, sync = itertools.count(), os.fsync
-os.fsync = lambda file: (timer.start() if next(writes) == int(write) else None, sync(file))
-main(command)
-timer.join()
+import itertools, json, os, signal, sys, threading
+import sgd_vce.cli.commands, sgd_vce.config.experiment, sgd_vce.sweeps.run
+for write, delay, command in json.loads(sys.argv[1]):
+    if not os.fork():
+        timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL))
+        writes, sync = itertools.count(), os.fsync
+        os.fsync = lambda file: (timer.start() if next(writes) == write else None, sync(file))
+        sgd_vce.cli.main(command)
+        timer.join()
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGKILL
 """
 
 
@@ -313,17 +311,16 @@ def test_sigkill_while_a_folder_grows_loses_nothing(tmp_path, monkeypatch, versi
         assert main([*command, str(shutil.copytree(origin, tmp_path / "straight"))]) == 0
     straight = vce.open_results(tmp_path / "straight")
     assert straight.p.size == 2 * before.p.size
-    for k, part in enumerate(np.array_split(range(len(writes)), 3)):
-        folder = shutil.copytree(origin, tmp_path / str(k))
-        moment = str(rng.choice(part)), str(rng.uniform(0, 0.002))
-        killed = subprocess.run(
-            [sys.executable, "-c", KILLED_AFTER_A_WRITE, *moment, *command, folder],
-            env=os.environ | {"JAX_PLATFORMS": "cpu"},
-            cwd=ROOT,
-            capture_output=True,
-            timeout=120,
-        )
-        assert killed.returncode == -signal.SIGKILL, killed.stderr
+    folders = [shutil.copytree(origin, tmp_path / str(k)) for k in range(3)]
+    runs = [
+        (int(rng.choice(part)), rng.uniform(0, 0.002), [*command, str(folder)])
+        for part, folder in zip(np.array_split(range(len(writes)), 3), folders, strict=True)
+    ]
+    script = [sys.executable, "-c", KILLED_AFTER_A_WRITE, json.dumps(runs)]
+    subprocess.run(
+        script, env=os.environ | {"JAX_PLATFORMS": "cpu"}, cwd=ROOT, timeout=240, check=True
+    )
+    for folder in folders:
         left = vce.open_results(folder).sel({"step_size.D": [1, 1000]})
         xr.testing.assert_equal(left[list(before)], before)
         assert main([*command, str(folder)]) == 0

@@ -31,7 +31,9 @@ def extend(case, out, steps=70):
 
 
 @pytest.mark.filterwarnings("ignore::sgd_vce.ProbedFunctionWarning")
-@pytest.mark.parametrize(("version", "case"), [(2, "chain"), (3, "intervals"), (3, "long-run")])
+@pytest.mark.parametrize(
+    ("version", "case"), [(2, "chain"), (3, "intervals"), (3, "long-run"), (3, "copies")]
+)
 def test_the_states_that_a_release_stored_go_on(tmp_path, capsys, version, case):
     folder = copy_fixture(f"format-{version}-states/{case}", tmp_path)
     old_names = list_names(folder)

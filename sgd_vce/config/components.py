@@ -185,6 +185,8 @@ def _build(
         # A chain's start is either a state, or the name of a function that draws one.
         if key in functions or (key == "start" and isinstance(given, str)):
             arguments[key] = load(prefix + key, given)
+        elif type(given) is int and parameters[key].annotation in (float, "float"):
+            arguments[key] = float(given)  # A user's class would take 1 and 1.0 for two programs.
     try:
         return make(**arguments)
     except ValueError as error:
