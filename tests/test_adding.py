@@ -130,8 +130,8 @@ def test_trajectories_are_those_of_simulate_and_grow_in_every_way(tmp_path, work
         assert work() == lacking, change
         if "trajectories" in sizes:
             assert results.last.dims == (C, "t", "path", "i")
-            for name, expected in alone._asdict().items():
-                expected = expected[: sizes["trajectories"], : len(results.t)].swapaxes(0, 1)
+            for name, paths in alone._asdict().items():
+                expected = paths[: sizes["trajectories"], : len(results.t)].swapaxes(0, 1)
                 assert_close(results[name].values[0], expected)
             assert_holds(tmp_path, results.drop_vars(DIFFERENCES, errors="ignore"))
     kept = vce.open_results(tmp_path).trajectory_count.sel({C: [2, 3], "t": 400})

@@ -14,6 +14,7 @@ from ..sweeps.dataset import (
     THEOREM1_TERMS,
     iterate_cells,
     list_estimate_titles,
+    read_burn_in,
     z_score,
 )
 from ..sweeps.grid import Grid
@@ -93,4 +94,6 @@ def _describe_cell(cell: dict[str, Any], names: list[str]) -> dict[str, Any]:
         final["theorem1"] = {"value": terms.pop("bound")} | terms | constants
 
     notes = {name: cell[name] or None for name in NOTES}
-    return final | notes | {"steps": cell["steps"], "burn_in": cell["burn_in"], "history": history}
+    return (
+        final | notes | {"steps": cell["steps"], "burn_in": read_burn_in(cell), "history": history}
+    )

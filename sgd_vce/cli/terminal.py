@@ -30,6 +30,7 @@ from ..sweeps.dataset import (
     iterate_cells,
     list_axes,
     list_interval_rows,
+    read_burn_in,
     z_score,
 )
 from ..sweeps.grid import as_text, format_point
@@ -85,7 +86,7 @@ def show_results(results: xr.Dataset, horizon: Horizon | None, effort: Effort) -
     heading += f"{run['paths']:,} paths"
     if "steps" not in results.dims:
         heading += f" of {int(results.steps):,} steps"
-    if "burn_in" not in results.dims and results.burn_in:
+    if not results.burn_in.ndim and results.burn_in:
         heading += f", burn-in {int(results.burn_in):,}"
     heading += f", seed {run['seed']}"
     if run["control_variate"]:
@@ -179,7 +180,7 @@ def _present_sweep(cells: list[dict], axes: list[str]) -> Iterator[Table | str]:
     has_baseline = "mse_average_difference" in cells[0]
 
     def make_row(cell: dict) -> list[str]:
-        n = int(cell["steps"] - cell["burn_in"])
+        n = int(cell["steps"] - read_burn_in(cell))
         row = [
             *(as_text(cell[name]) for name in axes),
             _format_estimate(cell, "mse_last", -1),
@@ -241,7 +242,7 @@ def _present_cell(cell: dict) -> Iterator[Table | str]:
 
 def _list_final_rows(cell: dict) -> Iterator[list[str]]:
     """Yield a row for each estimate at the horizon, with its exact value, z-score and limit."""
-    n = int(cell["steps"] - cell["burn_in"])
+    n = int(cell["steps"] - read_burn_in(cell))
     covariance = cell["limit_covariance"]
     coordinates = range(min(cell["p"], _MOST_COORDINATES))
 

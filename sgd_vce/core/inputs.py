@@ -152,8 +152,10 @@ def as_whole_number(name: str, value: Any, least: int, most: int) -> int:
 
 def is_share(value: Any) -> bool:
     """Whether the value is a known number strictly between 0 and 1."""
-    is_array = eqx.is_array(value) and not is_traced(value) and value.ndim == 0
-    return (is_array or isinstance(value, float)) and 0 < np.asarray(value).item() < 1
+    if isinstance(value, int | float):
+        return 0 < value < 1
+    is_known = eqx.is_array(value) and not is_traced(value) and value.ndim == 0
+    return is_known and value.dtype.kind == "f" and 0 < value.item() < 1
 
 
 def as_burn_in(value: Any, steps: int) -> int:

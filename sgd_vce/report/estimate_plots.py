@@ -12,7 +12,7 @@ from ..core.inputs import abridge
 from ..engine.results import Run
 from ..statistics.intervals import Coverage
 from ..statistics.statistic import collect_results, stack_estimate
-from ..sweeps.dataset import PAIRED, list_axes, list_estimate_titles, select_horizon
+from ..sweeps.dataset import PAIRED, list_axes, list_estimate_titles, read_burn_in, select_horizon
 from ..sweeps.grid import as_text
 from .plots import REFERENCE, add_legend, draw_band, draw_curve, prepare_axes
 from .table import BOUNDS, as_one_line, choose_symbols
@@ -238,7 +238,7 @@ def _extract_series(
     names = list_estimate_titles(results)
     if name not in names:
         raise ValueError(f"name is {abridge(name)}; give one of {', '.join(names)}")
-    n = results.t - results.burn_in
+    n = results.t - read_burn_in(results)
     n = n.where(n > 0)
     curves = {
         "value": results[name],

@@ -22,6 +22,7 @@ from ..sweeps.dataset import (
     list_estimate_titles,
     list_interval_rows,
     list_table_entries,
+    read_burn_in,
     read_final_entry,
 )
 from ..sweeps.grid import as_text, format_point
@@ -167,7 +168,7 @@ def _tabulate_cells(results: xr.Dataset) -> Section:
 def _format_cell(cell: dict, axes: list[str]) -> list[str]:
     entries = [as_text(cell[name]) for name in axes]
     remark = " (linearised)" if cell["linearised"] else ""
-    n = cell["steps"] - cell["burn_in"]
+    n = cell["steps"] - read_burn_in(cell)
     for name, factor in ("mse_last", 1), ("mse_average", n):
         value, se, exact = (factor * cell[x][-1] for x in (name, f"{name}_se", f"exact_{name}"))
         entries += format_with_error(value, se), format_number(exact) + remark

@@ -16,7 +16,7 @@ import xarray as xr
 
 from ..core import inputs
 from ..core.inputs import format_number, format_with_error
-from ..sweeps.dataset import RESULT, list_estimate_titles, select_horizon
+from ..sweeps.dataset import RESULT, list_estimate_titles, read_burn_in, select_horizon
 from ..sweeps.grid import as_text
 
 BOUNDS = {"theorem1_bound": "Theorem 1's bound", "recursive_bound": "recursive bound"}
@@ -163,7 +163,7 @@ def _select_and_scale(results: xr.Dataset, names: list[str], power: float) -> xr
     chosen = results[list(dict.fromkeys([*variables, "p"]))]
     if not power:
         return chosen
-    n = results.t - results.burn_in
+    n = results.t - read_burn_in(results)
     for name in variables:
         if chosen[name].dtype.kind != "f":
             raise ValueError(f"{name} cannot be multiplied by a power of n; leave power out")

@@ -2,6 +2,8 @@
 
 The Dataset in results.nc has a dimension for each axis. Here it is flattened, so that a cell is a
 row, labelled by its *place* in the grid. The same cell has other places in other grids.
+
+Sweeps may differ in their intervals and trajectories, so each of those has its own count of paths.
 """
 
 import json
@@ -166,9 +168,8 @@ class StoredResults:
         sheet.blank_times(names, np.arange(len(places)), sheet.due)
         carry_diverged(sheet.arrays["diverged"], sheet.arrays["path_count"])
         if spec.trajectories:
-            sheet.arrays[TRAJECTORY_COUNT] = sheet.arrays[TRAJECTORY_COUNT].clip(
-                max=spec.trajectories
-            )
+            counts = sheet.arrays[TRAJECTORY_COUNT]
+            np.minimum(counts, spec.trajectories, out=counts)
         return sheet, self._find_held(asked, sheet, places, stored[IN_FLOAT32].values, is_apart)
 
     def _find_held(

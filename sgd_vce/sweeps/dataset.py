@@ -294,9 +294,13 @@ def spread_over_axes(
             values = variable.values.reshape([*shape, *variable.shape[1:]])
             variables[name] = (*axes, *variable.dims[1:]), values, variable.attrs
     others = {name: x for name, x in flat.coords.variables.items() if name != CELL}
-    lengths = {
-        name: (list(axes), x.reshape(shape)) if np.ptp(x) else x[0] for name, x in horizon.items()
-    }
+    lengths = {name: xr.Variable(list(axes), x.reshape(shape)) for name, x in horizon.items()}
+    # A share makes the burn-in follow the axis `steps` alone.
+    burn_in = lengths["burn_in"]
+    fixed = {axis: 0 for axis in axes if (burn_in == burn_in[{axis: 0}]).all()}
+    lengths["burn_in"] = burn_in[fixed]
+    if not np.ptp(horizon["steps"]):
+        lengths["steps"] = horizon["steps"][0]
     # An axis of `steps` or `burn_in` takes the place of its numbers in `horizon`.
     return xr.Dataset(variables, lengths | axes | others, attributes)
 
@@ -307,6 +311,14 @@ def spread_over_axes(
 def list_axes(results: xr.Dataset) -> list[str]:
     """Return the names of the grid's axes."""
     return [str(name) for name in results.p.dims]
+
+
+def read_burn_in(results: Any) -> Any:
+    """Return the burn-in in steps, of a Dataset or of one cell. An axis may hold shares."""
+    burn_in = results["burn_in"]
+    if burn_in.dtype.kind != "f":
+        return burn_in
+    return xr.apply_ufunc(np.vectorize(inputs.as_burn_in), burn_in, results["steps"])
 
 
 def list_estimate_titles(results: xr.Dataset) -> dict[str, str]:
