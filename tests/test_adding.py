@@ -12,7 +12,7 @@ import xarray as xr
 import sgd_vce as vce
 from sgd_vce.core.inputs import as_burn_in
 from sgd_vce.store import fingerprint
-from sgd_vce.sweeps.dataset import DIFFERENCES
+from sgd_vce.sweeps.dataset import DIFFERENCES, read_burn_in
 
 from .support import KEY, ROOT, assert_close, unit_problem
 from .test_extending import C, assert_holds, assert_same, work  # noqa: F401
@@ -143,7 +143,7 @@ def test_a_share_follows_each_cells_horizon_and_a_folder_never_mixes_two(tmp_pat
         return run(out, axes=axes, steps=steps, burn_in=0.29)
 
     both = sweep(None, None, {C: [1, 2], "steps": [100, 200]})
-    assert both.burn_in.values.tolist() == [[29, 58]] * 2
+    assert both.burn_in.values.tolist() == [29, 58]
     assert_same(both.sel(steps=100, t=100), run(None, steps=100, burn_in=29).sel(t=100))
     assert vce.simulate(PROBLEM, KEY, 100, 64, 0.29).state.burn_in == 29
     assert_close(*(vce.exact_moments(PROBLEM, 300, x).mse_average for x in (0.29, 87)), 0)
@@ -151,7 +151,7 @@ def test_a_share_follows_each_cells_horizon_and_a_folder_never_mixes_two(tmp_pat
     short, _ = sweep(tmp_path, 100), work()
     long = sweep(tmp_path, 200)
     assert work() == 2 * 600 * 199
-    assert_same(long, both.sel(steps=200).assign_coords(burn_in=58))
+    assert_same(long, both.sel(steps=200))
     xr.testing.assert_equal(vce.open_results(tmp_path / "results.outdated-1.nc"), short)
     xr.testing.assert_equal(sweep(tmp_path, 100), short)
     xr.testing.assert_equal(vce.open_results(tmp_path), long)
@@ -160,6 +160,7 @@ def test_a_share_follows_each_cells_horizon_and_a_folder_never_mixes_two(tmp_pat
     axes = {C: [1, 2], "steps": [100], "burn_in": [0.29, 20]}
     results = sweep(tmp_path, None, axes)
     assert (work(), results.burn_in.values.tolist()) == (2 * 600 * 99, [0.29, 20])
+    assert read_burn_in(results).values.tolist() == [[29], [20]]
     assert_same(
         results.mse_average[:, 0, 0].drop_vars("burn_in"), short.mse_average.drop_vars("burn_in")
     )
