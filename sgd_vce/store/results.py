@@ -88,6 +88,8 @@ class Held(NamedTuple):
                 size = abs(old[base][cells]) + np.fmax(old[f"{base}_se"][cells], 0)
                 slack = 1e-3 * np.nan_to_num(size, posinf=0)
             new = rebuilt.arrays[name][cells]
+            if has_rerun and name in THEORY:  # An earlier release may have given up sooner.
+                new = np.where(np.isnan(old[name][cells]), np.nan, new)
             return np.allclose(new, old[name][cells], rtol=1e-6, atol=slack, equal_nan=True)
 
         return all(is_close(name) for name, x in stored.arrays.items() if x.dtype != object)
