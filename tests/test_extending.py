@@ -213,9 +213,9 @@ def test_stored_cells_are_checked_by_a_few_examples(tmp_path, monkeypatch):
 
 
 def test_a_sweep_with_no_stored_cell_is_still_compared(tmp_path):
-    def sweep(D, slow):
+    def sweep(start, slow):  # It has the program of the test above.
         gains = {"slow": vce.HarmonicGain(slow), "fast": vce.HarmonicGain(2)}
-        run(tmp_path, axes={"error": gains, "step_size.D": [D]}, steps=10, paths=8)
+        run(tmp_path, axes={"error": gains, "theta1": start + np.arange(6)}, steps=10, paths=8)
 
     sweep(1, slow=1)
     with pytest.raises(ValueError, match=r"error\.c was 1\.0 and is now 0\.7"):
@@ -223,20 +223,20 @@ def test_a_sweep_with_no_stored_cell_is_still_compared(tmp_path):
     sweep(0.5, slow=1)
 
 
-def description_of(build, values, intervals=None):
+def description_of(build, values, intervals=None, level=0.95):
     spec = Spec.from_options(
         build_grid({"x": values}, build, 10, 0, ["x"]), KEY, 8, None, None, False, False
     )
-    return describe(spec.with_statistics(Study.from_options(intervals, 0.95, None)))
+    return describe(spec.with_statistics(Study.from_options(intervals, level, None)))
 
 
-def test_a_function_of_one_value_cannot_drop_the_stored_statistics():
+def test_a_function_of_one_value_cannot_change_the_stored_level():
     def build(values):
         return unit_problem(error=vce.HarmonicGain(values["x"]))
 
     stored = description_of(build, [1], "sandwich")
     assert find_conflict(stored, description_of(build, [2], "sandwich"), ["x"]) is None
-    assert "intervals was" in find_conflict(stored, description_of(build, [2]), ["x"])
+    assert "level was" in find_conflict(stored, description_of(build, [2], "oracle", 0.9), ["x"])
 
 
 def test_new_values_alone_are_probed_where_traces_cannot_be_compared():

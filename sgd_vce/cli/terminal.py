@@ -29,7 +29,7 @@ from ..model.names import get_value
 from ..report import summary
 from ..report.summary import format_estimate, format_z
 from ..store.results import Effort
-from ..sweeps.dataset import STANDARD_ERROR_NOTE, iterate_cells, list_axes
+from ..sweeps.dataset import STANDARD_ERROR_NOTE, iterate_cells, list_axes, read_burn_in
 from ..sweeps.grid import as_text, format_point
 from ..theory.findings import Assumptions
 from ..theory.limits import horizon
@@ -263,7 +263,7 @@ def _present_cell(cell: dict) -> Iterator[Table | str]:
 
 def _list_final_rows(cell: dict) -> Iterator[list[str]]:
     """Yield a row for each estimate at the horizon, with its exact value, z-score and limit."""
-    n = int(cell["steps"] - cell["burn_in"])
+    n = int(cell["steps"] - read_burn_in(cell))
     covariance = cell["limit_covariance"]
     coordinates = range(min(cell["p"], _MOST_COORDINATES))
 

@@ -9,7 +9,7 @@ from ..core.inputs import abridge, as_whole_number
 from ..engine.results import Run
 from ..statistics.intervals import Coverage
 from ..statistics.statistic import collect_results, stack_estimate
-from ..sweeps.dataset import list_axes, list_estimate_titles
+from ..sweeps.dataset import list_axes, list_estimate_titles, read_burn_in
 from .words import BOUNDS, ENTRIES
 
 
@@ -61,7 +61,7 @@ def extract_series(
     """
     if bounds and not (name == "mse_last" and BOUNDS.keys() <= results.keys()):
         raise ValueError("the bounds are on a sweep's mse_last; give that, or leave bounds out")
-    n = results.t - results.burn_in
+    n = results.t - read_burn_in(results)
     n = n.where(n > 0)
     curves = {
         "value": results[name],

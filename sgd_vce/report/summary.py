@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from ..core.inputs import format_number, format_with_error
-from ..sweeps.dataset import list_axes, z_score
+from ..sweeps.dataset import list_axes, read_burn_in, z_score
 from ..sweeps.grid import as_text
 from .words import ENTRIES, choose_symbols
 
@@ -86,7 +86,7 @@ def tabulate_errors(results: xr.Dataset, cells: list[dict], with_last: bool = Tr
     has_baseline = "mse_average_difference" in results
 
     def make_row(cell: dict) -> list[str]:
-        n = int(cell["steps"] - cell["burn_in"])
+        n = int(cell["steps"] - read_burn_in(cell))
         return [
             *(as_text(cell[name]) for name in labels),
             format_estimate(cell, "mse_last", -1) if with_last else "",

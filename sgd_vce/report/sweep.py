@@ -21,6 +21,7 @@ from ..sweeps.dataset import (
     list_axes,
     list_estimate_titles,
     list_table_entries,
+    read_burn_in,
     read_final_entry,
     select_horizon,
 )
@@ -232,7 +233,7 @@ def _tabulate_cells(results: xr.Dataset, cells: list[dict]) -> Section:
 
 def _format_errors(cell: dict, remark: str) -> list[str]:
     entries: list[str] = []
-    n = cell["steps"] - cell["burn_in"]
+    n = cell["steps"] - read_burn_in(cell)
     for name, factor in ("mse_last", 1), ("mse_average", n):
         exact = format_number(factor * cell[f"exact_{name}"][-1])
         entries += summary.format_estimate(cell, name, -1, factor=factor), exact and exact + remark

@@ -11,7 +11,7 @@ import xarray as xr
 
 from ..core import inputs
 from ..core.inputs import format_number, format_with_error
-from ..sweeps.dataset import RESULT, list_axes, select_horizon
+from ..sweeps.dataset import RESULT, list_axes, read_burn_in, select_horizon
 from .markup import FORMATS, Grid, Markup
 from .words import ENTRIES, choose_symbols, join_symbol, write_label, write_title
 
@@ -165,7 +165,7 @@ def _select_and_scale(results: xr.Dataset, shown: list[_Result]) -> xr.Dataset:
     for result in shown:
         factor: Any = 100 if result.percent else 1
         if result.power:
-            n = results.t - results.burn_in
+            n = results.t - read_burn_in(results)
             factor = factor * n.where(n > 0) ** result.power
         is_scaled = result.power or result.percent
         if is_scaled and results[result.name].dtype.kind != "f":
