@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import pytest
 from jax import lax, random
 
 from benchmarks.machine_code import machine_code
+from sgd_vce.codegen import compilers
+from sgd_vce.codegen.lanes import Lanes
 from sgd_vce.codegen.launch import compile_cuda, list_sources, per_thread
 from sgd_vce.codegen.values import is_key
 from sgd_vce.core.jax_internals import Primitive
@@ -19,24 +22,38 @@ from sgd_vce.engine.random import high_word
 MODES = ("clip", "fill", "promise_in_bounds")
 
 
-def compare(function, shared, own, rtol=0.0, atol=0.0):
-    """`function` gives a dictionary. With no tolerance, the signs of zeros must agree too."""
-    found = jax.jit(partial(per_thread, function))(shared, own)
+@pytest.fixture(autouse=True)
+def compile_quickly(monkeypatch):
+    """These kernels are long and run once, so optimising them would take most of the time."""
+    monkeypatch.setattr(compilers, "_HOST_FLAGS", (*compilers._HOST_FLAGS, "-O0"))
+
+
+def compare(function, shared, own, rtol=0.0, atol=0.0, lanes=(1,), shortest=2):
+    """Run it with each count of lanes, to which an axis as long as `shortest` is dealt."""
     # XLA is the reference, so its optimisations are of no use here.
     unoptimised = {"xla_backend_optimization_level": 0}
     mapped = jax.vmap(function, (None, -1), -1)
     expected = jax.jit(mapped, compiler_options=unoptimised)(shared, own)
-    for (name, ours), theirs in zip(
+    for count in lanes:
+        with mock.patch("sgd_vce.codegen.lanes._SHORTEST_DEALT", shortest):
+            found = jax.jit(partial(per_thread, function, lanes=count))(shared, own)
+        assert_same(found, expected, rtol, atol, f"with {count} lanes")
+
+
+def assert_same(found, expected, rtol, atol, where):
+    """With no tolerance, the signs of zeros must agree too."""
+    for (path, ours), theirs in zip(
         jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
     ):
+        name = f"{jax.tree_util.keystr(path)} {where}"
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
         a, b = (np.asarray(random.key_data(x) if is_key(x.dtype) else x) for x in (ours, theirs))
         if a.dtype.kind == "f" and rtol:
-            np.testing.assert_allclose(a, b, rtol, atol, err_msg=str(name))
+            np.testing.assert_allclose(a, b, rtol, atol, err_msg=name)
             continue
-        np.testing.assert_array_equal(a, b, str(name))
+        np.testing.assert_array_equal(a, b, name)
         if a.dtype.kind == "f":
-            np.testing.assert_array_equal(np.signbit(a[a == 0]), np.signbit(b[b == 0]), str(name))
+            np.testing.assert_array_equal(np.signbit(a[a == 0]), np.signbit(b[b == 0]), name)
 
 
 def with_width(bits):
@@ -211,7 +228,8 @@ def whole_numbers(*shape, dtype=np.float32):
 
 
 def test_moves_reductions_and_products():
-    compare(arrays, whole_numbers(2, 3, 4), (whole_numbers(2, 3, 4, 3), np.zeros((2, 0, 3))))
+    own = whole_numbers(2, 3, 4, 3), np.zeros((2, 0, 3))
+    compare(arrays, whole_numbers(2, 3, 4), own, lanes=(1, 2, 64))
 
 
 def read(x, i, j):
@@ -252,14 +270,14 @@ def indices():
 
 
 def test_reads_and_updates_inside_and_outside_the_bounds():
-    compare(indexed, *indices())
+    compare(indexed, *indices(), lanes=(1, 2))
 
 
 def test_a_large_table_costs_nothing():
     def row(data, i):
         return {"row": data[i] @ data[jnp.stack([i, i + 1])].T, "column": data.T[3, i]}
 
-    compare(row, whole_numbers(100_000, 4), np.array([0, 77_777, 99_998]))
+    compare(row, whole_numbers(100_000, 4), np.array([0, 77_777, 99_998]), lanes=(1, 4))
 
 
 def test_a_loop_reads_small_and_large_inputs_and_steady_sums():
@@ -273,7 +291,7 @@ def test_a_loop_reads_small_and_large_inputs_and_steady_sums():
         return lax.fori_loop(0, n, step, (x, words[1]))
 
     shared = whole_numbers(8), whole_numbers(8, 8), whole_numbers(2, dtype=np.uint32)
-    compare(path, shared, (whole_numbers(8, 3), np.arange(3)))
+    compare(path, shared, (whole_numbers(8, 3), np.arange(3)), lanes=(1, 4))
 
 
 def test_offsets_past_32_bits_are_written_in_64():
@@ -325,7 +343,7 @@ def loops():
 
 
 def test_branches_loops_and_calls():
-    compare(control, *loops())
+    compare(control, *loops(), lanes=(1, 2, 32))
 
 
 def draws(shared, own):
@@ -360,11 +378,11 @@ def keyed(paths=16):
 )
 def test_keys_give_the_numbers_that_jax_gives(bits, partitionable):
     with with_width(bits), jax.threefry_partitionable(partitionable):
-        compare(draws, *keyed(), rtol=1e-5 if bits == 32 else 1e-12)
+        compare(draws, *keyed(), rtol=1e-5 if bits == 32 else 1e-12, lanes=(1, 2))
 
 
 def test_distributions():
-    compare(distributions, (), keyed()[1][0], rtol=1e-4)
+    compare(distributions, (), keyed()[1][0], rtol=1e-4, lanes=(1, 2))
 
 
 def bound(name, *operands, **params):
@@ -392,17 +410,17 @@ def test_the_engines_own_primitives():
 
 
 def random_program(rng, length, depth=2):
-    """A function of two integer vectors of length 3. Integers make any difference a fault."""
+    """A function of two integer vectors of one length. Integers make any difference a fault."""
     steps = [
         lambda a, b: a * b + 1,
         lambda a, b: jnp.where(a > b, a - b, b // 3),
         lambda a, b: a ^ (b >> 2),
         lambda a, b: jnp.roll(a, 1) + b.max(),
         lambda a, b: jnp.cumsum(a[::-1]) - a @ b,
-        lambda a, b: a[b % 4],
-        lambda a, b: a.at[b[:2] % 5 - 1].add(b[1:]),
-        lambda a, b: lax.dynamic_update_slice(a, b[:2], (b[2] % 3,)),
-        lambda a, b: jnp.arange(3) * a.argmin() + b,
+        lambda a, b: a[b % (len(a) + 1)],
+        lambda a, b: a.at[b[:2] % (len(a) + 2) - 1].add(b[-2:]),
+        lambda a, b: lax.dynamic_update_slice(a, b[:2], (b[2] % len(a),)),
+        lambda a, b: jnp.arange(len(a)) * a.argmin() + b,
         lambda a, b: b,
     ]
     if depth:
@@ -422,12 +440,93 @@ def random_program(rng, length, depth=2):
     return program
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 2, 3))])
-def test_random_programs(seed):
+@pytest.mark.parametrize(
+    ("seed", "length", "lanes"),
+    [
+        (0, 5, (1, 4)),
+        pytest.param(1, 3, (1, 2), marks=pytest.mark.slow),
+        pytest.param(2, 19, (8, 32), marks=pytest.mark.slow),
+        pytest.param(3, 70, (16, 64), marks=pytest.mark.slow),
+    ],
+)
+def test_random_programs(seed, length, lanes):
     rng = np.random.default_rng(seed)
     programs = [random_program(rng, 6) for _ in range(5)]
-    shared, own = (rng.integers(-99, 99, shape, np.int32) for shape in (3, (3, 32)))
-    compare(lambda a, b: [program(a, b) for program in programs], shared, own)
+    shared, own = (rng.integers(-99, 99, shape, np.int32) for shape in (length, (length, 31)))
+    compare(lambda a, b: [program(a, b) for program in programs], shared, own, lanes=lanes)
+
+
+def wide(shared, own):
+    """Of a vector of 37, which fills no whole number of columns, and a matrix of 11 × 37."""
+    (matrix, order), (x, k) = shared, own
+    outer, rows = jnp.outer(x[:11], x), (x[:11].astype(np.int32) + k) % 11
+    with_nan = jnp.where(x == x[k], np.nan, x)
+    return {
+        "moves": [x[::-1] + x, jnp.concatenate([x[3:], x[:2] * 2, matrix[0], jnp.ones(3)]) + 1],
+        "constants": jnp.where(jnp.arange(37) % 3 == 0, x, jnp.stack([np.nan] * 36 + [-0.0])),
+        "products": [matrix @ x, x[:11] @ matrix, outer @ outer.T, x[:36].reshape(4, 9) @ x[:9]],
+        "reductions": [outer.sum(0), outer.sum(1), (-outer).max(), (x > 0).all(), x[:9].prod()],
+        "searches": [x.argmax(), outer.argmin(0), with_nan.argmin(), jnp.cumsum(x)],
+        "reads": [x[k], x[order], outer[rows], matrix[rows], lax.dynamic_slice(x + 1, [k], [9])],
+        "updates": [x.at[k].add(1), outer.at[k].set(x), x.at[rows].add(x[:11])],
+        "loop": lax.while_loop(lambda y: y[0] > 1, lambda y: jnp.roll(y, 1) / 2, x),
+    }
+
+
+@pytest.mark.parametrize(("bits", "lanes"), [(32, (8, 64)), (64, (32,))])
+def test_wide_arrays(bits, lanes):
+    shared = whole_numbers(11, 37, dtype=f"f{bits // 8}"), np.arange(37) * 5 % 37
+    own = whole_numbers(37, 5, dtype=f"f{bits // 8}"), np.array([0, 3, 10, 33, 36])
+    with with_width(bits):
+        compare(wide, shared, own, lanes=lanes, shortest=8)
+
+
+def test_copies_weighted_by_bits_and_a_stack_updated_in_turn():
+    def path(rows, own):
+        def step(t, carry):
+            copies, stack, words = carry
+            bits = (words[:, None] >> jnp.arange(32, dtype=np.uint32)) & 1
+            weights = 2 * bits.reshape(-1)[:100].astype(np.float32)
+            copies = jax.vmap(lambda x, w: (x - w * (x @ rows[t]) * rows[t]) % 7)(copies, weights)
+            run = lax.dynamic_index_in_dim(stack, t % 6, keepdims=False) + copies[:, 0]
+            return copies, lax.dynamic_update_index_in_dim(stack, run, t % 6, 0), words * 69069 + 1
+
+        return lax.fori_loop(0, len(rows), step, (own[0], jnp.zeros((6, 100)), own[1]))
+
+    given = whole_numbers(9, 5), (whole_numbers(100, 5, 2), whole_numbers(4, 2, dtype=np.uint32))
+    compare(path, *given, lanes=(None, 64), shortest=8)
+    assert "#define LANES 32\n" in text_of(path, *given, lanes=None)
+
+
+def rotate(_, own):
+    return lax.fori_loop(0, own[1], lambda _, x: jnp.roll(x, 1) + x, own[0])
+
+
+@pytest.mark.parametrize("sync", ["The earlier reads", "The writes"])
+def test_the_host_notices_a_missing_sync(sync, monkeypatch):
+    write = Lanes.write
+    monkeypatch.setattr(Lanes, "write", lambda code, x: write(code, "" if sync in x else x))
+    with pytest.raises(AssertionError, match="with 8 lanes"):
+        compare(rotate, (), (whole_numbers(8, 2), np.full(2, 3)), lanes=(8,))
+
+
+def test_the_host_notices_paths_that_were_wrongly_promised_to_keep_together(monkeypatch):
+    own = whole_numbers(8, 2), np.arange(2)
+    assert "TOGETHER LANES" in text_of(rotate, (), own, lanes=8)
+    assert "TOGETHER GROUP" in text_of(lambda n, x: rotate((), (x, n)), 3, own[0], lanes=8)
+    monkeypatch.setattr(Lanes, "decides_on", lambda *_: False)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="wait at different places"):
+        jax.block_until_ready(per_thread(rotate, (), own, lanes=8))
+
+
+def test_a_matrix_too_large_to_hold_is_passed_so_that_lanes_read_neighbours():
+    def path(matrices, x):
+        return lax.fori_loop(0, 2, lambda _, x: (matrices[1] @ x + x @ matrices[0]) % 7, x)
+
+    given = (whole_numbers(60, 60), whole_numbers(60, 60)[::-1]), whole_numbers(60, 2)
+    compare(path, *given, lanes=(16,))
+    (launch,) = jax.make_jaxpr(partial(per_thread, path, lanes=16))(*given).eqns
+    assert launch.params["program"].source.transposed == [1]
 
 
 @pytest.mark.slow
@@ -450,8 +549,8 @@ def test_batched_tangents_of_loops_and_indices(function, given):
             np.testing.assert_allclose(a, b, 1e-6)
 
 
-def text_of(function, shared, own):
-    (text,) = list_sources(jax.make_jaxpr(partial(per_thread, function))(shared, own))
+def text_of(function, shared, own, lanes=1):
+    (text,) = list_sources(jax.make_jaxpr(partial(per_thread, function, lanes=lanes))(shared, own))
     return text
 
 
@@ -484,6 +583,17 @@ def test_nvrtc_takes_every_primitive(architectures):
         text = text_of(everything, shared, jax.tree.map(lambda x: x[..., :2], own))
     for architecture in architectures:
         assert compile_cuda(text, architecture, "cubin").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("lanes", "architecture"), [(8, "sm_90"), pytest.param(64, "sm_75", marks=pytest.mark.slow)]
+)
+def test_nvrtc_takes_the_lanes(lanes, architecture):
+    pytest.importorskip("cuda.bindings")
+    with with_width(64):
+        given = (np.ones((11, 37)), np.arange(37)), (np.ones((37, 2)), np.arange(2))
+        text = text_of(wide, *given, lanes=lanes)
+    assert compile_cuda(text, architecture, "cubin").startswith(b"\x7fELF")
 
 
 def test_a_large_matrix_is_read_at_each_use_and_not_spilled():

@@ -1,7 +1,8 @@
 """The rules for primitives that move, reduce, contract or index an array's entries.
 
-A rule takes the kernel's `Body`, the result's shape and dtype, the operands, and the primitive's
-parameters. It returns a value, or a list of them if the primitive has several results.
+A rule takes the kernel's `Lanes`, the result's shape and dtype, the operands, and the primitive's
+parameters. It returns a value, or a list of them if the primitive has several results. Where an
+array is dealt to several lanes, `wide` has the rules that reduce, contract, gather or update it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
+from .lanes import Lanes, find_dealt_axis
 from .primitives import apply, convert, join_words, multiply_add, reinterpret, select, take_word
 from .values import (
     BOOL,
     I32,
     U32,
     U64,
-    Body,
     Memory,
     Scalar,
     Unsupported,
@@ -33,10 +34,12 @@ from .values import (
 
 Rule = Callable[..., Any]
 Combine = Callable[[Scalar, Scalar], Scalar]  # an entry's new value, from its old one and an update
-_Mode = lax.GatherScatterMode
+Mode = lax.GatherScatterMode
 
 _THREEFRY_COST = 60  # operations
-_REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+_STEPS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+REDUCTIONS = {f"reduce_{name}": step for name, step in _STEPS.items()}
+REDUCTIONS |= {f"reduce_{name}": name for name in ("and", "or", "xor")}
 
 
 class Output(NamedTuple):
@@ -47,10 +50,10 @@ class Output(NamedTuple):
 # Views
 
 
-def reshape(code: Body, x: Value, shape: Sequence[int]) -> Value:
+def reshape(code: Lanes, x: Value, shape: Sequence[int]) -> Value:
     """Return x in a new shape. It stays in memory if a view can have that shape."""
     view = x.try_reshape(shape) if isinstance(x, Memory) else None
-    return view or code.load(x).reshape(shape)
+    return view or code.place(x).reshape(shape)
 
 
 def slice_axes(x: Value, slices: dict[int, slice]) -> Value:
@@ -59,12 +62,12 @@ def slice_axes(x: Value, slices: dict[int, slice]) -> Value:
     return x[tuple(slices.get(axis, slice(None)) for axis in range(len(x.shape)))] if slices else x
 
 
-def _reshape(code: Body, result: Output, x: Value, *, dimensions: Any, **_: Any) -> Value:
+def _reshape(code: Lanes, result: Output, x: Value, *, dimensions: Any, **_: Any) -> Value:
     return reshape(code, x if dimensions is None else x.transpose(dimensions), result.shape)
 
 
 def _broadcast(
-    code: Body, result: Output, x: Value, *, broadcast_dimensions: Sequence[int], **_: Any
+    code: Lanes, result: Output, x: Value, *, broadcast_dimensions: Sequence[int], **_: Any
 ) -> Value:
     if isinstance(x, Memory):
         return x.broadcast(result.shape, broadcast_dimensions)
@@ -75,22 +78,24 @@ def _broadcast(
 
 
 def _slice(
-    code: Body, result: Output, x: Value, *, start_indices: Any, limit_indices: Any, strides: Any
+    code: Lanes, result: Output, x: Value, *, start_indices: Any, limit_indices: Any, strides: Any
 ) -> Value:
     steps = strides or [1] * len(x.shape)
     return slice_axes(x, dict(enumerate(map(slice, start_indices, limit_indices, steps))))
 
 
-def _reverse(code: Body, result: Output, x: Value, *, dimensions: Any) -> Value:
+def _reverse(code: Lanes, result: Output, x: Value, *, dimensions: Any) -> Value:
     return slice_axes(x, dict.fromkeys(dimensions, slice(None, None, -1)))
 
 
-def _split(code: Body, result: Output, x: Value, *, sizes: Sequence[int], axis: int) -> list[Value]:
+def _split(
+    code: Lanes, result: Output, x: Value, *, sizes: Sequence[int], axis: int
+) -> list[Value]:
     ends = np.cumsum(sizes).tolist()
     return [slice_axes(x, {axis: slice(end - n, end)}) for n, end in zip(sizes, ends, strict=True)]
 
 
-def _unstack(code: Body, result: Output, x: Value, *, axis: int) -> list[Value]:
+def _unstack(code: Lanes, result: Output, x: Value, *, axis: int) -> list[Value]:
     layers = _split(code, result, x, sizes=[1] * x.shape[axis], axis=axis)
     return [reshape(code, layer, result.shape) for layer in layers]
 
@@ -108,11 +113,11 @@ VIEWS: dict[str, Rule] = {
 }
 
 
-# Rules on arrays of scalars
+# Rules that move entries, or work on each alone
 
 
 def _pad(
-    code: Body, result: Output, x: np.ndarray, filler: np.ndarray, *, padding_config: Any
+    code: Lanes, result: Output, x: np.ndarray, filler: np.ndarray, *, padding_config: Any
 ) -> np.ndarray:
     padded = np.broadcast_to(filler, result.shape).copy()
     for at in np.ndindex(x.shape):
@@ -122,21 +127,67 @@ def _pad(
     return padded
 
 
-def _iota(code: Body, result: Output, *, dimension: int, **_: Any) -> np.ndarray:
-    return make_literals(np.indices(result.shape)[dimension], result.dtype)
+def _iota(code: Lanes, result: Output, *, dimension: int, **_: Any) -> np.ndarray:
+    positions = make_literals(np.indices(result.shape, sparse=True)[dimension], result.dtype)
+    return np.broadcast_to(code.place(positions), result.shape)
 
 
-def _merge_axes(x: np.ndarray, *groups: Sequence[int]) -> np.ndarray:
+def _bitcast(code: Lanes, result: Output, x: np.ndarray, **_: Any) -> np.ndarray:
+    """Return the same bits in a new dtype. A 64-bit entry's two words lie along a last axis."""
+    bits = code.map(lambda entry: reinterpret(code, entry, get_unsigned(entry.dtype)), x)
+    if x.ndim > len(result.shape):
+        bits = code.map(partial(join_words, code), bits[..., 0], bits[..., 1])
+    elif x.ndim < len(result.shape):
+        bits = np.stack(_split_words(code, bits), -1)
+    return code.map(lambda entry: reinterpret(code, entry, result.dtype), bits)
+
+
+def _threefry(code: Lanes, result: Output, *words: np.ndarray) -> list[np.ndarray]:
+    call = "threefry({}, {}, {}, {})".format
+    pairs = code.map(lambda *four: code.define(U64, call(*four), _THREEFRY_COST), *words)
+    return _split_words(code, pairs)
+
+
+def _split_words(code: Lanes, pairs: np.ndarray) -> list[np.ndarray]:
+    return [code.map(partial(take_word, code, number=number), pairs) for number in range(2)]
+
+
+def _make_counters(code: Lanes, result: Output, **_: Any) -> list[np.ndarray]:
+    """Return the high and low words of each entry's number."""
+    numbers = np.arange(prod(result.shape)).reshape(result.shape)
+    return [make_literals(numbers >> 32, U32), make_literals(numbers, U32)]
+
+
+# These take what `Lanes.place` gives.
+MOVES: dict[str, Rule] = {
+    "bitcast_convert_type": _bitcast,
+    "concatenate": lambda code, _, *parts, dimension: np.concatenate(parts, dimension),
+    "empty": lambda code, result, **_: make_literals(np.zeros(result.shape), result.dtype),
+    "iota": _iota,
+    "iota_2x32_shape": _make_counters,
+    "pad": _pad,
+    "random_unwrap": _bitcast,
+    "random_wrap": _bitcast,
+    "stack": lambda code, _, *parts, axis: np.stack(parts, axis),
+    "threefry2x32": _threefry,
+    "tile": lambda code, _, x, reps: np.tile(x, reps),
+}
+
+
+# Rules on arrays of scalars
+
+
+def merge_axes(x: np.ndarray, *groups: Sequence[int]) -> np.ndarray:
     """Return the array with one axis for each group of its axes."""
     lengths = [prod(x.shape[axis] for axis in group) for group in groups]
     return x.transpose([axis for group in groups for axis in group]).reshape(lengths)
 
 
-def _list_other_axes(x: np.ndarray, *axes: int) -> list[int]:
+def list_other_axes(x: np.ndarray, *axes: int) -> list[int]:
     return [axis for axis in range(x.ndim) if axis not in axes]
 
 
-def _make_neutral(name: str, dtype: np.dtype) -> Scalar:
+def make_neutral(name: str, dtype: np.dtype) -> Scalar:
     """Return what a reduction by the primitive `name` gives for no entries."""
     if name in ("max", "min") and dtype.kind == "f":
         return make_literal(np.inf if name == "min" else -np.inf, dtype)
@@ -146,18 +197,18 @@ def _make_neutral(name: str, dtype: np.dtype) -> Scalar:
 
 
 def _reduce(
-    name: str, code: Body, result: Output, x: np.ndarray, *, axes: Sequence[int], **_: Any
+    name: str, code: Lanes, result: Output, x: np.ndarray, *, axes: Sequence[int], **_: Any
 ) -> np.ndarray:
-    rows = _merge_axes(x, _list_other_axes(x, *axes), axes)
+    rows = merge_axes(x, list_other_axes(x, *axes), axes)
     combine = partial(apply, code, name)
     totals = (
-        reduce(combine, row) if len(row) else _make_neutral(name, result.dtype) for row in rows
+        reduce(combine, row) if len(row) else make_neutral(name, result.dtype) for row in rows
     )
     return arrange(totals, result.shape)
 
 
 def _accumulate(
-    name: str, code: Body, result: Output, x: np.ndarray, *, axis: int, reverse: bool
+    name: str, code: Lanes, result: Output, x: np.ndarray, *, axis: int, reverse: bool
 ) -> np.ndarray:
     flipped = (axis,) if reverse else ()
     combine = np.frompyfunc(partial(apply, code, name), 2, 1)
@@ -165,7 +216,7 @@ def _accumulate(
 
 
 def _find_extreme(
-    stays: str, code: Body, result: Output, x: np.ndarray, *, axes: Sequence[int], **_: Any
+    stays: str, code: Lanes, result: Output, x: np.ndarray, *, axes: Sequence[int], **_: Any
 ) -> np.ndarray:
     """Return where the extreme is. The first of equals wins, and so does the first NaN."""
 
@@ -178,16 +229,16 @@ def _find_extreme(
             place = select(code, better, place, make_literal(k, result.dtype))
         return place
 
-    return arrange(map(search, _merge_axes(x, _list_other_axes(x, *axes), axes)), result.shape)
+    return arrange(map(search, merge_axes(x, list_other_axes(x, *axes), axes)), result.shape)
 
 
 def _dot(
-    code: Body, result: Output, a: np.ndarray, b: np.ndarray, *, dimension_numbers: Any, **_: Any
+    code: Lanes, result: Output, a: np.ndarray, b: np.ndarray, *, dimension_numbers: Any, **_: Any
 ) -> np.ndarray:
     def lay_out(x: np.ndarray, summed: Sequence[int], batch: Sequence[int]) -> np.ndarray:
         """Return x in the result's dtype, with the axes (batch, free, summed)."""
         widened = map_entries(lambda entry: convert(code, entry, result.dtype), x)
-        return _merge_axes(widened, batch, _list_other_axes(x, *summed, *batch), summed)
+        return merge_axes(widened, batch, list_other_axes(x, *summed, *batch), summed)
 
     def sum_products(row: np.ndarray, column: np.ndarray) -> Scalar:
         if not len(row):
@@ -203,46 +254,12 @@ def _dot(
     return arrange(products, result.shape)
 
 
-def _bitcast(code: Body, result: Output, x: np.ndarray, **_: Any) -> np.ndarray:
-    """Return the same bits in a new dtype. A 64-bit entry's two words lie along a last axis."""
-    bits = map_entries(lambda entry: reinterpret(code, entry, get_unsigned(entry.dtype)), x)
-    if x.ndim > len(result.shape):
-        bits = map_entries(partial(join_words, code), bits[..., 0], bits[..., 1])
-    elif x.ndim < len(result.shape):
-        bits = map_entries(partial(take_word, code), bits[..., None], np.arange(2))
-    return map_entries(lambda entry: reinterpret(code, entry, result.dtype), bits)
-
-
-def _threefry(code: Body, result: Output, *words: np.ndarray) -> list[np.ndarray]:
-    call = "threefry({}, {}, {}, {})".format
-    pairs = map_entries(lambda *four: code.define(U64, call(*four), _THREEFRY_COST), *words)
-    return [map_entries(partial(take_word, code), pairs, number) for number in range(2)]
-
-
-def _make_counters(code: Body, result: Output, **_: Any) -> list[np.ndarray]:
-    """Return the high and low words of each entry's number."""
-    numbers = np.arange(prod(result.shape)).reshape(result.shape)
-    return [make_literals(numbers >> 32, U32), make_literals(numbers, U32)]
-
-
 RULES: dict[str, Rule] = {
-    **{f"reduce_{name}": partial(_reduce, step) for name, step in _REDUCTIONS.items()},
-    **{f"reduce_{name}": partial(_reduce, name) for name in ("and", "or", "xor")},
-    **{f"cum{name}": partial(_accumulate, step) for name, step in _REDUCTIONS.items()},
+    **{name: partial(_reduce, step) for name, step in REDUCTIONS.items()},
+    **{f"cum{name}": partial(_accumulate, step) for name, step in _STEPS.items()},
     "argmax": partial(_find_extreme, ">="),
     "argmin": partial(_find_extreme, "<="),
-    "bitcast_convert_type": _bitcast,
-    "concatenate": lambda code, _, *parts, dimension: np.concatenate(parts, dimension),
     "dot_general": _dot,
-    "empty": lambda code, result, **_: make_literals(np.zeros(result.shape), result.dtype),
-    "iota": _iota,
-    "iota_2x32_shape": _make_counters,
-    "pad": _pad,
-    "random_unwrap": _bitcast,
-    "random_wrap": _bitcast,
-    "stack": lambda code, _, *parts, axis: np.stack(parts, axis),
-    "threefry2x32": _threefry,
-    "tile": lambda code, _, x, reps: np.tile(x, reps),
 }
 
 
@@ -252,7 +269,7 @@ RULES: dict[str, Rule] = {
 # each position, since indexing it would move it to slow memory.
 
 
-def _clamp(code: Body, start: Scalar, last: int) -> Scalar:
+def _clamp(code: Lanes, start: Scalar, last: int) -> Scalar:
     if last == 0:
         return make_literal(0, start.dtype)
     if start.dtype.kind == "i":
@@ -260,23 +277,28 @@ def _clamp(code: Body, start: Scalar, last: int) -> Scalar:
     return apply(code, "min", start, make_literal(last, start.dtype))
 
 
-def _clamp_window(
-    code: Body, shape: Sequence[int], starts: Sequence[Scalar], sizes: Sequence[int]
+def clamp_window(
+    code: Lanes, shape: Sequence[int], starts: Sequence[Scalar], sizes: Sequence[int]
 ) -> list[Scalar]:
     """Return the nearest starts that keep a window inside the array."""
     return [_clamp(code, x, n - size) for x, n, size in zip(starts, shape, sizes, strict=True)]
 
 
-def _compare_all(code: Body, these: Sequence[Scalar], those: Sequence[Scalar]) -> Scalar:
+def compare_all(code: Lanes, these: Sequence[Scalar], those: Sequence[Scalar]) -> Scalar:
     tests = [apply(code, "eq", a, b) for a, b in zip(these, those, strict=True) if a.text != b.text]
     return reduce(partial(apply, code, "and"), tests) if tests else make_literal(True, BOOL)
 
 
-def read_window(code: Body, x: Value, starts: Sequence[Scalar], sizes: Sequence[int]) -> Value:
+def read_window(code: Lanes, x: Value, starts: Sequence[Scalar], sizes: Sequence[int]) -> Value:
     """Return a window whose starts keep it inside the array."""
 
     def cut(x: Value, axis: int, first: int) -> Any:
         return slice_axes(x, {axis: slice(first, first + sizes[axis])})
+
+    # Any lane may have the window, so all of them put their entries in shared memory.
+    in_lanes = not isinstance(x, Memory) and code.is_dealt(x.shape)
+    if in_lanes and starts[find_dealt_axis(x.shape)].value is None:
+        return code.map(lambda entry: entry, read_window(code, code.stage(x), starts, sizes))
 
     # The known starts go first, which leaves fewer entries to choose among.
     for axis, start in enumerate(starts):
@@ -289,8 +311,7 @@ def read_window(code: Body, x: Value, starts: Sequence[Scalar], sizes: Sequence[
             x = cut(code.advance(x, axis, start), axis, 0)
         else:  # Each entry is selected from those that it would be for each possible start.
             cases = [cut(x, axis, k) for k in range(x.shape[axis] - sizes[axis] + 1)]
-            choices = np.stack(cases, -1).reshape(-1, len(cases))
-            x = np.array([select(code, start, *row) for row in choices]).reshape(cases[0].shape)
+            x = code.map(partial(select, code, start), *cases)
     return x
 
 
@@ -300,7 +321,7 @@ def _view(x: Any, leading: Sequence[int | slice]) -> Any:
 
 
 def _update(
-    code: Body, x: np.ndarray, starts: Sequence[Scalar], update: np.ndarray, combine: Combine
+    code: Lanes, x: np.ndarray, starts: Sequence[Scalar], update: np.ndarray, combine: Combine
 ) -> None:
     """Combine a window of `x` with the update, in place. One that sticks out is dropped."""
     # Each place where the window may be is updated on the condition that it is there.
@@ -310,26 +331,26 @@ def _update(
     ]
     for corner in product(*firsts):
         place = [make_literal(k, start.dtype) for k, start in zip(corner, starts, strict=True)]
-        is_here = _compare_all(code, starts, place)
+        is_here = compare_all(code, starts, place)
         part = _view(x, [slice(k, k + n) for k, n in zip(corner, update.shape, strict=True)])
         combined = map_entries(combine, part, update)
         part[...] = map_entries(partial(select, code), is_here, part, combined)
 
 
-def _load_starts(code: Body, starts: Sequence[Value]) -> list[Scalar]:
+def _load_starts(code: Lanes, starts: Sequence[Value]) -> list[Scalar]:
     return [code.load(start).item() for start in starts]
 
 
-def _dynamic_slice(code: Body, result: Output, x: Value, *starts: Value, **_: Any) -> Value:
-    inside = _clamp_window(code, x.shape, _load_starts(code, starts), result.shape)
+def _dynamic_slice(code: Lanes, result: Output, x: Value, *starts: Value, **_: Any) -> Value:
+    inside = clamp_window(code, x.shape, _load_starts(code, starts), result.shape)
     return read_window(code, x, inside, result.shape)
 
 
 def _dynamic_update_slice(
-    code: Body, result: Output, x: Value, update: Value, *starts: Value
+    code: Lanes, result: Output, x: Value, update: Value, *starts: Value
 ) -> np.ndarray:
     updated = code.load(x).copy()
-    inside = _clamp_window(code, x.shape, _load_starts(code, starts), update.shape)
+    inside = clamp_window(code, x.shape, _load_starts(code, starts), update.shape)
     _update(code, updated, inside, code.load(update), lambda old, new: new)
     return updated
 
@@ -353,7 +374,7 @@ def _move_axes_last(x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
 
 
 def _gather(
-    code: Body,
+    code: Lanes,
     result: Output,
     x: Value,
     indices: Value,
@@ -365,8 +386,7 @@ def _gather(
     **_: Any,
 ) -> Value:
     """Return a window of x for each index vector. One that sticks out is moved in, or filled."""
-    if mode not in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
-        raise Unsupported(f"it gathers in the mode {mode.name}, which the kernel cannot write")
+    require_gather_mode(mode)
     axes = dimension_numbers
     batching = dict(zip(axes.operand_batching_dims, axes.start_indices_batching_dims, strict=True))
     kept = [result.shape[axis] for axis in axes.offset_dims]  # a window's shape in the result
@@ -374,24 +394,29 @@ def _gather(
     by_index = _move_axes_last(gathered, axes.offset_dims)  # a view, which fills `gathered`
     windows = _find_windows(len(x.shape), code.load(indices), axes.start_index_map, batching)
     for at, starts in windows:
-        inside = _clamp_window(code, x.shape, starts, slice_sizes)
+        inside = clamp_window(code, x.shape, starts, slice_sizes)
         entries = code.load(reshape(code, read_window(code, x, inside, slice_sizes), kept))
-        if mode == _Mode.FILL_OR_DROP:
-            fits = _compare_all(code, starts, inside)
-            filler = _make_filler(fill_value, result.dtype)
+        if mode == Mode.FILL_OR_DROP:
+            fits = compare_all(code, starts, inside)
+            filler = make_filler(fill_value, result.dtype)
             entries = map_entries(partial(select, code), fits, filler, entries)
         _view(by_index, at)[...] = entries
     return gathered
 
 
-def _make_filler(fill_value: Any, dtype: np.dtype) -> Scalar:
+def require_gather_mode(mode: lax.GatherScatterMode) -> None:
+    if mode not in (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS):
+        raise Unsupported(f"it gathers in the mode {mode.name}, which the kernel cannot write")
+
+
+def make_filler(fill_value: Any, dtype: np.dtype) -> Scalar:
     if not isinstance(fill_value, int | float | np.generic | np.ndarray):
         raise Unsupported("it fills a gather with a key, which the kernel cannot write")
     return make_literal(fill_value, dtype)
 
 
 def scatter(
-    code: Body,
+    code: Lanes,
     combine: Combine,
     x: np.ndarray,
     indices: np.ndarray,
@@ -410,7 +435,7 @@ def scatter(
     updated = x.copy()
     for at, given in _find_windows(x.ndim, indices, axes.scatter_dims_to_operand_dims, batching):
         update = np.expand_dims(_view(by_index, at), (*axes.inserted_window_dims, *batching))
-        starts = _clamp_window(code, x.shape, given, update.shape) if mode == _Mode.CLIP else given
+        starts = clamp_window(code, x.shape, given, update.shape) if mode == Mode.CLIP else given
         _update(code, updated, starts, update, combine)
     return updated
 

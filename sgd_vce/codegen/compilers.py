@@ -62,8 +62,7 @@ def prepare_on_card(program: Program, results: Sequence[jax.ShapeDtypeStruct]) -
     cards = _list_local_cards()
     if cards:
         _check_driver_loads(ptx, cards[0])
-    groups = -(-program.threads // program.group_size)
-    return _bind_entry(ptx, "run", results, groups, program.group_size)
+    return _bind_entry(ptx, "run", results, program.groups, program.group_size)
 
 
 def _bind_entry(
@@ -169,7 +168,7 @@ def _choose_architecture() -> int:
 
 
 def prepare_on_host(program: Program, results: Sequence[jax.ShapeDtypeStruct]) -> Callable:
-    """Return the function that runs the program's threads one after another on the CPU."""
+    """Return the function that runs the program's threads in turn on the CPU."""
     with _compiling:
         return jax.ffi.ffi_call(_build_on_host(program.source.text), results)
 

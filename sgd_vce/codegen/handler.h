@@ -23,5 +23,11 @@ extern "C" XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   for (int k = 0; k < frame->args.size; k++) buffers[k] = frame->args.args[k];
   for (int k = 0; k < frame->rets.size; k++) buffers[frame->args.size + k] = frame->rets.rets[k];
   call(run, buffers);
+#ifdef LANES
+  XLA_FFI_Error_Create_Args error = {
+    XLA_FFI_Error_Create_Args_STRUCT_SIZE, 0, "its threads wait at different places", XLA_FFI_Error_Code_INTERNAL
+  };
+  if (team.would_hang) return frame->api->XLA_FFI_Error_Create(&error);
+#endif
   return 0;
 }

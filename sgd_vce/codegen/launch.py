@@ -21,7 +21,7 @@ import numpy as np
 from ..core.arrays import Array, Tree
 from ..core.jax_internals import ClosedJaxpr, Primitive, ad, batching, mlir, walk_equations, xla
 from .compilers import Launcher, compile_cuda, prepare_on_card, prepare_on_host
-from .program import Bundling, Program
+from .program import Bundling, Program, choose_lanes
 from .values import KernelWarning, Unsupported, is_key
 
 __all__ = ["KernelWarning", "Unsupported", "compile_cuda", "list_sources", "per_thread"]
@@ -33,8 +33,10 @@ _per_thread = Primitive("per_thread")
 _per_thread.multiple_results = True
 
 
-def per_thread(function: Callable[[Tree, Tree], Tree], shared: Tree, own: Tree) -> Tree:
-    """Return `jax.vmap(function, (None, -1), -1)(shared, own)`, with a thread for each member.
+def per_thread(
+    function: Callable[[Tree, Tree], Tree], shared: Tree, own: Tree, lanes: int | None = None
+) -> Tree:
+    """Return `jax.vmap(function, (None, -1), -1)(shared, own)`, with threads for each member.
 
     It works under `jit`, `vmap`, `jvp` and `shard_map`, but not in reverse mode. On a CPU the
     host's C++ compiler takes the same text. Where a kernel fails later than this call, XLA does
@@ -46,6 +48,8 @@ def per_thread(function: Callable[[Tree, Tree], Tree], shared: Tree, own: Tree) 
         shared: Arrays that all the threads read. They stay in memory, so a large one costs
             nothing if it is only sliced or indexed.
         own: Arrays with the threads on their last axis, such as a simulation's paths.
+        lanes: The threads that share a member's arrays, a power of two up to 256. By default the
+            function's sizes decide. The number of members never does, as this changes rounding.
 
     Returns:
         The results of `function`, with the threads on their last axis.
@@ -69,7 +73,7 @@ def per_thread(function: Callable[[Tree, Tree], Tree], shared: Tree, own: Tree) 
     common = [*closed.consts, *jax.tree.leaves(shared)]
     separate = jax.tree.leaves(own)
     varies = ((False,),) * len(common) + ((True,),) * len(separate)
-    program = Program(_lift_constants(closed), counts.pop(), varies)
+    program = Program(_lift_constants(closed), counts.pop(), varies, lanes or choose_lanes(closed))
     _ = program.source  # Refuse now, while the caller can choose another way.
     leaves = _per_thread.bind(*common, *separate, program=program)
     return jax.tree.unflatten(jax.tree.structure(results), leaves)
@@ -100,7 +104,9 @@ def _jvp(primals: Sequence[Array], tangents: Sequence, *, program: Program) -> t
     moving = [not isinstance(x, ad.Zero) and x.dtype != jax.dtypes.float0 for x in tangents]
     jaxpr, has_tangent = jvp_jaxpr(program.jaxpr, moving, False)
     varies = (*program.varies, *compress(program.varies, moving))
-    both = replace(program, jaxpr=jaxpr, varies=varies)
+    # Tangents may need more lanes. But a bundle's width, which follows the grid, must not decide.
+    lanes = program.lanes if len(program.grid) > 1 else max(program.lanes, choose_lanes(jaxpr))
+    both = replace(program, jaxpr=jaxpr, varies=varies, lanes=lanes)
     outputs = _per_thread.bind(*primals, *compress(tangents, moving), program=both)
     results = outputs[: len(has_tangent)]
     rest = iter(outputs[len(results) :])
@@ -133,7 +139,8 @@ def _launch(launcher: Launcher, *operands: Array, program: Program) -> list[Arra
         return program.run_by_xla(*operands)
     shapes = [jax.eval_shape(_as_numbers, x) for x in program.results]
     launch = launcher(program, list(compress(shapes, source.writes)))
-    inputs = [*compress(operands, source.reads), *source.constants]
+    stored = [x.swapaxes(-1, -2) if k in source.transposed else x for k, x in enumerate(operands)]
+    inputs = [*compress(stored, source.reads), *source.constants]
     written = iter(launch(*map(_as_numbers, inputs)))
     results = [
         next(written) if writes else jnp.zeros(x.shape, x.dtype)

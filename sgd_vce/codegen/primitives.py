@@ -248,17 +248,14 @@ def find_scalar_function(
 _as_keys = partial(jax.random.wrap_key_data, impl="threefry2x32")
 
 
-def expand(equation: JaxprEqn) -> ClosedJaxpr | None:
-    """Return the trace of the equation's definition, if it has one."""
-    definition = _find_definition(equation)
-    if definition is None:
-        return None
+def expand(equation: JaxprEqn, definition: Callable) -> ClosedJaxpr:
+    """Return the trace of a definition, on the equation's operands and parameters."""
     with equation.ctx.manager:  # It holds `jax_threefry_partitionable`.
         trace = jax.make_jaxpr(lambda *operands: definition(*operands, **equation.params))
         return trace(*(operand.aval for operand in equation.invars))
 
 
-def _find_definition(equation: JaxprEqn) -> Callable | None:
+def find_definition(equation: JaxprEqn) -> Callable | None:
     match equation.primitive.name:
         case "random_seed":
             return _seed
@@ -277,30 +274,30 @@ def _find_definition(equation: JaxprEqn) -> Callable | None:
     return None
 
 
-def _map_axes(rank: int, function: Callable) -> Callable:
+def map_axes(rank: int, function: Callable) -> Callable:
     """Return the function, mapped over its arguments' first `rank` axes."""
-    return jax.vmap(_map_axes(rank - 1, function)) if rank else function
+    return jax.vmap(map_axes(rank - 1, function)) if rank else function
 
 
 def _seed(seeds: jax.Array, **_: Any) -> jax.Array:
-    return _as_keys(_map_axes(seeds.ndim, extend_random.threefry_prng_impl.seed)(seeds))
+    return _as_keys(map_axes(seeds.ndim, extend_random.threefry_prng_impl.seed)(seeds))
 
 
 def _split(keys: jax.Array, *, shape: tuple[int, ...], **_: Any) -> jax.Array:
-    split = _map_axes(keys.ndim, lambda key: extend_random.threefry_prng_impl.split(key, shape))
+    split = map_axes(keys.ndim, lambda key: extend_random.threefry_prng_impl.split(key, shape))
     return _as_keys(split(jax.random.key_data(keys)))
 
 
 def _fold_in(keys: jax.Array, numbers: jax.Array) -> jax.Array:
     shape = jnp.broadcast_shapes(keys.shape, numbers.shape)
     words = jnp.broadcast_to(jax.random.key_data(keys), (*shape, 2))
-    fold_in = _map_axes(len(shape), extend_random.threefry_prng_impl.fold_in)
+    fold_in = map_axes(len(shape), extend_random.threefry_prng_impl.fold_in)
     return _as_keys(fold_in(words, jnp.broadcast_to(numbers, shape)))
 
 
 def _draw_bits(keys: jax.Array, *, bit_width: int, shape: tuple[int, ...], **_: Any) -> jax.Array:
     draw = extend_random.threefry_prng_impl.random_bits
-    return _map_axes(keys.ndim, lambda key: draw(key, bit_width, shape))(jax.random.key_data(keys))
+    return map_axes(keys.ndim, lambda key: draw(key, bit_width, shape))(jax.random.key_data(keys))
 
 
 def _draw_gamma(keys: jax.Array, a: jax.Array, *, log_space: bool, **_: Any) -> jax.Array:

@@ -1,11 +1,12 @@
 """A function of one thread, the grid that it runs on, and the kernel's text for the two together.
 
-Under `vmap`, a thread takes a bundle of the batch's members, and does their common work once.
+A wide function gets several threads, or lanes, for each place in the grid. `choose_lanes` says how
+many. Under `vmap`, a thread takes a bundle of the batch's members, and does their common work once.
 `Bundling` chooses how many.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.resources import files
 from itertools import compress
@@ -18,21 +19,26 @@ import numpy as np
 
 from ..core.arrays import Array
 from ..core.jax_internals import ClosedJaxpr, Jaxpr, Literal, ShapedArray, jaxpr_as_fun
+from .arrays import REDUCTIONS, VIEWS
+from .lanes import WARP, Lanes, count_registers
 from .values import (
     C_TYPES,
     MOST_BUFFERS,
-    Body,
     Memory,
     Unsupported,
     compute_strides,
+    count_words,
     get_entry_type,
     require_at_most,
 )
-from .writer import Writer, prune
+from .writer import IDENTITIES, Live, Writer, count_scan_operands, prune
 
 FULL_CARD = 2**15  # threads that keep a card busy
 _WIDEST_BUNDLE = 8
 _REGISTERS = 200  # of a thread's 255. The rest are for intermediate results.
+_LANE_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)  # A larger group would have fewer registers each.
+_LIVE_ARRAYS = 4  # A step has about this many arrays like its largest, such as a quad's draws.
+_LANES_PRELUDE = (files(__package__) / "lanes.h").read_text()
 _PRELUDE = (files(__package__) / "prelude.h").read_text()
 
 
@@ -40,7 +46,8 @@ class KernelText(NamedTuple):
     """The text of a kernel named `run`.
 
     Its arguments are the operands that it `reads`, then the `constants`, then the results that it
-    `writes`. The others are unused or empty.
+    `writes`. The others are unused or empty. It takes the operands whose numbers are in
+    `transposed` with their last two axes swapped.
     """
 
     text: str
@@ -48,6 +55,7 @@ class KernelText(NamedTuple):
     constants: list[Any]
     writes: list[bool]
     registers: int
+    transposed: Collection[int]
 
 
 class _Buffer(NamedTuple):
@@ -56,6 +64,7 @@ class _Buffer(NamedTuple):
     view: Memory
     start: str = ""
     qualifier: str = "const "
+    is_per_path: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,24 +77,41 @@ class Program:
     An operand's axes are the front ones that it varies along, then its axes in `jaxpr`, and then
     the grid's last if it varies along that. So neighbouring threads read neighbouring addresses.
     A result has all of the grid's axes, in the same order.
+
+    Each place in the grid has `lanes` threads.
     """
 
     jaxpr: ClosedJaxpr
     grid: tuple[int, ...]
     varies: tuple[tuple[bool, ...], ...]
+    lanes: int
 
     def __repr__(self) -> str:
         return f"Program(grid={self.grid})"
 
     @property
     def threads(self) -> int:
-        return prod(self.grid)
+        return prod(self.grid) * self.lanes
 
     @property
     def group_size(self) -> int:
         """The size of a thread group, which CUDA calls a block."""
+        if self.lanes > 1:
+            return max(self.lanes, WARP)
         # Small groups spread a small grid over all the multiprocessors.
-        return 32 if self.threads < FULL_CARD else 128
+        return WARP if self.threads < FULL_CARD else 128
+
+    @property
+    def groups(self) -> int:
+        if self.lanes == 1:
+            return -(-self.threads // self.group_size)
+        return prod(self._grid_of_groups)
+
+    @property
+    def _grid_of_groups(self) -> tuple[int, ...]:
+        # A group keeps to one bundle, so that its paths differ only by what varies with the path.
+        *front, last = self.grid
+        return *front, -(-last * self.lanes // self.group_size)
 
     @property
     def results(self) -> list[ShapedArray]:
@@ -109,6 +135,9 @@ class Program:
         """The kernel's text. It raises `Unsupported` if that cannot be written."""
         if self.jaxpr.effects:
             raise Unsupported("it has an effect, such as printing, which the kernel cannot write")
+        return self._write(transposed=())
+
+    def _write(self, transposed: Collection[int]) -> KernelText:
         writes = [x.size > 0 for x in self.jaxpr.out_avals]
         trace = prune(self.jaxpr, writes)
         inputs = {
@@ -116,6 +145,8 @@ class Program:
             for k, aval in enumerate(self.jaxpr.in_avals)
             if trace.needs[k]
         }
+        for k in transposed:
+            inputs[k] = inputs[k]._replace(view=_transpose_storage(inputs[k].view))
         everywhere = [True] * len(self.grid)
         outputs = {
             k: self._make_buffer(f"out{k}", aval, everywhere)._replace(qualifier="")
@@ -123,7 +154,7 @@ class Program:
             if writes[k]
         }
 
-        code = Body()
+        code = Lanes(self.lanes)
         writer = Writer(code, _find_destinations(trace.jaxpr, outputs))
         operands = [inputs[k].view if k in inputs else None for k in range(len(self.varies))]
         with np.errstate(all="ignore"):  # Folded integers wrap.
@@ -133,6 +164,14 @@ class Program:
             if not is_stored:
                 code.store(output.view, results[k])
 
+        # A card reads a matrix several times faster if neighbouring lanes read neighbours.
+        matrices = [
+            k for k, x in inputs.items() if len(x.view.shape) > 1 and not self.varies[k][-1]
+        ]
+        scattered = [k for k in matrices if inputs[k].view.pointer in code.scattered]
+        if scattered and not transposed:
+            return self._write(scattered)
+
         # Empty arrays are not passed.
         reads = [view is not None and view.size > 0 for view in operands]
         constants = [(value, view) for value, view in writer.constants.values() if view.size]
@@ -140,8 +179,9 @@ class Program:
         buffers += [_Buffer(view) for _, view in constants]
         buffers += outputs.values()
         require_at_most(MOST_BUFFERS, len(buffers), "it reads and writes {} arrays")
-        text = self._write_text(buffers, code.text)
-        return KernelText(text, reads, [value for value, _ in constants], writes, code.registers)
+        text = self._write_text(buffers, code)
+        values = [value for value, _ in constants]
+        return KernelText(text, reads, values, writes, code.registers, transposed)
 
     def _make_buffer(self, name: str, aval: Any, varies: Sequence[bool]) -> _Buffer:
         """Return an argument, with the C that finds a thread's part from its place in the grid."""
@@ -153,29 +193,58 @@ class Program:
         view = Memory(
             name, get_entry_type(aval.dtype), aval.shape, compute_strides(aval.shape, spacing)
         )
-        return _Buffer(view, start)
+        return _Buffer(view, start, is_per_path=varies[-1])
 
-    def _write_text(self, buffers: Sequence[_Buffer], body: str) -> str:
+    def _write_text(self, buffers: Sequence[_Buffer], code: Lanes) -> str:
         parameters, pointers = [], []
-        for view, start, qualifier in buffers:
+        for view, start, qualifier, _ in buffers:
             c_type, name = f"{qualifier}{C_TYPES[view.dtype]}*", view.pointer
-            parameters.append(f"{c_type} __restrict__ {name}_")
+            # A lane may read a result that another has stored.
+            promise = " __restrict__" if qualifier or self.lanes == 1 else ""
+            parameters.append(f"{c_type}{promise} {name}_")
             pointers.append(f"  {c_type} {name} = ({c_type})ALIGNED({name}_){start};")
-        places = [
-            f"  i64 at{axis} = thread / {stride} % {self.grid[axis]};"
-            for axis, stride in enumerate(compute_strides(self.grid))
+        head = f"KERNEL({self.group_size}) run({', '.join(parameters)}) {{"
+        if self.lanes == 1:
+            each = f"EACH_THREAD({'u32' if self.threads < 2**31 else 'u64'}, {self.threads}) {{"
+            opening = [head, each, *_write_places("thread", self.grid)]
+        else:
+            opening = [*self._write_lanes_prelude(buffers, code), head, *self._open_lanes()]
+        lines = [_PRELUDE, f"#define BUFFERS {len(buffers)}", *opening, *pointers, code.text]
+        return "\n".join([*lines, "};}\n"])
+
+    def _write_lanes_prelude(self, buffers: Sequence[_Buffer], code: Lanes) -> list[str]:
+        # A warp is quicker if it may assume that all its paths take the same branches.
+        may_part = code.decides_on([x.view.pointer for x in buffers if x.is_per_path])
+        return [
+            f"#define LANES {self.lanes}",
+            f"#define GROUP {self.group_size}",
+            f"#define TOGETHER {'LANES' if may_part else 'GROUP'}",
+            f"#define SCRATCH {code.scratch}",
+            _LANES_PRELUDE,
+            *(text.replace("NAME", name) for text, name in code.tables.items()),
         ]
-        lines = [
-            _PRELUDE,
-            f"#define BUFFERS {len(buffers)}",
-            f"KERNEL({self.group_size}) run({', '.join(parameters)}) {{",
-            f"EACH_THREAD({'u32' if self.threads < 2**31 else 'u64'}, {self.threads}) {{",
-            *places,
-            *pointers,
-            body,
-            "}}\n",
+
+    def _open_lanes(self) -> list[str]:
+        path, last = f"at{len(self.grid) - 1}", self.grid[-1] - 1
+        return [
+            f"EACH_LANE({self.groups}) {{",
+            "  i32 lane = member % LANES;",
+            "  char* scratch = shared + member / LANES * SCRATCH;",
+            *_write_places("group", self._grid_of_groups),
+            # Spare threads repeat the last path, since the others would wait for them.
+            f"  {path} = smaller({path} * (GROUP / LANES) + member / LANES, {last}ll);",
         ]
-        return "\n".join(lines)
+
+
+def _write_places(number: str, grid: Sequence[int]) -> list[str]:
+    """Return the C that finds a place in the grid from its number."""
+    strides = enumerate(compute_strides(grid))
+    return [f"  i64 at{axis} = {number} / {stride} % {grid[axis]};" for axis, stride in strides]
+
+
+def _transpose_storage(view: Memory) -> Memory:
+    """Return the view of the same array, if it is stored with its last two axes swapped."""
+    return replace(view, strides=(*view.strides[:-2], 1, view.shape[-2]))
 
 
 def _find_destinations(jaxpr: Jaxpr, outputs: dict[int, _Buffer]) -> dict[Any, Memory]:
@@ -194,6 +263,53 @@ def _find_destinations(jaxpr: Jaxpr, outputs: dict[int, _Buffer]) -> dict[Any, M
             inverse = np.argsort(equation.params["permutation"]).tolist()
             destinations[operand] = destinations[result].transpose(inverse)
     return destinations
+
+
+def choose_lanes(jaxpr: ClosedJaxpr) -> int:
+    """Return the fewest lanes whose registers would hold the work, judged by its shapes alone."""
+    equations = list(_walk(prune(jaxpr)))
+    states = [_list_carried(equation, inner) for equation, inner in equations if inner]
+    computed = {x for equation, inner in equations if not inner for x in _list_computed(equation)}
+
+    def estimate_registers(lanes: int) -> int:
+        def count(aval: Any) -> int:
+            return count_registers(aval.shape, lanes) * count_words(aval.dtype)
+
+        carried = max((sum(map(count, state)) for state in states), default=0)
+        return carried + _LIVE_ARRAYS * max(map(count, computed), default=0)
+
+    registers = {lanes: estimate_registers(lanes) for lanes in _LANE_COUNTS}
+    # If no count is enough, lanes that would hardly help are left out.
+    enough = max(_REGISTERS, 1.1 * min(registers.values()))
+    return min(lanes for lanes, count in registers.items() if count <= enough)
+
+
+def _walk(trace: Live) -> Iterator[tuple[Any, Sequence[Live]]]:
+    """Yield each equation that matters, at any depth, with the traces inside it."""
+    for equation, _, inner in trace.equations:
+        yield equation, inner
+        for part in inner:
+            yield from _walk(part)
+
+
+def _list_carried(equation: Any, inner: Sequence[Live]) -> list[Any]:
+    """Return the types of what a loop carries. A call or a branch carries nothing."""
+    results = equation.outvars
+    if equation.primitive.name == "scan":
+        results = results[: count_scan_operands(equation)[1]]
+    elif equation.primitive.name != "while":
+        return []
+    return [x.aval for x in compress(results, inner[-1].wanted)]
+
+
+def _list_computed(equation: Any) -> list[Any]:
+    """Return the types of an equation's arrays that pass through registers."""
+    name = equation.primitive.name
+    if name in VIEWS or name in IDENTITIES or name == "dynamic_slice":
+        return []
+    reads_all = name in REDUCTIONS or name in ("dot_general", "argmax", "argmin")
+    atoms = [*equation.invars, *equation.outvars] if reads_all else equation.outvars
+    return [x.aval for x in atoms if x.aval.dtype != jax.dtypes.float0]
 
 
 class Bundling:
@@ -236,7 +352,7 @@ class Bundling:
             else:
                 jaxpr, _ = _trace_bundle(single.jaxpr, batched, self.width)
             varies = tuple((x, *rest) for x, rest in zip(batched, single.varies, strict=True))
-            self.program = Program(jaxpr, (self.count, *single.grid), varies)
+            self.program = Program(jaxpr, (self.count, *single.grid), varies, single.lanes)
             if self.width == 1 or _fits_in_registers(self.program):
                 return
             width = -(-self.width // 2)

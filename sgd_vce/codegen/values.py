@@ -2,7 +2,7 @@
 
 A thread has no arrays at run time. While its text is written, an array is either a NumPy array of
 `Scalar`s, each of which is a variable or a literal in C, or a `Memory`, which is a view of one of
-the kernel's arguments. `Body` collects the statements.
+the kernel's arguments. `Body` collects the statements, and `lanes` extends it to several threads.
 """
 
 import re
@@ -18,13 +18,13 @@ import numpy as np
 
 # Arrays are written out entry by entry. Past these sizes a thread's numbers no longer fit its
 # registers, and compiling takes more than a few seconds.
-MOST_ENTRIES = 512  # of one array, unless it stays in memory
+MOST_ENTRIES = 512  # of one array in one thread, unless it stays in memory
 MOST_CARRIED = 512  # 32-bit words that a loop carries
 MOST_OPERATIONS = 30_000
 MOST_BUFFERS = 500  # CUDA passes 4 KB of arguments.
 
 _MOST_HELD = 112  # words that are computed ahead of the loops, and stay in registers throughout
-_LARGEST_HELD = 36  # entries of one array that is held so
+LARGEST_HELD = 36  # entries of one array that is held so
 
 BOOL, I32, U32, I64, U64 = map(np.dtype, ("bool", "int32", "uint32", "int64", "uint64"))
 F32, F64 = map(np.dtype, ("float32", "float64"))
@@ -47,10 +47,6 @@ def require_at_most(most: int, count: int, what: str) -> None:
         raise Unsupported(
             f"a path's step is too wide: {what.format(count)}, and the kernel takes {most}"
         )
-
-
-def require_few_entries(size: int) -> None:
-    require_at_most(MOST_ENTRIES, size, "it works on an array of {} numbers")
 
 
 # Values
@@ -241,8 +237,7 @@ class Body:
         # NVRTC would do a cheap sum again on each turn, such as those of a generator's round keys.
         if self._depth and self._is_steady(expression):
             opaque = f"kept({expression})"
-            self._hold(U32, [opaque])
-            if ("u32", opaque) in self._outer:
+            if self._hold(U32, [opaque]):
                 return self.define(U32, opaque)
         return self.define(U32, expression)
 
@@ -255,7 +250,7 @@ class Body:
 
     def declare_carried(self, starts: Sequence[Scalar]) -> list[Scalar]:
         """Return the variables of a loop, which begin at `starts`."""
-        words = sum(_count_words(start.dtype) for start in starts)
+        words = sum(count_words(start.dtype) for start in starts)
         require_at_most(MOST_CARRIED, words, "it carries {} words from step to step")
         self._carried = max(self._carried, words)
         return [self.declare(start.dtype, start) for start in starts]
@@ -279,16 +274,18 @@ class Body:
         """Return the value as an array of scalars, which are read if it is in memory."""
         if not isinstance(value, Memory):
             return value
-        require_few_entries(value.size)
-        offsets, pointer = value.list_offsets(), value.pointer
+        require_at_most(MOST_ENTRIES, value.size, "it works on an array of {} numbers")
+        return arrange(self.read(value.pointer, value.dtype, value.list_offsets()), value.shape)
+
+    def read(self, pointer: str, dtype: np.dtype, indices: Sequence[int | str]) -> list[Scalar]:
+        """Return the entries at indices that no loop changes."""
         if self._depth and self._is_steady(pointer):
-            if len(set(offsets)) <= _LARGEST_HELD:
-                self._hold(value.dtype, [f"{pointer}[{k}]" for k in offsets])
+            if len(set(indices)) <= LARGEST_HELD:
+                self._hold(dtype, [f"{pointer}[{k}]" for k in indices])
             else:  # Read it at each use. Left to itself, NVRTC would read it once, and spill it.
                 zero = self.declare(U32, Scalar("unknown_zero()", U32))
-                pointer = self._name(f"const {C_TYPES[value.dtype]}*", f"{pointer} + 4 * {zero}", 0)
-        loads = (self.define(value.dtype, f"{pointer}[{k}]", cost=0) for k in offsets)
-        return arrange(loads, value.shape)
+                pointer = self._name(f"const {C_TYPES[dtype]}*", f"{pointer} + 4 * {zero}", 0)
+        return [self.define(dtype, f"{pointer}[{k}]", cost=0) for k in indices]
 
     def store(self, memory: Memory, value: Value) -> None:
         for entry, offset in zip(self.load(value).flat, memory.list_offsets(), strict=True):
@@ -323,16 +320,17 @@ class Body:
         """Whether the expression reads no variable that an open scope defines or may change."""
         return self._steady.issuperset(_VARIABLE.findall(expression))
 
-    def _hold(self, dtype: np.dtype, expressions: Sequence[str]) -> None:
-        """Define all the expressions ahead of the open scopes, if there are registers to spare."""
+    def _hold(self, dtype: np.dtype, expressions: Sequence[str], most: int = _MOST_HELD) -> bool:
+        """Define all the expressions ahead of the open scopes, and return whether they fitted."""
         new = [x for x in dict.fromkeys(expressions) if (C_TYPES[dtype], x) not in self._outer]
-        words = len(new) * _count_words(dtype)
-        if self._held + words > _MOST_HELD:
-            return
+        words = len(new) * count_words(dtype)
+        if new and self._held + words > most:
+            return False
         self._held += words
         for expression in new:
             self._name(C_TYPES[dtype], expression, 0, outer=True)
+        return True
 
 
-def _count_words(dtype: np.dtype) -> int:
+def count_words(dtype: np.dtype) -> int:
     return max(dtype.itemsize // 4, 1)

@@ -8,22 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.jax_internals import Jaxpr, JaxprEqn, Literal
-from . import arrays
-from .primitives import apply, expand, find_scalar_function, select
+from . import arrays, wide
+from .lanes import Lanes, count_registers
+from .primitives import apply, expand, find_definition, find_scalar_function, select
 from .values import (
+    BOOL,
     I32,
-    Body,
     Memory,
     Scalar,
     Unsupported,
     Value,
-    arrange,
     compute_strides,
     get_entry_type,
     make_literal,
     make_literals,
-    map_entries,
-    require_few_entries,
 )
 
 # A value for each operand or result. One that nothing needs is None.
@@ -31,8 +29,8 @@ Values = Sequence[Any]
 
 _CALLS = {"closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
 # For one thread, these return their operands.
-_IDENTITIES = {"copy", "device_put", "in_one_pass", "name", "optimization_barrier", "pvary"}
-_IDENTITIES |= {"random_clone", "reshard", "sharding_constraint", "stop_gradient"}
+IDENTITIES = {"copy", "device_put", "in_one_pass", "name", "optimization_barrier", "pvary"}
+IDENTITIES |= {"random_clone", "reshard", "sharding_constraint", "stop_gradient"}
 _MOST_UNROLLED = 4  # turns of a scan. The limit on operations does not count these copies.
 
 
@@ -76,7 +74,7 @@ def prune(trace: Any, wanted: Sequence[bool] | None = None) -> Live:
 
 def _prune_equation(equation: JaxprEqn, used: list[bool]) -> LiveEquation:
     name, params = equation.primitive.name, equation.params
-    if name in _IDENTITIES:
+    if name in IDENTITIES:
         return LiveEquation(equation, used)
     if name in _CALLS:
         called = prune(params.get("jaxpr") or params["call_jaxpr"], used)
@@ -139,7 +137,7 @@ class Writer:
             passed in memory.
     """
 
-    def __init__(self, code: Body, destinations: dict[Any, Memory]) -> None:
+    def __init__(self, code: Lanes, destinations: dict[Any, Memory]) -> None:
         self.code = code
         self.destinations = destinations
         self.constants: dict[int, tuple[Any, Memory]] = {}
@@ -177,7 +175,7 @@ class Writer:
 
     def _write_equation(self, equation: Any, inner: Sequence[Live], operands: Values) -> Values:
         name = equation.primitive.name
-        if name in _IDENTITIES:
+        if name in IDENTITIES:
             return operands
         if name in _CALLS:
             return self.write(inner[0], operands)
@@ -189,13 +187,20 @@ class Writer:
             return self._write_scan(equation, operands, *inner)
         aval = equation.outvars[0].aval
         result = arrays.Output(aval.shape, get_entry_type(aval.dtype))
-        definition = expand(equation)
+        definition = find_definition(equation)
+        if name in wide.DEFINITIONS and self._is_wide(equation.invars[:1], equation):
+            definition = wide.DEFINITIONS[name]
         if definition:
             for operand in equation.invars:
                 get_entry_type(operand.aval.dtype)  # It refuses JAX's other kinds of key.
-            return self.write(prune(definition), operands)
+            return self.write(prune(expand(equation, definition)), operands)
         values = self._write_primitive(equation, result, operands)
         return values if isinstance(values, list) else [values]
+
+    def _is_wide(self, atoms: Sequence, equation: Any) -> bool:
+        """Whether any of these atoms is dealt to the lanes, and no operand is empty."""
+        is_dealt = any(self.code.is_dealt(x.aval.shape) for x in atoms)
+        return is_dealt and all(x.aval.size for x in equation.invars)
 
     def _write_primitive(self, equation: Any, result: arrays.Output, operands: Values) -> Any:
         """Return the value, or the list of values, from the primitive's rule."""
@@ -206,18 +211,29 @@ class Writer:
             return [np.empty(x.aval.shape, object) for x in equation.outvars]
         is_view = name in arrays.VIEWS or name == "dynamic_slice"
         if not (is_view and isinstance(operands[0], Memory)):
-            require_few_entries(equation.outvars[0].aval.size)
+            code.require_room(result.shape)
+        function = find_scalar_function(code, name, params, result.dtype)
+        if function:
+            return code.map(function, *operands)
+        if name in arrays.MOVES:
+            return arrays.MOVES[name](code, result, *map(code.place, operands), **params)
+        if name in wide.RULES and self._is_wide([*equation.invars, *equation.outvars], equation):
+            return wide.RULES[name](code, result, *operands, **params)
         rule = arrays.VIEWS.get(name) or arrays.INDEXING_RULES.get(name)
         if rule:
-            return rule(code, result, *operands, **params)
+            x, *rest = operands
+            return rule(
+                code, result, x if isinstance(x, Memory) else code.place(x), *rest, **params
+            )
 
-        # The remaining rules take their operands in registers.
+        return self._write_whole(equation, result, operands)
+
+    def _write_whole(self, equation: Any, result: arrays.Output, operands: Values) -> Any:
+        """Return the value from a rule that takes all its operands' entries in each lane."""
+        code, name, params = self.code, equation.primitive.name, equation.params
         entries = map(code.load, operands)
         if name in arrays.RULES:
             return arrays.RULES[name](code, result, *entries, **params)
-        function = find_scalar_function(code, name, params, result.dtype)
-        if function:
-            return map_entries(function, *entries)
         if name.startswith("scatter"):
             return arrays.scatter(code, self._make_combine(params), *entries, **params)
         if name == "platform_index":  # The host stands in for a card, so it takes the same branch.
@@ -245,10 +261,12 @@ class Writer:
             return self.write(branches[number], arguments)
 
         def declare(aval: Any) -> np.ndarray:
-            require_few_entries(aval.size)
-            dtype = get_entry_type(aval.dtype)
-            return arrange((code.declare(dtype) for _ in range(aval.size)), aval.shape)
+            code.require_room(aval.shape)
+            count = count_registers(aval.shape, code.lanes)
+            variables = [code.declare(get_entry_type(aval.dtype)) for _ in range(count)]
+            return code.join(variables, aval.shape)
 
+        code.decisions.append(which)
         wanted = zip(equation.outvars, branches[0].wanted, strict=True)
         results = [declare(x.aval) if keep else None for x, keep in wanted]
         with code.open_scope(f"switch ({which})"):
@@ -265,20 +283,30 @@ class Writer:
         n = m + equation.params["body_nconsts"]
         state = self._declare_state(operands[n:])
         with code.open_scope("#pragma unroll 1\nwhile (true)"):
-            going = code.load(self.write(test, [*operands[:m], *state])[0])
-            any_going = reduce(partial(apply, code, "or"), going.flat) if going.size else "false"
+            going = self.write(test, [*operands[:m], *state])[0]
+            any_going = self._find_any(going)
+            code.decisions.append(any_going)
             code.write(f"if (!{any_going}) break;")
             new = self.write(body, [*operands[m:n], *state])
-            if going.ndim:  # Under `vmap`, those that have finished wait for the others.
+            if going.shape:  # Under `vmap`, those that have finished wait for the others.
                 new = [self._update_where(going, *pair) for pair in zip(state, new, strict=True)]
             self._assign(state, new)
         return state
 
-    def _update_where(self, going: np.ndarray, old: Any, new: Any) -> Any:
+    def _find_any(self, flags: Value) -> Scalar:
+        code = self.code
+        if code.is_dealt(flags.shape):
+            axes = range(len(flags.shape))
+            return wide.reduce_axes("or", code, arrays.Output((), BOOL), flags, axes=axes).item()
+        entries = list(code.load(flags).flat) or [make_literal(False, BOOL)]
+        return reduce(partial(apply, code, "or"), entries)
+
+    def _update_where(self, going: Value, old: Any, new: Any) -> Any:
         if old is None:
             return None
-        going = going.reshape(going.shape + (1,) * (old.ndim - going.ndim))
-        return map_entries(partial(select, self.code), going, old, self.code.load(new))
+        shape = going.shape + (1,) * (old.ndim - len(going.shape))
+        flags = arrays.reshape(self.code, going, shape)
+        return self.code.map(partial(select, self.code), flags, old, new)
 
     def _write_scan(self, equation: Any, operands: Values, body: Live) -> Values:
         """Write a scan as a loop if all that it indexes is in memory, or else turn by turn."""
@@ -310,18 +338,24 @@ class Writer:
                     if memory is not None:
                         code.store_row(memory, index, row)
                 self._assign(state, new)
+            if any(stored):
+                code.sync()
             return [*state, *stored]
 
         # Registers cannot be indexed, so each turn is written out.
-        require_few_entries(max((x.aval.size for x, keep in stacked if keep), default=0))
-        stacks: Values = [np.empty(x.aval.shape, object) if keep else None for x, keep in stacked]
+        stacks = [self._make_stack(x.aval.shape) if keep else None for x, keep in stacked]
         for k in reversed(range(length)) if params["reverse"] else range(length):
             code.spend(1)  # A long scan must meet the limit, even if its turns write nothing.
             state, rows = write_turn(make_literal(k, I32), state)
             for stack, row in zip(stacks, rows, strict=True):
                 if stack is not None:
-                    stack[k, ...] = code.load(row)
+                    stack[k, ...] = code.place(row)
         return [*state, *stacks]
+
+    def _make_stack(self, shape: Sequence[int]) -> np.ndarray:
+        """Return a blank array for rows such as `Lanes.place` gives."""
+        self.code.require_room(shape)
+        return np.empty(shape, object if self.code.lanes == 1 else np.int64)
 
     def _read_row(self, x: Value, index: Scalar) -> Value:
         shape = x.shape[1:]
@@ -330,12 +364,17 @@ class Writer:
         return arrays.reshape(self.code, row, shape)
 
     def _flatten(self, values: Values) -> list[Scalar]:
-        return [x for value in values if value is not None for x in self.code.load(value).flat]
+        return [x for value in values if value is not None for x in self.code.split(value)]
 
     def _declare_state(self, starts: Values) -> Values:
         """Return a loop's variables, in the shapes of the values that they start with."""
-        variables = iter(self.code.declare_carried(self._flatten(starts)))
-        return [None if x is None else arrange(islice(variables, x.size), x.shape) for x in starts]
+        code = self.code
+        variables = iter(code.declare_carried(self._flatten(starts)))
+
+        def take_variables(shape: Sequence[int]) -> np.ndarray:
+            return code.join(list(islice(variables, count_registers(shape, code.lanes))), shape)
+
+        return [None if x is None else take_variables(x.shape) for x in starts]
 
     def _assign(self, variables: Values, values: Values) -> None:
         self.code.assign(self._flatten(variables), self._flatten(values))

@@ -1,4 +1,4 @@
-"""The back end for an NVIDIA card: a thread keeps one path in registers, from step to step.
+"""The back end for an NVIDIA card: one or more threads keep a path in registers, from step to step.
 
 What is the same for all paths, such as η_t, is first taken out of the step, so that no thread
 computes it. XLA fills a table with it before each launch.
@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from ..codegen.launch import per_thread
-from ..codegen.values import MOST_ENTRIES, require_at_most
+from ..codegen.values import require_at_most
 from ..core.arrays import Array, PyTree
 from ..core.jax_internals import JaxprEqn, Literal, evaluate
 from ..statistics.statistic import Time
@@ -29,12 +29,13 @@ from .segments import SEGMENT, Carry, run_segments
 from .state import Dynamics, Paths
 
 _TABLE_ENTRIES = 2**15  # for one cell
+_WIDEST_ROW = 2**11  # It has room for a vector or two as long as the widest θ.
 _MOST_SEGMENTS = 64  # in one launch
 _ENTRIES_A_PATH = 16
 
 
 class Kernel(eqx.Module):
-    """Gives each path to one thread of generated GPU code."""
+    """Gives each path to one thread of generated GPU code, or a wide path to several."""
 
     name = "kernel"
     most_stops = 16  # It covers the default save times in the first table.
@@ -60,7 +61,7 @@ class Kernel(eqx.Module):
         t = jnp.ones((), dynamics.dtype)
         draw = jax.eval_shape(draw_quad, start, path.index)[0]
         split = _split_step(partial(step.update_iterate, dynamics.rule), t, path.iterate, draw)
-        require_at_most(MOST_ENTRIES, split.width, "a function of time takes {} numbers")
+        require_at_most(_WIDEST_ROW, split.width, "a function of time takes {} numbers")
 
         # The table covers whole segments from `origin` on, with a row for each time.
         segments = self.table_entries // (SEGMENT * split.width)

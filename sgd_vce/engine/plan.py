@@ -26,6 +26,7 @@ _CPU_TILE_BYTES = 96 * 2**10
 _CPU_LEAST_LARGEST_TILE = 256  # A tile may have this many paths even if they overflow that cache.
 _CPU_WIDE_STATE_BYTES = 2**14  # A path that carries matrices is slowed by memory, not by overhead.
 _ACCELERATOR_TILE_BYTES = 2**30
+_THREAD_BYTES = 2**9  # of a path's state, in the registers of one of a card's threads
 # What an accelerator holds for a path, as a multiple of its state: the scan's noise, or the
 # kernel's states at 16 save times.
 _WORKING_STATES = 24
@@ -200,7 +201,8 @@ def estimate_cost(
     path_bytes = footprint.state + footprint.scratch
     fixed = _ACCELERATOR_OVERHEAD_BYTES if placement.accelerated else _CPU_OVERHEAD_BYTES
     # A tile that leaves part of a card idle takes as long as one that fills it.
-    least = FULL_CARD / layout.cells if placement.accelerated else 0
+    threads = max(footprint.state // _THREAD_BYTES, 1)  # about the lanes of one path
+    least = FULL_CARD / (layout.cells * threads) if placement.accelerated else 0
     path_cost = layout.cells + _NOISE_IN_CELLS
     overhead = max((1 + _NOISE_IN_CELLS) * fixed / path_bytes, _SIMD_PATHS * path_cost)
     cell_paths = max(layout.paths, least) * path_cost + overhead
