@@ -18,8 +18,9 @@ import numpy as np
 from sgd_vce import Problem, Run, StepSize, exact_moments, simulate, sweep
 from sgd_vce.codegen.launch import Unsupported, compile_cuda
 
-from . import curand
+from . import curand, curand_wide
 from .contenders import textbook_program
+from .curand_wide import WIDE
 from .timing import print_header, print_row
 from .workloads import AXES, WORKLOADS, Workload
 
@@ -35,6 +36,8 @@ _MOMENTS = ("mse_last", "mse_average", "bias_average", "scaled_cov")
 _PEER_TARGETS = {"W1": 0.75, "W2": 0.75, "W3": 0.5}
 _TEXTBOOK_TARGETS = {"W1": 20, "W2": 20, "W4": 2}
 _SWEEP_TARGET, _GRADIENT_TARGET = 2, 2
+_WIDE_TARGETS = {"W4": (10, 0.7), "W5, p = 100": (10, 0.7)}  # times the scan, and times the peer
+_SMALL_WIDE = {"steps": 40, "paths": 16}
 
 _TIMED = """
 Rates are million path-steps a second, in the best of up to five calls after the first. sgd_vce is a
@@ -65,8 +68,7 @@ class Trial:
         faults = _judged(
             self.name, gap, self._z_score(run), show=f"{run.backend}: {run.backend_reason}"
         )
-        if self.name in _PEER_TARGETS and run.backend != "kernel" and self.device.platform != "tpu":
-            self.missed_kernel = [f"{self.name} ran on the scan, as {run.backend_reason}"]
+        self.missed_kernel = _list_missed_kernel(self.name, run, self.device)
         return faults
 
     def time(self, paths: int) -> list[str]:
@@ -103,14 +105,10 @@ class Trial:
 
     def peer_seconds(self, workload: Workload, run: Run) -> float:
         """Of the cuRAND peer, whose errors must agree with the run's. NaN where it cannot run."""
-        ready = self.device.platform == "gpu" and find_spec("cupy") and shutil.which("nvcc")
-        if not ready or self.name not in _PEER_TARGETS:
+        if not _can_run_peers(self.device) or self.name not in _PEER_TARGETS:
             return np.nan
         out, _, seconds = _timed(curand.program(workload))
-        squares = np.square(out.get()[1], dtype=float).sum(0)
-        se = np.hypot(run.mse_average_se, squares.std() / np.sqrt(len(squares)))
-        if not abs(squares.mean() - run.mse_average) < _Z_LIMIT * se:
-            raise SystemExit(f"the cuRAND peer and sgd_vce disagree on {self.name}")
+        _check_peer(self.name, out.get()[1].T, run)
         return seconds
 
     def time_sweep_and_gradient(self, paths: int) -> list[str]:
@@ -144,6 +142,57 @@ class Trial:
         return np.max([np.max(gap / se) for gap, se in zip(gaps, errors, strict=True)])
 
 
+def _time_wide(name: str, workload: Any, device: Any, tuned_for: str | None) -> tuple[list, list]:
+    """Print a row for the kernel beside the scan and the peer. Return faults and missed kernels."""
+    options = {"intervals": getattr(workload, "intervals", None), "save_at": [], "threads": 1}
+    call = partial(_simulate, workload.problem(), workload, tuned_for=tuned_for, **options)
+    with jax.default_device(device):
+        run, _, seconds = _timed(call)
+        by_scan, _, scan_seconds = _timed(partial(call, backend="scan"))
+    peer_seconds = np.nan
+    if _can_run_peers(device):
+        out, _, peer_seconds = _timed(curand_wide.program(workload))
+        _check_peer(name, out.get()[..., 0] / workload.steps, run)
+    times = scan_seconds / seconds, peer_seconds / seconds
+    ratios = map(_ratio, times, _WIDE_TARGETS.get(name, (None, None)))
+    print_row([name, workload.paths, workload.steps, f"{seconds:.3f}", *ratios])
+
+    # A rounding can flip a label, after which single paths part. So only their means are compared.
+    z = abs(run.mse_average - by_scan.mse_average) / by_scan.mse_average_se
+    faults = [] if z <= _Z_LIMIT else [f"{name} is {z:.1f} standard errors from the scan"]
+    return faults, _list_missed_kernel(name, run, device)
+
+
+def _list_missed_kernel(name: str, run: Run, device: Any) -> list[str]:
+    if run.backend == "kernel" or device.platform == "tpu":
+        return []
+    return [f"{name} ran on the scan, as {run.backend_reason}"]
+
+
+def _can_run_peers(device: Any) -> bool:
+    return bool(device.platform == "gpu" and find_spec("cupy") and shutil.which("nvcc"))
+
+
+def _check_peer(name: str, errors: np.ndarray, run: Run) -> None:
+    """Stop unless the peer's errors of the average, of shape (paths, p), agree with the run's."""
+    squares = np.square(errors, dtype=float).sum(1)
+    se = np.hypot(run.mse_average_se, squares.std() / np.sqrt(len(squares)))
+    if not abs(squares.mean() - run.mse_average) < _Z_LIMIT * se:
+        raise SystemExit(f"the cuRAND peer and sgd_vce disagree on {name}")
+
+
+def _time_all_wide(options: Any, device: Any, tuned_for: str | None) -> tuple[list, list]:
+    print()
+    print_header("wide", "paths", "steps", "seconds", "times the scan", "times cuRAND")
+    faults, missed = [], []
+    for name in filter(WIDE.__contains__, options.workloads):
+        workload = WIDE[name]._replace(**_SMALL_WIDE) if options.small else WIDE[name]
+        more_faults, more_missed = _time_wide(name, workload, device, tuned_for)
+        faults += more_faults
+        missed += more_missed
+    return faults, missed
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     began, options = time.perf_counter(), _parser().parse_args(argv)
     device = _cpu() if options.small else _accelerator()
@@ -158,7 +207,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "", "largest gap to the CPU", "largest z-score against the exact moments", "back end"
     )
     trials, faults = [], []
-    for name in options.workloads:
+    for name in filter(WORKLOADS.__contains__, options.workloads):
         workload = WORKLOADS[name]._replace(paths=sizes[0])
         workload = workload._replace(steps=_SMALL_STEPS) if options.small else workload
         trials.append(Trial(name, workload, device, tuned_for))
@@ -166,6 +215,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     gradients = _gradient(device, tuned_for), _gradient(_cpu(), "cpu")
     faults += _judged("gradient of W1", largest_gap(*gradients), None, show=" ")
     _stop_on(faults)
+    faults, missed = _time_all_wide(options, device, tuned_for)
 
     print()
     rates = "sgd_vce", "stepping", "textbook JAX", "times textbook JAX", "times cuRAND"
@@ -184,7 +234,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 faults += trial.time_sweep_and_gradient(paths)
     print(_TIMED)
     _stop_on(faults)
-    missed = [fault for trial in trials for fault in trial.missed_kernel]
+    missed += [fault for trial in trials for fault in trial.missed_kernel]
     _stop_on(missed, "NO KERNEL: the results agree, but these times are the scan's")
     print(f"\nAll results agree. That took {time.perf_counter() - began:.0f} s.")
 
@@ -279,8 +329,9 @@ def _accelerator() -> Any:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--small", action="store_true", help="rehearse on the CPU, at small sizes")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--paths", nargs="+", type=int, help="the path counts to time")
+    names = list(WORKLOADS | WIDE)
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--paths", nargs="+", type=int, help="the path counts to time W1 to W4 at")
     return parser
 
 

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import tempfile
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,22 +13,26 @@ import jax
 import numpy as np
 
 import sgd_vce as vce
+from sgd_vce.codegen.lanes import WARP
+from sgd_vce.codegen.launch import compile_cuda
 from sgd_vce.core.jax_internals import walk_equations
 from sgd_vce.engine.random import QUAD
 
-from . import curand, rows
+from . import curand, curand_wide, rows
+from .curand_wide import WIDE
 from .machine_code import disassembled, largest_inner_loop, machine_code
 from .rehearsal import Program, catch_programs
 from .timing import print_header, print_row
 from .workloads import AXES, WORKLOADS
 
 _KEY = np.zeros(2, np.uint32)
+_MOST_SECONDS = 2  # to compile a wide workload
 
 
 class Traced(NamedTuple):
-    """A kernel's text, and how many paths of all the cells each thread steps."""
+    """A kernel's program, and how many paths of all the cells each thread steps."""
 
-    text: str
+    program: Any
     paths: float
 
     @classmethod
@@ -35,16 +40,31 @@ class Traced(NamedTuple):
         (kernel,) = (
             x.params["program"] for x in walk_equations(trace.jaxpr) if "program" in x.params
         )
-        return cls(kernel.source.text, paths / kernel.threads)
+        return cls(kernel, paths / kernel.threads)
 
-    def counted(self) -> tuple[float, int]:
-        """The instructions a path-step, and a thread's registers."""
+    @property
+    def text(self) -> str:
+        return self.program.source.text
+
+    def counted(self) -> tuple[float, int, int]:
+        """The instructions a path-step, a thread's registers, and the inner loop's spills.
+
+        The instructions are a thread's where a path has one, and otherwise a warp's.
+        """
         loop, registers = machine_code(self.text)
-        return loop.total() / QUAD / self.paths, registers
+        threads = 1 if self.program.lanes == 1 else WARP
+        return loop.total() / QUAD / self.paths / threads, registers, loop["LDL"] + loop["STL"]
+
+    def time_compiling(self) -> float:
+        """The processor's seconds to write the text, and to compile it to machine code."""
+        compile_cuda.cache_clear()
+        began = time.process_time()
+        compile_cuda(replace(self.program).source.text, "sm_90", "cubin")
+        return time.process_time() - began
 
 
 def _simulation(name: str, differentiate: bool = False) -> Traced:
-    workload: Any = (WORKLOADS | rows.WORKLOADS)[name]
+    workload: Any = (WORKLOADS | rows.WORKLOADS | WIDE)[name]
     problem, intervals = workload.problem(), getattr(workload, "intervals", None)
 
     def loss(step_size: vce.StepSize) -> jax.Array:
@@ -55,6 +75,7 @@ def _simulation(name: str, differentiate: bool = False) -> Traced:
             workload.steps,
             workload.paths,
             intervals=intervals,
+            tile=workload.paths,
             tuned_for="accelerator",
         ).mse_average
 
@@ -83,26 +104,47 @@ CASES = {
     "W1, each of 64 cells that differ in D and α": (partial(_sweep, "W1"), 21),
     "W1 with its gradient in D and α": (partial(_simulation, "W1", differentiate=True), 95),
 }
+WIDE_CASES = {
+    name: (partial(_simulation, name), most)
+    for name, most in zip(WIDE, (115, 175, 1450, 340), strict=True)
+}
 
 
 def report() -> None:
     print_header("", "instructions a path-step", "target", "registers", "cuRAND peer")
     missed = []
     for name, (trace, most) in CASES.items():
-        count, registers = trace().counted()
-        peer = _of_peer(name) if name in WORKLOADS and shutil.which("nvcc") else ""
+        count, registers, _ = trace().counted()
+        peer = _count_peer(curand.source(WORKLOADS[name]), 1 / 2) if name in WORKLOADS else ""
         print_row([name, f"{count:.1f}", most, registers, peer])
         if count > most:
+            missed.append(name)
+
+    print()
+    counts = "warp instructions a path-step", "target", "registers", "spills"
+    print_header("", "lanes", *counts, "compile, s", "cuRAND peer")
+    for name, (trace, most) in WIDE_CASES.items():
+        kernel = trace()
+        seconds = kernel.time_compiling()
+        count, registers, spills = kernel.counted()
+        text, threads = curand_wide.source(WIDE[name])
+        peer = _count_peer(text, threads / WARP / QUAD)
+        lanes = kernel.program.lanes
+        print_row([name, lanes, f"{count:.1f}", most, registers, spills, f"{seconds:.1f}", peer])
+        if count > most or spills or seconds > _MOST_SECONDS:
             missed.append(name)
     if missed:
         raise SystemExit(f"over the target: {'; '.join(missed)}")
 
 
-def _of_peer(name: str) -> str:
+def _count_peer(source: str, factor: float) -> str:
+    """The instructions in a peer's inner loop times `factor`, if it can be compiled."""
+    if not shutil.which("nvcc"):
+        return ""
     with tempfile.TemporaryDirectory() as folder:
         text, cubin = Path(folder, "peer.cu"), Path(folder, "peer.cubin")
-        text.write_text(curand.source(WORKLOADS[name]))
+        text.write_text(source)
         options = *curand.OPTIONS, "--cubin", "--gpu-architecture=sm_90"
         if subprocess.run(["nvcc", *options, text, "-o", cubin], capture_output=True).returncode:
             return "nvcc failed; are cuRAND's headers on CPATH?"
-        return f"{largest_inner_loop(disassembled(cubin.read_bytes())).total() / 2:.1f}"
+        return f"{largest_inner_loop(disassembled(cubin.read_bytes())).total() * factor:.1f}"

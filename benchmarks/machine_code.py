@@ -52,5 +52,8 @@ def largest_inner_loop(listing: str) -> Counter[str]:
         # Every kernel ends with a branch to itself, which is no loop.
         if target and labels.get(target[0], len(names)) < len(names) - 1:
             loops.append(range(labels[target[0]], len(names)))
+    # Rare cases lie after the last exit, and their way back is no loop either.
+    end = max(k for k, name in enumerate(names) if name == "EXIT")
+    loops = [loop for loop in loops if loop[-1] < end]
     inner = [a for a in loops if not any(b != a and b[0] in a and b[-1] in a for b in loops)]
     return Counter(names[k] for k in max(inner, key=len, default=()))

@@ -485,7 +485,7 @@ def test_copies_weighted_by_bits_and_a_stack_updated_in_turn():
     def path(rows, own):
         def step(t, carry):
             copies, stack, words = carry
-            bits = (words[:, None] >> jnp.arange(32, dtype=np.uint32)) & 1
+            bits = (words[:, None] >> jnp.arange(32, dtype=np.uint32)[None]) & 1
             weights = 2 * bits.reshape(-1)[:100].astype(np.float32)
             copies = jax.vmap(lambda x, w: (x - w * (x @ rows[t]) * rows[t]) % 7)(copies, weights)
             run = lax.dynamic_index_in_dim(stack, t % 6, keepdims=False) + copies[:, 0]

@@ -44,7 +44,7 @@ WARP = 32  # threads that a card steps together
 _SHORTEST_DEALT = 8  # With more lanes than this, a shorter axis would leave too many of them idle.
 # A larger matrix does not stay in a card's first cache, and the scan's product over all the paths
 # is then quicker than one for each path.
-_MOST_DEALT = 2**15
+_MOST_DEALT = 2**14
 _MOST_SHARED_BYTES = 48 * 2**10  # for a group, on every card
 _MOST_KEPT = 168  # words that a lane carries or holds, if a large matrix is among them
 _SPAN = 2**44  # A place is a source's number times this, plus the lane or the offset.
@@ -60,8 +60,8 @@ def is_dealt(shape: Shape, lanes: int) -> bool:
 
 
 def find_dealt_axis(shape: Shape) -> int:
-    """Return the longest axis, or the last of several."""
-    return max(range(len(shape)), key=lambda axis: (shape[axis], axis))
+    """Return the longest axis, or the first of several."""
+    return list(shape).index(max(shape))
 
 
 def count_registers(shape: Shape, lanes: int) -> int:
