@@ -30,7 +30,8 @@ constexpr int P = $p, THREADS = $threads, KEPT = $kept;
 
 struct Four {
     float at[4];
-    __device__ Four(float4 x = {}) : at{x.x, x.y, x.z, x.w} {}
+    Four() = default;
+    __device__ Four(float4 x) { at[0] = x.x, at[1] = x.y, at[2] = x.z, at[3] = x.w; }
 };
 """
 
@@ -103,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(
         Four x[SHARE], u = curand_uniform4(&for_y);
         Four eta = schedule[2 * quad], t = schedule[2 * quad + 1];
         FOR(i, SHARE) x[i] = curand_normal4(&for_x);
-        if ((SHARE - 1) * THREADS + lane >= P) x[SHARE - 1] = Four();
+        if ((SHARE - 1) * THREADS + lane >= P) x[SHARE - 1] = make_float4(0, 0, 0, 0);
         FOR(k, 4) {
             float index = 0, shift = 0;
             FOR(i, SHARE) index += x[i].at[k] * truth[i], shift += x[i].at[k] * error[i];

@@ -11,18 +11,22 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import xarray as xr
 
 import sgd_vce as vce
-from benchmarks import gpu_check, instructions, rehearsal
+from benchmarks import gpu_check, instructions, rehearsal, rows
 from benchmarks.workloads import WORKLOADS
 from sgd_vce.codegen import compilers
 from sgd_vce.codegen.launch import compile_cuda, list_sources
 from sgd_vce.codegen.values import Unsupported
 from sgd_vce.core import arrays
 from sgd_vce.core.jax_internals import jaxpr_as_fun, walk_equations
+from sgd_vce.core.sums import Sum
 from sgd_vce.engine import random
+from sgd_vce.engine.kernel import Kernel
+from sgd_vce.engine.scan import Scan
 
 from .support import KEY, assert_close, blocks, random_covariance, unit_problem
 
@@ -160,11 +164,47 @@ def test_what_the_kernel_cannot_take_runs_on_the_scan_with_the_reason():
         error=vce.Weights(lambda t, s: s / t**2),
     )
     assert "wide" in assert_same_as_on_a_cpu(problem, 2075, 21, "scan", save_at=[18]).backend_reason
-    with pytest.raises(ValueError, match=r"backend is 'kernel', but .*wide"):
-        vce.simulate(WORKLOADS["W4"].problem(), KEY, 10, 4, backend="kernel")
+    with pytest.raises(ValueError, match=r"backend is 'kernel', but .*wide.* 40000 numbers"):
+        vce.simulate(least_squares(200, cov=np.eye(200)), KEY, 10, 4, backend="kernel")
     talkative = vce.Accumulator(0.0, lambda total, step: jax.debug.callback(id, step.t) or total)
     with pytest.raises(ValueError, match="backend is 'kernel', but"):
         vce.simulate(DENSE, KEY, 10, 4, accumulator=talkative, backend="kernel")
+
+
+def least_squares(p, cov=1.0, **parts):
+    source = vce.LinearRows(np.linspace(0, 1, p), cov)
+    return vce.DataProblem(vce.LeastSquares(), source, vce.StepSize(0.5 / p, 0.6), **parts)
+
+
+def dense_minibatches():
+    method = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
+    cov = random_covariance(np.random.default_rng(1), 12)
+    return least_squares(12, cov, batch=9, method=method), {"intervals": "sandwich"}
+
+
+def long_resampled_rows():
+    X = np.random.default_rng(1).normal(size=(50, 1000))
+    source, step_size = vce.Resampled((X, X[:, 0])), vce.StepSize(1e-3, 0.6)
+    problem = vce.DataProblem(vce.LeastSquares(), source, step_size, truth=np.eye(1000)[0])
+    return problem, {"intervals": "random_scaling", "dtype": "float64"}
+
+
+def tabular():
+    return rows.Chain(70).problem(), {}
+
+
+@pytest.mark.parametrize("make", [dense_minibatches, long_resampled_rows, tabular])
+def test_wide_paths_take_the_steps_of_the_scan(make):
+    problem, options = make()
+    state = vce.init(problem, KEY, 3, **options)
+    given = state.dynamics, state.paths, np.uint32(1), np.array([43], np.uint32), np.uint32(7)
+    with arrays.use_precision(state.dynamics.dtype):
+        traced = jax.jit(Kernel().advance).trace(*given)
+        results = traced.lower().compile()(*given), jax.jit(Scan(False).advance)(*given)
+    assert "#define LANES" in list_sources(traced.jaxpr)[0]
+    # What a sum lost is rounding, which may differ.
+    leaves = (jax.tree.leaves(x, lambda node: isinstance(node, Sum)) for x in results)
+    assert_close(*([np.asarray(getattr(x, "value", x)) for x in part] for part in leaves), 1e-4)
 
 
 def spoil_normals(monkeypatch):
@@ -214,9 +254,10 @@ def test_first_steps_that_magnify_rounding_do_not_fail_the_check():
 
 
 @pytest.mark.slow
-def test_the_cells_of_a_sweep_share_threads_and_checkpoints(tmp_path):
+@pytest.mark.parametrize("p", [1, 40])
+def test_the_cells_of_a_sweep_share_threads_and_checkpoints(tmp_path, p):
     axes = {"error.c": [1, 2, 3], "step_size.D": [0.5, 1, 1.5]}
-    problem = unit_problem(error=vce.HarmonicGain(2.0), theta1=1.0)
+    problem = unit_problem(error=vce.HarmonicGain(2.0), theta1=np.ones(p))
     run = partial(vce.sweep, problem, KEY, axes, steps=600, paths=32, theory=False)
     shaped = run(tuned_for="accelerator", out=tmp_path, checkpoint_seconds=1e-9)
     assert (shaped.backend, run().backend) == ("kernel", "scan")
@@ -224,9 +265,10 @@ def test_the_cells_of_a_sweep_share_threads_and_checkpoints(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_kernel_under_jit_vmap_and_grad():
+@pytest.mark.parametrize("p", [1, 40])
+def test_the_kernel_under_jit_vmap_and_grad(p):
     def loss(step_size, backend):
-        problem = unit_problem(step_size=step_size, theta1=1.0)
+        problem = unit_problem(step_size=step_size, theta1=np.ones(p))
         return vce.simulate(problem, KEY, 300, PATHS, 33, backend=backend).mse_average
 
     step_sizes = jax.vmap(vce.StepSize)(jnp.array([0.5, 1.0, 1.5]), jnp.array([0.6, 0.7, 0.8]))
@@ -256,16 +298,18 @@ def test_a_wide_function_of_time_is_left_to_the_scan():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", instructions.CASES)
+@pytest.mark.parametrize("name", instructions.CASES | instructions.WIDE_CASES)
 def test_the_workloads_compile_for_every_card_within_their_instructions(name):
     pytest.importorskip("cuda.bindings")
-    trace, most = instructions.CASES[name]
+    trace, most = (instructions.CASES | instructions.WIDE_CASES)[name]
     kernel = trace()
     for architecture in "sm_75", "sm_80", "sm_100":
         assert compile_cuda(kernel.text, architecture, "cubin").startswith(b"\x7fELF")
     # On sm_90. A count below the step's own arithmetic would be of some other loop: that takes an
     # instruction each for the gradient, the step, the error and the running sum.
-    assert 4 <= kernel.counted()[0] <= most
+    count, _, spills = kernel.counted()
+    assert 4 <= count <= most
+    assert spills == 0
 
 
 def imprecise(function, platform, *arguments):
@@ -311,6 +355,23 @@ def test_gpu_check_passes_with_a_sweep_and_a_gradient(capsys):
     gpu_check.main(["--small", "--workloads", "W1", "--paths", "200"])
     expected = r"kernel.*gradient of W1 \| \d.*\| W1 \| 200 \| \d.*\| 200 \| \d.*All results agree"
     assert re.search(expected, capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_gpu_check_times_a_wide_workload_and_compares_it_with_the_scan(monkeypatch, capsys):
+    workload = rows.Regression(20, steps=40, paths=16)
+    check = partial(gpu_check._time_wide, "wide", workload, jax.devices()[0], "accelerator")
+    monkeypatch.setattr(gpu_check, "_MOST_ROUNDS", 1)
+    assert check() == ([], [])
+    assert re.search(r"\| wide \| 16 \| 40 \| \d", capsys.readouterr().out)
+
+    def faulty(problem, *arguments, backend=None, **options):
+        wrong = replace(problem, step_size=vce.StepSize(50.0, 0.6))
+        return vce.simulate(problem if backend else wrong, *arguments, backend=backend, **options)
+
+    monkeypatch.setattr(gpu_check, "simulate", faulty)
+    assert "standard errors from the scan" in check()[0][0]
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import pytest
 
 import sgd_vce as vce
 from benchmarks import h100, launches, rows
+from benchmarks.curand_wide import WIDE
 from benchmarks.rehearsal import Program, catch_programs
 from benchmarks.workloads import AXES, WORKLOADS
 
@@ -18,7 +19,7 @@ from .support import KEY
 
 pytestmark = pytest.mark.h100
 
-ALL = WORKLOADS | rows.WORKLOADS
+ALL = WORKLOADS | rows.WORKLOADS | WIDE
 W1 = WORKLOADS["W1"]
 ONE_LAUNCH = {(): 1, ("while",): 1, ("while", 1): 1}  # which reaches a save time
 
@@ -104,8 +105,15 @@ def test_float64_runs_as_a_kernel():
     assert "fma.rn.f64" in launch.ptx
 
 
-def test_a_wide_step_runs_on_the_scan():
-    compiled = catch_simulation("W4", Program.has_loop)[-1].compile()
+@pytest.mark.parametrize(("name", "lanes"), list(zip(WIDE, (32, 16, 128, 32), strict=True)))
+def test_the_wide_workloads_run_as_a_kernel_with_several_threads_for_a_path(name, lanes):
+    (launch,) = check_kernels(catch_simulation(name, tile=1000)[-1].compile())
+    assert launch.threads == 1000 * lanes
+    assert f".maxntid {max(lanes, 32)}" in launch.ptx
+
+
+def test_the_scan_compiles_too():
+    compiled = catch_simulation("W4", Program.has_loop, backend="scan")[-1].compile()
     assert " while(" in compiled.as_text()
     assert check_kernels(compiled) == []
 

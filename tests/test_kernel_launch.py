@@ -47,9 +47,9 @@ def run(mapper, rate, table=TABLE, steps=5, paths=3):
     return mapper(descend, (rate, table, steps), (x, jax.random.split(jax.random.key(0), paths)))
 
 
-def agree(transformed, *arguments):
+def agree(transformed, *arguments, lanes=None):
     """Compare `transformed(mapper, *arguments)` between the two mappers, and give the programs."""
-    traced = jax.jit(partial(transformed, per_thread)).trace(*arguments)
+    traced = jax.jit(partial(transformed, partial(per_thread, lanes=lanes))).trace(*arguments)
     expected = jax.jit(partial(transformed, by_vmap))(*arguments)
     found = traced.lower().compile()(*arguments)
     chex.assert_trees_all_equal_shapes_and_dtypes(found, expected)
@@ -132,10 +132,25 @@ def test_a_group_shrinks_until_its_state_fits_the_registers():
         def path(rate, x):
             return lax.fori_loop(0, 9, lambda _, x: rate * x, x)
 
-        return jax.vmap(lambda rate: per_thread(path, rate, jnp.ones((60, FULL_CARD))))(rates)
+        return jax.vmap(lambda rate: per_thread(path, rate, jnp.ones((60, FULL_CARD)), 1))(rates)
 
     (program,) = programs_of(jax.make_jaxpr(cells)(jnp.ones(8)))
     assert program.grid == (4, FULL_CARD)
+
+
+@pytest.mark.parametrize(("size", "lanes"), [(4, 1), (100, 4), (1000, 32)])
+def test_the_lanes_follow_a_paths_sizes_and_not_the_count_of_paths_or_cells(size, lanes):
+    def path(rate, x):
+        return lax.fori_loop(0, 9, lambda _, x: rate * x, x)
+
+    def slopes(rates, x):
+        cells = jax.vmap(partial(per_thread, path), (0, None))
+        return jax.jvp(lambda rates: cells(rates, x), (rates,), (rates,))
+
+    for cells, paths in (1, 2), (8, FULL_CARD):
+        shapes = (jax.ShapeDtypeStruct(x, np.float32) for x in ((cells,), (size, paths)))
+        (program,) = programs_of(jax.make_jaxpr(slopes)(*shapes))
+        assert program.lanes == lanes
 
 
 def record_turns(rate, x, reverse=False):
@@ -155,7 +170,8 @@ def test_a_scan_stores_its_stacked_outputs_as_it_goes(reverse):
     agree(record, jnp.arange(6.0).reshape(2, 3))
 
 
-def test_a_scan_stores_them_for_a_group_and_its_tangents_too():
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_scan_stores_them_for_a_group_and_its_tangents_too(lanes):
     def record(mapper, rates, x):
         def stack(rate):
             return mapper(lambda *given: record_turns(*given)[1][0], rate, x)
@@ -165,16 +181,17 @@ def test_a_scan_stores_them_for_a_group_and_its_tangents_too():
     rates = jnp.linspace(0.5, 0.9, 6).reshape(3, 2)
     x = jnp.arange(6.0).reshape(2, 3)
     with mock.patch("sgd_vce.codegen.program.FULL_CARD", 1):  # Three paths then fill a card.
-        (program,) = agree(record, rates, x)
+        (program,) = agree(record, rates, x, lanes=lanes)
     assert program.jaxpr.out_avals[-1].shape == (3, 2, 600, 2)
 
 
 def test_a_stored_stack_can_be_read_again():
     def path(rate, x):
         stack = record_turns(rate, x)[1][0]
-        return stack.T, stack[7] + stack[599]
+        return stack.T, stack[7] + stack[599, ::-1]
 
-    agree(lambda mapper, x: mapper(path, jnp.float32(0.9), x), jnp.arange(6.0).reshape(2, 3))
+    x = jnp.arange(27.0).reshape(9, 3)
+    agree(lambda mapper, x: mapper(path, jnp.float32(0.9), x), x, lanes=8)
 
 
 def test_no_paths_and_no_cells():
@@ -276,15 +293,15 @@ with tempfile.TemporaryDirectory() as folder:
 
 
 def history(_, x):
-    return lax.fori_loop(0, 9, lambda t, past: past.at[t].set(x[0]), jnp.zeros(10_000))[5]
+    return lax.fori_loop(0, 9, lambda t, past: past.at[t].set(x[0]), jnp.zeros(100_000))[5]
 
 
 def many_states(_, x):
-    return lax.fori_loop(0, 9, lambda _, xs: [2 * x for x in xs], [jnp.tile(x, 8)] * 3)
+    return lax.fori_loop(0, 9, lambda _, xs: [2 * x for x in xs], [jnp.tile(x, (512, 1))] * 9)
 
 
 def many_operations(_, x):
-    return lax.scan(lambda x, row: (jnp.sin(x) + row, None), x, jnp.tile(x, 16))[0]
+    return lax.scan(lambda x, row: (jnp.sin(x) + row, None), x, jnp.tile(x, 128))[0]
 
 
 REFUSED = {
@@ -292,10 +309,12 @@ REFUSED = {
     "the type float16": lambda _, x: x.astype(jnp.float16).astype(jnp.float32),
     "the type key<rbg>": lambda _, x: jax.random.normal(jax.random.key(0, impl="rbg")),
     "an effect": lambda _, x: (jax.debug.print("{}", x), x)[1],
-    "too wide: it works on an array of 1024 numbers": lambda data, x: data[:32] @ x,
-    "too wide: it works on an array of 1000 numbers": lambda data, x: (data @ x).sum(),
-    "too wide: it works on an array of 10000 numbers": history,
-    "too wide: it carries 76. words": many_states,
+    "too wide: it works on an array of 32000 numbers": lambda data, x: (data @ x).sum(),
+    "too wide: it works on an array of 100000 numbers": history,
+    "too wide: it carries 57. words": many_states,
+    "too wide: its threads exchange .* bytes": lambda data, x: (
+        (data[:500] * x[0]).ravel()[::-1] + 1
+    ),
     "too wide: it has .* operations": many_operations,
 }
 
@@ -347,9 +366,9 @@ def test_compiling_leaves_no_files(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def exported(platform):
+def exported(platform, lanes=None):
     allowed = [jax.export.DisabledSafetyCheck.custom_call(compilers.TARGET)]
-    function = jax.jit(partial(run, per_thread, paths=100))
+    function = jax.jit(partial(run, partial(per_thread, lanes=lanes), paths=100))
     return jax.export.export(function, platforms=[platform], disabled_checks=allowed)(0.1)
 
 
@@ -358,12 +377,13 @@ def test_another_platform_falls_back():
         assert "stablehlo.while" in exported("rocm").mlir_module()
 
 
-def test_a_card_gets_one_launch():
+@pytest.mark.parametrize(("lanes", "groups", "size"), [(1, 4, 32), (2, 7, 32), (64, 100, 64)])
+def test_a_card_gets_one_launch(lanes, groups, size):
     pytest.importorskip("cuda.bindings")
-    module = exported("cuda").mlir_module()
+    module = exported("cuda", lanes).mlir_module()
     assert module.count(compilers.TARGET) == 1
     assert "stablehlo.while" not in module
-    assert "grid_x = 4 : i32" in module and "block_x = 32 : i32" in module
+    assert f"grid_x = {groups} : i32" in module and f"block_x = {size} : i32" in module
 
 
 @pytest.mark.parametrize(("architecture", "version"), [(75, "8.0"), (90, "8.0"), (100, "8.7")])
