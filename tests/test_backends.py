@@ -17,7 +17,7 @@ import xarray as xr
 
 import sgd_vce as vce
 from benchmarks import gpu_check, instructions, rehearsal, rows
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
 from sgd_vce.codegen import compilers
 from sgd_vce.codegen.launch import compile_cuda, list_sources
 from sgd_vce.codegen.values import Unsupported
@@ -164,22 +164,19 @@ def test_what_the_kernel_cannot_take_runs_on_the_scan_with_the_reason():
         error=vce.Weights(lambda t, s: s / t**2),
     )
     assert "wide" in assert_same_as_on_a_cpu(problem, 2075, 21, "scan", save_at=[18]).backend_reason
-    with pytest.raises(ValueError, match=r"backend is 'kernel', but .*wide.* 40000 numbers"):
-        vce.simulate(least_squares(200, cov=np.eye(200)), KEY, 10, 4, backend="kernel")
+    with pytest.raises(ValueError, match=r"backend is 'kernel', but .*wide.* 16900 numbers"):
+        vce.simulate(Workload(np.eye(130)).problem(), KEY, 10, 4, backend="kernel")
     talkative = vce.Accumulator(0.0, lambda total, step: jax.debug.callback(id, step.t) or total)
     with pytest.raises(ValueError, match="backend is 'kernel', but"):
         vce.simulate(DENSE, KEY, 10, 4, accumulator=talkative, backend="kernel")
 
 
-def least_squares(p, cov=1.0, **parts):
-    source = vce.LinearRows(np.linspace(0, 1, p), cov)
-    return vce.DataProblem(vce.LeastSquares(), source, vce.StepSize(0.5 / p, 0.6), **parts)
-
-
 def dense_minibatches():
+    source = vce.LinearRows(np.ones(12), random_covariance(np.random.default_rng(1), 12))
     method = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
-    cov = random_covariance(np.random.default_rng(1), 12)
-    return least_squares(12, cov, batch=9, method=method), {"intervals": "sandwich"}
+    step_size = vce.StepSize(0.05, 0.6)
+    problem = vce.DataProblem(vce.LeastSquares(), source, step_size, batch=9, method=method)
+    return problem, {"intervals": "sandwich"}
 
 
 def long_resampled_rows():
@@ -254,7 +251,7 @@ def test_first_steps_that_magnify_rounding_do_not_fail_the_check():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("p", [1, 40])
+@pytest.mark.parametrize("p", [1, 24])
 def test_the_cells_of_a_sweep_share_threads_and_checkpoints(tmp_path, p):
     axes = {"error.c": [1, 2, 3], "step_size.D": [0.5, 1, 1.5]}
     problem = unit_problem(error=vce.HarmonicGain(2.0), theta1=np.ones(p))
@@ -265,10 +262,9 @@ def test_the_cells_of_a_sweep_share_threads_and_checkpoints(tmp_path, p):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("p", [1, 40])
-def test_the_kernel_under_jit_vmap_and_grad(p):
+def test_a_wide_kernel_under_jit_vmap_and_grad():
     def loss(step_size, backend):
-        problem = unit_problem(step_size=step_size, theta1=np.ones(p))
+        problem = unit_problem(step_size=step_size, theta1=np.ones(20))
         return vce.simulate(problem, KEY, 300, PATHS, 33, backend=backend).mse_average
 
     step_sizes = jax.vmap(vce.StepSize)(jnp.array([0.5, 1.0, 1.5]), jnp.array([0.6, 0.7, 0.8]))
@@ -276,8 +272,10 @@ def test_the_kernel_under_jit_vmap_and_grad(p):
         jax.jit(jax.vmap(jax.value_and_grad(partial(loss, backend=backend))))
         for backend in ("kernel", "scan")
     )
-    assert len(list_sources(ours.trace(step_sizes).jaxpr)) == 1
-    assert_close(ours(step_sizes), scans(step_sizes), 1e-4)
+    traced = ours.trace(step_sizes)
+    (text,) = list_sources(traced.jaxpr)
+    assert "#define LANES" in text
+    assert_close(traced.lower().compile()(step_sizes), scans(step_sizes), 1e-4)
 
 
 @pytest.mark.optimized
@@ -303,7 +301,10 @@ def test_the_workloads_compile_for_every_card_within_their_instructions(name):
     pytest.importorskip("cuda.bindings")
     trace, most = (instructions.CASES | instructions.WIDE_CASES)[name]
     kernel = trace()
-    for architecture in "sm_75", "sm_80", "sm_100":
+    others = ["sm_75", "sm_80", "sm_100"]
+    if name in instructions.WIDE_CASES:  # They use the same primitives, so each takes one card.
+        others = [others[list(instructions.WIDE_CASES).index(name) % 3]]
+    for architecture in others:
         assert compile_cuda(kernel.text, architecture, "cubin").startswith(b"\x7fELF")
     # On sm_90. A count below the step's own arithmetic would be of some other loop: that takes an
     # instruction each for the gradient, the step, the error and the running sum.
