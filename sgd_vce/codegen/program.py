@@ -23,6 +23,7 @@ from .arrays import REDUCTIONS, VIEWS
 from .lanes import WARP, Lanes, count_registers
 from .values import (
     C_TYPES,
+    LARGEST_HELD,
     MOST_BUFFERS,
     Memory,
     Unsupported,
@@ -271,17 +272,20 @@ def choose_lanes(jaxpr: ClosedJaxpr) -> int:
     states = [_list_carried(equation, inner) for equation, inner in equations if inner]
     computed = {x for equation, inner in equations if not inner for x in _list_computed(equation)}
 
-    def estimate_registers(lanes: int) -> int:
+    def estimate_load(lanes: int) -> float:
+        """Return a lane's registers or its largest array, as a share of what it can take."""
+
         def count(aval: Any) -> int:
             return count_registers(aval.shape, lanes) * count_words(aval.dtype)
 
         carried = max((sum(map(count, state)) for state in states), default=0)
-        return carried + _LIVE_ARRAYS * max(map(count, computed), default=0)
+        largest = max(map(count, computed), default=0)
+        return max((carried + _LIVE_ARRAYS * largest) / _REGISTERS, largest / LARGEST_HELD)
 
-    registers = {lanes: estimate_registers(lanes) for lanes in _LANE_COUNTS}
+    loads = {lanes: estimate_load(lanes) for lanes in _LANE_COUNTS}
     # If no count is enough, lanes that would hardly help are left out.
-    enough = max(_REGISTERS, 1.1 * min(registers.values()))
-    return min(lanes for lanes, count in registers.items() if count <= enough)
+    allowed = max(1, 1.1 * min(loads.values()))
+    return min(lanes for lanes, load in loads.items() if load <= allowed)
 
 
 def _walk(trace: Live) -> Iterator[tuple[Any, Sequence[Live]]]:
