@@ -1,4 +1,4 @@
-"""The wide workloads, and their peers on a GPU: hand-written CUDA C with a block for each path.
+"""The wide workloads, and their peers on a GPU: hand-written CUDA C with a thread group a path.
 
 Like `curand`'s, they have fast math and no compensated sums, and need CuPy and nvcc.
 """
@@ -74,7 +74,7 @@ constexpr bool SANDWICH = $sandwich;
 constexpr int SHARE = (P + THREADS - 1) / THREADS, WARPS = THREADS / 32;
 static_assert(!SANDWICH || P <= 32, "a thread has one row of each matrix");
 
-// Gives every thread the sums of a and b over the block.
+// Gives every thread the sums of a and b over the group.
 __device__ __forceinline__ void add_up(float& a, float& b, float2* partial) {
     FOR(k, 5) a += __shfl_xor_sync(~0u, a, 1 << k), b += __shfl_xor_sync(~0u, b, 1 << k);
     if (WARPS == 1) return;

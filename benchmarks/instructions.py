@@ -14,8 +14,7 @@ import numpy as np
 
 import sgd_vce as vce
 from sgd_vce.codegen.lanes import WARP
-from sgd_vce.codegen.launch import compile_cuda
-from sgd_vce.core.jax_internals import walk_equations
+from sgd_vce.codegen.launch import compile_cuda, list_programs
 from sgd_vce.engine.random import QUAD
 
 from . import curand, curand_wide, rows
@@ -37,9 +36,7 @@ class Traced(NamedTuple):
 
     @classmethod
     def of(cls, trace: Any, paths: int) -> "Traced":
-        (kernel,) = (
-            x.params["program"] for x in walk_equations(trace.jaxpr) if "program" in x.params
-        )
+        (kernel,) = list_programs(trace)
         return cls(kernel, paths / kernel.threads)
 
     @property

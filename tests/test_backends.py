@@ -19,6 +19,7 @@ import sgd_vce as vce
 from benchmarks import gpu_check, instructions, rehearsal, rows
 from benchmarks.workloads import WORKLOADS, Workload
 from sgd_vce.codegen import compilers
+from sgd_vce.codegen.lanes import Lanes
 from sgd_vce.codegen.launch import compile_cuda, list_sources
 from sgd_vce.codegen.values import Unsupported
 from sgd_vce.core import arrays
@@ -236,6 +237,19 @@ def test_a_kernel_that_is_wrong_or_fails_gives_way_to_the_scan(
         np.testing.assert_array_equal(run.last, simulate(problem, backend="scan").last)
         with pytest.raises(ValueError, match=fault):
             simulate(problem, backend="kernel")
+
+
+@pytest.mark.slow
+def test_a_traced_call_checks_the_lanes_on_its_fixed_problem(monkeypatch):
+    def last(key):
+        problem = unit_problem(theta1=np.ones(100))
+        return vce.simulate(problem, key, 10, 4, save_at=[], backend="kernel").last
+
+    write = Lanes.write
+    monkeypatch.setattr(Lanes, "write", lambda code, x: write(code, "" if "SYNC" in x else x))
+    # The context keeps the spoilt kernel out of other tests' caches.
+    with jax.make_user_context()(1), pytest.raises(ValueError, match="differ from the scan's"):
+        jax.eval_shape(last, KEY)
 
 
 @pytest.mark.slow

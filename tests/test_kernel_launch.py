@@ -16,9 +16,14 @@ from jax import lax
 
 import sgd_vce as vce
 from sgd_vce.codegen import compilers
-from sgd_vce.codegen.launch import Unsupported, compile_cuda, list_sources, per_thread
+from sgd_vce.codegen.launch import (
+    Unsupported,
+    compile_cuda,
+    list_programs,
+    list_sources,
+    per_thread,
+)
 from sgd_vce.codegen.program import FULL_CARD
-from sgd_vce.core.jax_internals import walk_equations
 
 
 def by_vmap(function, shared, own):
@@ -54,11 +59,7 @@ def agree(transformed, *arguments, lanes=None):
     found = traced.lower().compile()(*arguments)
     chex.assert_trees_all_equal_shapes_and_dtypes(found, expected)
     chex.assert_trees_all_close(found, expected, rtol=2e-5, atol=2e-6)
-    return programs_of(traced.jaxpr)
-
-
-def programs_of(closed):
-    return [x.params["program"] for x in walk_equations(closed.jaxpr) if "program" in x.params]
+    return list_programs(traced.jaxpr)
 
 
 def over_rates(mapper, rates, **settings):
@@ -134,7 +135,7 @@ def test_a_group_shrinks_until_its_state_fits_the_registers():
 
         return jax.vmap(lambda rate: per_thread(path, rate, jnp.ones((60, FULL_CARD)), 1))(rates)
 
-    (program,) = programs_of(jax.make_jaxpr(cells)(jnp.ones(8)))
+    (program,) = list_programs(jax.make_jaxpr(cells)(jnp.ones(8)))
     assert program.grid == (4, FULL_CARD)
 
 
@@ -149,7 +150,7 @@ def test_the_lanes_follow_a_paths_sizes_and_not_the_count_of_paths_or_cells(size
 
     for cells, paths in (1, 2), (8, FULL_CARD):
         shapes = (jax.ShapeDtypeStruct(x, np.float32) for x in ((cells,), (size, paths)))
-        (program,) = programs_of(jax.make_jaxpr(slopes)(*shapes))
+        (program,) = list_programs(jax.make_jaxpr(slopes)(*shapes))
         assert program.lanes == lanes
 
 

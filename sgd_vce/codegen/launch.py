@@ -88,10 +88,15 @@ def _lift_constants(closed: ClosedJaxpr) -> ClosedJaxpr:
     return ClosedJaxpr(convert_constvars_jaxpr(closed.jaxpr), ())
 
 
-def list_sources(jaxpr: Any) -> list[str]:
-    """Return the text of every kernel in an open or closed jaxpr, in its calls and loops too."""
+def list_programs(jaxpr: Any) -> list[Program]:
+    """Return every kernel in an open or closed jaxpr, in its calls and loops too."""
     equations = walk_equations(getattr(jaxpr, "jaxpr", jaxpr))
-    return [x.params["program"].source.text for x in equations if x.primitive is _per_thread]
+    return [x.params["program"] for x in equations if x.primitive is _per_thread]
+
+
+def list_sources(jaxpr: Any) -> list[str]:
+    """Return the text of each of those kernels."""
+    return [program.source.text for program in list_programs(jaxpr)]
 
 
 # The primitive's rules

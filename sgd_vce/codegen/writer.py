@@ -221,11 +221,8 @@ class Writer:
             return wide.RULES[name](code, result, *operands, **params)
         rule = arrays.VIEWS.get(name) or arrays.INDEXING_RULES.get(name)
         if rule:
-            x, *rest = operands
-            return rule(
-                code, result, x if isinstance(x, Memory) else code.place(x), *rest, **params
-            )
-
+            first = operands[0] if isinstance(operands[0], Memory) else code.place(operands[0])
+            return rule(code, result, first, *operands[1:], **params)
         return self._write_whole(equation, result, operands)
 
     def _write_whole(self, equation: Any, result: arrays.Output, operands: Values) -> Any:

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..codegen.launch import KernelWarning, Unsupported
+from ..codegen.launch import KernelWarning, Unsupported, list_programs
 from ..core import inputs
 from ..core.arrays import Array, use_precision
 from ..core.cache import cache_by_structure
@@ -50,7 +50,7 @@ def make_runner(cells: Cells, plan: Plan, paths: int) -> Runner:
     plan = plan._replace(placement=placement._replace(devices=placement.devices[:tiles]))
     choice = _choose_backend(cells.example, plan.room, placement)
     if isinstance(choice.backend, Kernel):
-        choice = _fall_back(choice, placement, _find_fault(cells, plan))
+        choice = _fall_back(choice, placement, _find_fault(cells, plan, choice.backend))
     return Runner(cells, plan, choice)
 
 
@@ -61,8 +61,8 @@ def choose_for_trace(dynamics: Dynamics, plan: Plan) -> Choice:
         return choice
     # The call's numbers are unknown, so a fixed problem is checked in its place.
     with eval_context():
-        fault = _find_fault_on_fixed_problem(dynamics.dtype, plan.placement)
-    choice = choice._replace(backend=Kernel.for_any_batch(plan.layout.paths))
+        fault = _find_fault_on_fixed_problem(dynamics.dtype, plan.placement, choice.backend)
+    choice = choice._replace(backend=choice.backend.for_any_batch(plan.layout.paths))
     return _fall_back(choice, plan.placement, fault)
 
 
@@ -76,11 +76,11 @@ def _choose_backend(dynamics: Dynamics, room: int, placement: Placement) -> Choi
         return _choose_scan(placement, "the loop is tuned for a CPU")
     if not (on_card or placement.on_cpu):
         return _choose_scan(placement, f"the device is a {device.device_kind}, with no CUDA")
-    obstacle = _find_obstacle(dynamics, room=room)
-    if obstacle:
-        return _choose_scan(placement, obstacle)
+    kernel = _write_kernel(dynamics, room=room)
+    if isinstance(kernel, str):
+        return _choose_scan(placement, kernel)
     where = "the device is an NVIDIA card" if on_card else "it is compiled for the CPU, as a test"
-    return Choice(Kernel(), where)
+    return Choice(kernel, where)
 
 
 def _choose_scan(placement: Placement, reason: str) -> Choice:
@@ -90,20 +90,21 @@ def _choose_scan(placement: Placement, reason: str) -> Choice:
 
 
 @cache_by_structure
-def _find_obstacle(dynamics: Dynamics, *, room: int) -> str | None:
-    """Return why no kernel can be written for this problem, or None."""
+def _write_kernel(dynamics: Dynamics, *, room: int) -> Kernel | str:
+    """Return the back end with this problem's lanes, or why no kernel can be written for it."""
     try:
         with use_precision(dynamics.dtype):
             t = np.uint32(1)
             stops = np.full(Kernel.most_stops, t)
-            jax.eval_shape(
-                Kernel().advance, dynamics, describe_one_path(dynamics, room), t, stops, t
+            path = describe_one_path(dynamics, room)
+            (program,) = list_programs(
+                jax.make_jaxpr(Kernel().advance)(dynamics, path, t, stops, t)
             )
     except Unsupported as error:
         return str(error)
     except Exception as error:  # If the fault is the user's, the scan will meet it too.
         return f"the kernel could not be written ({inputs.abridge(error)})"
-    return None
+    return Kernel(lanes=program.lanes)
 
 
 def _fall_back(choice: Choice, placement: Placement, fault: str | None) -> Choice:
@@ -122,11 +123,11 @@ class _Inconclusive(Exception):
     """Every path has diverged, or magnifies rounding."""
 
 
-def _find_fault(cells: Cells, plan: Plan) -> str | None:
+def _find_fault(cells: Cells, plan: Plan, kernel: Kernel) -> str | None:
     """Return what is wrong with the kernel for these cells, or None. Each kernel is tried once."""
     save_at, layout = plan.save_at, plan.layout
     shape = layout, plan.room, len(save_at.times), save_at.trajectories, save_at.centred
-    verdict = _find_verdict(cells, shape=shape, devices=plan.placement.devices)
+    verdict = _find_verdict(cells, shape=shape, lanes=kernel.lanes, devices=plan.placement.devices)
     if verdict:
         return verdict[0]
     # The trial runs the very program that the runner will use, so only the scan is compiled too.
@@ -134,18 +135,22 @@ def _find_fault(cells: Cells, plan: Plan) -> str | None:
     trial = plan._replace(save_at=replace(save_at, times=times, burn_in=_BURN_IN))
     first_tile = cells.take(np.arange(min(cells.count, layout.cells)))
     with suppress(_Inconclusive), np.errstate(all="ignore"):
-        verdict.append(_compare_with_scan(first_tile, trial))
+        verdict.append(_compare_with_scan(first_tile, trial, kernel))
         return verdict[0]
-    return _find_fault_on_fixed_problem(cells.example.dtype, plan.placement)
+    return _find_fault_on_fixed_problem(cells.example.dtype, plan.placement, kernel)
 
 
-def _find_fault_on_fixed_problem(dtype: np.dtype, placement: Placement) -> str | None:
-    problem = Problem(LogCosh(1.0), GaussianNoise(), RunningMean(), StepSize(0.5, 0.6), 1.0)
+def _find_fault_on_fixed_problem(
+    dtype: np.dtype, placement: Placement, kernel: Kernel
+) -> str | None:
+    # The product with a dense matrix makes the lanes exchange their entries.
+    H, theta1 = (1.0, 1.0) if kernel.lanes == 1 else (np.eye(9) + 0.1, np.ones(9))
+    problem = Problem(LogCosh(H), GaussianNoise(), RunningMean(), StepSize(0.5, 0.6), theta1)
     cells = Stack(Dynamics.blank(problem, np.arange(2, dtype=np.uint32), dtype, ()))
     save_at = SaveAt(np.ones(1, np.uint32), _BURN_IN, 0)
     placement = placement._replace(devices=placement.devices[:1])
     footprint = measure_footprint(cells, save_at, 1)
-    return _find_fault(cells, Plan(save_at, 0, Layout(64), placement, footprint))
+    return _find_fault(cells, Plan(save_at, 0, Layout(64), placement, footprint), kernel)
 
 
 @cache_by_structure
@@ -154,7 +159,7 @@ def _find_verdict(cells: Cells, **settings: Any) -> list[str | None]:
     return []
 
 
-def _compare_with_scan(cells: Cells, plan: Plan) -> str | None:
+def _compare_with_scan(cells: Cells, plan: Plan, kernel: Kernel) -> str | None:
     """Return what is wrong with the kernel's paths in one tile, or None."""
     whole = range(plan.layout.paths)
     few = whole[-_PATHS:]
@@ -164,7 +169,7 @@ def _compare_with_scan(cells: Cells, plan: Plan) -> str | None:
     try:
         with _warning_filters, warnings.catch_warnings():
             warnings.simplefilter("error", KernelWarning)
-            actual = _run_trial(Runner(cells, plan, Choice(Kernel(), "")), whole, len(few))
+            actual = _run_trial(Runner(cells, plan, Choice(kernel, "")), whole, len(few))
     except Exception as error:  # A compiler or a driver may fail in any way.
         message = str(error).strip() or repr(error)
         return f"the kernel failed ({message.splitlines()[0]})"

@@ -40,12 +40,12 @@ class Kernel(eqx.Module):
     name = "kernel"
     most_stops = 16  # It covers the default save times in the first table.
     table_entries: int = eqx.field(default=_TABLE_ENTRIES, static=True)
+    lanes: int | None = eqx.field(default=None, static=True)  # By default the step's sizes decide.
 
-    @classmethod
-    def for_any_batch(cls, paths: int) -> "Kernel":
+    def for_any_batch(self, paths: int) -> "Kernel":
         """Return a kernel whose table is about as small as the state of so many paths."""
         # A caller's `vmap` multiplies the table.
-        return cls(min(_ENTRIES_A_PATH * paths, _TABLE_ENTRIES))
+        return Kernel(min(_ENTRIES_A_PATH * paths, _TABLE_ENTRIES), self.lanes)
 
     def advance(
         self, dynamics: Dynamics, paths: Paths, start: Array, stops: jax.Array, burn_in: Time
@@ -93,7 +93,7 @@ class Kernel(eqx.Module):
             return lax.scan(run_to, (path, start), stops)[1]
 
         shared: PyTree = None  # The closure brings the table and the problem.
-        return per_thread(run_thread, shared, paths), stops
+        return per_thread(run_thread, shared, paths, self.lanes), stops
 
 
 def _read_entry(k: Array, column: Array) -> Array:
