@@ -11,18 +11,23 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import xarray as xr
 
 import sgd_vce as vce
-from benchmarks import gpu_check, instructions, rehearsal
-from benchmarks.workloads import WORKLOADS
+from benchmarks import gpu_check, instructions, rehearsal, rows
+from benchmarks.workloads import WORKLOADS, Workload
 from sgd_vce.codegen import compilers
+from sgd_vce.codegen.lanes import Lanes
 from sgd_vce.codegen.launch import compile_cuda, list_sources
 from sgd_vce.codegen.values import Unsupported
 from sgd_vce.core import arrays
 from sgd_vce.core.jax_internals import jaxpr_as_fun, walk_equations
+from sgd_vce.core.sums import Sum
 from sgd_vce.engine import random
+from sgd_vce.engine.kernel import Kernel
+from sgd_vce.engine.scan import Scan
 
 from .support import KEY, assert_close, blocks, random_covariance, unit_problem
 
@@ -160,11 +165,44 @@ def test_what_the_kernel_cannot_take_runs_on_the_scan_with_the_reason():
         error=vce.Weights(lambda t, s: s / t**2),
     )
     assert "wide" in assert_same_as_on_a_cpu(problem, 2075, 21, "scan", save_at=[18]).backend_reason
-    with pytest.raises(ValueError, match=r"backend is 'kernel', but .*wide"):
-        vce.simulate(WORKLOADS["W4"].problem(), KEY, 10, 4, backend="kernel")
+    with pytest.raises(ValueError, match=r"backend is 'kernel', but .*wide.* 16900 numbers"):
+        vce.simulate(Workload(np.eye(130)).problem(), KEY, 10, 4, backend="kernel")
     talkative = vce.Accumulator(0.0, lambda total, step: jax.debug.callback(id, step.t) or total)
     with pytest.raises(ValueError, match="backend is 'kernel', but"):
         vce.simulate(DENSE, KEY, 10, 4, accumulator=talkative, backend="kernel")
+
+
+def dense_minibatches():
+    source = vce.LinearRows(np.ones(12), random_covariance(np.random.default_rng(1), 12))
+    method = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
+    step_size = vce.StepSize(0.05, 0.6)
+    problem = vce.DataProblem(vce.LeastSquares(), source, step_size, batch=9, method=method)
+    return problem, {"intervals": "sandwich"}
+
+
+def long_resampled_rows():
+    X = np.random.default_rng(1).normal(size=(50, 1000))
+    source, step_size = vce.Resampled((X, X[:, 0])), vce.StepSize(1e-3, 0.6)
+    problem = vce.DataProblem(vce.LeastSquares(), source, step_size, truth=np.eye(1000)[0])
+    return problem, {"intervals": "random_scaling", "dtype": "float64"}
+
+
+def tabular():
+    return rows.Chain(70).problem(), {}
+
+
+@pytest.mark.parametrize("make", [dense_minibatches, long_resampled_rows, tabular])
+def test_wide_paths_take_the_steps_of_the_scan(make):
+    problem, options = make()
+    state = vce.init(problem, KEY, 3, **options)
+    given = state.dynamics, state.paths, np.uint32(1), np.array([43], np.uint32), np.uint32(7)
+    with arrays.use_precision(state.dynamics.dtype):
+        traced = jax.jit(Kernel().advance).trace(*given)
+        results = traced.lower().compile()(*given), jax.jit(Scan(False).advance)(*given)
+    assert "#define LANES" in list_sources(traced.jaxpr)[0]
+    # What a sum lost is rounding, which may differ.
+    leaves = (jax.tree.leaves(x, lambda node: isinstance(node, Sum)) for x in results)
+    assert_close(*([np.asarray(getattr(x, "value", x)) for x in part] for part in leaves), 1e-4)
 
 
 def spoil_normals(monkeypatch):
@@ -202,6 +240,19 @@ def test_a_kernel_that_is_wrong_or_fails_gives_way_to_the_scan(
 
 
 @pytest.mark.slow
+def test_a_traced_call_checks_the_lanes_on_its_fixed_problem(monkeypatch):
+    def last(key):
+        problem = unit_problem(theta1=np.ones(100))
+        return vce.simulate(problem, key, 10, 4, save_at=[], backend="kernel").last
+
+    write = Lanes.write
+    monkeypatch.setattr(Lanes, "write", lambda code, x: write(code, "" if "SYNC" in x else x))
+    # The context keeps the spoilt kernel out of other tests' caches.
+    with jax.make_user_context()(1), pytest.raises(ValueError, match="differ from the scan's"):
+        jax.eval_shape(last, KEY)
+
+
+@pytest.mark.slow
 def test_first_steps_that_magnify_rounding_do_not_fail_the_check():
     axes = {"step_size.D": np.geomspace(0.5, 16, 16), "step_size.alpha": [0.55, 0.6, 0.7, 0.8]}
     problem, sizes = (
@@ -214,9 +265,10 @@ def test_first_steps_that_magnify_rounding_do_not_fail_the_check():
 
 
 @pytest.mark.slow
-def test_the_cells_of_a_sweep_share_threads_and_checkpoints(tmp_path):
+@pytest.mark.parametrize("p", [1, 24])
+def test_the_cells_of_a_sweep_share_threads_and_checkpoints(tmp_path, p):
     axes = {"error.c": [1, 2, 3], "step_size.D": [0.5, 1, 1.5]}
-    problem = unit_problem(error=vce.HarmonicGain(2.0), theta1=1.0)
+    problem = unit_problem(error=vce.HarmonicGain(2.0), theta1=np.ones(p))
     run = partial(vce.sweep, problem, KEY, axes, steps=600, paths=32, theory=False)
     shaped = run(tuned_for="accelerator", out=tmp_path, checkpoint_seconds=1e-9)
     assert (shaped.backend, run().backend) == ("kernel", "scan")
@@ -224,9 +276,9 @@ def test_the_cells_of_a_sweep_share_threads_and_checkpoints(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_kernel_under_jit_vmap_and_grad():
+def test_a_wide_kernel_under_jit_vmap_and_grad():
     def loss(step_size, backend):
-        problem = unit_problem(step_size=step_size, theta1=1.0)
+        problem = unit_problem(step_size=step_size, theta1=np.ones(20))
         return vce.simulate(problem, KEY, 300, PATHS, 33, backend=backend).mse_average
 
     step_sizes = jax.vmap(vce.StepSize)(jnp.array([0.5, 1.0, 1.5]), jnp.array([0.6, 0.7, 0.8]))
@@ -234,8 +286,10 @@ def test_the_kernel_under_jit_vmap_and_grad():
         jax.jit(jax.vmap(jax.value_and_grad(partial(loss, backend=backend))))
         for backend in ("kernel", "scan")
     )
-    assert len(list_sources(ours.trace(step_sizes).jaxpr)) == 1
-    assert_close(ours(step_sizes), scans(step_sizes), 1e-4)
+    traced = ours.trace(step_sizes)
+    (text,) = list_sources(traced.jaxpr)
+    assert "#define LANES" in text
+    assert_close(traced.lower().compile()(step_sizes), scans(step_sizes), 1e-4)
 
 
 @pytest.mark.optimized
@@ -256,16 +310,21 @@ def test_a_wide_function_of_time_is_left_to_the_scan():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", instructions.CASES)
+@pytest.mark.parametrize("name", instructions.CASES | instructions.WIDE_CASES)
 def test_the_workloads_compile_for_every_card_within_their_instructions(name):
     pytest.importorskip("cuda.bindings")
-    trace, most = instructions.CASES[name]
+    trace, most = (instructions.CASES | instructions.WIDE_CASES)[name]
     kernel = trace()
-    for architecture in "sm_75", "sm_80", "sm_100":
+    others = ["sm_75", "sm_80", "sm_100"]
+    if name in instructions.WIDE_CASES:  # They use the same primitives, so each takes one card.
+        others = [others[list(instructions.WIDE_CASES).index(name) % 3]]
+    for architecture in others:
         assert compile_cuda(kernel.text, architecture, "cubin").startswith(b"\x7fELF")
     # On sm_90. A count below the step's own arithmetic would be of some other loop: that takes an
     # instruction each for the gradient, the step, the error and the running sum.
-    assert 4 <= kernel.counted()[0] <= most
+    count, _, spills = kernel.counted()
+    assert 4 <= count <= most
+    assert spills == 0
 
 
 def imprecise(function, platform, *arguments):
@@ -311,6 +370,23 @@ def test_gpu_check_passes_with_a_sweep_and_a_gradient(capsys):
     gpu_check.main(["--small", "--workloads", "W1", "--paths", "200"])
     expected = r"kernel.*gradient of W1 \| \d.*\| W1 \| 200 \| \d.*\| 200 \| \d.*All results agree"
     assert re.search(expected, capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_gpu_check_times_a_wide_workload_and_compares_it_with_the_scan(monkeypatch, capsys):
+    workload = rows.Regression(20, steps=40, paths=16)
+    check = partial(gpu_check._time_wide, "wide", workload, jax.devices()[0], "accelerator")
+    monkeypatch.setattr(gpu_check, "_MOST_ROUNDS", 1)
+    assert check() == ([], [])
+    assert re.search(r"\| wide \| 16 \| 40 \| \d", capsys.readouterr().out)
+
+    def faulty(problem, *arguments, backend=None, **options):
+        wrong = replace(problem, step_size=vce.StepSize(50.0, 0.6))
+        return vce.simulate(problem if backend else wrong, *arguments, backend=backend, **options)
+
+    monkeypatch.setattr(gpu_check, "simulate", faulty)
+    assert "standard errors from the scan" in check()[0][0]
 
 
 @pytest.mark.slow
