@@ -19,21 +19,27 @@ from .core.arrays import (
 )
 from .core.functions import find_codes
 from .engine.options import find_widest_dtype
+from .model.coupling import LARGEST_RATE, Limit
 from .model.data_problem import AnyProblem, DataProblem
 from .model.errors import NoError
 from .model.gains import GainProcess, check_tracking_gain
 from .model.methods import SGD
 from .model.parts import name_part
+from .model.problem import Problem
 from .model.schedules import StepSize
+from .model.solution import find_solution
 from .statistics.baselines import check_level
 from .statistics.copies import Bootstrap, HulC, TStatistic
 from .statistics.from_iterates import Batching, Known, Scaling
 from .statistics.intervals import BuiltInInterval, Coverage, Interval, UsersInterval
-from .statistics.plug_in import Corrected, Sandwich, WeightFactors
+from .statistics.joint import Joint
+from .statistics.plug_in import Corrected, Factors, JointFactors, Sandwich, WeightFactors
 from .statistics.statistic import Statistic
+from .theory.float64 import in_float64
 from .theory.hypotheses import Conclusion, HypothesisError
 from .theory.limits import limit_covariance
-from .theory.linear import as_linear_problem
+from .theory.linear import as_linear_problem, get_coupling, linearise_at
+from .theory.time_scales import derive_coupled_limit
 
 _FROM_COPIES = {"bootstrap": Bootstrap, "t_statistic": TStatistic, "hulc": HulC}
 _FROM_THE_PATH = "sandwich", "random_scaling", "batch_means", "effective", "corrected", "oracle"
@@ -41,7 +47,6 @@ INTERVALS = *_FROM_THE_PATH, *_FROM_COPIES
 # An interval may be tried with any step. Σ_eff does not depend on which admissible one it is.
 _ADMISSIBLE_ALPHA = 0.51
 _LATE = 1e30  # a time at which a gain has settled to its limit
-_LARGEST_RATE = 1e9  # stands for infinity
 
 
 class Study(NamedTuple):
@@ -93,7 +98,7 @@ class Study(NamedTuple):
             chosen.append(Batching(self.batch_size))
         chosen += _choose_plug_ins(problem, asked)
         if "oracle" in asked:
-            chosen.append(Known(*_limit_variances(problem, self.contrast), _find_rate(problem)))
+            chosen.append(_make_known(problem, self.contrast))
         objects = {x.name: x for x in self.objects}
         for name in sorted(set(asked).difference(_FROM_THE_PATH)):
             given = objects[name] if name in objects else _FROM_COPIES[name]()
@@ -143,22 +148,37 @@ def _choose_plug_ins(problem: AnyProblem, asked: tuple) -> list[BuiltInInterval]
     Where two of them give the same interval, the later one's counts.
     """
     independent = not isinstance(problem, DataProblem) or problem.rows.independent
-    q = _count_nuisances(problem)
+    p, q = problem.p, _count_nuisances(problem)
     factors = None
     if "effective" in asked:
         factors = _find_weight_factors(problem) if q else WeightFactors()
+    corrects = "corrected" in asked
 
+    chosen: list[BuiltInInterval] = []
+    if _is_coupled(problem):
+        # θ and ν count as one parameter. Only "corrected" can do without that, for a statistic.
+        is_learned = isinstance(problem, DataProblem) and problem.model.learns_nuisance
+        joint = _combine_plug_ins(p + q, 0, False, independent, factors, corrects and is_learned)
+        chosen = [Joint(interval, q) for interval in joint]
+        factors, corrects = None, corrects and not is_learned
+    if "sandwich" in asked and (factors is None or not independent):
+        chosen.append(Sandwich(0))
+    if q and (corrects or (factors is not None and not independent)):
+        _check_tracking(problem)
+    return chosen + _combine_plug_ins(p, q, _reads_theta(problem), independent, factors, corrects)
+
+
+def _combine_plug_ins(
+    p: int, q: int, reads_theta: bool, independent: bool, factors: Factors | None, corrects: bool
+) -> list[BuiltInInterval]:
+    """Return the objects that give "effective" if there are `factors`, and "corrected" if asked."""
     # On independent rows `Sandwich` gives "effective". On others it takes `Corrected`'s anchor.
     chosen: list[BuiltInInterval] = []
     if factors is not None and independent:
         chosen.append(Sandwich(q, factors))
         factors = None
-    elif "sandwich" in asked:
-        chosen.append(Sandwich(0))
-    if "corrected" in asked or factors is not None:
-        if q:
-            _check_tracking(problem)
-        chosen.append(Corrected(problem.p, q, _reads_theta(problem), independent, factors))
+    if corrects or factors is not None:
+        chosen.append(Corrected(p, q, reads_theta, independent, factors))
     return chosen
 
 
@@ -173,6 +193,13 @@ def _reads_theta(problem: AnyProblem) -> bool:
     return isinstance(problem, DataProblem) and problem.model.statistic_reads_theta
 
 
+def _is_coupled(problem: AnyProblem) -> bool:
+    """Whether the nuisance is learned, or reads θ."""
+    if not isinstance(problem, DataProblem) or not problem.has_nuisance:
+        return False
+    return problem.model.learns_nuisance or problem.model.statistic_reads_theta
+
+
 def _check_tracking(problem: AnyProblem) -> None:
     """Refuse an error whose signal does not track ε."""
     # The correcting step puts the mean of ε in the place of that signal.
@@ -182,11 +209,14 @@ def _check_tracking(problem: AnyProblem) -> None:
         raise ValueError(f'the interval "corrected" does not apply: {error}') from None
 
 
-def _find_weight_factors(problem: AnyProblem) -> WeightFactors:
+def _find_weight_factors(problem: AnyProblem) -> Factors:
     """Return what "effective" needs to know of the gain."""
     subject = 'the interval "effective"'
-    if _reads_theta(problem):
-        raise HypothesisError(f"{subject} needs a statistic that does not read theta")
+    if isinstance(problem, DataProblem) and _is_coupled(problem):
+        # A path estimates the limit itself, but there must be one.
+        limit = _find_coupled_limit(linearise_at(problem, find_solution(problem)), subject)
+        # Under tracing a refusal is NaN, which the sum passes on.
+        return JointFactors(_find_rate(problem) + 0 * limit.rate[0, 0], problem.p)
     with use_precision(find_widest_dtype()):
         limits = problem.error.weight_limits(_ADMISSIBLE_ALPHA)
         if limits is None:
@@ -202,7 +232,7 @@ def _find_weight_factors(problem: AnyProblem) -> WeightFactors:
 
 
 def _find_rate(problem: AnyProblem) -> Number:
-    """Return the limit of t · γ_t, up to `_LARGEST_RATE`, or NaN if the error is no plain gain."""
+    """Return the limit of t · γ_t, up to `LARGEST_RATE`, or NaN if the error is no plain gain."""
     error = problem.error
     dtype = find_widest_dtype()
     if not _count_nuisances(problem):
@@ -213,23 +243,42 @@ def _find_rate(problem: AnyProblem) -> Number:
         law = error.power_law()
         if law is not None:
             factor, exponent = law
-            rate = get_namespace(law).where(exponent < 1, _LARGEST_RATE, factor)
+            rate = get_namespace(law).where(exponent < 1, LARGEST_RATE, factor)
         else:
             late = jnp.asarray(_LATE, dtype)
             is_plain = error.scale_at(late) == error.scale_at(late / 2)
-            rate = jnp.minimum(late * error.gain_at(late), _LARGEST_RATE)
+            rate = jnp.minimum(late * error.gain_at(late), LARGEST_RATE)
             rate = jnp.where(is_plain, rate, np.nan)
     return rate if is_traced(rate) else cast(np.asarray(rate), FLOAT64)
 
 
-def _limit_variances(problem: AnyProblem, contrast: Array | None) -> tuple[Array, Array]:
-    """Return the limit variances of √n · θ̄ with no error, and what the error adds to them."""
+def _make_known(problem: AnyProblem, contrast: Array | None) -> Known:
+    """Return "oracle", with the limit variances of √n · θ̄ or of its contrasts."""
+    linear = as_linear_problem(problem)
+    rows = np.eye(problem.p) if contrast is None else contrast
+
+    def project(limit: Array) -> Array:
+        return ((rows @ limit) * rows).sum(axis=1)
+
+    if get_coupling(linear) is not None:
+        limit = _find_coupled_limit(linear, 'the interval "oracle"')
+        added = 2 * (rows @ limit.left)[:, :, None] * (rows @ limit.right.T)[:, None]
+        return Known(project(limit.plain), added, limit.rate)
     step = StepSize(1.0, _ADMISSIBLE_ALPHA)
-    plain = replace(as_linear_problem(problem), step_size=step, method=SGD(), project=None)
+    plain = replace(linear, step_size=step, method=SGD(), project=None)
     with use_precision(find_widest_dtype()):
         limits = limit_covariance(plain), limit_covariance(plain, 0.0, np.zeros(plain.dimensions))
-    if not is_traced(limits):
-        limits = jax.device_get(limits)
-    rows = np.eye(problem.p) if contrast is None else contrast
-    whole, without = (((rows @ limit) * rows).sum(axis=1) for limit in limits)
-    return without, whole - without
+    whole, without = map(project, limits if is_traced(limits) else jax.device_get(limits))
+    return Known(without, whole - without, _find_rate(problem))
+
+
+def _find_coupled_limit(linear: Problem, subject: str) -> Limit:
+    """Return the limit for a nuisance that is learned or reads θ, or refuse if there is none."""
+
+    @in_float64
+    def conclude() -> Limit:
+        return derive_coupled_limit(cast(linear, FLOAT64), subject, _ADMISSIBLE_ALPHA).conclude()
+
+    with use_precision(find_widest_dtype()):
+        limit = conclude()
+    return limit if is_traced(limit) else jax.device_get(limit)

@@ -97,8 +97,8 @@ def test_a_resampled_table_and_a_statistic_that_reads_theta():
         theta, nu = theta - eta(t) * (theta - x[t] + nu), nu + (theta * x[t] / 2 - nu) / (t + 1)
     assert_close(run.last[:, 0], theta)
     assert_close(run.mse_last, ((theta - 1.3 / 1.65) ** 2).mean())
-    with pytest.raises(vce.HypothesisError, match="does not read theta"):
-        vce.limit_covariance(problem)
+    with pytest.raises(vce.HypothesisError, match="feeds back"):
+        vce.cumulative_error_bound(problem, 10)
 
 
 def test_rng_gives_new_numbers_of_the_right_law_at_each_call():

@@ -124,7 +124,8 @@ def _arrive(
     """Bring the oracle and the statistics up to time t, which θ has reached already."""
     oracle_state = rule.oracle.update(iterate.oracle, t, theta, innovation, draw)
     step = Step(t, theta, innovation.xi, innovation.eps, oracle_state.b)
-    move = Move(step, iterate.deviation.value, departure, _make_copier(rule, draw, make_copies))
+    copier = _make_copier(rule, draw, make_copies)
+    move = Move(step, iterate.deviation.value, departure, copier, oracle_state.error)
     online_stats = track_all(rule.statistics, iterate.online_stats, move)
     iterate = iterate._replace(oracle=oracle_state, online_stats=online_stats)
     # A user's constants may be float64, or Python floats, in a float32 run.

@@ -37,6 +37,7 @@ from ..core.cache import cache_by_value
 from ..core.functions import list_traces
 from ..core.jax_internals import eval_context
 from .closed_forms import Solution, find_closed_form
+from .coupling import Slopes
 from .data_problem import AnyProblem, DataProblem
 from .newton import find_root, jacobian
 from .plug_in import PlugInModel, smoothing_bandwidth
@@ -68,30 +69,6 @@ class Tier(NamedTuple):
 
     number: int
     longest: float  # the horizon up to which it serves
-
-
-class Slopes(NamedTuple):
-    """The Jacobian [[H, M], [B, A]] of the means of g and h, with None as in a `Solution`."""
-
-    H: Array
-    M: Array
-    B: Array | None
-    A: Array | None
-
-    def solve(self, gradient: Array, eps: Array) -> tuple[Array, Array]:
-        """Return Newton's moves of θ and ν, for means of g and ε = −h along the last axis."""
-        H, M, B, A = self
-        if A is None:  # With A = I, ν drops out.
-            total = H if B is None else H - M @ B
-            move = -jnp.linalg.solve(total, (gradient + eps @ M.T).T).T
-            return move, eps if B is None else eps - move @ B.T
-        joint = jnp.block([[H, M], [jnp.zeros_like(M.T) if B is None else B, A]])
-        moves = jnp.linalg.solve(joint, jnp.concatenate([-gradient, eps], -1).T).T
-        return moves[..., : len(H)], moves[..., len(H) :]
-
-    def solve_nuisance(self, eps: Array) -> Array:
-        """Return Newton's move of ν while θ is held."""
-        return eps if self.A is None else jnp.linalg.solve(self.A, eps.T).T
 
 
 class _Candidate(NamedTuple):
@@ -330,7 +307,8 @@ def _search(
     thinning = _find_thinning(rows)
     sample, states, taken = _draw_sample(rows, _count_sample_steps(tier, thinning), dtype)
     # The root's derivative comes from the last step alone, by the implicit function theorem.
-    root, nu = _find_sample_root(*lax.stop_gradient((model, sample, theta)), is_given)
+    fixed = lax.stop_gradient((model, sample, theta))
+    root, nu = lax.stop_gradient(_find_sample_root(*fixed, is_given))  # A closure may be traced.
     theta = theta if is_given else root
     slopes = lax.stop_gradient(_compute_slopes(model, sample, theta, nu))
 

@@ -11,6 +11,7 @@ from scipy import special
 
 from ..core.arrays import Array, Number, Vector, get_namespace
 from ..core.sums import Sum
+from ..model.coupling import scale_by_matrix
 from .baselines import (
     BatchMeans,
     PartialSums,
@@ -34,7 +35,8 @@ class Known(BuiltInInterval):
 
     Attributes:
         plain: those variances with no error.
-        added: what the error adds to them with no burn-in.
+        added: what the error adds to them with no burn-in. For a matrix `rate`, it has two more
+            axes, with what each entry of κ adds.
         rate: as for `scale_for_burn_in`.
     """
 
@@ -47,7 +49,8 @@ class Known(BuiltInInterval):
         self, online: None, path: Observation, level: float, contrast: Array | None
     ) -> dict[str, Span]:
         scale, is_known = scale_for_burn_in(self.rate, path)
-        variances = (self.plain + scale * self.added) / jnp.maximum(path.averaged, 1)
+        added = jnp.tensordot(self.added, scale) if scale.ndim else scale * self.added
+        variances = (self.plain + added) / jnp.maximum(path.averaged, 1)
         radius = normal_quantile(level) * root(variances)
         return {self.name: Span(path.mean_deviation, radius, is_known & (path.averaged > 0))}
 
@@ -56,10 +59,15 @@ def scale_for_burn_in(rate: Number, path: Observation) -> tuple[Array, Array]:
     """Return κ, by which a burn-in multiplies Σ_eff − S, and whether it is known.
 
     With the gain c/t and the share f left out, κ = 1 + (f^c − f) / ((c − 1)(1 − f)). The `rate` is
-    c. It is very large for a gain that falls more slowly, and NaN for an unknown one.
+    c. It is very large for a gain that falls more slowly, and NaN for an unknown one. For a
+    coupled nuisance, the rate and κ are matrices.
     """
     has_burn_in = (path.averaged > 0) & (path.averaged < path.t)
     kept = jnp.where(has_burn_in, path.averaged / path.t, 0.5)
+    if jnp.ndim(rate):
+        scale = scale_by_matrix(jnp.asarray(rate), kept)
+        identity = jnp.eye(len(scale), dtype=scale.dtype)
+        return jnp.where(has_burn_in, scale, identity), jnp.array(True)
     log_f = jnp.log1p(-kept)
     x = (jnp.nan_to_num(rate) - 1) * log_f
     # (eˣ − 1) / x, which has no pole at c = 1.

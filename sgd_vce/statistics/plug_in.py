@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from ..core.arrays import Array, Number, PyTree, Scalar, Tree, Vector, get_namespace
+from ..model.coupling import find_limit
 from .baselines import normal_quantile
 from .from_iterates import scale_for_burn_in
 from .intervals import BuiltInInterval, Span
@@ -42,6 +43,16 @@ class WeightFactors(NamedTuple):
     rate: Number = 1.0
 
 
+class JointFactors(eqx.Module):
+    """What stands for `WeightFactors` where `Joint` has stacked ν under θ."""
+
+    rate: Number  # the limit of t · γ_t
+    p: int = eqx.field(static=True)
+
+
+Factors = WeightFactors | JointFactors
+
+
 class Sandwich(BuiltInInterval):
     """H⁻¹ Σ H⁻ᵀ / n around the average, from means at the iterates (Chen et al., 2020).
 
@@ -49,7 +60,7 @@ class Sandwich(BuiltInInterval):
     """
 
     q: int = eqx.field(static=True)
-    factors: WeightFactors = WeightFactors()
+    factors: Factors = WeightFactors()
     name = "sandwich"
     _applies_contrast: ClassVar = True
 
@@ -111,12 +122,27 @@ class _Estimate(NamedTuple):
 
 
 def _estimate_effective(
-    inverse: jax.Array, means: Terms, factors: WeightFactors, path: Observation
+    inverse: jax.Array, means: Terms, factors: Factors, path: Observation
 ) -> _Estimate:
     """Return the average, with Σ_eff for the path's burn-in."""
+    if isinstance(factors, JointFactors):
+        return _estimate_coupled(inverse.any(), means, factors, path)
     scale, is_known = scale_for_burn_in(factors.rate, path)
     noise = means["S"] + scale * _load_noise(means, factors.square, factors.mean)
     return _Estimate(path.mean_deviation, jnp.where(is_known, inverse, 0), noise, path.averaged)
+
+
+def _estimate_coupled(
+    is_regular: Array, means: Terms, factors: JointFactors, path: Observation
+) -> _Estimate:
+    """Return θ's average, with the limit that the joint H and S give. Zeros stand for ν's part."""
+    p, size = factors.p, len(means["H"])
+    identity = jnp.eye(size, dtype=path.t.dtype)
+    limit = find_limit(jnp.where(is_regular, means["H"], identity), means["S"], p, factors.rate)
+    scale, _ = scale_for_burn_in(limit.rate, path)
+    cov = jnp.pad(limit.add_up(scale), (0, size - p))
+    inverse = jnp.where(is_regular & limit.exists, identity, 0)
+    return _Estimate(path.mean_deviation, inverse, cov, path.averaged)
 
 
 def _invert(H: Array, count: Array) -> jax.Array:
@@ -160,7 +186,7 @@ class Corrected(BuiltInInterval):
     q: int = eqx.field(static=True)  # 0 with no nuisance
     reads_theta: bool = eqx.field(static=True)
     independent: bool = eqx.field(static=True)
-    factors: WeightFactors | None = None
+    factors: Factors | None = None
     name = "corrected"
     _applies_contrast: ClassVar = True
 

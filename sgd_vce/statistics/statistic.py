@@ -98,6 +98,7 @@ class Move(NamedTuple):
     deviation: Array  # θ_t − θ*
     departure: Departure | None  # None at t = 1
     copier: Copier
+    error: PyTree = None  # the error's state. A gain's is the `Sum` z_t.
 
 
 class Segment(NamedTuple):

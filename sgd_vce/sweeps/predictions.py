@@ -13,10 +13,10 @@ from ..core.stack import CellBatch, group_equal
 from ..engine.plan import Layout
 from ..model.problem import Problem
 from ..store.blocks import Layouts, name_structure
-from ..theory.constants import describe_caveats, known_power_law
+from ..theory.constants import describe_caveats
 from ..theory.hypotheses import Conclusion
 from ..theory.limits import derive_limit
-from ..theory.linear import as_linear_error, as_linear_problem
+from ..theory.linear import as_linear_error, as_linear_problem, get_coupling, known_power_law
 from ..theory.moments import exact_moments, is_smooth
 from ..theory.recursive import derive_recursive_bound
 from ..theory.theorem1 import derive_theorem1_bound
@@ -91,7 +91,7 @@ def plan_questions(
         if layout is None or not _is_worth_reusing(layout, stack.count, varied):
             if layout is not None:
                 varied.update(layout.varied)
-            size = _choose_size(stack.count, stack.example.p)
+            size = _choose_size(stack.count, _count_coordinates(stack.example))
             layout = layouts[name] = Layout(0, size, tuple(sorted(varied)))
         questions.append(Question(members.tolist(), layout.cells, list(layout.varied)))
     return questions
@@ -101,6 +101,11 @@ def _is_worth_reusing(compiled: Layout, count: int, varied: set[int]) -> bool:
     """Whether a compiled program takes these cells sooner than a new one would."""
     fits = compiled.cells == 1 or varied <= set(compiled.varied)
     return fits and count <= _CALLS_LIKE_COMPILING * compiled.cells
+
+
+def _count_coordinates(problem: Problem) -> int:
+    """Return the size of the matrices that the recursions multiply."""
+    return problem.p if get_coupling(problem) is None else max(problem.dimensions)
 
 
 def _choose_size(count: int, p: int) -> int:
@@ -148,7 +153,7 @@ def _answer_together(batch: CellBatch, leaves: list[Array], asked: _Asked) -> di
 
 def _answer(problem: Problem, asked: _Asked) -> dict[str, Conclusion | _Refusal]:
     """Return each theorem's conclusion about one problem, or why there is none."""
-    times, p = np.array(asked.times), problem.p
+    times, p = np.array(asked.times), _count_coordinates(problem)
 
     def check_cost(can_leap: object) -> None:
         steps = min(times[-1], _STEPS_LIKE_LEAPS if can_leap else np.inf)
@@ -167,15 +172,19 @@ def _answer(problem: Problem, asked: _Asked) -> dict[str, Conclusion | _Refusal]
         )
 
     def find_recursive_bound() -> Conclusion:
-        check_cost(
-            problem.step_size.power_law() and known_power_law(as_linear_error(problem.error))
-        )
+        has_laws = problem.step_size.power_law() and known_power_law(as_linear_error(problem.error))
+        check_cost(has_laws and get_coupling(problem) is None)
         return derive_recursive_bound(problem, times)
+
+    def find_theorem1_bound() -> Conclusion:
+        if get_coupling(problem) is not None:  # Its error's size takes every step in turn.
+            check_cost(can_leap=False)
+        return derive_theorem1_bound(problem, times)
 
     return {
         "limit": _attempt(find_limit),
         "exact": _attempt(find_moments),
-        "theorem1": _attempt(partial(derive_theorem1_bound, problem, times)),
+        "theorem1": _attempt(find_theorem1_bound),
         "recursive_bound": _attempt(find_recursive_bound),
     }
 

@@ -4,6 +4,7 @@ For a `DataProblem`, F and the noise are judged here, on the model's own gradien
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -15,7 +16,9 @@ from ..core.jax_internals import is_call_traced
 from ..model import ready_made
 from ..model.closed_forms import Solution
 from ..model.data_problem import AnyProblem, DataProblem
+from ..model.gains import CustomGain, GainProcess, PowerGain
 from ..model.minimum import NoMinimizerError, guess_minimizer, minimizer
+from ..model.noise import GaussianNoise
 from ..model.objectives import AbstractObjective, Quadratic
 from ..model.parts import name_part
 from ..model.plug_in import PlugInModel
@@ -37,11 +40,14 @@ from .findings import (
     place_points,
 )
 from .hypotheses import ALPHA_RANGE, name_uncovered_step, offset_hypothesis, step_size_hypothesis
-from .linear import LinearField, linearise_at
+from .linear import LinearField, get_coupling, linearise_at
 from .search import RADIUS
+from .time_scales import Scales
 
 _ALPHA = partial(Finding, "alpha", (1, 2), ALPHA_RANGE)
 _GRADIENT = partial(Finding, "gradient", (1, 2), "the mean field is the gradient of an F")
+_FEEDBACK = partial(Finding, "feedback", (1, 2), "theta does not feed back into the nuisance")
+_STABLE = partial(Finding, "stability", (1, 2), "theta and the nuisance are stable together")
 _ROWS, _SEARCHED_ROWS = 4096, 512
 _SKEW = 0.05  # An H that is less symmetric than this is not so by sampling error.
 _LINEAR_IN_THETA = (
@@ -144,7 +150,42 @@ def _judge_model(problem: DataProblem, radius: float) -> Iterator[Finding]:
     sample = to_numpy(pick_rows(problem.rows, _ROWS, FLOAT64))
     yield from _judge_field(problem, solution, sample, radius)
     yield from _judge_rows(problem, solution, sample, radius)
-    yield from judge_error(linear, np.asarray(solution.theta))
+    if get_coupling(linear) is None:
+        yield from judge_error(linear, np.asarray(solution.theta))
+    else:
+        yield from _judge_coupling(linear)
+
+
+def _judge_coupling(linear: Problem) -> Iterator[Finding]:
+    """The findings on the error of a nuisance that is learned, or that reads θ."""
+    field, error = get_coupling(linear), linear.error
+    assert field is not None and isinstance(error, GainProcess)
+    if field.B is None:
+        yield _FEEDBACK(Verdict.HOLDS)
+    else:
+        yield _FEEDBACK(Verdict.VIOLATED, detail="exact_moments and limit_covariance allow for it")
+
+    step, gain = linear.step_size.power_law(), error.power_law()
+    scales = Scales.from_laws(linear, step or (1.0, 0.5), gain or (1.0, 1.0))
+    unmet = [statement for statement, holds in scales.list_hypotheses() if not holds]
+    if field.B is not None and (step is None or gain is None):
+        yield _STABLE(Verdict.SUSPECT, detail="it is not known which of the two is the faster")
+    else:
+        yield _STABLE(judge_proof(not unmet), detail=f"it needs {unmet[0]}" if unmet else "")
+
+    # The error lasts longest where the nuisance is flattest. There it is that of a smaller gain.
+    curvature = max(float(scales.curvature), 0.0)
+    slowest: GainProcess = CustomGain(lambda t: curvature * error.gain_at(t))
+    detail = f"the nuisance's least curvature is {curvature:.4g}"
+    if gain is not None:
+        a, rho = gain
+        slowest = PowerGain(curvature * a, rho)
+        if rho == 1 and curvature > 0:
+            detail += f", so a gain c/t needs c > {0.5 / curvature:.4g}"
+    scalar = Problem(Quadratic(1.0), GaussianNoise(), slowest, linear.step_size, 0.0)
+    for finding in judge_error(scalar, np.zeros(1)):
+        is_of_limits = finding.name == "weight_limits"
+        yield replace(finding, figure=None, detail=detail) if is_of_limits else finding
 
 
 def _judge_field(
@@ -188,10 +229,11 @@ def _judge_rows(
     witness = points[np.unravel_index(squares.argmax(), squares.shape)]
     yield BOUNDED(judge_search(grows), float(squares.max()), detail, witness)
 
-    reads_theta = problem.has_nuisance and problem.model.statistic_reads_theta
-    yield STEADY(Verdict.SUSPECT, detail="it reads theta") if reads_theta else STEADY(Verdict.HOLDS)
+    is_steady = solution.B is None
+    read = "the nuisance" if problem.model.learns_nuisance else "theta"
+    yield STEADY(Verdict.HOLDS) if is_steady else STEADY(Verdict.SUSPECT, detail=f"it reads {read}")
     if np.allclose(xi, xi[:1, :1], rtol=0, atol=1e-9 * (abs(xi[0]).max() + radius)):
-        yield IDENTICAL(judge_search(reads_theta))
+        yield IDENTICAL(judge_search(not is_steady))
     else:
         yield IDENTICAL(Verdict.SUSPECT, detail="the draws change with theta")
 

@@ -11,12 +11,20 @@ import jax.numpy as jnp
 
 from ..core import inputs
 from ..core.arrays import FLOAT64, Array, Number, PyTree, cast
-from ..model.errors import ErrorProcess, Hypothesis
+from ..model.errors import Hypothesis
 from ..model.gains import GainProcess
 from ..model.minimum import minimizer
 from ..model.problem import Problem
-from .linear import Innovations, LinearField, check_covariances, is_silent, weights_between
+from .linear import (
+    Innovations,
+    LinearField,
+    check_covariances,
+    get_coupling,
+    is_silent,
+    weights_between,
+)
 from .search import RADIUS, extreme_eigenvalues, search_balls
+from .time_scales import find_least_rate
 
 # A bound's keyword arguments, as the user gave them. One that is missing or None is worked out.
 Stated = dict[str, Any]
@@ -107,14 +115,13 @@ def find_exponent(problem: Problem, stated: Stated) -> Array:
     law = cast(problem.error, FLOAT64).power_law()
     if law is None:
         return jnp.ones(())
-    beta = decay_exponent(*law)
+    a, rho = law
+    field = get_coupling(problem)
+    if field is not None and field.A is not None:  # Its flattest direction is the slowest.
+        a = a * jnp.maximum(find_least_rate(field.A), 0)
+    beta = decay_exponent(a, rho)
     # A gain that would leave b_t as it is does no harm where b_t is always 0.
     return jnp.where((beta == 0) & is_silent(problem), 1, beta)
-
-
-def known_power_law(error: ErrorProcess) -> tuple[Number, Number] | None:
-    """The (a, ρ) of the gain a · t^−ρ, if there is no remainder δ_t beside it."""
-    return error.power_law() if error.remainder is None else None
 
 
 def decay_exponent(a: Number, rho: Number) -> Array:
@@ -128,12 +135,14 @@ def decay_exponent(a: Number, rho: Number) -> Array:
 class ErrorSize(NamedTuple):
     """The state, at some time t, of the recursion that gives E‖b_t‖² exactly."""
 
-    unit_variance: Array  # of a gain's z_t, were Q = 1
-    leftover: Array  # what is left of M z_0
+    unit_variance: Array  # of a gain's z_t, were Q = 1. With an A, the covariance of z_t.
+    leftover: Array  # what is left of M z_0. With an A, of z_0.
     parts: Array  # the variance of b_t and the square of its mean, which add up to E‖b_t‖²
 
     @classmethod
     def before_start(cls, innovations: Innovations) -> "ErrorSize":
+        if innovations.A is not None:
+            return cls(jnp.zeros_like(innovations.Q), innovations.initial_signal(), jnp.zeros(2))
         return cls(jnp.zeros(()), innovations.initial_error(), jnp.zeros(2))
 
     @staticmethod
@@ -146,11 +155,16 @@ class ErrorSize(NamedTuple):
         row = weights_between(error, t, jnp.arange(1.0, longest + 1), t)
         return 0.0, 0.0, delta, innovations.spread(row).trace()
 
-    def step(self, scheduled: PyTree, innovation_variance: Number) -> "ErrorSize":
-        """The state a step later, for z_t = (1 − γ_t) z_{t−1} + γ_t ε_t, b_t = m_t M z_t + δ_t."""
+    def step(self, scheduled: PyTree, innovations: Innovations, trace: Number) -> "ErrorSize":
+        """The state a step later, for b_t = m_t M z_t + δ_t. `trace` is that of MQMᵀ."""
         gain, scale, delta, variance = scheduled
+        if innovations.A is not None:  # A nuisance has no scale and no remainder.
+            M, kept = innovations.M, jnp.eye(len(innovations.A)) - gain * innovations.A
+            cov = kept @ self.unit_variance @ kept.T + gain**2 * innovations.Q
+            z = kept @ self.leftover
+            return ErrorSize(cov, z, jnp.stack([(M @ cov * M).sum(), ((M @ z) ** 2).sum()]))
         unit_variance = (1 - gain) ** 2 * self.unit_variance + gain**2
         leftover = (1 - gain) * self.leftover
         mean = scale * leftover + delta
-        variance += scale**2 * unit_variance * innovation_variance
+        variance += scale**2 * unit_variance * trace
         return ErrorSize(unit_variance, leftover, jnp.stack([variance, mean @ mean]))

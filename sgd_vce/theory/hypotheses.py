@@ -15,6 +15,7 @@ from ..model.problem import Problem
 from ..model.schedules import Schedule
 
 ALPHA_RANGE = "1/2 < alpha < 1"
+FIGURE = "{figure}"  # In a statement, it stands for a number that may have been traced.
 
 # The decay of δ_t is tested numerically, and so late that a slow term outlasts any other.
 # Floats this large are not consecutive, so two such stretches show δ_t's size but not its sum.
@@ -44,6 +45,7 @@ class Conclusion(eqx.Module):
     statements: tuple[str, ...] = eqx.field(static=True)
     holds: Array
     conclusion: PyTree
+    figure: Array | None = None
 
     @classmethod
     def from_hypotheses(
@@ -68,6 +70,9 @@ class Conclusion(eqx.Module):
         """For each member of a batch, why the theorem does not apply, or else an empty text."""
         failures = (~np.atleast_2d(self.holds)).tolist()
         needs = (" and ".join(compress(self.statements, failed)) for failed in failures)
+        if self.figure is not None:
+            pairs = zip(needs, np.ravel(self.figure), strict=True)
+            needs = (need.replace(FIGURE, f"{figure:.4g}") for need, figure in pairs)
         return [f"{self.theorem} does not apply: it needs {need}" if need else "" for need in needs]
 
 

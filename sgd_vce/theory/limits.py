@@ -1,5 +1,6 @@
 """Theorem 2: the limiting covariance of the averaged iterate, and how long it takes to arrive."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from ..core.arrays import (
     use_precision,
 )
 from ..core.jax_internals import is_call_traced
+from ..model.coupling import is_stable
 from ..model.covariance import as_covariance
 from ..model.data_problem import AnyProblem
 from ..model.errors import Hypothesis
@@ -36,8 +38,9 @@ from .hypotheses import (
     step_law,
     step_size_hypothesis,
 )
-from .linear import as_linear_problem, check_covariances, is_silent
+from .linear import as_linear_problem, check_covariances, check_no_feedback, get_coupling, is_silent
 from .moments import build_system, compute_system_moments, is_smooth
+from .time_scales import derive_coupled_limit
 
 # `horizon` tries a grid of times, and then narrows the bracket of the last crossing.
 _IN_A_DOUBLING, _IN_A_BRACKET, _NARROWINGS = 8, 100, 2
@@ -52,7 +55,8 @@ def limit_covariance(
 ) -> Float[NDArray, "p p"]:
     """Theorem 2's limit of T · Cov(θ̄_T), with no burn-in.
 
-    It is H⁻¹ Σ_eff H⁻ᵀ, with Σ_eff = S + Γ + C0 Kᵀ + K C0ᵀ.
+    It is H⁻¹ Σ_eff H⁻ᵀ, with Σ_eff = S + Γ + C0 Kᵀ + K C0ᵀ. For a nuisance that is learned, or
+    that reads θ, it is the limit of θ and ν as one system, which must be stable.
 
     Args:
         problem: a `Problem`, or a `DataProblem`, which is linearised.
@@ -80,6 +84,12 @@ def derive_limit(problem: Problem, Gamma: Any = None, K: Any = None) -> Conclusi
     """Theorem 2's limit with its hypotheses."""
     check_step("Theorem 2", problem, momentum=True)
     check_covariances(problem.noise)
+    field = get_coupling(problem)
+    if field is not None and Gamma is None and K is None:
+        subject = "Theorem 2" if field.B is None else "the limit on two time scales"
+        coupled = derive_coupled_limit(cast(problem, FLOAT64), subject)
+        return replace(coupled, conclusion=coupled.conclusion.add_up())
+    check_no_feedback("Theorem 2, with its Gamma and K,", problem)
     theta = minimizer(problem)
     p, q = problem.dimensions
     problem = cast(problem, FLOAT64)
@@ -114,7 +124,8 @@ def _find_weight_limits(
     error = problem.error
     known = error.weight_limits(alpha)
     silent = is_silent(problem)
-    needed = () if known is None else known.hypotheses
+    # A learned nuisance's weights are not the gain's own, so the user answers for their limits.
+    needed = () if known is None or get_coupling(problem) is not None else known.hypotheses
     hypotheses = [Hypothesis(statement, holds | silent) for statement, holds in needed]
     if Gamma is not None and K is not None:
         Gamma = _expand_matrix("Gamma", as_covariance("Gamma", Gamma), p, p)
@@ -146,19 +157,10 @@ def _expand_matrix(name: str, matrix: Array, rows: int, columns: int) -> Array:
 def _is_stable(H: Array) -> Array:
     """Whether every eigenvalue has a positive real part. H need not be symmetric."""
     H = jax.lax.stop_gradient(H)
-    eye = jnp.eye(len(H))
     scale = jnp.sqrt(jnp.diag(H))  # Units do not matter; a negative diagonal gives NaN, so False.
     smallest = jnp.linalg.eigvalsh(H / jnp.outer(scale, scale))[0]  # of the symmetric part
-
-    def powers_vanish() -> Array:
-        """Whether the powers of H's Cayley transform tend to 0."""
-        # The transform maps the right half-plane onto the unit disc.
-        unit = H / jnp.abs(H).max()
-        cayley = jnp.linalg.solve(eye + unit, eye - unit)
-        return abs(jax.lax.fori_loop(0, 40, lambda _, x: x @ x, cayley)).max() < 1e-3
-
     definite = smallest > len(H) * jnp.finfo(H.dtype).eps
-    return jax.lax.cond(definite, lambda: True, powers_vanish)
+    return jax.lax.cond(definite, lambda: True, lambda: is_stable(H))
 
 
 def horizon(problem: AnyProblem, within: float = 0.1) -> float:

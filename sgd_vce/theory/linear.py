@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import FLOAT64, Array, Number, as_matrix, cast, get_namespace
+from ..core.arrays import FLOAT64, Array, Number, as_matrix, cast, get_namespace, is_traced
 from ..core.inputs import ROUNDING
 from ..model.closed_forms import Solution
 from ..model.covariance import nan_if_indefinite
@@ -72,6 +72,11 @@ class PowerLaw(NamedTuple):
         return True
 
 
+def known_power_law(error: ErrorProcess) -> tuple[Number, Number] | None:
+    """The (a, ρ) of the gain a · t^−ρ, if there is no remainder δ_t beside it."""
+    return error.power_law() if error.remainder is None else None
+
+
 def has_covariances(noise: Noise) -> bool:
     """Whether the noise states S, Q and C0, and is of a kind that they describe."""
     return noise.S is not None and (noise.is_iid() or noise.is_sampled())
@@ -116,6 +121,7 @@ class Innovations(NamedTuple):
     S: Array
     Q: Array
     C0: Array
+    A: Array | None = None  # With it, a gain's z_t is z_{t−1} + γ_t (ε_t − A z_{t−1}).
 
     @classmethod
     def from_problem(cls, problem: Problem) -> "Innovations":
@@ -135,7 +141,12 @@ class Innovations(NamedTuple):
                 f"error gives a signal of {columns} entries, but θ has {p}; "
                 f"give error.loading as a {p}×{columns} matrix"
             )
-        return cls(error, M, *noise.covariances(p, q))
+        field = get_coupling(problem)
+        return cls(error, M, *noise.covariances(p, q), None if field is None else field.A)
+
+    def power_law(self) -> tuple[Number, Number] | None:
+        """The (a, ρ) of the gain a · t^−ρ, if that alone gives the weights and the mean of b_t."""
+        return known_power_law(self.error) if self.A is None else None
 
     def load(self, weights: Array) -> Array:
         """The p×q matrices M w_s, from a vector of weights that are numbers or matrices."""
@@ -151,10 +162,14 @@ class Innovations(NamedTuple):
         """The trace of MQMᵀ for a gain, and 0 for general weights."""
         return self.spread(jnp.ones(1)).trace() if isinstance(self.error, GainProcess) else 0.0
 
-    def initial_error(self) -> Array:
-        """The error M z_0 that a gain starts from."""
+    def initial_signal(self) -> Array:
+        """The z_0 that a gain starts from."""
         z0 = self.error._start if isinstance(self.error, GainProcess) else None
-        return self.M @ ((0.0 if z0 is None else z0) * np.ones(self.M.shape[1]))
+        return (0.0 if z0 is None else z0) * np.ones(self.M.shape[1])
+
+    def initial_error(self) -> Array:
+        """The error M z_0."""
+        return self.M @ self.initial_signal()
 
 
 def is_silent(problem: Problem) -> Array | bool:
@@ -163,7 +178,7 @@ def is_silent(problem: Problem) -> Array | bool:
     if not isinstance(error, GainProcess) or not has_covariances(problem.noise):
         return False
     law = error.power_law()
-    if law is None or not error.is_linear():
+    if law is None or not error.is_linear() or get_coupling(problem) is not None:
         return False
     a, _ = law
     innovations = Innovations.from_problem(problem)
@@ -200,10 +215,19 @@ def start_moments(problem: Problem) -> tuple[Array, Array]:
 
 
 class LinearField(Quadratic):
-    """The mean field H (θ − θ*) of a linearised model. H need not be symmetric."""
+    """The mean field H (θ − θ*) of a linearised model. H need not be symmetric.
 
-    def __init__(self, H: Array, minimizer: Array) -> None:
-        self.H, self.minimizer = H, minimizer
+    A nuisance that is learned, or that reads θ, has the mean field B (θ − θ*) + A z. Then the
+    problem's error is not the whole story: its gain takes steps down that field.
+    """
+
+    A: Array | None = None  # None for a statistic of the rows alone
+    B: Array | None = None  # None unless θ feeds back into ν
+
+    def __init__(
+        self, H: Array, minimizer: Array, A: Array | None = None, B: Array | None = None
+    ) -> None:
+        self.H, self.minimizer, self.A, self.B = H, minimizer, A, B
 
     def hessian_at(self, theta: Array) -> Array:
         return jnp.asarray(self.H)
@@ -215,6 +239,21 @@ class LinearField(Quadratic):
         return xp.all(xp.abs(self.H - self.H.T) <= ROUNDING * scale[:, None] * scale[None])
 
 
+def get_coupling(problem: Problem) -> LinearField | None:
+    """The problem's field, if that has slopes for the nuisance."""
+    field = problem.objective
+    return field if isinstance(field, LinearField) and field.A is not None else None
+
+
+def check_no_feedback(subject: str, problem: Problem) -> None:
+    """Refuse a problem whose error depends on θ, since the notes' model has no such error."""
+    field = get_coupling(problem)
+    if field is not None and field.B is not None:
+        raise HypothesisError(
+            f"{subject} does not apply where theta feeds back into the nuisance; use exact_moments"
+        )
+
+
 def as_linear_problem(problem: AnyProblem) -> Problem:
     """The linearisation of a `DataProblem`. A `Problem` comes back as it is."""
     if not isinstance(problem, DataProblem):
@@ -223,18 +262,19 @@ def as_linear_problem(problem: AnyProblem) -> Problem:
         raise HypothesisError(
             "the theory needs independent rows, and MarkovRows are not; simulate the problem"
         )
-    if problem.has_nuisance and problem.model.statistic_reads_theta:
-        raise HypothesisError(
-            "the theory needs a statistic that does not read theta; simulate the problem"
-        )
     return linearise_at(problem, find_solution(problem))
 
 
 def linearise_at(problem: DataProblem, solution: Solution) -> Problem:
     """The linear problem at this solution, whether or not the theory covers the model."""
     batch = problem.batch  # The solution's covariances are those of one row.
+    A, B = solution.A, solution.B
+    if B is not None and not is_traced(B) and not B.any():
+        B = None
+    if A is None and B is not None:
+        A = np.eye(problem.q)
     return Problem(
-        LinearField(solution.H, solution.theta),
+        LinearField(solution.H, solution.theta, A, B),
         GaussianNoise(solution.S / batch, solution.Q / batch, solution.C0 / batch),
         problem.centre_error(solution.nu, solution.M),
         problem.step_size,

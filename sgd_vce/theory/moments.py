@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Float
 
 from ..core import inputs
-from ..core.arrays import FLOAT64, Array, NDArray, Printed, Times, cast, matvec
+from ..core.arrays import FLOAT64, Array, NDArray, Printed, Times, cast, get_namespace, matvec
 from ..model.data_problem import AnyProblem
 from ..model.errors import Weights
 from ..model.gains import GainProcess
@@ -38,7 +38,6 @@ from .chains import (
     push,
     read_times,
 )
-from .constants import known_power_law
 from .float64 import in_float64
 from .hypotheses import check_step
 from .linear import (
@@ -47,6 +46,8 @@ from .linear import (
     PowerLaw,
     as_linear_error,
     as_linear_problem,
+    get_coupling,
+    known_power_law,
     start_moments,
     step_at,
     weights_between,
@@ -118,7 +119,7 @@ def exact_moments(problem: AnyProblem, steps: Times, burn_in: int = 0) -> ExactM
             horizons=1.0 * times.ravel(),
             longest=int(times.max()),
         )
-        results = _read_results(rows, 1.0 * (times - burn_in), lags=False)
+        results = _read_results(rows, 1.0 * (times - burn_in), lags=False, p=problem.p)
     else:
         results = compute_system_moments(build_system(problem), times, burn_in)
     return ExactMoments(**results._asdict(), linearised=is_linearised(problem))
@@ -162,9 +163,13 @@ class System(Chain):
 
         m ← β m + (1 − β) g,    e ← e − η_t m,    y ← y + γ_{t+1} (M ε_{t+1} − y).
 
+    With a coupling, y is z itself. It enters g as M y, and it moves by
+    γ_{t+1} (ε_{t+1} − A y − B e). Zeros then pad e or y to the size of the other.
+
     The matrices are blocks, in the sense of `chains`.
     """
 
+    p: int = eqx.field(static=True)
     step_size: Schedule
     error: GainProcess | PowerLaw
     beta: Array | None  # None for plain SGD
@@ -175,6 +180,9 @@ class System(Chain):
     y0: Array
     start_mean: Array
     start_cov: Array
+    M: Array | None = None  # These three are for a coupling.
+    A: Array | None = None
+    B: Array | None = None
     axes: Array | None = None  # H's eigenvectors, if the blocks are diagonals in that basis
 
     def with_steps_of(self, problem: Problem) -> "System":
@@ -187,7 +195,7 @@ class System(Chain):
         A step then costs O(p). It keeps only the diagonals, so only traces can be read from it.
         """
         H = np.asarray(self.H)[..., 0]
-        if not is_symmetric(H):
+        if self.A is not None or not is_symmetric(H):
             return self
         curvatures, axes = np.linalg.eigh(H * np.eye(len(self.S)) if len(H) == 1 else H)
         blocks: dict = {"H": curvatures[:, None, None]}
@@ -203,14 +211,23 @@ class System(Chain):
         # the averaged iterates, and the signal y = Mz.
         names = "esy" if self.beta is None else "emsy"
         mean: Blocks = {(i, MEAN): jnp.zeros_like(self.y0) for i in names}
-        for column in _MEAN_ERROR, _ROOT_ERROR:  # The rounding of y is not followed.
-            mean |= {(i, column): jnp.zeros_like(self.y0) for i in names[:-1]}
+        # Only a coupling can carry the rounding of y from a quick direction into a slow one.
+        rounded = names[:-1] if self.A is None else names
+        for column in _MEAN_ERROR, _ROOT_ERROR:
+            mean |= {(i, column): jnp.zeros_like(self.y0) for i in rounded}
         cov: Blocks = {(i, j): jnp.zeros_like(self.S) for i in names for j in names if i <= j}
-        # z_1 = (1 − γ_1) z_0 + γ_1 ε_1
-        gain = self.error.gain_at(jnp.ones(()))
-        mean |= {("e", MEAN): self.start_mean, ("y", MEAN): (1 - gain) * self.y0}
-        cov |= {("e", "e"): self.start_cov, ("y", "y"): gain**2 * self.Q}
-        return ChainMoments(mean, cov)
+        mean |= {("e", MEAN): self.start_mean, ("y", MEAN): self.y0}
+        cov["e", "e"] = self.start_cov
+        # Row 1 moves y alone.
+        gain = jnp.reshape(self.error.gain_at(jnp.ones(())), (1, 1, 1))
+        return ChainMoments(*push(mean, cov, self._step_signal(gain)))
+
+    def _step_signal(self, gain: Array) -> Map:
+        """The part of a step that moves y."""
+        change: Blocks = {("y", "y"): -gain if self.A is None else -gain * self.A}
+        if self.B is not None:
+            change["y", "e"] = -gain * self.B
+        return Map(change, {}, {("y", "y"): gain**2 * self.Q})
 
     def schedule(self, t: jax.Array) -> tuple:
         """The numbers η_t, the scale, γ_{t+1} and δ_t, as blocks. A δ_t of 0 is None."""
@@ -225,14 +242,15 @@ class System(Chain):
     def step(self, scheduled: tuple) -> Map:
         eta, scale, gain, delta = scheduled
         one = jnp.ones_like(eta)
-        change: Blocks = {("s", "e"): one, ("y", "y"): -gain}
+        change, _, cov = self._step_signal(gain)
+        change["s", "e"] = one
+        loading = scale if self.M is None else scale * self.M
         shares = {"e": -eta}  # of the noisy gradient, in each vector that it moves
         if self.beta is not None:
             shares = {"e": -eta * (1 - self.beta), "m": one * (1 - self.beta)}
             change |= {("e", "m"): -eta * self.beta, ("m", "m"): -shares["m"]}
-        cov = {("y", "y"): gain**2 * self.Q}
         for i, share in shares.items():
-            change = add_matrices(change, {(i, "e"): share * self.H, (i, "y"): share * scale})
+            change = add_matrices(change, {(i, "e"): share * self.H, (i, "y"): share * loading})
             cov |= {(i, j): share * shares[j] * self.S for j in shares if i <= j}
             # ε_{t+1} reaches y in the very step in which ξ_{t+1} reaches e.
             cov[i, "y"] = share * gain * self.C0
@@ -273,23 +291,39 @@ def build_system(problem: Problem) -> System:
     """The linear chain of a problem in float64 whose error is a gain, or none."""
     H = _read_curvature(problem)
     innovations = Innovations.from_problem(problem)
-    M = innovations.M
+    M, Q, C0 = innovations.M, innovations.Q, innovations.C0
     mean, cov = start_moments(problem)
 
     def symmetrise(matrix: Array) -> Array:
         # This keeps the gradient in a covariance symmetric too.
-        return ((matrix + matrix.T) / 2)[..., None]
+        return (matrix + matrix.T) / 2
 
-    return System(
-        **_read_steps(problem, innovations.error),
-        H=H.reshape(H.shape or (1, 1))[..., None],
-        S=symmetrise(innovations.S),
-        Q=symmetrise(M @ innovations.Q @ M.T),
-        C0=(innovations.C0 @ M.T)[..., None],
-        y0=innovations.initial_error()[:, None, None],
-        start_mean=mean[:, None, None],
-        start_cov=symmetrise(cov),
-    )
+    matrices: dict[str, Any] = {
+        "H": H.reshape(H.shape or (1, 1)),
+        "S": symmetrise(innovations.S),
+        "start_mean": mean[:, None],
+        "start_cov": symmetrise(cov),
+    }
+    field = get_coupling(problem)
+    if field is None:
+        y0 = innovations.initial_error()[:, None]
+        matrices |= {"Q": symmetrise(M @ Q @ M.T), "C0": C0 @ M.T, "y0": y0}
+    else:
+        y0 = innovations.initial_signal()[:, None]
+        matrices |= {"Q": symmetrise(Q), "C0": C0, "y0": y0, "M": M, "A": field.A, "B": field.B}
+        matrices = _pad(matrices, max(problem.dimensions))
+    blocks = jax.tree.map(lambda x: x[..., None], matrices)
+    return System(problem.p, **_read_steps(problem, innovations.error), **blocks)
+
+
+def _pad(matrices: dict[str, Any], size: int) -> dict[str, Array]:
+    """A system's matrices and columns, filled up with zeros to one size."""
+    padded = {}
+    for name, x in matrices.items():
+        if x is not None:
+            columns = 1 if name in ("y0", "start_mean") else size
+            padded[name] = get_namespace(x).pad(x, ((0, size - len(x)), (0, columns - x.shape[1])))
+    return padded
 
 
 def compute_system_moments(
@@ -301,7 +335,7 @@ def compute_system_moments(
     if system.H.shape[1] > _LARGE_P:
         options["shortest_leap"] = _SHORTEST_LARGE_LEAP
     rows = evolve(system, times.ravel(), smooth=smooth, restart=burn_in + 1, **options)
-    return _read_results(rows, 1.0 * (times - burn_in), lags=True)
+    return _read_results(rows, 1.0 * (times - burn_in), lags=True, p=system.p)
 
 
 def _read_steps(problem: Problem, error: GainProcess | Weights) -> dict[str, Any]:
@@ -334,7 +368,7 @@ def _sum_responses(
     Both are linear in the start, the ξ_s and the ε_s. A name `of_x` is the coefficient of x, with
     p rows for e and then p for s.
     """
-    error, M, S, Q, C0 = innovations
+    error, M, S, Q, C0, _ = innovations
     assert isinstance(error, Weights)
     start_mean, start_cov = start
     times, p = jnp.arange(1.0, longest + 1), len(M)
@@ -440,8 +474,8 @@ class _Vector(NamedTuple):
         return self.mean_error <= _TOLERANCE * jnp.sqrt(size)
 
 
-@partial(jax.jit, static_argnames="lags")
-def _read_results(rows: ChainMoments, counts: Array, lags: bool) -> _Results:
+@partial(jax.jit, static_argnames=("lags", "p"))
+def _read_results(rows: ChainMoments, counts: Array, lags: bool, p: int) -> _Results:
     """The results for averages of `counts` iterates. A sum that lags lacks the last iterate."""
 
     def read(moments: ChainMoments, count: Array) -> _Results:
@@ -449,11 +483,11 @@ def _read_results(rows: ChainMoments, counts: Array, lags: bool) -> _Results:
             moments = System.advance(moments, Map({("s", "e"): jnp.ones((1, 1, 1))}, {}, {}))
         last, total = _Vector.read(moments, "e"), _Vector.read(moments, "s")
         n = jnp.maximum(count, 1)
-        known = total.has_variances()
-        cov = moments.cov["s", "s"][..., 0] / n
+        known = total.has_variances()[:p]
+        cov = moments.cov["s", "s"][:p, :p, 0] / n
         averages = (
             total.mean_square() / n**2,
-            jnp.where(total.has_mean(), total.means / n, jnp.nan),
+            jnp.where(total.has_mean(), total.means[:p] / n, jnp.nan),
             jnp.where(known[:, None] & known[None], (cov + cov.T) / 2, jnp.nan),
         )
         # Within the burn-in there is no average.

@@ -37,13 +37,12 @@ from .constants import (
     Stated,
     find_constants,
     find_exponent,
-    known_power_law,
     read_constant,
     warn_of,
 )
 from .float64 import in_float64
 from .hypotheses import Conclusion, check_step
-from .linear import Innovations, as_linear_problem, start_moments, step_at
+from .linear import Innovations, as_linear_problem, check_no_feedback, start_moments, step_at
 from .weights import exprel
 
 _BASE = 1e100  # of a `_Wide`
@@ -176,6 +175,7 @@ class Setting(NamedTuple):
 
     @classmethod
     def from_problem(cls, problem: Problem, stated: Stated, **fields: Number) -> "Setting":
+        check_no_feedback("the bound", problem)
         B = read_constant(stated, "B", least=0)
         innovations = Innovations.from_problem(problem) if B is None else None
         return cls(problem.step_size, innovations, B, find_exponent(problem, stated), **fields)
@@ -278,11 +278,11 @@ def _take_steps(setting: Setting, segments: _Segments, longest: int) -> Totals:
         v = _Wide(drifted**2 + setting.sigma2 * length**2, kept.exponent).normalise()
 
         size = state.size
-        if size is None:
+        if size is None or innovations is None:
             parts = jnp.stack([setting.B / power, 0])
         else:
             # It stops short of an overflow, which would spoil the derivatives at earlier times too.
-            size = choose(_is_too_large(size), size, size.step(of_error, variance))
+            size = choose(_is_too_large(size), size, size.step(of_error, innovations, variance))
             parts = jnp.asarray(size.parts)
         error_norm = root(parts.sum())
         v_n = choose(before_n, v, state.v_n)
@@ -330,7 +330,7 @@ def _read_totals(state: _State) -> Totals:
 
 
 def _is_too_large(size: ErrorSize) -> Array:
-    return jnp.maximum(size.parts.sum(), size.unit_variance) > _LARGEST_ERROR
+    return jnp.maximum(size.parts.sum(), size.unit_variance.max()) > _LARGEST_ERROR
 
 
 # The leaps
@@ -350,7 +350,7 @@ class _Logs(NamedTuple):
 
 def _can_leap(setting: Setting) -> bool:
     """Whether the step size and the error both follow power laws."""
-    if setting.innovations is not None and known_power_law(setting.innovations.error) is None:
+    if setting.innovations is not None and setting.innovations.power_law() is None:
         return False
     return setting.step_size.power_law() is not None
 

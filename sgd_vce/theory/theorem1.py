@@ -26,7 +26,7 @@ from ..model.data_problem import AnyProblem
 from ..model.errors import Hypothesis
 from ..model.problem import Problem
 from .chains import read_times
-from .constants import Constants, find_constants, known_power_law, read_constant, warn_of
+from .constants import Constants, find_constants, read_constant, warn_of
 from .float64 import in_float64
 from .hypotheses import Conclusion, check_step, offset_hypothesis, step_law, step_size_hypothesis
 from .linear import as_linear_problem
@@ -237,7 +237,7 @@ def _earliest_start(D: Number, alpha: Number, known: Constants) -> Array:
 
 def _run_recursions(setting: Setting, t: Times, times: Array) -> tuple[Totals, int, Array]:
     """The totals that give a_n, the time at which they stand, and (B_W, B_δ)."""
-    law = None if setting.innovations is None else known_power_law(setting.innovations.error)
+    law = None if setting.innovations is None else setting.innovations.power_law()
     has_closed_form = setting.B is not None or law is not None
     N = _EXACT_STEPS if has_closed_form else int(read_times("t", t).max())
     # a_n matters only if n is within t. The error alone goes on to N, which a batch may share.

@@ -32,6 +32,7 @@ from .chains import (
     read_times,
 )
 from .float64 import in_float64
+from .hypotheses import HypothesisError
 from .linear import Innovations, PowerLaw, as_linear_error, as_linear_problem, weights_between
 
 _HEAD = 4096  # The factors of a product that are multiplied out. A series gives the rest.
@@ -143,6 +144,10 @@ def weight_summary(problem: AnyProblem, steps: Times) -> WeightSummary:
     """
     times = read_times("steps", steps, MAX_HORIZON)
     innovations = Innovations.from_problem(as_linear_problem(problem))
+    if innovations.A is not None:
+        raise HypothesisError(
+            "weight_summary needs a statistic of the rows alone; use limit_covariance"
+        )
     error = innovations.error
     _check_c(error)
     # Leaps give sums but no maximum, so the largest column sum must be among the first.
