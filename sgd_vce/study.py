@@ -38,7 +38,7 @@ from .statistics.statistic import Statistic
 from .theory.float64 import in_float64
 from .theory.hypotheses import Conclusion, HypothesisError
 from .theory.limits import limit_covariance
-from .theory.linear import as_linear_problem, get_coupling, linearise_at
+from .theory.linear import as_linear_problem, get_coupling, is_coupled, linearise_at
 from .theory.time_scales import derive_coupled_limit
 
 _FROM_COPIES = {"bootstrap": Bootstrap, "t_statistic": TStatistic, "hulc": HulC}
@@ -155,7 +155,7 @@ def _choose_plug_ins(problem: AnyProblem, asked: tuple) -> list[BuiltInInterval]
     corrects = "corrected" in asked
 
     chosen: list[BuiltInInterval] = []
-    if _is_coupled(problem):
+    if is_coupled(problem):
         # θ and ν count as one parameter. Only "corrected" can do without that, for a statistic.
         is_learned = isinstance(problem, DataProblem) and problem.model.learns_nuisance
         joint = _combine_plug_ins(p + q, 0, False, independent, factors, corrects and is_learned)
@@ -193,13 +193,6 @@ def _reads_theta(problem: AnyProblem) -> bool:
     return isinstance(problem, DataProblem) and problem.model.statistic_reads_theta
 
 
-def _is_coupled(problem: AnyProblem) -> bool:
-    """Whether the nuisance is learned, or reads θ."""
-    if not isinstance(problem, DataProblem) or not problem.has_nuisance:
-        return False
-    return problem.model.learns_nuisance or problem.model.statistic_reads_theta
-
-
 def _check_tracking(problem: AnyProblem) -> None:
     """Refuse an error whose signal does not track ε."""
     # The correcting step puts the mean of ε in the place of that signal.
@@ -212,7 +205,7 @@ def _check_tracking(problem: AnyProblem) -> None:
 def _find_weight_factors(problem: AnyProblem) -> Factors:
     """Return what "effective" needs to know of the gain."""
     subject = 'the interval "effective"'
-    if isinstance(problem, DataProblem) and _is_coupled(problem):
+    if isinstance(problem, DataProblem) and is_coupled(problem):
         # A path estimates the limit itself, but there must be one.
         limit = _find_coupled_limit(linearise_at(problem, find_solution(problem)), subject)
         # Under tracing a refusal is NaN, which the sum passes on.

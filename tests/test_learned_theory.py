@@ -177,7 +177,7 @@ def test_the_bounds_hold_without_feedback_and_refuse_with_it():
 
 def test_a_sweep_has_each_cell_s_theory():
     problem = learned(vce.HarmonicGain(2.5))
-    results = vce.sweep(problem, {"error.c": [0.5, 2.5]}, KEY, steps=40, paths=0, theory=True)
+    results = vce.sweep(problem, KEY, {"error.c": [0.5, 2.5]}, steps=40, paths=0)
     exact = recur(JOINT, lambda t: 2.5 / t, 40)[0]["mse_average"]
     assert_close(results.exact_mse_average[1, -1], exact)
     assert_close(results.limit_covariance[1], vce.limit_covariance(problem))

@@ -239,6 +239,13 @@ class LinearField(Quadratic):
         return xp.all(xp.abs(self.H - self.H.T) <= ROUNDING * scale[:, None] * scale[None])
 
 
+def is_coupled(problem: AnyProblem) -> bool:
+    """Whether the problem has a nuisance that is learned, or that reads θ."""
+    if not isinstance(problem, DataProblem) or not problem.has_nuisance:
+        return False
+    return problem.model.learns_nuisance or problem.model.statistic_reads_theta
+
+
 def get_coupling(problem: Problem) -> LinearField | None:
     """The problem's field, if that has slopes for the nuisance."""
     field = problem.objective

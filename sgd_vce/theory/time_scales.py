@@ -12,12 +12,14 @@ import jax.numpy as jnp
 
 from ..core.arrays import Array, Number
 from ..model.coupling import LARGEST_RATE, Slopes, find_limit
+from ..model.data_problem import AnyProblem, DataProblem
 from ..model.errors import Hypothesis
 from ..model.gains import PowerGain
 from ..model.parts import name_part
 from ..model.problem import Problem
+from ..model.solution import find_solution
 from .hypotheses import FIGURE, Conclusion, HypothesisError, step_law, step_size_hypothesis
-from .linear import LinearField
+from .linear import LinearField, is_coupled, linearise_at
 
 _SAME_EXPONENT = 1e-6  # α and ρ may have been rounded to float32.
 _LEAST_RATE = 1e-12  # relative to the largest eigenvalue. Any smaller one is a rounded 0.
@@ -77,6 +79,15 @@ def find_least_rate(matrix: Array) -> Array:
     values = jnp.linalg.eigvals(jnp.where(jnp.isfinite(matrix).all(), matrix, 0))
     least = values.real.min()
     return jnp.where(abs(least) > _LEAST_RATE * abs(values).max(), least, 0)
+
+
+def find_gain_unit(problem: AnyProblem) -> float:
+    """The c for which the gain c/t forgets as slowly as a running mean does."""
+    if not isinstance(problem, DataProblem) or not is_coupled(problem):
+        return 1.0
+    linear = linearise_at(problem, find_solution(problem))
+    curvature = float(Scales.from_laws(linear, (1.0, 0.5), (1.0, 1.0)).curvature)
+    return 1 / curvature if curvature > 0 else 1.0
 
 
 def derive_coupled_limit(problem: Problem, subject: str, alpha: Number | None = None) -> Conclusion:
