@@ -154,17 +154,19 @@ def _choose_plug_ins(problem: AnyProblem, asked: tuple) -> list[BuiltInInterval]
         factors = _find_weight_factors(problem) if q else WeightFactors()
     corrects = "corrected" in asked
 
-    chosen: list[BuiltInInterval] = []
-    if is_coupled(problem):
-        # θ and ν count as one parameter. Only "corrected" can do without that, for a statistic.
-        is_learned = isinstance(problem, DataProblem) and problem.model.learns_nuisance
-        joint = _combine_plug_ins(p + q, 0, False, independent, factors, corrects and is_learned)
-        chosen = [Joint(interval, q) for interval in joint]
-        factors, corrects = None, corrects and not is_learned
-    if "sandwich" in asked and (factors is None or not independent):
-        chosen.append(Sandwich(0))
     if q and (corrects or (factors is not None and not independent)):
         _check_tracking(problem)
+
+    chosen: list[BuiltInInterval] = []
+    # Otherwise the object that gives "effective" has the sums for "sandwich" too.
+    if "sandwich" in asked and (factors is None or not independent or is_coupled(problem)):
+        chosen.append(Sandwich(0))
+    if is_coupled(problem):
+        # θ and ν count as one parameter. Only a statistic's "corrected" can do without that.
+        is_learned = isinstance(problem, DataProblem) and problem.model.learns_nuisance
+        joint = _combine_plug_ins(p + q, 0, False, independent, factors, corrects and is_learned)
+        chosen += [Joint(interval, q) for interval in joint]
+        factors, corrects = None, corrects and not is_learned
     return chosen + _combine_plug_ins(p, q, _reads_theta(problem), independent, factors, corrects)
 
 

@@ -129,7 +129,9 @@ def test_the_moments_reach_their_limits_or_are_nan():
     assert_close(limit, rows @ V @ rows.T, 1e-10)
     # One direction of ν swings so far that its rounding swamps the others.
     stiff = with_blocks(A=JOINT[P:, P:] + 20)
-    assert np.isnan(vce.exact_moments(learned(vce.RunningMean(), stiff), [200, 9000]).mse_average).all()
+    assert np.isnan(
+        vce.exact_moments(learned(vce.RunningMean(), stiff), [200, 9000]).mse_average
+    ).all()
 
 
 def test_a_small_gain_and_an_unstable_system_are_refused():
@@ -197,7 +199,7 @@ def test_a_simulation_has_the_moments_and_the_intervals_cover(make):
     problem, steps, paths = make(vce.HarmonicGain(2.5)), 4000, 1000
     contrast = np.array([[1.0, 0.0], [1.0, -2.0], [0.0, 1.0]])
     names = "oracle", "effective", "corrected"
-    options = {"save_at": [], "intervals": names, "contrast": contrast}
+    options = {"save_at": [], "intervals": ("sandwich", *names), "contrast": contrast}
     run = vce.simulate(problem, KEY, steps, paths, steps // 2, **options)
     exact = vce.exact_moments(problem, steps, steps // 2)
     for name in RESULTS:
@@ -212,5 +214,9 @@ def test_a_simulation_has_the_moments_and_the_intervals_cover(make):
     np.testing.assert_allclose(run.length["oracle"], find_length(far), 1e-4)
     np.testing.assert_allclose(run.length["effective"], find_length(far), 0.03)
     np.testing.assert_allclose(run.length["corrected"], find_length(efficient), 0.03)
+    inverse = np.linalg.inv(JOINT[:P, :P])
+    np.testing.assert_allclose(
+        run.length["sandwich"], find_length(inverse @ V[:P, :P] @ inverse.T), 0.03
+    )
     for name in names:
         assert abs(run.coverage[name] - 0.95).max() < Z_LIMIT * (0.95 * 0.05 / paths) ** 0.5, name

@@ -37,7 +37,9 @@ class Joint(BuiltInInterval):
     ) -> dict[str, Span]:
         rows = jnp.eye(len(path.deviation), dtype=path.t.dtype) if contrast is None else contrast
         path = path._replace(mean_deviation=self._pad(path.mean_deviation))
-        return self.inner.spans(online, path, level, self._pad(rows))
+        spans = self.inner.spans(online, path, level, self._pad(rows))
+        # "sandwich" ignores the nuisance, so the stack's is not it.
+        return {name: span for name, span in spans.items() if name != "sandwich"}
 
     def _pad(self, x: Array) -> Vector:
         """Return the array with zeros for ν along its last axis."""
