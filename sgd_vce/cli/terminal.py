@@ -35,7 +35,7 @@ from ..sweeps.dataset import (
 from ..sweeps.grid import as_text, format_point
 from ..theory.findings import Assumptions
 from ..theory.limits import horizon
-from ..theory.linear import as_linear_problem
+from ..theory.linear import as_linear_problem, is_coupled
 from ..theory.moments import is_symmetric
 from ..tuning.region import get_value
 from ..tuning.tune import Tuning
@@ -167,6 +167,8 @@ def show_tuning(result: Tuning, problem: AnyProblem, steps: int, target: str) ->
 @use_precision(FLOAT64)
 def _check_search_is_quick(problem: AnyProblem) -> None:
     p = problem.p
+    if is_coupled(problem) and max(problem.dimensions) > _LARGEST_UNSYMMETRIC_P:
+        raise ValueError("it would take long with this nuisance; call vce.horizon from Python")
     if p <= _LARGEST_UNSYMMETRIC_P:
         return
     # A symmetric Hessian is diagonalised, and then each direction is searched alone.

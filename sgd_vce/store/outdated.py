@@ -14,6 +14,7 @@ from ..model.data_problem import AnyProblem, DataProblem, starts_from_origin
 from ..model.errors import NoError
 from ..model.gains import PowerGain
 from ..model.methods import Momentum
+from ..model.rows import HeldRows
 from ..model.solution import USUAL_TIER
 from ..sweeps.spec import Spec
 from .description import Description, Entries
@@ -24,6 +25,7 @@ _REASONS = {
     "corrected": 'the interval "corrected" has a new anchor',
     "long-run": 'the interval "effective" took Markov rows for independent',
     "burn-in": 'the intervals "oracle" and "effective" ignored the burn-in',
+    "reads-theta": "ν* of a statistic that reads θ came from too few rows",
 }
 TIER_REASON = "this horizon needs θ* or ν* from another number of rows"
 _LARGE_RATE, _LONG_HORIZON = 15, 2**17
@@ -52,6 +54,7 @@ def _find_revision(spec: Spec, template: int, has_burn_in: bool) -> Revision:
         "corrected": "corrected" in intervals,
         "long-run": "effective" in intervals and is_markov,
         "burn-in": has_burn_in and uses_limit and _has_memory(problem),
+        "reads-theta": _estimates_both_together(problem),
     }
     names = [name for name in _REASONS if applies[name]]
     reasons = [_REASONS[name] for name in names]
@@ -66,6 +69,13 @@ def _find_revision(spec: Spec, template: int, has_burn_in: bool) -> Revision:
 def _has_own_gain(problem: AnyProblem) -> bool:
     is_tracking = isinstance(problem, DataProblem) and problem.has_nuisance
     return is_tracking and starts_from_origin(problem.error)
+
+
+def _estimates_both_together(problem: AnyProblem) -> bool:
+    """Whether θ* is estimated from drawn rows, with a statistic that moves with it."""
+    if not isinstance(problem, DataProblem) or isinstance(problem.rows, HeldRows):
+        return False
+    return problem.truth is None and problem.has_nuisance and problem.model.statistic_reads_theta
 
 
 def _has_memory(problem: AnyProblem) -> bool:
