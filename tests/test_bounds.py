@@ -68,7 +68,8 @@ def fading(size, rate, t):
 @pytest.mark.parametrize("kind", ["harmonic", "power", "remainder"])
 @pytest.mark.optimized
 def test_no_bound_falls_below_the_exact_moments(kind):
-    times, applied = np.unique(np.geomspace(1, 300_000, 40).astype(int)), 0
+    longest = 30_000 if kind == "remainder" else 300_000  # Only the others go on in leaps.
+    times, applied = np.unique(np.geomspace(1, longest, 40).astype(int)), 0
     for seed in range(25):
         problem = random_problem(np.random.default_rng(seed), kind)
         exact, theorem = (

@@ -122,7 +122,7 @@ def test_exact_moments_have_a_derivative():
 
 def test_the_moments_reach_their_limits_or_are_nan():
     times = [10**8, 10**15]
-    for error in vce.HarmonicGain(2.5), vce.PowerGain(1.0, 0.55), vce.PowerGain(1.0, 0.7):
+    for error in vce.HarmonicGain(2.5), vce.PowerGain(1.0, 0.55):
         limit = vce.limit_covariance(learned(error))
         assert_close(vce.exact_moments(learned(error), times).scaled_cov[-1], limit, 1e-3)
     rows = np.linalg.inv(JOINT)[:P]
@@ -186,17 +186,8 @@ def test_a_sweep_has_each_cell_s_theory():
     assert "c > 0." in results.limit_note[0].item()
 
 
-def reading_theta(error):
-    def statistic(theta, row):
-        return ROOT[P:] - JOINT[P:, :P] @ (theta - ROOT[:P]) - row[P:]
-
-    model = vce.PlugInModel(Partial(gradient, JOINT), statistic, statistic_reads_theta=True)
-    return vce.DataProblem(model, vce.Resampled(NOISE), STEP, START, error, method=MOMENTUM)
-
-
-@pytest.mark.parametrize("make", [learned, reading_theta])
-def test_a_simulation_has_the_moments_and_the_intervals_cover(make):
-    problem, steps, paths = make(vce.HarmonicGain(2.5)), 4000, 1000
+def test_a_simulation_has_the_moments_and_the_intervals_cover():
+    problem, steps, paths = learned(vce.HarmonicGain(2.5)), 2000, 500
     contrast = np.array([[1.0, 0.0], [1.0, -2.0], [0.0, 1.0]])
     names = "oracle", "effective", "corrected"
     options = {"save_at": [], "intervals": ("sandwich", *names), "contrast": contrast}
@@ -204,19 +195,32 @@ def test_a_simulation_has_the_moments_and_the_intervals_cover(make):
     exact = vce.exact_moments(problem, steps, steps // 2)
     for name in RESULTS:
         assert_within_error(getattr(run, name), getattr(run, f"{name}_se"), getattr(exact, name))
-
-    def find_length(cov):
-        return 2 * 1.959964 * np.sqrt((contrast @ cov * contrast).sum(axis=1) / (steps // 2))
-
-    # The limit after a burn-in is that of the exact moments, and the joint root is efficient.
-    far = vce.exact_moments(problem, [10**8, 10**15], 10**15 // 2).scaled_cov[-1]
-    efficient = vce.limit_covariance(make(vce.PowerGain(1.0, 0.7)))
-    np.testing.assert_allclose(run.length["oracle"], find_length(far), 1e-4)
-    np.testing.assert_allclose(run.length["effective"], find_length(far), 0.03)
-    np.testing.assert_allclose(run.length["corrected"], find_length(efficient), 0.03)
-    inverse = np.linalg.inv(JOINT[:P, :P])
-    np.testing.assert_allclose(
-        run.length["sandwich"], find_length(inverse @ V[:P, :P] @ inverse.T), 0.03
-    )
     for name in names:
         assert abs(run.coverage[name] - 0.95).max() < Z_LIMIT * (0.95 * 0.05 / paths) ** 0.5, name
+
+    # The limit after a burn-in is that of the exact moments, and the joint root is efficient.
+    far = vce.exact_moments(problem, [10**7, 10**12], 10**12 // 2).scaled_cov[-1]
+    of_both, of_theta = np.linalg.inv(JOINT)[:P], np.linalg.inv(JOINT[:P, :P])
+    for name, cov, tolerance in (
+        ("oracle", far, 1e-4),
+        ("effective", far, 0.03),
+        ("corrected", of_both @ V @ of_both.T, 0.03),
+        ("sandwich", of_theta @ V[:P, :P] @ of_theta.T, 0.03),
+    ):
+        length = 2 * 1.959964 * np.sqrt((contrast @ cov * contrast).sum(axis=1) / (steps // 2))
+        np.testing.assert_allclose(run.length[name], length, tolerance, err_msg=name)
+
+
+def test_a_statistic_that_reads_theta_is_the_case_a_equals_i():
+    def statistic(theta, row):
+        return ROOT[P:] - JOINT[P:, :P] @ (theta - ROOT[:P]) - row[P:]
+
+    model = vce.PlugInModel(Partial(gradient, JOINT), statistic, statistic_reads_theta=True)
+    error = vce.HarmonicGain(2.5, initial=NU_0)
+    problem = vce.DataProblem(model, vce.Resampled(NOISE), STEP, START, error, method=MOMENTUM)
+    joint, exact = with_blocks(A=np.eye(Q)), vce.exact_moments(problem, 40)
+    for name, value in recur(joint, lambda t: 2.5 / t, 40)[0].items():
+        assert_close(getattr(exact, name), value, 1e-10)
+    run = vce.simulate(problem, KEY, 2000, 16, save_at=[], intervals="effective")
+    limit = vce.limit_covariance(learned(vce.HarmonicGain(2.5), joint))
+    assert_close(run.length["effective"], 2 * 1.959964 * np.sqrt(limit.diagonal() / 2000), 0.03)

@@ -1,6 +1,7 @@
 """The theory in leaps, against the same theory step by step and against closed forms."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from .support import approx, assert_close, blocks, linear_field, random_covarian
 
 pytestmark = pytest.mark.usefixtures("x64")
 TIMES, BURN_IN = [300, 2500, 9001, 40_000], 1700
+# A derivative's program is large and runs briefly, so LLVM's optimisation would not pay.
+jit_quickly = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 class Stepped(vce.StepSize):
@@ -80,7 +83,7 @@ def test_leaps_give_the_slopes_of_the_steps():
     def moved(problem, direction, distance):
         return stepped(jax.tree.map(lambda x, d: x + distance * d, problem, direction))
 
-    rng, gradient = np.random.default_rng(0), jax.jit(jax.grad(height))
+    rng, gradient = np.random.default_rng(0), jit_quickly(jax.grad(height))
     problems = [random_problem(seed, momentum=True) for seed in range(12)]
     problems += [replace(problems[1], method=vce.Momentum(1e-3)), rotating(problems[1], 10)]
     for problem in problems:
@@ -176,24 +179,23 @@ def test_the_limit_needs_a_stable_field():
         vce.limit_covariance(unit_problem(objective=linear_field([[1, 3], [0.5, 1]])))
 
 
-def test_a_function_leaps_only_if_it_is_declared_smooth():
-    def problem(declared):
-        gain = vce.CustomGain(declared(lambda t: 2 / t), remainder=declared(lambda t: t**-0.75))
-        return unit_problem(error=gain, step_size=declared(lambda t: 1 / (t**0.5 * jnp.log(t + 1))))
+def own_step(waves, t):
+    return jnp.where(waves, (2 + jnp.sin(t / 100)) * t**-0.6, 1 / (t**0.5 * jnp.log(t + 1)))
 
-    plain, smooth = problem(lambda function: function), problem(vce.Smooth)
-    assert_close(moments(smooth), moments(plain), 1e-11)
+
+def test_a_function_leaps_only_if_it_is_declared_smooth():
+    def problem(declared, waves):
+        gain = vce.CustomGain(declared(gain_at), remainder=declared(remainder_at))
+        step_size = declared(jax.tree_util.Partial(own_step, waves))
+        return unit_problem(error=gain, step_size=step_size)
+
+    gain_at, remainder_at = lambda t: 2 / t, lambda t: t**-0.75
+    # With waves the declaration is false, which is caught where the nodes see it.
+    for waves, tolerance in (0.0, 1e-11), (1.0, 1e-9):
+        plain, smooth = problem(lambda function: function, waves), problem(vce.Smooth, waves)
+        assert_close(moments(smooth), moments(plain), tolerance)
     with pytest.raises(ValueError, match="each step is taken in turn"):
         vce.exact_moments(plain, 10**12)
-
-
-@pytest.mark.slow
-def test_a_false_declaration_is_caught_where_the_nodes_see_it():
-    def waving(t):
-        return (2 + jnp.sin(t / 100)) * t**-0.6
-
-    plain, smooth = unit_problem(step_size=waving), unit_problem(step_size=vce.Smooth(waving))
-    assert_close(moments(smooth), moments(plain), 1e-9)
 
 
 def test_the_running_means_summaries_at_any_horizon():
@@ -238,8 +240,9 @@ def test_the_bounds_and_their_slopes_at_any_horizon():
         return vce.recursive_bound(unit_problem(step_size=vce.StepSize(D, 0.6)), 10**15)
 
     # The noise's term is all that is left: v = σ²η / 2μ.
-    assert jax.value_and_grad(bound)(1.0) == approx((1e-9 / 2, 1e-9 / 2), rel=4e-3)
-    assert bound(1.0) > vce.exact_moments(unit_problem(), 10**15).mse_last
+    value, slope = jit_quickly(jax.value_and_grad(bound))(1.0)
+    assert (value, slope) == approx((1e-9 / 2, 1e-9 / 2), rel=4e-3)
+    assert value > vce.exact_moments(unit_problem(), 10**15).mse_last
     for given in {}, {"B": 1, "beta": 1}:
         assert 4 < vce.cumulative_error_bound(unit_problem(), 10**15, **given) < 4.01
 
