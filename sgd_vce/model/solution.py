@@ -373,7 +373,7 @@ def _search(
 
 def _find_sample_root(
     model: PlugInModel, sample: PyTree, theta: jax.Array, is_given: bool
-) -> tuple[Array, Array]:
+) -> tuple[jax.Array, jax.Array]:
     """Return the sample's own θ* and ν*, or where the search for them stops."""
     p = len(theta)
     average_statistic = partial(_average_statistic, model, sample)
@@ -391,7 +391,7 @@ def _find_sample_root(
         theta = theta if is_given else find_root(make_field, theta)
         return theta, average_statistic(theta)
     # ν goes first, since at ν_0 the gradient may have no slope in θ.
-    start = model.phi(None, theta.dtype)
+    start = jnp.asarray(model.phi(None, theta.dtype))
     nu = find_root(lambda _: partial(average_h, theta), start)
     if is_given:
         return theta, nu

@@ -68,7 +68,7 @@ def _find_scales(
         jnp.minimum(alone, find_least_rate(H - M @ jnp.linalg.solve(A, B))),
         find_least_rate(speeds[:, None] * jacobian),
     ]
-    is_tie = abs(rho - alpha) <= _SAME_EXPONENT
+    is_tie = jnp.abs(rho - alpha) <= _SAME_EXPONENT
     case = jnp.where(is_tie, 2, jnp.where(rho > alpha, 0, 1))
     stable = (jnp.stack(rates) > 0) | (jnp.arange(len(rates)) != case)
     return Scales(jnp.where(case == 0, at_rest, alone), stable)
