@@ -119,7 +119,7 @@ def is_stable(matrix: Array) -> jax.Array:
 def _transform(matrix: Array) -> tuple[Array, Array]:
     """Return the Cayley transform (s + matrix)⁻¹ (s − matrix), and √(2s) · (s + matrix)⁻¹."""
     # The transform maps the right half-plane onto the unit disc.
-    size = lax.stop_gradient(abs(matrix).max())
+    size = lax.stop_gradient(jnp.abs(matrix).max())
     shift = size * jnp.eye(len(matrix), dtype=matrix.dtype)
     inverse = jnp.linalg.inv(shift + matrix)
     return inverse @ (shift - matrix), jnp.sqrt(2 * size) * inverse

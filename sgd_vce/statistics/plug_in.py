@@ -116,7 +116,7 @@ class _Estimate(NamedTuple):
         """Return the normal interval for θ − θ*, or for its contrasts."""
         centre, rows = self.centre, self.inverse
         if contrast is not None:
-            centre, rows = contrast @ centre, contrast @ rows
+            centre, rows = contrast @ centre, jnp.matmul(contrast, rows)
         variances = ((rows @ self.noise) * rows).sum(axis=1) / jnp.maximum(self.n, 1)
         return Span(centre, normal_quantile(level) * root(variances), defined=self.inverse.any())
 
