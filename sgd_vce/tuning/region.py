@@ -20,6 +20,7 @@ from ..model.names import get_value
 from ..model.plug_in import PlugInModel
 from ..model.solution import find_solution, pick_rows
 from ..theory.hypotheses import step_law
+from ..theory.time_scales import find_gain_unit
 from .numbers import ALPHA, BETA, OFFSET, RHO, A, C, D, Numbers, replace_leaf
 
 # A usual range is spread evenly in the logarithm of the distance from here, or else from 0.
@@ -94,6 +95,7 @@ class Region(eqx.Module):
     ranges: dict[str, tuple]
     flattest: float  # the least curvature at θ*
     steepest: float  # the largest
+    gain_unit: float  # The usual ranges of c and a scale with it.
     stability: _Stability
     steps: int = eqx.field(static=True)
     averages: bool = eqx.field(static=True)  # whether the target does
@@ -113,11 +115,12 @@ class Region(eqx.Module):
         steepest = float(abs(curvatures).max()) or 1.0
         flattest = max(float(curvatures[0]), 1e-6 * steepest)
         usual = list(filter(numbers.has_usual_range, numbers.names))
+        unit = find_gain_unit(problem) if {C, A} & set(usual) else 1.0
         ranges = numbers.ranges | {
-            name: _find_range(name, problem, numbers.names, flattest, steepest, most_offset)
+            name: _find_range(name, problem, numbers.names, flattest, steepest, most_offset, unit)
             for name in usual
         }
-        region = cls(problem, numbers, ranges, flattest, steepest, stability, steps, averages)
+        region = cls(problem, numbers, ranges, flattest, steepest, unit, stability, steps, averages)
         # A fixed α or ρ may leave no room for the other.
         lowest = region.problem_at(np.zeros(len(numbers.owners)))
         for name in usual:
@@ -138,7 +141,7 @@ class Region(eqx.Module):
             if name in self.numbers.ranges:
                 value = _interpolate(low, high, shares)
             else:
-                origin = _ORIGINS.get(name, 0.0)
+                origin = self._get_origin(name)
                 distance = abs(low - origin) ** (1 - shares) * abs(high - origin) ** shares
                 value = origin - distance if name == BETA else origin + distance
             problem = self.numbers.write(problem, {name: value})
@@ -162,7 +165,7 @@ class Region(eqx.Module):
             laws += [(4 / self.flattest / 100 ** (1 - a), a) for a in (0.6, 0.8, 0.9, 0.98)]
             changes = [{D: size, ALPHA: a} for size, a in laws]
         if C in start:  # A large c has a basin of its own, which rounding cuts short.
-            changes += [change | {C: _LARGE_C} for change in changes or [{}]]
+            changes += [change | {C: _LARGE_C * self.gain_unit} for change in changes or [{}]]
         return [self._find_nearest(start | change) for change in ({}, *changes)]
 
     def growth(self, problem: AnyProblem, eta: Array) -> Array:
@@ -192,6 +195,10 @@ class Region(eqx.Module):
         total = self.problem_at(point).step_size(times[:-1]) @ np.diff(times)
         # D is the first axis. Steps shrink an error by at most about exp(−curvature · Σ η).
         return bool(point[0] < _MARGIN or self.steepest * total < np.log(2))
+
+    def _get_origin(self, name: str) -> float:
+        origin = _ORIGINS.get(name, 0.0)
+        return origin * self.gain_unit if name == C else origin
 
     def _first_steps(self, problem: AnyProblem) -> Array:
         return jax.vmap(problem.step_size.__call__)(jnp.arange(1.0, min(self.steps, _FIRST_STEPS)))
@@ -231,7 +238,7 @@ class Region(eqx.Module):
             if name in self.numbers.ranges:
                 point[axes] = _find_shares(ends[0], ends[1], inside).ravel()
             else:
-                low, high, value = abs(np.array([*ends, inside]) - _ORIGINS.get(name, 0))
+                low, high, value = abs(np.array([*ends, inside]) - self._get_origin(name))
                 point[axes] = np.log(value / low) / (
                     np.log(high / low) or 1
                 )  # It may be one value.
@@ -270,7 +277,13 @@ def _find_shares(low: np.ndarray, high: np.ndarray, values: np.ndarray) -> np.nd
 
 
 def _find_range(
-    name: str, problem: AnyProblem, names: tuple, flattest: float, steepest: float, most_offset: int
+    name: str,
+    problem: AnyProblem,
+    names: tuple,
+    flattest: float,
+    steepest: float,
+    most_offset: int,
+    unit: float,
 ) -> tuple[float, float]:
     """The usual range of a name. Where no theorem limits it, it takes in the start's value."""
     start = float(get_value(problem, name))
@@ -283,7 +296,7 @@ def _find_range(
         D: (min(1e-4 / steepest, start), max(1e3 / flattest, start)),
         OFFSET: (min(0.0, start), max(1.0 * most_offset, start)),
         BETA: (0.0, max(_LARGEST_BETA, start)),
-        C: (low, max(50.0, start)),
-        A: (min(1e-3, start or 1), 1.0),
+        C: (low * unit, max(50 * unit, start)),
+        A: (min(1e-3 * unit, start or 1), unit),
     }
     return ranges.get(name, (low, high))

@@ -21,7 +21,9 @@ from ..model.parts import name_part
 from ..model.solution import find_solution
 from ..theory.chains import MAX_HORIZON
 from ..theory.hypotheses import step_law, step_size_hypothesis
+from ..theory.linear import is_coupled, linearise_at
 from ..theory.moments import exact_moments
+from ..theory.time_scales import derive_coupled_limit
 from .minimise import (
     MOST_SIMPLEX_AXES,
     Function,
@@ -312,6 +314,9 @@ def _list_caveats(region: Region, tuned: AnyProblem) -> tuple[str, ...]:
             caveats.append(f"the start is outside the range of {name}")
     if tuned.step_size.power_law() is None:
         return (*caveats, f"the theorems may not hold for {name_part(tuned.step_size)}")
+    if isinstance(tuned, DataProblem) and is_coupled(tuned) and tuned.error.power_law():
+        limit = derive_coupled_limit(linearise_at(tuned, find_solution(tuned)), "the limit")
+        return (*caveats, *filter(None, limit.list_refusals()))
     _, alpha = step_law(tuned.step_size)
     limits = tuned.error.weight_limits(alpha)
     hypotheses = [step_size_hypothesis(tuned)]
