@@ -54,6 +54,7 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks speed
 	$(BIN)/python -m benchmarks rows
+	$(BIN)/python -m benchmarks wide
 	$(BIN)/python -m benchmarks host
 	$(BIN)/python -m benchmarks scaling
 	$(BIN)/python -m benchmarks instructions

@@ -15,6 +15,7 @@ parser.add_argument(
         "speed",
         "host",
         "rows",
+        "wide",
         "scaling",
         "theory",
         "horizons",
@@ -40,7 +41,7 @@ device = jax.devices()[0].device_kind
 print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device} × {count_cores()}")
 chosen = {name: WORKLOADS[name] for name in arguments.workloads}
 report = import_module(f"benchmarks.{arguments.benchmark}").report
-if arguments.benchmark in ("rows", "theory", "searches", "sweeps", "fit"):
+if arguments.benchmark in ("rows", "wide", "theory", "searches", "sweeps", "fit"):
     report(arguments.rounds)
 elif arguments.benchmark in ("host", "horizons"):
     report(arguments.rounds, arguments.baseline)

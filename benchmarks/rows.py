@@ -221,14 +221,13 @@ def seconds(study: Regression) -> float:
     return time.perf_counter() - began
 
 
-def report_scaling(rounds: int) -> None:
-    base = Regression(5, 4000, 1024)
-    sizes = {"p = 5, 1024 paths of 4000 steps": base} | {
+def report_scaling(title: str, contender: Callable, base: Any, rounds: int) -> None:
+    sizes = {f"p = {base.p}, {base.paths} paths of {base.steps} steps": base} | {
         f"10 × {name}": base._replace(**{name: 10 * getattr(base, name)})
-        for name in base._fields[:3]
+        for name in ("p", "steps", "paths")
     }
-    print_header("W5", "seconds", "peak, MB")
-    for name, timing in interleaved({k: (engine, x) for k, x in sizes.items()}, rounds).items():
+    print_header(title, "seconds", "peak, MB")
+    for name, timing in interleaved({k: (contender, x) for k, x in sizes.items()}, rounds).items():
         print_row([name, f"{timing.seconds:.3f}", f"{timing.peak_bytes / 1e6:.0f}"])
 
 
@@ -240,5 +239,5 @@ def report_studies() -> None:
 
 def report(rounds: int) -> None:
     speed.report(WORKLOADS, rounds, CONTENDERS)
-    report_scaling(rounds)
+    report_scaling("W5", engine, Regression(5, 4000, 1024), rounds)
     report_studies()

@@ -5,7 +5,7 @@ import numpy as np
 from .contenders import CONTENDERS
 from .timing import Timing, interleaved, print_header, print_row
 
-_Z_LIMIT = 4.5
+Z_LIMIT = 4.5
 
 
 def report(workloads: dict, rounds: int, contenders: dict = CONTENDERS) -> None:
@@ -21,7 +21,7 @@ def report(workloads: dict, rounds: int, contenders: dict = CONTENDERS) -> None:
             )
             rate, memory = f"{timing.rate / 1e6:.1f}", f"{timing.peak_bytes / 1e6:.0f}"
             print_row([name, peer, rate, ratio, f"{timing.compile_seconds:.1f}", memory, gap])
-            if not z < _Z_LIMIT:
+            if not z < Z_LIMIT:
                 raise SystemExit(f"{peer} and sgd_vce disagree on {name}: z = {z:.1f}")
 
 

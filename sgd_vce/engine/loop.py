@@ -109,8 +109,7 @@ def _run_to_next_save(
     stop = jnp.minimum(until, save_at.times[tile.saved])
     stacked = backend.advance(dynamics, tile.paths, tile.t, stop[None], save_at.burn_in)
     paths, t = jax.tree.map(lambda x: x[0], stacked)
-    row = observe(dynamics, save_at, paths, tile.real, t)
-    return _write_next_row(save_at, tile._replace(paths=paths, t=t), row)
+    return _write_next_row(dynamics, save_at, tile._replace(paths=paths, t=t))
 
 
 def _run_through_saves(
@@ -165,12 +164,7 @@ def run_reversibly(dynamics: Dynamics, scan: Scan, save_at: SaveAt, tile: Tile, 
         paths, t = segments.run_segment(
             dynamics.statistics, take_steps, tile.paths, tile.t, due, save_at.burn_in
         )
-        row = lax.cond(
-            t == due,
-            lambda: observe(dynamics, save_at, paths, tile.real, t),
-            lambda: jax.tree.map(lambda rows: jnp.zeros_like(rows[0]), tile.log),
-        )
-        return _write_next_row(save_at, tile._replace(paths=paths, t=t), row)
+        return _write_next_row(dynamics, save_at, tile._replace(paths=paths, t=t))
 
     @partial(jax.checkpoint, prevent_cse=False)
     def take_group(tile: Tile, first: Array) -> tuple[Tile, None]:
@@ -179,8 +173,13 @@ def run_reversibly(dynamics: Dynamics, scan: Scan, save_at: SaveAt, tile: Tile, 
     return lax.scan(take_group, tile, jnp.arange(0, count, group_size, dtype=jnp.uint32))[0]
 
 
-def _write_next_row(save_at: SaveAt, tile: Tile, row: Log) -> Tile:
-    """Write the next row. Before its save time it is a draft, which a later one replaces."""
-    log = jax.tree.map(lambda rows, new: rows.at[tile.saved].set(new), tile.log, row)
+def _write_next_row(dynamics: Dynamics, save_at: SaveAt, tile: Tile) -> Tile:
+    """Write the next row. Before its save time it is zeros, which a later one replaces."""
     is_complete = tile.t == save_at.times[tile.saved]
+    row = lax.cond(
+        is_complete,
+        lambda: observe(dynamics, save_at, tile.paths, tile.real, tile.t),
+        lambda: jax.tree.map(lambda rows: jnp.zeros_like(rows[0]), tile.log),
+    )
+    log = jax.tree.map(lambda rows, new: rows.at[tile.saved].set(new), tile.log, row)
     return tile._replace(saved=tile.saved + is_complete.astype(jnp.int32), log=log)

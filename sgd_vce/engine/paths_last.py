@@ -20,6 +20,8 @@ from ..core.jax_internals import JaxprEqn, Literal, evaluate, walk_equations
 
 _MOST_UNROLLED_TERMS = 32
 _MOST_UNROLLED_PRODUCTS = 64
+_MOST_SELECTED = 16
+_LAYERS = 8
 
 
 def map_over_paths(function: Callable, shared: tuple, per_path: tuple, on_cpu: bool) -> Callable:
@@ -102,8 +104,7 @@ class _Mapping(NamedTuple):
             result = self._apply_rule(equation, operands)
             if result is not None:
                 return [result]
-        in_axes = [-1 if x.has_paths else None for x in operands]
-        return [_Value(x, True) for x in jax.vmap(partial(_apply, equation), in_axes, -1)(*arrays)]
+        return _map_equation(equation, operands)
 
     def _apply_rule(self, equation: Any, operands: list[_Value]) -> _Value | None:
         """Return the result of a common operation, or None if there is no rule for it."""
@@ -129,8 +130,10 @@ class _Mapping(NamedTuple):
                 array = lax.concatenate(list(pieces), settings["dimension"])
             case "pad" if not operands[1].has_paths:
                 array = lax.pad(first, operands[1].array, (*settings["padding_config"], (0, 0, 0)))
+            case "dynamic_slice" if self.on_cpu and not operands[0].has_paths:
+                array = self._look_up(equation, operands)
             case "reduce_sum":
-                array = _sum_product(operands[0].factors or (first,), settings["axes"])
+                array = self._sum(operands[0].factors or (first,), settings["axes"])
             case "dot_general" if not settings["dimension_numbers"][1][0]:  # with no batch axes
                 a, b = (x._replace(array=x.array.astype(result.dtype)) for x in operands)
                 summed_a, summed_b = settings["dimension_numbers"][0]
@@ -144,6 +147,23 @@ class _Mapping(NamedTuple):
             # Otherwise XLA:CPU would compute x again for each copy of it.
             x = lax.optimization_barrier(x)
         return lax.broadcast_in_dim(x, shape, (*axes, len(shape) - 1))
+
+    def _look_up(self, equation: Any, operands: list[_Value]) -> Array:
+        """Return each path's slice of a table that all paths share."""
+        table, *starts = (x.array for x in operands)
+        sizes = equation.params["slice_sizes"]
+        axis, *others = [k for k, x in enumerate(operands[1:]) if x.has_paths]
+        count = table.shape[axis] - sizes[axis] + 1
+        if others or count > _MOST_SELECTED:
+            return lax.optimization_barrier(_map_equation(equation, operands)[0].array)
+        index = self.spread(operands[1 + axis], ())
+        index = lax.broadcast(index, sizes)
+        chosen = None
+        for k in range(count):
+            starts[axis] = jnp.asarray(k, index.dtype)
+            option = self.spread(_Value(lax.dynamic_slice(table, starts, sizes), False), sizes)
+            chosen = option if chosen is None else lax.select(index >= k, option, chosen)
+        return chosen
 
     def _dot(self, a: _Value, b: _Value, summed_a: Any, summed_b: Any, precision: Any) -> Array:
         """Return the product of a and b, contracted over these axes of each."""
@@ -169,7 +189,13 @@ class _Mapping(NamedTuple):
             align(a, [*summed_a, *free_a], range(right_start, len(shape))),
             align(b, [*summed_b, *free_b], range(left_start, right_start)),
         )
-        return _sum_product(factors, tuple(range(left_start)))
+        return self._sum(factors, tuple(range(left_start)))
+
+    def _sum(self, factors: tuple[Array, ...], axes: tuple[int, ...]) -> Array:
+        """Return the product of the factors, summed over these axes."""
+        if len(axes) == 1 and self.on_cpu and factors[0].shape[axes[0]] > _MOST_UNROLLED_TERMS:
+            return _sum_in_layers(factors, axes[0])
+        return _sum_product(factors, axes)
 
 
 def _count_axes(value: _Value) -> int:
@@ -184,6 +210,12 @@ def _apply(equation: JaxprEqn, *arrays: Array) -> list[Array]:
     return evaluate([equation], known, equation.outvars)
 
 
+def _map_equation(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
+    in_axes = [-1 if x.has_paths else None for x in operands]
+    results = jax.vmap(partial(_apply, equation), in_axes, -1)(*(x.array for x in operands))
+    return [_Value(x, True) for x in results]
+
+
 def _sum_product(factors: tuple[Array, ...], axes: tuple[int, ...]) -> Array:
     """Return the product of the factors, summed over these axes."""
     first, *others = factors
@@ -196,3 +228,22 @@ def _sum_product(factors: tuple[Array, ...], axes: tuple[int, ...]) -> Array:
         head, *rest = (lax.index_in_dim(x, k, axis, keepdims=False) for x in factors)
         terms.append(prod(rest, start=head))
     return sum(terms[1:], terms[0])
+
+
+def _sum_in_layers(factors: tuple[Array, ...], axis: int) -> Array:
+    """Return a long sum of products, by cutting the axis into a few layers and adding those."""
+    # XLA:CPU would hand it to a library, whose threads cost more than the sum does.
+    length = factors[0].shape[axis]
+    if length <= _MOST_UNROLLED_TERMS:
+        return _sum_product(factors, (axis,))
+
+    def multiply(first: int, end: int) -> Array:
+        head, *rest = (lax.slice_in_dim(x, first, end, axis=axis) for x in factors)
+        return prod(rest, start=head)
+
+    width = length // _LAYERS
+    top, *lower = (multiply(k * width, (k + 1) * width) for k in range(_LAYERS))
+    total = _sum_in_layers((lax.optimization_barrier(sum(lower, top)),), axis)
+    if length % _LAYERS:
+        total += _sum_product((multiply(_LAYERS * width, length),), (axis,))
+    return total

@@ -17,6 +17,7 @@ from . import options, step
 from .loop import make_blank_log, start_paths
 from .options import Placement
 from .paths_last import list_arrays
+from .products import count_buffer_bytes
 from .random import QuadStream
 from .results import Log, SaveAt
 from .state import Cells, Dynamics, Iterate, Paths
@@ -25,6 +26,7 @@ from .state import Cells, Dynamics, Iterate, Paths
 _CPU_TILE_BYTES = 96 * 2**10
 _CPU_LEAST_LARGEST_TILE = 256  # A tile may have this many paths even if they overflow that cache.
 _CPU_WIDE_STATE_BYTES = 2**14  # A path that carries matrices is slowed by memory, not by overhead.
+_CPU_BUFFER_BYTES = 2**23  # The buffers of `products` should stay in the L3 cache.
 _ACCELERATOR_TILE_BYTES = 2**30
 # What an accelerator holds for a path, as a multiple of its state: the scan's noise, or the
 # kernel's states at 16 save times.
@@ -223,6 +225,9 @@ def _find_largest_tile(footprint: Footprint, cells: int, placement: Placement) -
     else:
         least = _CPU_LEAST_LARGEST_TILE // (2 if state > _CPU_WIDE_STATE_BYTES else 1)
         largest = max(_CPU_TILE_BYTES // state, least)
+        buffers = cells * count_buffer_bytes(footprint.path)
+        if buffers:
+            largest = min(largest, max(_CPU_BUFFER_BYTES // buffers, _SIMD_PATHS))
     return max(min(largest, count_fitting_paths(footprint, placement) // cells), 1)
 
 

@@ -11,7 +11,7 @@ from ..core.arrays import Array
 from ..core.derivatives import run_bounded_loop
 from ..core.xla import compute_together
 from ..statistics.statistic import Time
-from . import step
+from . import products, step
 from .oracles import Draw
 from .paths_last import map_over_paths
 from .random import QUAD, QuadStream
@@ -54,6 +54,11 @@ class Scan(eqx.Module):
         def draw(quad: Array) -> tuple[Array, list[Draw]]:
             return quad, dynamics.draws(QuadStream(dynamics.key, quad, index))
 
+        if not (self.accelerated or reversible) and products.list_wide_tallies(carry):
+            return products.run_in_groups(
+                lambda quad, carry: take_quad(carry, draw(quad)), carry, start, stop
+            )
+
         def take_turn(turn: Array, carry: Carry) -> Carry:
             first = start // QUAD + turn * quads
             if quads == 1:
@@ -73,8 +78,11 @@ class Scan(eqx.Module):
         stop: Array,
         carry: Carry,
         numbered_draws: tuple[Array, list[Draw]],
-    ) -> tuple[Carry, None]:
-        """Take those steps t → t + 1 of one quad that have start ≤ t < stop."""
+    ) -> tuple[Carry, list]:
+        """Take those steps t → t + 1 of one quad that have start ≤ t < stop.
+
+        Beside the carry, it returns the factors of all four steps, for `products.run_in_groups`.
+        """
         quad, draws = numbered_draws
         step_paths = map_over_paths(
             partial(step.update_iterate, dynamics.rule),
@@ -82,19 +90,22 @@ class Scan(eqx.Module):
             per_path=(carry.iterate, draws[0]),
             on_cpu=not self.accelerated,
         )
+        factors = []
         for k, draw in enumerate(draws):
             t = QUAD * quad + k
             # A step that is thrown away still needs a valid time: its NaN would reach a gradient.
             valid_t = jnp.clip(t, start, stop - 1)
             is_valid = t == valid_t
             stepped = step_paths(valid_t.astype(dynamics.dtype), carry.iterate, draw)
+            stepped, collected = products.split_factors(stepped)
+            factors.append(collected)
             added = carry.add(_select_iterate(is_valid, stepped, carry.iterate))
             carry = Carry(
                 added.iterate,
                 jnp.where(is_valid, added.deviation_sum, carry.deviation_sum),
                 jnp.where(is_valid, added.error_sum, carry.error_sum),
             )
-        return carry, None
+        return carry, factors
 
 
 def _select_iterate(is_valid: Array, stepped: Iterate, before: Iterate) -> Iterate:

@@ -62,7 +62,7 @@ class Sandwich(BuiltInInterval):
         _, deviation, g, probe = move.departure
         online, slopes = measure_slopes(online, move.step.t, probe, deviation, probe.z)
         _, eps = probe.evaluate(deviation, probe.z)
-        return online.add(slopes | {"count": 1, "g": g, "eps": eps} | multiply_noises(g, eps))
+        return online.add(slopes | {"count": 1, "g": g, "eps": eps}).add_noises(g, eps)
 
     def fold(self, online: Tally, segment: Segment) -> Tally:
         return online.close(jax.tree.map(segment.drop_burn_in, online.open))
@@ -211,7 +211,7 @@ class Corrected(BuiltInInterval):
         g_iterate, _ = probe.evaluate(iterate, online.anchor.z)
         terms |= {"count": 1, "g": g, "eps": eps, "iterate": iterate, "g_iterate": g_iterate}
         if self.independent:
-            terms |= multiply_noises(g, eps)
+            tally = tally.add_noises(g, eps)
         return Anchored(tally.add(terms), anchor, move.deviation, online.batch)
 
     def fold(self, online: Anchored, segment: Segment) -> Anchored:

@@ -1,16 +1,25 @@
-"""Sums over a path's rows of their gradients, their slopes, and the products of their noises."""
+"""Sums over a path's rows of their gradients, their slopes, and the products of their noises.
 
+A `Tally` adds each row's matrices as the row comes. For wide ones, the scan on a CPU puts a
+`Collector` in its place until the segment ends, and sums many rows with one matrix product.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ..core.arrays import Array, PyTree
+from ..core.low_rank import factor_jacobian
 from ..core.sums import Sum
 from ..model.plug_in import smoothing_bandwidth
 from .statistic import Probe
 
 Terms = dict[str, PyTree]  # arrays, by the names in `list_shapes` and `Corrected.init`
+
+_LEAST_COLLECTED = 24  # coordinates. With fewer, it is quicker to add the matrices one by one.
+_COORDINATES_A_FACTOR = 4  # A Hessian of a higher rank than p over this is added as a matrix.
 
 
 class Tally(NamedTuple):
@@ -32,6 +41,14 @@ class Tally(NamedTuple):
         sums = {name: x + terms[name] if name in terms else x for name, x in self.open.items()}
         return self._replace(open=sums)
 
+    def add_noises(self, g: Array, eps: Array) -> "Tally":
+        """Add a row's S, Q and C0 to the open sums."""
+        return self.add(multiply_noises(g, eps))
+
+    def factor_hessian(self, gradient: Callable, deviation: Array) -> "Tally":
+        """Return the tally as it is, since it takes H as a matrix."""
+        return self
+
     def close(self, terms: Terms) -> "Tally":
         """Add these terms to the closed sums, and empty the open ones."""
         closed = {name: total.add(terms[name]) for name, total in self.closed.items()}
@@ -42,6 +59,55 @@ class Tally(NamedTuple):
         count = self.closed["count"].value
         divisor = jnp.where(count > 0, count, 1)
         return count, {name: x.value / divisor for name, x in self.closed.items()}
+
+
+class Vectors(NamedTuple):
+    """Vectors that stand for some rows' matrices. Each field has them on its first axis."""
+
+    g: PyTree = None
+    eps: PyTree = None
+    left: PyTree = None  # H is leftᵀ · right.
+    right: PyTree = None
+
+    def multiply(self) -> Terms:
+        """Return the sums of those matrices."""
+        g, eps, left, right = self
+        pairs = {"S": (g, g), "Q": (eps, eps), "C0": (g, eps), "H": (left, right)}
+        return {name: a.T @ b for name, (a, b) in pairs.items() if b is not None}
+
+
+class Collector(NamedTuple):
+    """Takes a step's terms as a `Tally` does, but only keeps the factors of those that have any."""
+
+    closed: dict[str, Sum]
+    open: Terms
+    spread: Array
+    factors: Vectors = Vectors()
+
+    @property
+    def tally(self) -> Tally:
+        """The sums, without the factors."""
+        return Tally(self.closed, self.open, self.spread)
+
+    def add(self, terms: Terms) -> "Collector":
+        if self.factors.left is not None:
+            terms = {name: x for name, x in terms.items() if name != "H"}
+        return self._replace(open=self.tally.add(terms).open)
+
+    def add_noises(self, g: Array, eps: Array) -> "Collector":
+        factors = self.factors._replace(g=g[None], eps=eps[None] if "Q" in self.open else None)
+        return self._replace(factors=factors)
+
+    def factor_hessian(self, gradient: Callable, deviation: Array) -> "Collector":
+        """Keep the factors of the gradient's slope, if its rank is low. `add` then ignores H."""
+        most = len(deviation) // _COORDINATES_A_FACTOR
+        left, right = factor_jacobian(gradient, deviation, most) or (None, None)
+        return self._replace(factors=self.factors._replace(left=left, right=right))
+
+
+def is_wide_tally(node: PyTree) -> bool:
+    """Whether this is a tally that a CPU sums more quickly through a `Collector`."""
+    return isinstance(node, Tally) and node.open["g"].shape[0] >= _LEAST_COLLECTED
 
 
 def list_shapes(p: int, q: int) -> dict[str, tuple[int, ...]]:
@@ -62,6 +128,7 @@ def measure_slopes(
         spread *= 1 + t**-0.5 * jnp.sign(distance - spread)
     bandwidth = smoothing_bandwidth(jnp.where(spread > 0, spread, 1), probe.rows * t)
 
+    tally = tally.factor_hessian(lambda at: probe.evaluate(at, z, bandwidth)[0], deviation)
     H, J = jax.jacfwd(probe.evaluate)(deviation, z, bandwidth)
     slopes = {"H": H, "J": J}
     if "M" in tally.open:
