@@ -77,7 +77,7 @@ def numba(workload: Wide, threads: int | None = None) -> Callable:  # noqa: C901
     has_interval, is_aggregated = bool(workload.interval), workload.interval == "effective"
 
     @njit(nogil=True, fastmath=True)
-    def descend(rng: np.random.Generator, results: np.ndarray, sums: np.ndarray) -> None:
+    def descend(rng: np.random.Generator, results: np.ndarray, sums: np.ndarray) -> None:  # noqa: C901
         x, g, eps = np.empty(p, "f4"), np.empty(p, "f4"), np.empty(p, "f4")
         for path in range(len(results)):
             error, total, z = -truth, -truth, np.zeros(p, "f4")

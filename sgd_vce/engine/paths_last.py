@@ -5,6 +5,7 @@ works along θ's few coordinates, and transposes back and forth. So the function
 one operation at a time, and only the uncommon operations go through `vmap`.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -20,8 +21,8 @@ from ..core.jax_internals import JaxprEqn, Literal, evaluate, walk_equations
 
 _MOST_UNROLLED_TERMS = 32
 _MOST_UNROLLED_PRODUCTS = 64
-_MOST_SELECTED = 16
-_LAYERS = 8
+_MOST_SELECTED = 12  # rows of a table. Up to here, selecting among them all beats a gather.
+_LAYERS = 8  # of a long sum. With many more, XLA no longer fuses the terms' own work into it.
 
 
 def map_over_paths(function: Callable, shared: tuple, per_path: tuple, on_cpu: bool) -> Callable:
@@ -81,9 +82,12 @@ class _Mapping(NamedTuple):
         def read(atom: Any) -> _Value:
             return _Value(atom.val, False) if isinstance(atom, Literal) else known[atom]
 
+        reads = [x for equation in jaxpr.eqns for x in equation.invars] + list(jaxpr.outvars)
+        readers = Counter(map(id, reads))
         for equation in jaxpr.eqns:
             results = self._run_equation(equation, list(map(read, equation.invars)))
-            known.update(zip(equation.outvars, results, strict=True))
+            for atom, value in zip(equation.outvars, results, strict=True):
+                known[atom] = self._share(value) if readers[id(atom)] > 1 else value
         return list(map(read, jaxpr.outvars))
 
     def spread(self, value: _Value, shape: tuple[int, ...]) -> Array:
@@ -92,6 +96,13 @@ class _Mapping(NamedTuple):
         if value.has_paths:
             return self._broadcast(value.array, (*shape, self.paths), axes)
         return lax.broadcast_in_dim(value.array, (*shape, self.paths), axes)
+
+    def _share(self, value: _Value) -> _Value:
+        """Return a value that several operations read. An index is computed only once."""
+        # XLA:CPU takes comparisons and sums to be cheap, and would repeat a whole `rng.choice`.
+        if self.on_cpu and value.has_paths and value.array.dtype == jnp.int32:
+            return _Value(lax.optimization_barrier(value.array), True)
+        return value
 
     def _run_equation(self, equation: Any, operands: list[_Value]) -> list[_Value]:
         arrays = [x.array for x in operands]
@@ -152,17 +163,22 @@ class _Mapping(NamedTuple):
         """Return each path's slice of a table that all paths share."""
         table, *starts = (x.array for x in operands)
         sizes = equation.params["slice_sizes"]
-        axis, *others = [k for k, x in enumerate(operands[1:]) if x.has_paths]
-        count = table.shape[axis] - sizes[axis] + 1
-        if others or count > _MOST_SELECTED:
+        axis, *other_axes = (k for k, x in enumerate(operands[1:]) if x.has_paths)
+        choices = table.shape[axis] - sizes[axis] + 1
+        if other_axes or choices > _MOST_SELECTED:
+            # A gather takes one path at a time, and so would any loop that XLA fused it into.
             return lax.optimization_barrier(_map_equation(equation, operands)[0].array)
-        index = self.spread(operands[1 + axis], ())
-        index = lax.broadcast(index, sizes)
-        chosen = None
-        for k in range(count):
-            starts[axis] = jnp.asarray(k, index.dtype)
-            option = self.spread(_Value(lax.dynamic_slice(table, starts, sizes), False), sizes)
-            chosen = option if chosen is None else lax.select(index >= k, option, chosen)
+
+        index = lax.broadcast(starts[axis], sizes)
+
+        def take_slice(k: int) -> Array:
+            fixed = [*starts[:axis], jnp.asarray(k, index.dtype), *starts[axis + 1 :]]
+            return self.spread(_Value(lax.dynamic_slice(table, fixed, sizes), False), sizes)
+
+        # Like `dynamic_slice`, this takes an index that is out of range to the nearest end.
+        chosen = take_slice(0)
+        for k in range(1, choices):
+            chosen = lax.select(index >= k, take_slice(k), chosen)
         return chosen
 
     def _dot(self, a: _Value, b: _Value, summed_a: Any, summed_b: Any, precision: Any) -> Array:

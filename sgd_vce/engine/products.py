@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from ..core.arrays import Array, PyTree, Tree
-from ..statistics.tally import Collector, Vectors, Tally, Terms, is_wide_tally
+from ..statistics.tally import Collector, Tally, Terms, Vectors, is_wide_tally
 from .random import QUAD
 from .segments import SEGMENT, Carry
 

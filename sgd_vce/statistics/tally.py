@@ -18,7 +18,7 @@ from .statistic import Probe
 
 Terms = dict[str, PyTree]  # arrays, by the names in `list_shapes` and `Corrected.init`
 
-_LEAST_COLLECTED = 24  # coordinates. With fewer, it is quicker to add the matrices one by one.
+_LEAST_COLLECTED = 33  # coordinates. With fewer, it is quicker to add the matrices one by one.
 _COORDINATES_A_FACTOR = 4  # A Hessian of a higher rank than p over this is added as a matrix.
 
 
