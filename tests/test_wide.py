@@ -8,7 +8,7 @@ from jax import lax
 
 import sgd_vce as vce
 from sgd_vce.core.low_rank import factor_jacobian
-from sgd_vce.engine import loop, products
+from sgd_vce.engine import loop, plan
 from sgd_vce.engine.paths_last import map_over_paths
 from sgd_vce.engine.scan import Scan
 from sgd_vce.engine.state import Dynamics
@@ -64,7 +64,7 @@ def test_the_sums_over_wide_rows_are_those_of_a_plain_loop(batch, ridge):
     problem = vce.DataProblem(model, rows, step_size, np.zeros(p), batch=batch, truth=np.zeros(p))
     dynamics = Dynamics.blank(problem, np.zeros(2, np.uint32), np.dtype("f4"), (Sandwich(2),))
     state = loop.start_paths(dynamics, np.arange(paths, dtype="u4"), np.uint32(burn_in), 0)
-    assert products.list_wide_tallies(state)
+    assert bool(plan._measure_buffers(dynamics, state)) == (not ridge)
     advance = jax.jit(Scan(accelerated=False).advance)
     for start, stop in zip((1, *stops), stops, strict=False):
         stacked, _ = advance(dynamics, state, *map(np.uint32, (start, [stop], burn_in)))

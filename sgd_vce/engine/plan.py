@@ -17,7 +17,7 @@ from . import options, step
 from .loop import make_blank_log, start_paths
 from .options import Placement
 from .paths_last import list_arrays
-from .products import count_buffer_bytes
+from .products import count_buffer_bytes, has_wide_tally, start_collecting
 from .random import QuadStream
 from .results import Log, SaveAt
 from .state import Cells, Dynamics, Iterate, Paths
@@ -52,6 +52,7 @@ class Footprint(NamedTuple):
     scratch: int  # the gradient's largest intermediate, such as one number for each row of data
     record: int  # of one save time
     work: int = 0  # what a step holds at once, such as its minibatches
+    buffers: int = 0  # in which a CPU collects a segment's vectors
 
 
 class Layout(NamedTuple):
@@ -106,25 +107,34 @@ def _measure_footprint(cells: Cells, *, room: int, centred: bool) -> Footprint:
     # A small step of built-in parts is not worth another trace.
     may_be_large = any(find_codes(dynamics)) or scratch > 2**10
     work = _measure_work(dynamics, room) if may_be_large else 0
-    return Footprint(path, row, count_bytes(path), scratch, count_bytes(row), work)
+    buffers = _measure_buffers(dynamics, path) if has_wide_tally(path) else 0
+    return Footprint(path, row, count_bytes(path), scratch, count_bytes(row), work, buffers)
+
+
+def _step_paths(dynamics: Dynamics, index: Array, iterate: Iterate) -> Iterate:
+    """Take one step. Trace it through a new `partial`, or JAX would keep the user's functions."""
+    draw = dynamics.draws(QuadStream(dynamics.key, index[0], index))[0]
+    step_path = partial(step.update_iterate, dynamics.rule, jnp.ones((), dynamics.dtype))
+    return jax.vmap(step_path, -1, -1)(iterate, draw)
 
 
 def _measure_work(dynamics: Dynamics, room: int) -> int:
     """Return about the bytes that one path's step holds at once, without what all paths share."""
-
-    def step_paths(dynamics: Dynamics, index: Array, iterate: Iterate) -> Iterate:
-        draw = dynamics.draws(QuadStream(dynamics.key, index[0], index))[0]
-        step_path = partial(step.update_iterate, dynamics.rule, jnp.ones((), dynamics.dtype))
-        return jax.vmap(step_path, -1)(iterate, draw)
-
     with use_precision(dynamics.dtype):
         paths = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((*x.shape[:-1], _TRACED_PATHS), x.dtype),
             describe_one_path(dynamics, room),
         )
-        trace = jax.make_jaxpr(step_paths)(dynamics, paths.index, paths.iterate)
+        trace = jax.make_jaxpr(partial(_step_paths))(dynamics, paths.index, paths.iterate)
     largest = max(x.size for x in list_arrays(trace.jaxpr) if _TRACED_PATHS in x.shape)
     return _WORKING_ARRAYS * largest // _TRACED_PATHS * dynamics.dtype.itemsize
+
+
+def _measure_buffers(dynamics: Dynamics, path: Paths) -> int:
+    with use_precision(dynamics.dtype):
+        collecting = start_collecting(path.iterate)
+        stepped = jax.eval_shape(partial(_step_paths), dynamics, path.index, collecting)
+    return count_buffer_bytes(stepped)
 
 
 def describe_one_path(dynamics: Dynamics, room: int) -> Paths:
@@ -225,9 +235,9 @@ def _find_largest_tile(footprint: Footprint, cells: int, placement: Placement) -
     else:
         least = _CPU_LEAST_LARGEST_TILE // (2 if state > _CPU_WIDE_STATE_BYTES else 1)
         largest = max(_CPU_TILE_BYTES // state, least)
-        buffers = cells * count_buffer_bytes(footprint.path)
-        if buffers:
-            largest = min(largest, max(_CPU_BUFFER_BYTES // buffers, _SIMD_PATHS))
+        if footprint.buffers:
+            cached = _CPU_BUFFER_BYTES // (cells * footprint.buffers)
+            largest = min(largest, max(cached, _SIMD_PATHS))
     return max(min(largest, count_fitting_paths(footprint, placement) // cells), 1)
 
 

@@ -54,7 +54,7 @@ class Scan(eqx.Module):
         def draw(quad: Array) -> tuple[Array, list[Draw]]:
             return quad, dynamics.draws(QuadStream(dynamics.key, quad, index))
 
-        if not (self.accelerated or reversible) and products.list_wide_tallies(carry):
+        if not (self.accelerated or reversible) and products.has_wide_tally(carry):
             return products.run_in_groups(
                 lambda quad, carry: take_quad(carry, draw(quad)), carry, start, stop
             )
@@ -81,7 +81,7 @@ class Scan(eqx.Module):
     ) -> tuple[Carry, list]:
         """Take those steps t → t + 1 of one quad that have start ≤ t < stop.
 
-        Beside the carry, it returns the factors of all four steps, for `products.run_in_groups`.
+        Beside the carry, it returns the vectors of all four steps, for `products.run_in_groups`.
         """
         quad, draws = numbered_draws
         step_paths = map_over_paths(
@@ -90,22 +90,22 @@ class Scan(eqx.Module):
             per_path=(carry.iterate, draws[0]),
             on_cpu=not self.accelerated,
         )
-        factors = []
+        vectors = []
         for k, draw in enumerate(draws):
             t = QUAD * quad + k
             # A step that is thrown away still needs a valid time: its NaN would reach a gradient.
             valid_t = jnp.clip(t, start, stop - 1)
             is_valid = t == valid_t
             stepped = step_paths(valid_t.astype(dynamics.dtype), carry.iterate, draw)
-            stepped, collected = products.split_factors(stepped)
-            factors.append(collected)
+            stepped, collected = products.split_vectors(stepped)
+            vectors.append(collected)
             added = carry.add(_select_iterate(is_valid, stepped, carry.iterate))
             carry = Carry(
                 added.iterate,
                 jnp.where(is_valid, added.deviation_sum, carry.deviation_sum),
                 jnp.where(is_valid, added.error_sum, carry.error_sum),
             )
-        return carry, factors
+        return carry, vectors
 
 
 def _select_iterate(is_valid: Array, stepped: Iterate, before: Iterate) -> Iterate:

@@ -62,47 +62,51 @@ class Tally(NamedTuple):
 
 
 class Vectors(NamedTuple):
-    """Vectors that stand for some rows' matrices. Each field has them on its first axis."""
+    """What stands for some rows' matrices. Each field has its vectors along the first axis."""
 
-    g: PyTree = None
+    left: Array  # H is leftᵀ · right.
+    right: Array
+    g: PyTree = None  # These two are None if the tally does not take their products row by row.
     eps: PyTree = None
-    left: PyTree = None  # H is leftᵀ · right.
-    right: PyTree = None
 
     def multiply(self) -> Terms:
         """Return the sums of those matrices."""
-        g, eps, left, right = self
-        pairs = {"S": (g, g), "Q": (eps, eps), "C0": (g, eps), "H": (left, right)}
+        left, right, g, eps = self
+        pairs = {"H": (left, right), "S": (g, g), "Q": (eps, eps), "C0": (g, eps)}
         return {name: a.T @ b for name, (a, b) in pairs.items() if b is not None}
 
 
 class Collector(NamedTuple):
-    """Takes a step's terms as a `Tally` does, but only keeps the factors of those that have any."""
+    """Takes one step's terms as a `Tally` does. If H has thin factors, it keeps `vectors` instead.
+
+    Any other H is added as a matrix, and the noises' products then cost little more that way.
+    """
 
     closed: dict[str, Sum]
     open: Terms
     spread: Array
-    factors: Vectors = Vectors()
+    vectors: Vectors | None = None
 
     @property
     def tally(self) -> Tally:
-        """The sums, without the factors."""
+        """The sums, without what the vectors stand for."""
         return Tally(self.closed, self.open, self.spread)
 
     def add(self, terms: Terms) -> "Collector":
-        if self.factors.left is not None:
+        if self.vectors is not None:
             terms = {name: x for name, x in terms.items() if name != "H"}
         return self._replace(open=self.tally.add(terms).open)
 
     def add_noises(self, g: Array, eps: Array) -> "Collector":
-        factors = self.factors._replace(g=g[None], eps=eps[None] if "Q" in self.open else None)
-        return self._replace(factors=factors)
+        if self.vectors is None:
+            return self.add(multiply_noises(g, eps))
+        vectors = self.vectors._replace(g=g[None], eps=eps[None] if "Q" in self.open else None)
+        return self._replace(vectors=vectors)
 
     def factor_hessian(self, gradient: Callable, deviation: Array) -> "Collector":
         """Keep the factors of the gradient's slope, if its rank is low. `add` then ignores H."""
-        most = len(deviation) // _COORDINATES_A_FACTOR
-        left, right = factor_jacobian(gradient, deviation, most) or (None, None)
-        return self._replace(factors=self.factors._replace(left=left, right=right))
+        factors = factor_jacobian(gradient, deviation, len(deviation) // _COORDINATES_A_FACTOR)
+        return self if factors is None else self._replace(vectors=Vectors(*factors))
 
 
 def is_wide_tally(node: PyTree) -> bool:
