@@ -56,6 +56,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks rows
 	$(BIN)/python -m benchmarks learned
 	$(BIN)/python -m benchmarks bootstrap
+	$(BIN)/python -m benchmarks wide
 	$(BIN)/python -m benchmarks host
 	$(BIN)/python -m benchmarks scaling
 	$(BIN)/python -m benchmarks instructions

@@ -17,6 +17,7 @@ parser.add_argument(
         "rows",
         "learned",
         "bootstrap",
+        "wide",
         "scaling",
         "theory",
         "horizons",
@@ -42,7 +43,16 @@ device = jax.devices()[0].device_kind
 print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device} × {count_cores()}")
 chosen = {name: WORKLOADS[name] for name in arguments.workloads}
 report = import_module(f"benchmarks.{arguments.benchmark}").report
-if arguments.benchmark in ("rows", "learned", "bootstrap", "theory", "searches", "sweeps", "fit"):
+if arguments.benchmark in (
+    "rows",
+    "wide",
+    "learned",
+    "bootstrap",
+    "theory",
+    "searches",
+    "sweeps",
+    "fit",
+):
     report(arguments.rounds)
 elif arguments.benchmark in ("host", "horizons"):
     report(arguments.rounds, arguments.baseline)

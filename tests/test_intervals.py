@@ -254,7 +254,7 @@ def test_the_oracle_has_the_limit_for_its_burn_in(gain, twin):
 @pytest.mark.parametrize(
     ("problem", "options", "message"),
     [
-        (CENTRING, {"intervals": ["bootstrap"]}, "intervals has 'bootstrap'; choose from"),
+        (CENTRING, {"intervals": ["jackknife"]}, "intervals has 'jackknife'; choose from"),
         (CENTRING, {"intervals": ALL, "level": 95}, "level is 95"),
         (CENTRING, {"batch_size": 8}, "give the DataProblem a batch"),
         (CENTRING, {"control_variate": True}, "control_variate needs a Problem"),

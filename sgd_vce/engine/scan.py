@@ -10,8 +10,9 @@ from jax import lax
 from ..core.arrays import Array
 from ..core.derivatives import run_bounded_loop
 from ..core.xla import compute_together
+from ..statistics.copies import Copy
 from ..statistics.statistic import Time
-from . import step
+from . import products, step
 from .oracles import Draw
 from .paths_last import map_over_paths
 from .random import QUAD, QuadStream
@@ -54,6 +55,11 @@ class Scan(eqx.Module):
         def draw(quad: Array) -> tuple[Array, list[Draw]]:
             return quad, dynamics.draws(QuadStream(dynamics.key, quad, index))
 
+        if not (self.accelerated or reversible) and products.has_wide_tally(carry):
+            return products.run_in_groups(
+                lambda quad, carry: take_quad(carry, draw(quad)), carry, start, stop
+            )
+
         def take_turn(turn: Array, carry: Carry) -> Carry:
             first = start // QUAD + turn * quads
             if quads == 1:
@@ -73,8 +79,11 @@ class Scan(eqx.Module):
         stop: Array,
         carry: Carry,
         numbered_draws: tuple[Array, list[Draw]],
-    ) -> tuple[Carry, None]:
-        """Take those steps t → t + 1 of one quad that have start ≤ t < stop."""
+    ) -> tuple[Carry, list]:
+        """Take those steps t → t + 1 of one quad that have start ≤ t < stop.
+
+        Beside the carry, it returns the vectors of all four steps, for `products.run_in_groups`.
+        """
         quad, draws = numbered_draws
         step_paths = map_over_paths(
             partial(step.update_iterate, dynamics.rule),
@@ -82,19 +91,22 @@ class Scan(eqx.Module):
             per_path=(carry.iterate, draws[0]),
             on_cpu=not self.accelerated,
         )
+        vectors = []
         for k, draw in enumerate(draws):
             t = QUAD * quad + k
             # A step that is thrown away still needs a valid time: its NaN would reach a gradient.
             valid_t = jnp.clip(t, start, stop - 1)
             is_valid = t == valid_t
             stepped = step_paths(valid_t.astype(dynamics.dtype), carry.iterate, draw)
+            stepped, collected = products.split_vectors(stepped)
+            vectors.append(collected)
             added = carry.add(_select_iterate(is_valid, stepped, carry.iterate))
             carry = Carry(
                 added.iterate,
                 jnp.where(is_valid, added.deviation_sum, carry.deviation_sum),
                 jnp.where(is_valid, added.error_sum, carry.error_sum),
             )
-        return carry, None
+        return carry, vectors
 
 
 def _select_iterate(is_valid: Array, stepped: Iterate, before: Iterate) -> Iterate:
@@ -103,6 +115,9 @@ def _select_iterate(is_valid: Array, stepped: Iterate, before: Iterate) -> Itera
     old = jax.tree.leaves(before)
     # Only what the step has changed is written again.
     changed = {k: jnp.where(is_valid, x, old[k]) for k, x in enumerate(new) if x is not old[k]}
-    # A matrix is left out, so that XLA can add all four steps' terms to it in one pass.
-    changed |= compute_together({k: x for k, x in changed.items() if x.ndim < 3})
+    # A matrix is left out, so that XLA can add all four steps' terms to it in one pass. A stack of
+    # copies is not such a sum: the next step reads it.
+    nodes = jax.tree.leaves(before, is_leaf=lambda node: isinstance(node, Copy))
+    is_copy = [isinstance(node, Copy) for node in nodes for _ in jax.tree.leaves(node)]
+    changed |= compute_together({k: x for k, x in changed.items() if x.ndim < 3 or is_copy[k]})
     return jax.tree.unflatten(structure, [changed.get(k, x) for k, x in enumerate(old)])
