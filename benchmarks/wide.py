@@ -47,7 +47,7 @@ class Wide(NamedTuple):
 
 WORKLOADS = {
     "no interval, p = 100": Wide(100, steps=4000, paths=512),
-    "no interval, p = 500": Wide(500, steps=2000, paths=512),
+    "no interval, p = 500": Wide(500, steps=1000, paths=512),
     "sandwich, p = 50": Wide(50, "sandwich", paths=128),
     "sandwich, p = 100": Wide(100, "sandwich"),
     "effective, p = 50": Wide(50, "effective"),
@@ -172,4 +172,4 @@ def report(rounds: int) -> None:
         print_row([name, *rates, *costs, f"{z:.1f}"])
         if not z < speed.Z_LIMIT:
             raise SystemExit(f"Numba and sgd_vce disagree on {name}: z = {z:.1f}")
-    rows.report_scaling("the sandwich", engine, Wide(40, "sandwich", 2000, 64), rounds)
+    rows.report_scaling("the sandwich", engine, Wide(40, "sandwich", 2000, 32), rounds)

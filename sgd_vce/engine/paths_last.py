@@ -22,7 +22,7 @@ from ..core.jax_internals import JaxprEqn, Literal, evaluate, walk_equations
 _MOST_UNROLLED_TERMS = 32
 _MOST_UNROLLED_PRODUCTS = 64
 _MOST_SELECTED = 12  # rows of a table. Up to here, selecting among them all beats a gather.
-_LAYERS = 8  # of a long sum. With many more, XLA no longer fuses the terms' own work into it.
+_LAYERS = 8  # into which a long sum is cut
 
 
 def map_over_paths(function: Callable, shared: tuple, per_path: tuple, on_cpu: bool) -> Callable:
