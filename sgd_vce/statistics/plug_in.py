@@ -432,19 +432,16 @@ def _solve(matrix: Array, vector: Array) -> tuple[Array, Array]:
 
     def eliminate(k: Array, state: tuple) -> tuple:
         matrix, vector, usable, is_convex = state
-        # Masks pick out row and column k, as k is traced.
         is_k = jnp.arange(size) == k
-        row = jnp.where(is_k[:, None], matrix, 0).sum(axis=0)
-        column = jnp.where(is_k[None], matrix, 0).sum(axis=1)
-        is_usable = (is_k & (row > tolerances)).any()
+        row, column = matrix[k], matrix[:, k]
+        is_usable = row[k] > tolerances[k]
         # An infinite pivot leaves everything as it is.
-        pivot = jnp.where(is_usable, jnp.where(is_k, row, 0).sum(), jnp.inf)
-        factors = (column - is_k) / pivot
+        factors = (column - is_k) / jnp.where(is_usable, row[k], jnp.inf)
         return (
             matrix - jnp.outer(factors, row),
-            vector - factors * jnp.where(is_k, vector, 0).sum(),
+            vector - factors * vector[k],
             usable | (is_k & is_usable),
-            is_convex & ~(is_k & (row < -tolerances)).any(),
+            is_convex & ~(row[k] < -tolerances[k]),
         )
 
     start = matrix, vector, jnp.zeros(size, bool), True
