@@ -46,8 +46,8 @@ if __name__ == "__main__":
     key, sizes = jax.random.key(0), {"steps": 10_000, "burn_in": 2000}
     intervals = ["sandwich", "random_scaling", "t_statistic", "effective", "corrected"]
     results = vce.sweep(problem, key, {"error": GAINS}, paths=1000, intervals=intervals, **sizes)
-    print(vce.table(results, "coverage", columns="interval", format="markdown"))
+    print(vce.table(results, "coverage", columns="interval", percent=True, format="markdown"))
 
     slow = dataclasses.replace(problem, error=GAINS["0.3 t^-0.8"])
     tuned = vce.tune(slow, over=["error.a", "error.rho"], **sizes)
-    print(tuned.problem.error, f"lowers the MSE from {tuned.before:.3g} to {tuned.after:.3g}")
+    print(f"{tuned.values} lowers the MSE from {tuned.before:.3g} to {tuned.after:.3g}")
