@@ -163,6 +163,12 @@ def test_a_small_gain_and_an_unstable_system_are_refused():
     assert vce.check_assumptions(learned(error, joint))["stability"].verdict == "violated"
 
 
+def test_a_nuisance_that_diverges_is_named():
+    problem = learned(vce.PowerGain(1.0, 0.55), with_blocks(A=-50 * np.eye(Q), B=0.0), method=None)
+    with pytest.warns(vce.DivergenceWarning, match="learned nuisance"):
+        vce.simulate(problem, KEY, 400, 4, save_at=[])
+
+
 def test_the_bounds_hold_without_feedback_and_refuse_with_it():
     joint = with_blocks(H=np.diag([1.5, 1.0]), B=0.0)
     problem = learned(vce.HarmonicGain(2.5), joint, method=None)

@@ -160,6 +160,23 @@ def test_a_wrong_step_is_refused_when_the_problem_is_built(function, message, co
     assert compilations == []
 
 
+@pytest.mark.parametrize(
+    "start, message",
+    [(None, "a state of shape"), (0.0, "a state of shape"), (np.zeros(P, int), "start from 0.0")],
+)
+def test_a_direction_with_a_wrong_state_gets_one_line(start, message, compilations):
+    class Mine(vce.Method):
+        def init(self, theta):
+            return start
+
+        def direction(self, gradient, state, theta):
+            return gradient, gradient**2
+
+    with pytest.raises(ValueError, match=message):
+        vce.simulate(replace(BASE, method=Mine()), KEY, STEPS, PATHS)
+    assert compilations == []
+
+
 def test_a_method_needs_a_step_and_loses_its_parents_theory_with_one():
     class Empty(vce.Method):
         pass

@@ -25,7 +25,7 @@ from ..model.gains import GainProcess
 from ..model.minimum import spacing
 from ..model.objectives import CentredObjective
 from ..model.starts import RandomStart
-from .oracles import Flag, ObjectiveOracle
+from .oracles import DataOracle, Flag, ObjectiveOracle
 from .precision import (
     LAST_EXACT_TIME,
     ROUNDING_SHARE,
@@ -269,6 +269,11 @@ def _guess_cause(dynamics: Dynamics, t: int) -> str:
             f"the step size times the largest curvature reaches {products.max():.3g}, and the "
             f"iteration is unstable above {stable:.3g}; "
             f"try step_size.D = {1 / curvatures[-1]:.3g}, with a positive alpha"
+        )
+    if isinstance(oracle, DataOracle) and oracle.model.learns_nuisance:
+        return (
+            "the steps of θ or of the learned nuisance are unstable, or the model is not finite; "
+            "lower step_size.D or the gain, and see check_assumptions"
         )
     if not isinstance(oracle, ObjectiveOracle):
         return (

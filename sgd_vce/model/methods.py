@@ -155,7 +155,21 @@ def take_step(method: Method, state: PyTree, now: Now) -> tuple[jax.Array, PyTre
         raise ValueError("method returns no pair; make it return the direction and its new state")
     direction = inputs.as_result("method", output[0], now.t.dtype)
     inputs.check_output("method", direction, now.theta.shape)
+    _check_state(state, output[1])
     return direction, output[1]
+
+
+def _check_state(old: PyTree, new: PyTree) -> None:
+    """Refuse a new state that a loop cannot carry in the place of the old."""
+    before, after = (jax.tree.map(jnp.shape, x) for x in (old, new))
+    if after != before:
+        raise ValueError(f"method returns a state of shape {after}, but its init gives {before}")
+    for x, y in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
+        if eqx.is_inexact_array(jnp.asarray(y)) and not eqx.is_inexact_array(jnp.asarray(x)):
+            raise ValueError(
+                "method returns a float in its state where its init gives an integer; "
+                "start from 0.0, and not from 0"
+            )
 
 
 # Trying a method out, with no problem around it
@@ -223,10 +237,7 @@ def count_draws(method: Method, p: int, row: PyTree) -> Counts:
         counters.append(Counter())  # An `Rng` must be made inside the trace that calls it.
         now = Now(t, t, theta, theta, jnp.sin, _make_ones(row, t.dtype), counters[0])
         state = cast(jax.tree.map(jnp.asarray, method.init(theta)), t.dtype)
-        _, new_state = take_step(method, state, now)
-        old, new = (jax.tree.map(jnp.shape, x) for x in (state, new_state))
-        if new != old:
-            raise ValueError(f"method returns a state of shape {new}, but its init gives {old}")
+        take_step(method, state, now)
 
     jax.eval_shape(call)
     return counters[0].counts

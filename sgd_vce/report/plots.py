@@ -49,6 +49,8 @@ def plot_trajectories(run: Run, *, ax: Axes | None = None) -> Axes:
     Raises:
         ValueError: if the run kept no trajectories.
     """
+    if not isinstance(run, Run):
+        raise ValueError("run is not from simulate; plot a sweep's `last` with xarray instead")
     if not len(run.trajectories.last):
         raise ValueError("run has no trajectories; call simulate with trajectories=10, say")
     ax = prepare_axes(ax)
