@@ -10,6 +10,7 @@ import pytest
 from scipy import stats
 
 import sgd_vce as vce
+from sgd_vce.study import Study
 
 from . import plain
 from .support import KEY, assert_close, assert_within_error, blocks, random_covariance, unit_problem
@@ -147,6 +148,19 @@ class Stale(vce.ErrorProcess):
 class ReadsRow(vce.Method):
     def step(self, state, now):
         return now.gradient / (1 + now.row[0] ** 2), state
+
+
+def test_the_bootstrap_refuses_added_noise_and_takes_a_random_factor():
+    class Shaken(vce.Method):
+        added: float
+
+        def step(self, state, now):
+            return now.rng.exponential() * now.gradient + self.added * now.rng.normal(), state
+
+    study = Study.from_options("bootstrap", LEVEL, None)
+    assert study.statistics(unit_problem(method=Shaken(0.0)))
+    with pytest.raises(ValueError, match="the noise that a method adds"):
+        study.statistics(unit_problem(method=Shaken(0.1)))
 
 
 def make_interval(label="mine", **methods):

@@ -230,3 +230,16 @@ def test_a_statistic_that_reads_theta_is_the_case_a_equals_i():
     run = vce.simulate(problem, KEY, 2000, 16, save_at=[], intervals="effective")
     limit = vce.limit_covariance(learned(vce.HarmonicGain(2.5), joint))
     assert_close(run.length["effective"], 2 * 1.959964 * np.sqrt(limit.diagonal() / 2000), 0.03)
+
+
+def test_a_bound_is_traced_if_the_nuisance_does_not_read_theta():
+    model = vce.PlugInModel(
+        lambda theta, nu, x: theta + nu + x[0],
+        nuisance_gradient=lambda theta, nu, x: 2 * nu - x[1],
+        initial_nuisance=1.0,
+    )
+    rows = vce.Resampled(np.array([[1.0, 1], [1, -1], [-1, 1], [-1, -1]]))
+    problem = vce.DataProblem(model, rows, vce.StepSize(0.5, 0.6))
+    with pytest.warns(vce.UnprovedConstantWarning):
+        traced = jax.jit(lambda problem: vce.recursive_bound(problem, 20))(problem)
+        assert traced == pytest.approx(float(vce.recursive_bound(problem, 20)))

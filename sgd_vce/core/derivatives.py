@@ -238,6 +238,13 @@ def _apply_jacobian(jacobian: PyTree, results: PyTree, change: list[Array]) -> P
 # Jumps
 
 
+def reads_argument(function: Callable, argument: PyTree) -> bool:
+    """Whether the function's trace computes anything from its argument, which only gives shapes."""
+    jaxpr = jax.make_jaxpr(function)(argument).jaxpr
+    used = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
+    return any(x is part for x in used for part in jaxpr.invars)
+
+
 def may_jump(tree: PyTree) -> bool:
     """Whether some user's code in the tree compares, rounds or picks numbers."""
     programs = [trace.program for code in find_codes(tree) for trace in code.traces]

@@ -12,9 +12,10 @@ import numpy as np
 from ..core import inputs
 from ..core.arrays import Array, Number, PyTree, Scalar, ScalarLike, Vector, cast, is_traced
 from ..core.cache import cache_by_value
+from ..core.derivatives import reads_argument
 from ..core.functions import pin
 from ..core.inputs import Component
-from ..core.jax_internals import is_call_traced
+from ..core.jax_internals import eval_context, is_call_traced
 from .parts import Part, describes
 from .rng import Counter, Counts, Rng, Variates, make_fixed_key
 
@@ -252,9 +253,29 @@ def reads_row(method: Method, p: int, row: PyTree) -> bool:
         t, theta = jnp.ones(()), jnp.ones(p)
         return method.step(method.init(theta), Now(t, t, theta, theta, jnp.sin, row, Counter()))
 
-    jaxpr = jax.make_jaxpr(call)(row).jaxpr
-    used = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
-    return any(x is part for x in used for part in jaxpr.invars)
+    return reads_argument(call, row)
+
+
+def adds_noise(method: Method, p: int, row: PyTree) -> bool:
+    """Whether its direction may be random even where every gradient is zero."""
+    counts = count_draws(method, p, row)
+    if not any(counts) or is_traced(method):
+        return any(counts)
+
+    def take_steps(key: jax.Array) -> jax.Array:
+        theta = jnp.ones(p)
+        state, directions = method.init(theta), []
+        for t in jnp.arange(1.0, 4.0):
+            rng = Rng(Variates.from_key(jax.random.fold_in(key, t.astype(int)), counts, t.dtype))
+            now = Now(t, 1 / t, theta, 0 * theta, jnp.zeros_like, _make_ones(row, t.dtype), rng)
+            direction, state = method.step(cast(jax.tree.map(jnp.asarray, state), t.dtype), now)
+            directions.append(direction)
+        return jnp.asarray(directions)
+
+    with eval_context():
+        # Enough trials that a rare kick shows too.
+        trials = jax.jit(jax.vmap(take_steps))(jax.random.split(make_fixed_key(), 256))
+        return not np.allclose(trials, trials[:1], rtol=1e-6, atol=0, equal_nan=True)
 
 
 def _make_ones(shapes: PyTree, dtype: np.dtype) -> PyTree:

@@ -34,6 +34,7 @@ from ..core.arrays import (
     use_precision,
 )
 from ..core.cache import cache_by_value
+from ..core.derivatives import reads_argument
 from ..core.functions import list_traces
 from ..core.jax_internals import eval_context
 from .closed_forms import Solution, find_closed_form
@@ -475,8 +476,9 @@ def _compute_slopes(model: PlugInModel, sample: PyTree, theta: Array, nu: Array)
     average_h = partial(_average_h, model, sample)
     H = jacobian(partial(field, nu=nu), theta)
     M = jacobian(partial(field, theta), nu)
-    may_read_theta = model.learns_nuisance or (model.has_nuisance and model.statistic_reads_theta)
-    B = jacobian(partial(average_h, nu=nu), theta) if may_read_theta else None
+    h_of_theta = partial(average_h, nu=nu)
+    # The trace says whether B is 0, even where its numbers are traced.
+    B = jacobian(h_of_theta, theta) if reads_argument(h_of_theta, theta) else None
     A = jacobian(partial(average_h, theta), nu) if model.learns_nuisance else None
     return Slopes(H, M, B, A)
 

@@ -46,8 +46,8 @@ def table(
     r"""Tabulate a sweep's results, ready for a paper.
 
     Args:
-        results: a sweep's Dataset. Choose the values that it shows with `results.sel`, and an
-            axis's heading with `results.rename`.
+        results: a sweep's Dataset. Choose the values that it shows with `results.sel`, and the
+            heading of any axis but `steps` and `burn_in` with `results.rename`.
         names: the results to show, such as "mse_average", "coverage" or "exact_mse_last".
         rows: the dimensions that run down the table, from the outermost in: axes, "t", "i", "j",
             "contrast", "interval", or "result" for the names. By default, all that `columns`

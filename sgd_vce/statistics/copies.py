@@ -19,7 +19,7 @@ from ..core.sums import Sum
 from ..model.data_problem import AnyProblem, DataProblem
 from ..model.errors import NoError
 from ..model.gains import GainProcess
-from ..model.methods import reads_row
+from ..model.methods import adds_noise, reads_row
 from ..model.parts import name_part
 from .baselines import normal_quantile
 from .intervals import BuiltInInterval, Span
@@ -82,7 +82,8 @@ class Bootstrap(_FromCopies):
     gradient and the nuisance's increment, from the second row on. The interval is the path's own
     average ± the normal quantile times the standard deviation of the copies' averages.
 
-    It refuses `MarkovRows`, `Weights`, your own `ErrorProcess`, and a method that reads `now.row`.
+    It refuses `MarkovRows`, `Weights`, your own `ErrorProcess`, and a method that reads `now.row`
+    or adds noise of its own to the direction.
 
     Args:
         copies: how many copies, from 2 to 65,536.
@@ -109,6 +110,9 @@ class Bootstrap(_FromCopies):
             )
         if reads_row(problem.method, problem.p, problem.trace_rows()):
             raise ValueError(f"{subject} cannot reweight a method that reads now.row; {remedy}")
+        # The copies share the path's `now.rng`, so their spread would miss such noise.
+        if adds_noise(problem.method, problem.p, problem.trace_rows()):
+            raise ValueError(f"{subject} cannot reweight the noise that a method adds; {remedy}")
         return super()._prepare(problem, level)
 
     def count_words(self) -> int:

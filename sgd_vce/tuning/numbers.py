@@ -74,6 +74,12 @@ class Numbers(eqx.Module):
         """Whether any number belongs to one of these parts."""
         return any(name.partition(".")[0] in parts for name in self.names)
 
+    @property
+    def may_move_truth(self) -> bool:
+        """Whether θ* or ν* of a `DataProblem` may depend on any of them."""
+        names = (name for name in self.names if not name.startswith("model.initial_nuisance"))
+        return any(name.partition(".")[0] in ("model", "rows", "truth") for name in names)
+
     def read(self, problem: AnyProblem) -> dict[str, Any]:
         """The problem's values, as floats and NumPy arrays."""
         arrays = {name: np.array(get_value(problem, name), float) for name in self.names}

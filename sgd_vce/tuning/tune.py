@@ -168,7 +168,7 @@ def tune(
     with show_progress("Compiling", progress) as meter:
         with device(), use_precision(FLOAT64):
             start = cast(problem, FLOAT64)
-            if isinstance(start, DataProblem) and not numbers.touch("model", "rows", "truth"):
+            if isinstance(start, DataProblem) and not numbers.may_move_truth:
                 start = replace(start, truth=find_solution(start))  # once, and not at each point
             function, caveats = make_target(start, numbers, target, steps, burn_in, key, paths)
             region = Region.from_problem(start, numbers, steps, averages)
