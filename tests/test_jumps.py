@@ -60,6 +60,19 @@ def test_a_jump_of_your_own_is_found(parts):
         jax.grad(lambda D: run(unit_problem(step_size=vce.StepSize(D, 0.6), **parts)).mse_last)(1.0)
 
 
+@pytest.mark.slow
+def test_a_tabular_models_sparse_steps_are_no_jump():
+    def move(rng, state):
+        following = rng.choice(np.full(10, 0.1))
+        return following, (jax.nn.one_hot(state, 10), 1.0 * state, jax.nn.one_hot(following, 10))
+
+    def mse(D):
+        rows, truth = vce.MarkovRows(0, move), np.arange(10) + 40.5
+        return run(vce.DataProblem(vce.TD(0.9), rows, vce.StepSize(D, 0.6), truth=truth)).mse_last
+
+    assert_close(jax.jacfwd(mse)(0.5), (mse(0.55) - mse(0.45)) / 0.1, 1e-2)
+
+
 def test_only_the_numbers_and_results_that_jump_lose_their_derivatives(x64):
     """The Huber loss has kinks, the row a coin, and the statistic an indicator."""
     model = vce.PlugInModel(loss=lambda theta, nu, x: optax.huber_loss(theta, x, delta=0.5).sum())

@@ -292,7 +292,9 @@ def find_jump(
         unexplained = abs(middle - explained)
         allowed = rounding * (abs(values[1:-2]) + abs(values[2:-1]))
         allowed += stair[None] + jnp.reshape(floor, (1, 1, 1, -1))
-        sizes = jnp.nanmedian(abs(values[1]), axis=(0, 1), keepdims=True)[None]
+        # A tabular model's steps are mostly 0, and the others give the column its size.
+        nonzero = jnp.where(values[1] == 0, jnp.nan, abs(values[1]))
+        sizes = jnp.nan_to_num(jnp.nanmedian(nonzero, axis=(0, 1), keepdims=True))[None]
         excess = (unexplained - allowed) / jnp.maximum(sizes, 1e-30)
         excess = jnp.where(jnp.isfinite(allowed), excess, -1).max(axis=(2, 3))
         # The next view is of each line's worst piece.
