@@ -81,7 +81,8 @@ def test_a_gradient_with_x64_off_is_a_problem_of_slopes():
     # ξ = ε makes the covariance singular, where a Cholesky factor has no derivative.
     problem = unit_problem(noise=vce.GaussianNoise(1, 1, 1), error=vce.HarmonicGain(2.0))
     slopes = jax.grad(loss)(problem)
-    chex.assert_tree_all_finite(slopes)
+    assert np.isnan(jax.tree.leaves(slopes.noise)).all()
+    chex.assert_tree_all_finite((slopes.objective, slopes.error, slopes.step_size, slopes.theta1))
 
     def plain_loss(x):
         changed = eqx.tree_at(lambda p: (p.error.c, p.step_size.D), problem, (x["c"], x["D"]))
