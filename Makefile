@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: run test test-slow test-all test-h100 test-minimum lint docs notebooks bench gpu-check
 
 run: $(VENV)/.has-core
-	$(BIN)/sgd-vce replicate --out $(OUT)
+	$(BIN)/sgd-vce replicate --out $(OUT) $(ARGS)
 
 test: $(VENV)/.has-test
 	$(PYTEST) -m 'not slow and not h100'

@@ -37,6 +37,7 @@ def make_interval(power=0.5, factor=2.0):
     return Counted(factor)
 
 
+@pytest.mark.slow
 def test_an_interval_joins_a_folder_and_the_others_stay(tmp_path, work, monkeypatch):  # noqa: F811
     contrast, own = [[2.0], [-1.0]], [make_interval(), vce.TStatistic(2)]
 
@@ -89,6 +90,7 @@ def test_an_interval_joins_a_folder_and_the_others_stay(tmp_path, work, monkeypa
 
 @pytest.mark.filterwarnings("ignore::sgd_vce.DivergenceWarning")
 @pytest.mark.parametrize("name", ["format-1", "format-2"])
+@pytest.mark.slow
 def test_an_old_folder_gains_an_interval(tmp_path, work, name):  # noqa: F811
     folder = shutil.copytree(ROOT / "tests/data" / name, tmp_path / "stored")
     old = vce.open_results(folder)

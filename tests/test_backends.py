@@ -56,6 +56,7 @@ def assert_same_as_on_a_cpu(problem, steps, burn_in, expected, backend=None, **o
 
 
 @pytest.mark.parametrize("backend", [pytest.param("kernel", marks=pytest.mark.compat), "scan"])
+@pytest.mark.slow
 def test_any_boundaries_give_the_results_of_a_cpu(backend):
     for steps, burn_in, save_at in [
         (1, 0, []),
@@ -99,6 +100,7 @@ def test_a_launch_passes_many_save_times_and_observes_only_if_it_reaches_one():
     assert passing >= 2
 
 
+@pytest.mark.slow
 def test_a_wide_statistic_is_observed_at_fewer_times_at_once():
     def stops(width):
         def statistic(path):
@@ -192,6 +194,7 @@ def tabular():
 
 
 @pytest.mark.parametrize("make", [dense_minibatches, long_resampled_rows, tabular])
+@pytest.mark.slow
 def test_wide_paths_take_the_steps_of_the_scan(make):
     problem, options = make()
     state = vce.init(problem, KEY, 3, **options)
@@ -293,6 +296,7 @@ def test_a_wide_kernel_under_jit_vmap_and_grad():
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_no_thread_computes_the_step_size_and_the_table_is_bounded():
     def last(steps):
         return vce.simulate(unit_problem(), KEY, steps, PATHS, save_at=[], backend="kernel").last
@@ -347,6 +351,7 @@ def covariance(problem, key):
 
 
 @pytest.mark.parametrize("name", ["W3", "W4"])
+@pytest.mark.slow
 def test_a_plain_call_lowers_in_float32_with_exact_products(name):
     call = partial(covariance, WORKLOADS[name].problem(), KEY)
     loop = rehearsal.catch_programs(call, rehearsal.Program.has_loop)[-1]

@@ -262,6 +262,7 @@ def write_own(folder, old="", new=""):
     return ["run", str(folder / "own.toml"), "--out", str(folder / "out")]
 
 
+@pytest.mark.slow
 def test_a_file_takes_a_users_method_interval_and_learned_nuisance(tmp_path, capsys):
     assert main(write_own(tmp_path)) == 0
     results, own = vce.open_results(tmp_path / "out"), runpy.run_path(tmp_path / "own.py")

@@ -160,6 +160,7 @@ def test_methods_that_exchange_their_numbers_differ():
         assert gain_at_4(unit_problem(error=Gain())) == approx(4**-rho)
 
 
+@pytest.mark.slow
 def test_the_names_and_nesting_of_a_result_are_part_of_the_function():
     def run(pack):
         def statistic(at):
@@ -256,6 +257,7 @@ def test_a_function_may_close_over_a_tracer():
     assert jax.jit(jax.vmap(value))(jnp.array([1.0, 3.0])).tolist() == [1, 9]
 
 
+@pytest.mark.slow
 def test_a_statistic_and_an_accumulator_are_read_at_each_run(compilations):
     c = Namespace(x=1.0)
     counting = vce.Accumulator(0.0, lambda total, step: total + c.x)

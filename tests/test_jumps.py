@@ -73,6 +73,7 @@ def test_a_tabular_models_sparse_steps_are_no_jump():
     assert_close(jax.jacfwd(mse)(0.5), (mse(0.55) - mse(0.45)) / 0.1, 1e-2)
 
 
+@pytest.mark.slow
 def test_only_the_numbers_and_results_that_jump_lose_their_derivatives(x64):
     """The Huber loss has kinks, the row a coin, and the statistic an indicator."""
     model = vce.PlugInModel(loss=lambda theta, nu, x: optax.huber_loss(theta, x, delta=0.5).sum())
@@ -90,6 +91,7 @@ def test_only_the_numbers_and_results_that_jump_lose_their_derivatives(x64):
     assert np.isnan([in_D[1], *in_chance]).all()
 
 
+@pytest.mark.slow
 def test_labels_and_coverage_jump():
     def results(numbers):
         D, theta = numbers
@@ -122,6 +124,7 @@ def test_a_singular_covariance_has_a_derivative_only_while_its_factor_is_smooth(
     np.testing.assert_allclose(slopes, [forward, reverse], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_count_that_no_path_adds_to_at_the_horizon_jumps():
     counter = vce.Accumulator(0.0, lambda count, step: count + (abs(step.theta[0]) > 3))
 
@@ -132,6 +135,7 @@ def test_a_count_that_no_path_adds_to_at_the_horizon_jumps():
     assert np.isnan(jax.grad(count)(0.5))
 
 
+@pytest.mark.slow
 def test_the_rounding_of_a_large_minimizer_is_no_jump():
     model = vce.PlugInModel(lambda theta, nu, x: jnp.clip(theta - x, -0.1, 0.1))
     rows = vce.SampledRows(lambda rng: 100 + rng.normal(1) / 10)

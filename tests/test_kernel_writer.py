@@ -588,6 +588,7 @@ def test_nvrtc_takes_every_primitive(architectures):
 @pytest.mark.parametrize(
     ("lanes", "architecture"), [(8, "sm_90"), pytest.param(64, "sm_75", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_nvrtc_takes_the_lanes(lanes, architecture):
     pytest.importorskip("cuda.bindings")
     with with_width(64):

@@ -192,6 +192,7 @@ def test_a_sweep_has_each_cell_s_theory():
     assert "c > 0." in results.limit_note[0].item()
 
 
+@pytest.mark.slow
 def test_a_simulation_has_the_moments_and_the_intervals_cover():
     problem, steps, paths = learned(vce.HarmonicGain(2.5)), 2000, 500
     contrast = np.array([[1.0, 0.0], [1.0, -2.0], [0.0, 1.0]])

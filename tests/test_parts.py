@@ -38,6 +38,7 @@ def plain_iterates(steps, paths):
     return plain.iterates(lambda x: x, 0.0, 1, 0.6, xi, eps.cumsum(0) / t[:, None, None])
 
 
+@pytest.mark.slow
 def test_a_new_statistic_reaches_the_dataset_the_csv_the_json_and_the_report(tmp_path):
     options = {"steps": 40, "paths": 50, "save_at": [], "theory": False, "out": tmp_path}
     vce.sweep(unit_problem(), KEY, {}, statistic=Excursion(), **options)

@@ -56,6 +56,7 @@ def test_equal_keys_are_grouped_in_the_order_of_their_first_cells():
 
 
 @pytest.mark.compat
+@pytest.mark.slow
 def test_stacked_numbers_give_what_problems_built_one_by_one_give():
     def build(H, weight, a, rho, beta, D, S):
         parts = vce.LogCosh(H, weight=weight), vce.GaussianNoise(S), vce.PowerGain(a, rho)
@@ -82,6 +83,7 @@ def test_stacked_numbers_give_what_problems_built_one_by_one_give():
 
 
 @pytest.mark.parametrize("on_rows", [False, True])
+@pytest.mark.slow
 def test_the_built_in_gains_share_one_program(compilations, on_rows):
     errors = [vce.RunningMean(), vce.HarmonicGain(0.7, initial=3.0), vce.PowerGain(0.4, 0.6)]
     problem = unit_problem(error=vce.RunningMean(loading=2.0), noise=vce.RademacherNoise())
@@ -237,6 +239,7 @@ def test_the_theory_alone_does_not_fix_a_folders_precision(tmp_path):
     ],
     ids=["a plain number", "a built number", "paths"],
 )
+@pytest.mark.slow
 def test_an_extension_compiles_nothing(tmp_path, compilations, change):
     axes = {"step_size.D": np.arange(1, 5) / 10, "noise.S": range(1, 6)}
     options = {"axes": axes, "steps": 30, "paths": 50, "out": tmp_path}
@@ -305,6 +308,7 @@ def test_a_new_path_count_on_an_accelerator_compiles_two_small_programs(compilat
     assert len(compilations) <= 2
 
 
+@pytest.mark.slow
 def test_a_run_says_that_reverse_mode_took_the_scan():
     backends = []
 

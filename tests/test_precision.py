@@ -54,6 +54,7 @@ def test_float64_with_x64_off_keeps_the_digits_of_the_problem():
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.slow
 def test_importing_changes_no_jax_setting_and_has_no_function_traced_again():
     program = """
 import jax

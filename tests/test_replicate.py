@@ -56,6 +56,7 @@ def test_a_failed_claim_sets_the_status_and_a_finished_one_is_kept(tmp_path, dra
     assert (tmp_path / "figures/abel.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_report_gathers_one_seeds_claims_and_mends_a_damaged_one(tmp_path, drawn, monkeypatch):
     monkeypatch.setitem(CLAIMS, "rate", CLAIMS["rate"]._replace(run=CLAIMS["abel"].run))
     replicate(tmp_path, "--only", "abel")
@@ -68,6 +69,7 @@ def test_the_report_gathers_one_seeds_claims_and_mends_a_damaged_one(tmp_path, d
     assert {path.stem for path in (tmp_path / "figures").iterdir()} == {"abel"}
 
 
+@pytest.mark.slow
 def test_a_larger_scale_extends_the_sweeps_of_a_smaller(tmp_path, monkeypatch):
     def run(lab, left, right):
         lab.sweep("gains", PROBLEM, {"error.c": [1, 2]})

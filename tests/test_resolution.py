@@ -36,6 +36,7 @@ def estimates(run):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_the_default_becomes_float64_only_where_float32_cannot_resolve_the_problem():
     near, far = (vce.simulate(at(centre), KEY, 1000, 64) for centre in (0.0, FAR))
     assert (near.last.dtype, far.last.dtype) == (np.float32, np.float64)
@@ -109,6 +110,7 @@ def test_rounding_inside_an_objective_is_measured(offset):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_the_control_variate_keeps_differences_and_paths_keep_their_spread():
     def run(centre, **options):
         problem = unit_problem(objective=vce.LogCosh(1.0, minimizer=centre), theta1=centre)

@@ -309,6 +309,7 @@ def test_any_edit_to_a_function_is_seen_in_its_trace(tmp_path):
         edited(tmp_path, step=0)
 
 
+@pytest.mark.slow
 def test_another_version_resumes_on_many_probes(tmp_path, monkeypatch):
     stored = edited(tmp_path)
     monkeypatch.setattr(fingerprint, "tracer", lambda: "jax 9")
@@ -355,6 +356,7 @@ def test_a_statistic_with_new_names_is_refused_under_any_version(tmp_path, monke
 
 
 @pytest.mark.compat
+@pytest.mark.slow
 def test_closures_resume_on_the_blocks_of_release_0_1(tmp_path, stretches):
     def build(c):
         return unit_problem(error=vce.CustomGain(lambda t: c / t), theta1=1.0)

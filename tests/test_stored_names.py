@@ -34,6 +34,7 @@ def extend(case, out, steps=70):
 @pytest.mark.parametrize(
     ("version", "case"), [(2, "chain"), (3, "intervals"), (3, "long-run"), (3, "copies")]
 )
+@pytest.mark.slow
 def test_the_states_that_a_release_stored_go_on(tmp_path, capsys, version, case):
     folder = copy_fixture(f"format-{version}-states/{case}", tmp_path)
     old_names = list_names(folder)
@@ -55,6 +56,7 @@ def test_outdated_states_are_not_used(tmp_path, capsys):
 
 @pytest.mark.filterwarnings("ignore::sgd_vce.ProbedFunctionWarning")
 @pytest.mark.parametrize("case", OUTDATED)
+@pytest.mark.slow
 def test_only_outdated_results_are_computed_again_and_only_once(tmp_path, capsys, case):
     folder = copy_fixture(f"format-2-outdated/{case}", tmp_path)
     old, results = vce.open_results(folder), run_outdated(case, folder)

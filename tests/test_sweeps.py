@@ -87,6 +87,7 @@ def test_whole_components_with_other_sizes_and_a_cell_that_diverges():
         assert_as_alone(results.isel(error=k).sel(objective=name), problem, 32)
 
 
+@pytest.mark.slow
 def test_a_function_builds_the_cells_and_one_structure_compiles_once(compilations, monkeypatch):
     monkeypatch.setattr(Limits, "from_placement", lambda backend: Limits(3, 2**20))
 

@@ -304,6 +304,7 @@ def test_a_free_schedule_becomes_the_kalman_gain(target):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_a_simulated_schedule_nears_the_best_and_is_not_overfitted():
     def tune(etas):
         problem = plain(step_size=Table(etas))
