@@ -46,10 +46,12 @@ notebooks: $(VENV)/.has-notebooks
 docs: $(VENV)/.has-docs
 	NO_MKDOCS_2_WARNING=1 PATH="$(abspath $(BIN)):$$PATH" mkdocs build
 
-lint: $(VENV)/.has-lint
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+# The linters get an environment of their own, as they hold NumPy back and the tests must not.
+lint:
+	$(MAKE) VENV=$(VENV)-lint $(VENV)-lint/.has-lint
+	$(VENV)-lint/bin/ruff check .
+	$(VENV)-lint/bin/ruff format --check .
+	$(VENV)-lint/bin/mypy
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks speed

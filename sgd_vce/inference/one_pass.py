@@ -185,7 +185,7 @@ class Descent(NamedTuple):
         mean_squares = self.spread.mean**2 + self.spread.covariance.diagonal()
         distance = mean_squares[: pilot.sample.p].sum()
         # The thinned spread may have missed an overflow in the last steps.
-        is_finite = np.isfinite([distance, self.position.deviation.value.sum()]).all()
+        is_finite = np.isfinite(distance) and np.isfinite(self.position.deviation.value).all()
         if is_finite and distance <= pilot.noise.apart.trace():
             return
         if not is_finite or any(

@@ -62,7 +62,8 @@ def diagonal_scale(matrix: np.ndarray) -> np.ndarray:
 def _find_principal_axes(H: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the rising eigenvalues and the eigenvectors of H, scaled to a unit diagonal."""
     scale = diagonal_scale(H)
-    return np.linalg.eigh(symmetrise(H) / scale / scale[:, None])
+    values, vectors = np.linalg.eigh(symmetrise(H) / scale / scale[:, None])
+    return values, vectors
 
 
 def symmetrise(matrix: np.ndarray) -> np.ndarray:

@@ -274,7 +274,7 @@ class RidgeLogistic(AbstractObjective):
     def grad(self, theta: Vector) -> Vector:
         residuals = jax.nn.sigmoid(matvec(self.X, theta)) - (self.y > 0)
         mean = matvec(self.X.T, residuals) / len(self.y)
-        return mean + self.ridge * theta  # type: ignore[return-value]
+        return jnp.add(mean, self.ridge * theta)
 
     def curvature(self) -> Curvature:
         # The sigmoid's slope is at most 1/4, and its second derivative at most 1/√108.

@@ -25,7 +25,7 @@ from jax.custom_derivatives import SymbolicZero
 from numpy.polynomial.chebyshev import chebpts1, chebvander
 
 from ..core import inputs
-from ..core.arrays import Array, PyTree, Tree, is_traced
+from ..core.arrays import Array, Number, PyTree, Tree, is_traced
 from ..core.derivatives import fix_other_arguments, run_bounded_loop
 from ..core.jax_internals import is_call_traced
 
@@ -225,7 +225,7 @@ def _leap(
     return unpack(held[:, -1:]), jnp.stack(counted).max()
 
 
-def _interpolation_weights(xp: ModuleType, at: Array, length: Array) -> Array:
+def _interpolation_weights(xp: ModuleType, at: Array, length: Number) -> Array:
     """The weights that interpolate maps of this length, which begin from 0 to 1 − length."""
     x = xp.clip(2 * xp.log1p(at) / xp.log1p(1 - length) - 1, -1, 1)
     return xp.cos(xp.outer(xp.arccos(x), np.arange(_NODES))) @ _COEFFICIENTS

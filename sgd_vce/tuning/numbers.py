@@ -189,7 +189,7 @@ def _read_range(problem: AnyProblem, name: str, ends: Any) -> tuple[np.ndarray, 
     except (TypeError, ValueError):
         each = f"a number or of shape {shape}" if shape else "a number"
         raise ValueError(f"{stated}; give (low, high), where each is {each}") from None
-    if not np.isfinite([low, high]).all():
+    if not (np.isfinite(low) & np.isfinite(high)).all():
         raise ValueError(f"{stated}; give finite ends")
     if (low > high).any() or (low == high).all():
         raise ValueError(f"{stated}; give (low, high) with low below high")

@@ -169,7 +169,7 @@ def make_target(
 def extend_walk(target: Target, evaluate_start: Callable[[Target], Number]) -> Target:
     """The target, which skips no point for its cost if it would skip the start."""
     is_long = isinstance(target, ExactTarget) and target.steps > _LONGEST_WALK
-    if is_long and np.isnan(evaluate_start(target)):
+    if is_long and np.isnan(float(evaluate_start(target))):
         return replace(target, walk=LONGEST_WALK)  # type: ignore[type-var]
     return target
 
