@@ -198,6 +198,20 @@ def test_results_in_float64_replace_those_of_more_paths_in_float32(tmp_path):
     xr.testing.assert_allclose(run(tmp_path, 20, 16), run(None, 20, 16))
 
 
+def test_intervals_and_trajectories_in_float32_do_not_pass_for_float64(tmp_path):
+    def run(out, steps, **options):
+        options |= {"steps": steps, "paths": 8, "theory": False, "save_at": [20]}
+        return vce.sweep(at(1e7), KEY, {}, out=out, **options)
+
+    extras = {"intervals": "random_scaling", "trajectories": 2}
+    with pytest.warns(vce.DivergenceWarning):
+        run(tmp_path, 20, dtype="float32", **extras)
+    narrow = (tmp_path / "results.nc").read_bytes()
+    run(tmp_path, 30)
+    assert narrow in [copy.read_bytes() for copy in tmp_path.rglob("results*nc*")]
+    xr.testing.assert_allclose(run(tmp_path, 20, **extras), run(None, 20, **extras))
+
+
 def test_an_interruption_between_the_two_precisions_changes_nothing(tmp_path, monkeypatch):
     def run(out, Ds):
         problem = unit_problem(step_size=vce.StepSize(1.0, 0.8), theta1=1.0)

@@ -107,9 +107,10 @@ class Block:
         return all(t in self.times if t <= self.t else self.state_bytes for t in times)
 
     def replaces(self, other: "Block") -> bool:
-        """Whether it has all that the other has, and has run further or keeps more paths."""
+        """Whether it has all that the other has, and more steps, paths or records."""
         has_all = self.paths == other.paths and set(self.times) >= set(other.times)
-        has_more = (self.t, self.deviations) > (other.t, other.deviations)
+        ours, theirs = ((x.t, x.deviations, len(x.times)) for x in (self, other))
+        has_more = ours > theirs
         return has_all and has_more and self.deviations >= other.deviations
 
 

@@ -261,6 +261,8 @@ class StoredResults:
         size = prod(map(len, whole.axes.values()))
         old, new = _align(old, new.isel({CELL: adds | held.gains}), size, variables | _PROVENANCE)
         merged = _merge(old, new, sheet, variables)
+        if any((merged[name] < old[name]).any() for name in COUNTS if name in merged):
+            self.has_forgotten = True
 
         attributes = attributes | {
             "paths": whole.options["paths"],
@@ -349,7 +351,9 @@ def _merge(old: xr.Dataset, new: xr.Dataset, sheet: Sheet, variables: Variables)
         elif _is_optional(name, variable):
             # They join only the times at which the cell has its other estimates.
             is_new = _find_better_entries(name, old, new, is_superseded)
-            merged[name] = new[name].where(is_new & (is_better | (old.path_count > 0)), old[name])
+            is_new = is_new & (is_better | (old.path_count > 0))
+            # Numbers in float32 go with their row, or they would pass for float64.
+            merged[name] = new[name].where(is_new | (is_better & is_superseded), old[name])
             merged[name].attrs = old[name].attrs | new[name].attrs
         elif name in sheet.variables:
             is_new = is_better if "t" in variable.dims else new[_IS_LONGEST]
