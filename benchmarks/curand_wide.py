@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from . import rows
 from .contenders import constants
 from .curand import OPTIONS
+from .row_workloads import ALPHA, D, Regression
 from .workloads import WORKLOADS, Workload
 
 _STUDY = {"steps": 100_000, "paths": 1000}
 WIDE: dict[str, Any] = {
     "W4": WORKLOADS["W4"]._replace(**_STUDY),
-    "W5, p = 100": rows.Regression(100, **_STUDY),
-    "W5, p = 800": rows.Regression(800, **_STUDY),
-    "the sandwich, p = 20": rows.Regression(20, intervals="sandwich", **_STUDY),
+    "W5, p = 100": Regression(100, **_STUDY),
+    "W5, p = 800": Regression(800, **_STUDY),
+    "the sandwich, p = 20": Regression(20, intervals="sandwich", **_STUDY),
 }
 
 # A schedule has two numbers for each time. Those of t = 1 leave θ where it is.
@@ -162,7 +162,7 @@ def list_inputs(workload: Any) -> list[np.ndarray]:
         schedule = np.vstack([[0, 1], rates])
     else:
         problem, t = workload.truth, np.arange(1.0, workload.steps + 1)
-        schedule = np.column_stack([np.append(0, rows.D * t[:-1] ** -rows.ALPHA), t])
+        schedule = np.column_stack([np.append(0, D * t[:-1] ** -ALPHA), t])
     by_quad = schedule.reshape(-1, 4, 2).swapaxes(1, 2)
     return [np.ascontiguousarray(x, "f4") for x in (problem, by_quad)]
 

@@ -19,6 +19,7 @@ import numpy as np
 
 import sgd_vce as vce
 
+from . import row_workloads
 from .workloads import WORKLOADS
 
 _ROOT = Path(__file__).parent.parent
@@ -67,9 +68,7 @@ def _time_cell(rounds: int, axes: dict, stored: bool = False) -> float:
 
 
 def _time_workload(rounds: int, name: str) -> float:
-    from . import rows  # It imports Numba, which the other cases need not wait for.
-
-    workload = (WORKLOADS | rows.WORKLOADS)[name]
+    workload = (WORKLOADS | row_workloads.WORKLOADS)[name]
     problem, intervals = workload.problem(), getattr(workload, "intervals", None)
     sizes = jax.random.key(0), workload.steps, workload.paths
     return _time_best(lambda: vce.simulate(problem, *sizes, intervals=intervals), 3 * rounds)

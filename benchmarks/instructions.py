@@ -17,7 +17,7 @@ from sgd_vce.codegen.lanes import WARP
 from sgd_vce.codegen.launch import compile_cuda, list_programs
 from sgd_vce.engine.random import QUAD
 
-from . import curand, curand_wide, rows
+from . import curand, curand_wide, row_workloads
 from .curand_wide import WIDE
 from .machine_code import disassembled, largest_inner_loop, machine_code
 from .rehearsal import Program, catch_programs
@@ -61,7 +61,7 @@ class Traced(NamedTuple):
 
 
 def _simulation(name: str, differentiate: bool = False) -> Traced:
-    workload: Any = (WORKLOADS | rows.WORKLOADS | WIDE)[name]
+    workload: Any = (WORKLOADS | row_workloads.WORKLOADS | WIDE)[name]
     problem, intervals = workload.problem(), getattr(workload, "intervals", None)
 
     def loss(step_size: vce.StepSize) -> jax.Array:

@@ -16,7 +16,7 @@ import pytest
 import xarray as xr
 
 import sgd_vce as vce
-from benchmarks import gpu_check, instructions, rehearsal, rows
+from benchmarks import gpu_check, instructions, rehearsal, row_workloads
 from benchmarks.workloads import WORKLOADS, Workload
 from sgd_vce.codegen import compilers
 from sgd_vce.codegen.lanes import Lanes
@@ -190,7 +190,7 @@ def long_resampled_rows():
 
 
 def tabular():
-    return rows.Chain(70).problem(), {}
+    return row_workloads.Chain(70).problem(), {}
 
 
 @pytest.mark.parametrize("make", [dense_minibatches, long_resampled_rows, tabular])
@@ -380,7 +380,7 @@ def test_gpu_check_passes_with_a_sweep_and_a_gradient(capsys):
 @pytest.mark.slow
 @pytest.mark.optimized
 def test_gpu_check_times_a_wide_workload_and_compares_it_with_the_scan(monkeypatch, capsys):
-    workload = rows.Regression(20, steps=40, paths=16)
+    workload = row_workloads.Regression(20, steps=40, paths=16)
     check = partial(gpu_check._time_wide, "wide", workload, jax.devices()[0], "accelerator")
     monkeypatch.setattr(gpu_check, "_MOST_ROUNDS", 1)
     assert check() == ([], [])

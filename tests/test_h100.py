@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import sgd_vce as vce
-from benchmarks import h100, launches, rows
+from benchmarks import h100, launches, row_workloads
 from benchmarks.curand_wide import WIDE
 from benchmarks.rehearsal import Program, catch_programs
 from benchmarks.workloads import AXES, WORKLOADS
@@ -19,7 +19,7 @@ from .support import KEY
 
 pytestmark = pytest.mark.h100
 
-ALL = WORKLOADS | rows.WORKLOADS | WIDE
+ALL = WORKLOADS | row_workloads.WORKLOADS | WIDE
 W1 = WORKLOADS["W1"]
 ONE_LAUNCH = {(): 1, ("while",): 1, ("while", 1): 1}  # which reaches a save time
 
