@@ -75,11 +75,22 @@ def with_a_slow_step():
     return vce.Problem(*parts, vce.StepSize(0.2, 0.6), 1.0)
 
 
+def with_a_statistic(reads_theta):
+    def gradient(theta, nu, x):
+        return theta + nu / 2 - x
+
+    statistic = (lambda theta, x: theta + x) if reads_theta else (lambda x: x)
+    model = vce.PlugInModel(gradient, statistic, statistic_reads_theta=bool(reads_theta))
+    rows = vce.SampledRows(lambda rng: 1 + rng.normal((1,)))
+    return vce.DataProblem(model, rows, vce.StepSize(0.5, 0.6), theta1=np.zeros(1))
+
+
 # The second cell of each is outdated.
 OUTDATED = {
     "burn-in": (with_momentum(), {"burn_in": [0, 20]}, {"intervals": "oracle", "theory": False}),
     "verdict": (with_a_slow_step(), {"error.rho": [0.6, 1]}, {}),
     "own-gain": (with_two_gains, {"own": [0, 1]}, {}),
+    "reads-theta": (with_a_statistic, {"reads_theta": [0, 1]}, {"theory": False}),
 }
 
 

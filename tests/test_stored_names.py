@@ -64,9 +64,14 @@ def test_only_outdated_results_are_computed_again_and_only_once(tmp_path, capsys
     fresh = run_outdated(case, None)
     for new in results, vce.open_results(folder):
         xr.testing.assert_allclose(new, fresh, rtol=1e-4)
-    changed = {"burn-in": "length", "verdict": "limit_covariance"}.get(case, "exact_mse_average")
+    changed, by = {
+        "burn-in": ("length", 0.05),
+        "verdict": ("limit_covariance", 0.05),
+        "own-gain": ("exact_mse_average", 0.05),
+        "reads-theta": ("mse_error", 5e-4),  # The bias of ν* shows in full only at long horizons.
+    }[case]
     assert results[changed][0].equals(old[changed][0])
-    assert not np.allclose(results[changed][1], old[changed][1], rtol=0.05)
+    assert not np.allclose(results[changed][1], old[changed][1], rtol=by)
     xr.testing.assert_identical(vce.open_results(folder / "results.outdated-1.nc"), old)
 
     before = contents(folder)
