@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,9 @@ import pytest
 pytest_plugins = ["tests.time_limit"]
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# JAX's caches hold millions of objects, so a full collection is slow and frees little.
+gc.set_threshold(20_000, 20, 20)
 
 # Compiling is most of the tests' time. The workers, and the commands that they start, share it.
 CACHE = os.environ.setdefault(

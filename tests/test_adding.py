@@ -110,6 +110,7 @@ def test_an_old_folder_gains_an_interval(tmp_path, work, name):  # noqa: F811
     assert (work(), list(folder.glob("results.*.nc"))) == (0, [])
 
 
+@pytest.mark.slow
 def test_trajectories_are_those_of_simulate_and_grow_in_every_way(tmp_path, work):  # noqa: F811
     problem = replace(PROBLEM, objective=vce.Quadratic(1.0, 0.5))
     options = {"burn_in": 10, "save_at": [5, 300]}

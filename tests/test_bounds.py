@@ -67,6 +67,7 @@ def fading(size, rate, t):
 
 @pytest.mark.parametrize("kind", ["harmonic", "power", "remainder"])
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_no_bound_falls_below_the_exact_moments(kind):
     longest = 30_000 if kind == "remainder" else 300_000  # Only the others go on in leaps.
     times, applied = np.unique(np.geomspace(1, longest, 40).astype(int)), 0
@@ -176,6 +177,7 @@ def test_a_violated_hypothesis_is_named(parts, options, hypothesis):
         vce.mse_bound(unit_problem(**parts), 1000, **options)
 
 
+@pytest.mark.slow
 def test_a_bound_recovers_from_overflow_and_has_the_right_slopes():
     times = np.array([10, 700, 100_000])
 

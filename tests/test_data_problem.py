@@ -332,6 +332,7 @@ class StartedGain(OwnGain):
 
 
 @pytest.mark.parametrize(("gain", "initial"), [(OwnGain(), None), (StartedGain(), 7.0)])
+@pytest.mark.slow
 def test_a_gain_of_your_own_starts_the_nuisance_like_a_built_in_one(gain, initial):
     rows = vce.Resampled((np.linspace(-1, 1, 9), np.linspace(49, 51, 9)))
     own, built_in = (
@@ -368,6 +369,7 @@ def small_tiers(monkeypatch):
     return sampled(lambda rng: 0.25 + rng.normal(2), model)
 
 
+@pytest.mark.slow
 def test_a_longer_horizon_is_measured_about_a_better_estimate(small_tiers, tmp_path, capsys):
     def sweep(steps):
         options = {"steps": steps, "paths": PATHS, "theory": False, "out": tmp_path}

@@ -244,6 +244,7 @@ class OwnHarmonic(vce.GainProcess):
         (OwnHarmonic(), vce.HarmonicGain(3)),
     ],
 )
+@pytest.mark.slow
 def test_the_oracle_has_the_limit_for_its_burn_in(gain, twin):
     problem = unit_problem(noise=vce.GaussianNoise(18, 19, -18), error=twin or gain)
     exact = vce.exact_moments(problem, 10**12, 7 * 10**11).scaled_cov[0]

@@ -37,6 +37,7 @@ def outcome(run):
 
 @pytest.mark.parametrize("options", [{"tile": 1}, {"tile": 7, "threads": 3}, {"threads": 1}])
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_tiles_and_threads_change_nothing(options):
     for _, problem, key, steps, burn_in in random_runs():
         run, other = (

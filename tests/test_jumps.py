@@ -114,6 +114,7 @@ def test_labels_and_coverage_jump():
         (lambda s: [[s, 3 * s], [3 * s, 9 * s]], 2.0, np.nan),
     ],
 )
+@pytest.mark.slow
 def test_a_singular_covariance_has_a_derivative_only_while_its_factor_is_smooth(
     covariance, forward, reverse
 ):

@@ -146,6 +146,7 @@ def test_independent_calls_on_every_thread_end():
 
 @only_where_it_hangs
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["plain", "traced"])
+@pytest.mark.slow
 def test_the_intervals_inverse(lu_batches, transform):
     rows = vce.LinearRows(np.ones(SIDE))
     problem = vce.DataProblem(vce.LeastSquares(), rows, vce.StepSize(0.05, 0.6))
@@ -158,6 +159,7 @@ def test_the_intervals_inverse(lu_batches, transform):
 
 
 @only_where_it_hangs
+@pytest.mark.slow
 def test_a_solve_in_a_users_gradient_over_paths_and_cells(lu_batches):
     def final_errors(objective):
         problem, axes = unit_problem(objective=objective), {"step_size.D": [0.5, 1.0]}

@@ -114,6 +114,7 @@ def test_exact_moments_agree_with_a_plain_recursion(error, gain):
             np.testing.assert_allclose(getattr(exact, name)[k], value, 1e-8, err_msg=name)
 
 
+@pytest.mark.slow
 def test_exact_moments_have_a_derivative():
     slope = jax.grad(lambda c: vce.exact_moments(learned(vce.HarmonicGain(c)), 40).mse_average)(2.0)
     low, high = (recur(JOINT, lambda t, c=c: c / t, 40)[0]["mse_average"] for c in (1.999, 2.001))
@@ -218,6 +219,7 @@ def test_a_simulation_has_the_moments_and_the_intervals_cover():
         np.testing.assert_allclose(run.length[name], length, tolerance, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_statistic_that_reads_theta_is_the_case_a_equals_i():
     def statistic(theta, row):
         return ROOT[P:] - JOINT[P:, :P] @ (theta - ROOT[:P]) - row[P:]

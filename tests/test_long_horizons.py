@@ -114,6 +114,7 @@ def test_momentum_reaches_the_limit_with_large_late_steps(D, beta):
     assert 1e15 * vce.exact_moments(problem, 1e15).mse_average == approx(3, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_noise_that_cancels_leaves_its_small_remainder():
     parts = {"noise": vce.GaussianNoise(C0=-1.0), "error": vce.PowerGain(1.0, 0.6)}
     problem, times = unit_problem(**parts), np.array([1e12, 1e15])
@@ -220,6 +221,7 @@ def test_summaries_in_leaps_match_the_columns(kind):
         np.testing.assert_allclose([x.item() for x in summary], expected, 1e-9)
 
 
+@pytest.mark.slow
 def test_the_recursive_bound_in_leaps_lies_just_above_the_recursion():
     rng, times = np.random.default_rng(0), [1000, 2**17, 2**17 + 1, 200_000, 600_000]
     for k in range(12):

@@ -149,6 +149,7 @@ def test_an_interval_that_holds_the_gains_limit_follows_the_axis():
         (unit_problem(step_size=vce.StepSize(21.3, 0.8), theta1=1.0), 300, "float64"),
     ],
 )
+@pytest.mark.slow
 def test_simulate_and_sweep_choose_the_same_precision(problem, steps, dtype):
     run = vce.simulate(problem, KEY, steps, 16)
     results = vce.sweep(problem, KEY, {}, steps=steps, paths=16, theory=False)
@@ -156,6 +157,7 @@ def test_simulate_and_sweep_choose_the_same_precision(problem, steps, dtype):
     assert results.mse_average[-1] == approx(run.mse_average, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_folder_that_outgrows_float32_changes_to_float64(tmp_path, capsys):
     def run(out, steps, Ds=(1,), **options):
         tenths = vce.Accumulator(0.0, lambda total, step: total + 0.1)

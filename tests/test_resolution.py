@@ -45,6 +45,7 @@ def test_the_default_becomes_float64_only_where_float32_cannot_resolve_the_probl
 
 
 @pytest.mark.parametrize(("reward", "dtype"), [(1.0, np.float32), (FAR, np.float64)])
+@pytest.mark.slow
 def test_a_chains_far_states_take_float64_only_if_they_need_it(reward, dtype):
     """The forecast meets only the first states of this ring, and the reward is at the last."""
     rewards, ring = np.array([0, 0, 0, 0, 0, reward]), np.roll(np.eye(6), 1, axis=1)

@@ -44,6 +44,7 @@ def test_the_states_that_a_release_stored_go_on(tmp_path, capsys, version, case)
     assert list_names(folder) == old_names
 
 
+@pytest.mark.slow
 def test_outdated_states_are_not_used(tmp_path, capsys):
     folder = copy_fixture("format-2-states/intervals", tmp_path)
     with pytest.warns(vce.ProbedFunctionWarning, match="traced with sgd_vce 0.1.0"):

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from .support import ROOT
 
 STUCK_TESTS = '''
@@ -31,6 +33,7 @@ def test_sound():
 '''
 
 
+@pytest.mark.slow
 def test_stuck_tests_show_their_stacks_and_the_others_still_run(tmp_path):
     (tmp_path / "test_stuck.py").write_text(STUCK_TESTS)
     command = [sys.executable, "-m", "pytest", "-p", "xdist", "-p", "tests.time_limit", "-n", "1"]

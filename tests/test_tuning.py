@@ -76,6 +76,7 @@ def test_a_narrow_basin_is_found():
 # two, D stops at the overshoot limit, and c must go on moving.
 @pytest.mark.optimized
 @pytest.mark.parametrize(("seed", "least"), [(40, 173.07), (46, 1.1416), (51, 0.36339)])
+@pytest.mark.slow
 def test_stiff_problems_end_within_a_hundredth_of_a_global_search(seed, least):
     assert tuned_value(seed) == approx(least, rel=0.01)
 
@@ -293,6 +294,7 @@ def minimise_on(function, low, high):
 
 
 @pytest.mark.parametrize("target", ["mse_last", "recursive_bound"])
+@pytest.mark.slow
 def test_a_free_schedule_becomes_the_kalman_gain(target):
     """The best step is η_t = 1/(t + 1), and then the error is 1/T. Two entries are never used."""
     problem = plain(step_size=Table(np.full(52, 0.3)))
@@ -369,6 +371,7 @@ def test_a_number_of_a_model_is_tuned():
     assert result.after < (1 + 25 / 1024) * minimise_on(lambda k: recur(k * etas), 0.05, 1).fun
 
 
+@pytest.mark.slow
 def test_an_array_keeps_to_the_budget_of_one_name(monkeypatch):
     calls = []
 
