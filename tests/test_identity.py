@@ -8,6 +8,7 @@ import weakref
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -405,6 +406,47 @@ def test_a_jitted_helper_in_a_class_runs_in_both_precisions(build):
     for dtype in "f4", "f8":
         with jax.enable_x64(dtype == "f8"):
             assert_close(objective.grad(jnp.full(1, 2, dtype)), np.array([3.0]))
+
+
+def make_hidden_helpers(read):
+    """Functions that multiply by `read()`, in a helper whose trace JAX remembers."""
+
+    @jax.jit
+    def multiply(theta):
+        return read() * theta
+
+    class Pair(NamedTuple):
+        def apply(self, theta):
+            return multiply(theta)
+
+    class Scaler:
+        def __call__(self, theta):
+            return multiply(theta)
+
+        @staticmethod
+        def body(theta, _):
+            return read() * theta, None
+
+    return {
+        "NamedTuple": lambda theta: Pair().apply(theta),
+        "callable object": Scaler(),
+        "scan's body": lambda theta: jax.lax.scan(Scaler.body, theta, length=1)[0],
+    }
+
+
+@pytest.mark.parametrize("holder", ["list", "array in place"])
+@pytest.mark.parametrize("helper", ["NamedTuple", "callable object", "scan's body"])
+def test_a_new_problem_sees_what_a_hidden_helper_reads(helper, holder):
+    read, write = holders()[holder]
+    multiply = make_hidden_helpers(read)[helper]
+    users_own = jax.make_jaxpr(multiply)(ONE)  # While it lives, JAX keeps the array in float32.
+    for h in 1, 3:
+        write(h)
+        problem = with_objective(lambda theta: (theta * multiply(theta)).sum() / 2)
+        assert slope(problem) == h
+        assert_close(vce.hessian(problem), np.array([[h]]))
+        assert problem.objective(jnp.ones(2)) == h  # It was not traced for this shape.
+    del users_own
 
 
 def test_caches_let_go_of_a_table_that_a_function_read():

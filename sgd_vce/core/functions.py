@@ -20,7 +20,7 @@ differentiated and updated with the model's numbers, and XLA could not fold them
 
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import wraps
 from types import FunctionType
 from typing import Any, ClassVar
@@ -42,6 +42,7 @@ from .arrays import (
     get_default_dtype,
     use_precision,
 )
+from .jax_internals import separate_caches
 from .tracing import Signature, Skeleton, Snapshot, Trace, make_helpers_unseen, make_unseen
 from .xla import prevent_lapack_deadlock
 
@@ -141,7 +142,10 @@ class Code:
                     _check_current([trace])
                 return trace(numbers)
             _check_current(self.traces)
-        return make_unseen(function)(owner, *arguments, **keywords)
+        # Only Python that computes the same may share what JAX remembers of its helpers.
+        digests = tuple(trace.digest for trace in self.traces)
+        with separate_caches(digests) if digests else nullcontext():
+            return make_unseen(function)(owner, *arguments, **keywords)
 
     def _record(self, trace: Trace | None, signature: Signature, numbers: list) -> Trace | None:
         """Keep and return a call's trace, which is made now if none is given."""

@@ -8,11 +8,14 @@ private names that only `codegen` needs are there.
 # ruff: noqa: F401
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import jax
+import numpy as np
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 
 # Importing `jax.extend` adds settings to the key of JAX's caches, so it must not be put off.
@@ -27,6 +30,9 @@ from jax.extend.core import (
     jaxprs_in_params,
 )
 from jax.interpreters import ad, batching, mlir, xla
+
+_name_caches = jax.make_user_context()  # It is such a setting too.
+_views: ContextVar[dict[int, tuple] | None] = ContextVar("views", default=None)
 
 # JAX does not give a loop's constant start the sharding of its later values. These are the remedies
 # for that, by the words of JAX's error.
@@ -93,12 +99,45 @@ def trace_context() -> object:
     return trace_context()
 
 
-def register_cache(cache: Any) -> None:
+@contextmanager
+def separate_caches(name: Hashable) -> Iterator[None]:
+    """Have JAX reuse only what it traced under an equal name, and convert NumPy arrays anew.
+
+    JAX remembers the trace of a function that it has jitted or scanned. It remembers a NumPy array
+    with the numbers and the precision that it had when it was first converted.
+    """
+    with suppress(ImportError):
+        _convert_through_views()
+    token = _views.set({})
+    try:
+        with _name_caches(name):
+            yield
+    finally:
+        _views.reset(token)
+
+
+@cache
+def _convert_through_views() -> None:
+    """Within `separate_caches`, and nowhere else, give JAX a new view in each array's place."""
+    from jax._src import dtypes
+    from jax._src.dtypes import canonicalize_value
+
+    def convert_view(value: Any) -> Any:
+        views = _views.get()
+        if views is not None and type(value) is np.ndarray:
+            # One view for each array keeps it one constant. Holding the array reserves its id.
+            _, value = views.setdefault(id(value), (value, value.view()))
+        return canonicalize_value(value)
+
+    dtypes.canonicalize_value = convert_view
+
+
+def register_cache(lru: Any) -> None:
     """Have `jax.clear_caches` empty this LRU cache too, if JAX allows it."""
     with suppress(ImportError):
         from jax._src.util import register_cache
 
-        register_cache(cache, "sgd_vce")
+        register_cache(lru, "sgd_vce")
 
 
 def forget_arguments() -> None:

@@ -10,7 +10,8 @@ prevents that; read that file's docstring first.
 - A `Snapshot` is a copy of a function, which later assignments to its outer variables do not reach.
   It serves for shapes that are traced only later. It never decides whether two functions are the
   same; their traces do.
-- `make_unseen` gives a copy that JAX has never met, so that tracing really runs the Python.
+- `separate_caches` hides what JAX remembers, so that tracing really runs the Python, helpers too.
+  JAX runs a custom derivative rule later, so `make_unseen` also gives a copy that it has never met.
 - `make_cache` gives a cache that does not keep old traces, and the arrays in them, alive for ever.
 """
 
@@ -44,6 +45,7 @@ from .jax_internals import (
     get_source_file,
     jit_like,
     register_cache,
+    separate_caches,
 )
 
 # Raise it with any change to what `Trace.operations` or `Trace.constants` hold. Stored sweeps of
@@ -135,7 +137,11 @@ class Trace:
             self.result, outputs = Skeleton.split(result, eqx.is_array_like)
             return outputs
 
-        with jax.enable_x64(signature.x64), jax.default_matmul_precision("highest"):
+        with (
+            separate_caches(object()),
+            jax.enable_x64(signature.x64),
+            jax.default_matmul_precision("highest"),
+        ):
             closed = jax.make_jaxpr(call_flat)(*shapes)
             self.program: Any = ClosedJaxpr(closed.jaxpr, list(map(_copy_constant, closed.consts)))
             listing = _Listing(self.program)
@@ -378,11 +384,7 @@ class Snapshot:
 
 
 def make_unseen(value: Any) -> Any:
-    """Return an equal value, whose functions and NumPy arrays JAX has never met.
-
-    JAX remembers the trace of a function that it has jitted or scanned. It remembers a NumPy array
-    with the numbers and the precision that it had when it was first converted.
-    """
+    """Return an equal value, whose functions and NumPy arrays JAX has never met."""
     return _UnseenCopy(value).value
 
 
