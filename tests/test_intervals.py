@@ -227,6 +227,32 @@ def test_markov_rows_get_a_long_run_covariance():
         assert_close(run.length[name], np.array([3.92 * (variance / 20_000) ** 0.5]), 0.03)
 
 
+@pytest.mark.slow
+def test_a_learned_nuisance_on_markov_rows_gets_a_long_run_covariance():
+    """Each column's long-run variance is 25. With θ at its root, ν has the curvature 3/2.
+
+    The joint root errs by 4/3 of the difference of the columns' means. The average weighs the noise
+    of ν, (4 row[1] − row[0]) / 3, with weights whose mean is 1 and whose mean square is 3/2.
+    """
+
+    def step(rng, state):
+        state = 0.8 * state + rng.normal(2)
+        return state, state
+
+    model = vce.PlugInModel(
+        lambda theta, nu, row: theta - row[0] + nu,
+        nuisance_gradient=lambda theta, nu, row: 2 * (nu - row[1]) + theta[0] / 2,
+        initial_nuisance=0.0,
+    )
+    rows = vce.MarkovRows(np.zeros(2), step)
+    problem = vce.DataProblem(model, rows, vce.StepSize(1.0, 0.6), truth=0.0)
+    variances = {"corrected": 50 * 16 / 9, "effective": 25 * (1 + 2 / 3 + 17 / 9 * 3 / 2)}
+    run = vce.simulate(problem, KEY, 20_000, 1024, intervals=list(variances), dtype="float64")
+    for name, variance in variances.items():
+        assert_within_error(run.coverage[name], run.coverage_se[name], 0.95, name)
+        assert_close(run.length[name], np.array([3.92 * (variance / 20_000) ** 0.5]), 0.03)
+
+
 class OwnHarmonic(vce.GainProcess):
     def gain_at(self, t):
         return 3 / (t + 2)
