@@ -427,15 +427,21 @@ def make_hidden_helpers(read):
         def body(theta, _):
             return read() * theta, None
 
+        @staticmethod
+        def update(_, theta):
+            return read() * theta
+
     return {
         "NamedTuple": lambda theta: Pair().apply(theta),
         "callable object": Scaler(),
         "scan's body": lambda theta: jax.lax.scan(Scaler.body, theta, length=1)[0],
+        "loop's body": lambda theta: jax.lax.fori_loop(0, 1, Scaler.update, theta),
+        "checkpoint": lambda theta: jax.checkpoint(Scaler.body)(theta, None)[0],
     }
 
 
 @pytest.mark.parametrize("holder", ["list", "array in place"])
-@pytest.mark.parametrize("helper", ["NamedTuple", "callable object", "scan's body"])
+@pytest.mark.parametrize("helper", make_hidden_helpers(None))
 def test_a_new_problem_sees_what_a_hidden_helper_reads(helper, holder):
     read, write = holders()[holder]
     multiply = make_hidden_helpers(read)[helper]
@@ -447,6 +453,32 @@ def test_a_new_problem_sees_what_a_hidden_helper_reads(helper, holder):
         assert_close(vce.hessian(problem), np.array([[h]]))
         assert problem.objective(jnp.ones(2)) == h  # It was not traced for this shape.
     del users_own
+
+
+def test_building_problems_leaves_nothing_in_the_caches_of_jax():
+    from jax._src.interpreters.partial_eval import trace_to_jaxpr
+
+    tables = {}
+    multiply = make_hidden_helpers(lambda: tables["now"])["callable object"]
+
+    def build(value):
+        tables["now"] = np.full(1, value)
+        with_objective(lambda theta: jax.nn.softplus(multiply(theta)).sum())
+        table = weakref.ref(tables.pop("now"))
+        gc.collect()
+        return table(), trace_to_jaxpr.cache_info().currsize
+
+    _, entries = build(1.0)
+    assert build(2.0) == (None, entries)
+
+
+def test_a_function_that_closes_over_its_argument_leaks_no_tracer():
+    def loss(theta):
+        total, _ = jax.lax.scan(lambda total, _: (total + theta @ theta, None), 0.0, length=3)
+        return total / 2
+
+    with jax.checking_leaks():
+        assert slope(with_objective(loss)) == 3
 
 
 def test_caches_let_go_of_a_table_that_a_function_read():

@@ -42,7 +42,7 @@ from .arrays import (
     get_default_dtype,
     use_precision,
 )
-from .jax_internals import separate_caches
+from .jax_internals import bypass_caches, is_call_traced, name_programs
 from .tracing import Signature, Skeleton, Snapshot, Trace, make_helpers_unseen, make_unseen
 from .xla import prevent_lapack_deadlock
 
@@ -142,9 +142,10 @@ class Code:
                     _check_current([trace])
                 return trace(numbers)
             _check_current(self.traces)
-        # Only Python that computes the same may share what JAX remembers of its helpers.
+        # On concrete numbers, a jitted helper runs its compiled program without being traced.
         digests = tuple(trace.digest for trace in self.traces)
-        with separate_caches(digests) if digests else nullcontext():
+        is_eager = digests and not is_call_traced()
+        with bypass_caches(), name_programs(digests) if is_eager else nullcontext():
             return make_unseen(function)(owner, *arguments, **keywords)
 
     def _record(self, trace: Trace | None, signature: Signature, numbers: list) -> Trace | None:

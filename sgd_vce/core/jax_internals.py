@@ -8,10 +8,12 @@ private names that only `codegen` needs are there.
 # ruff: noqa: F401
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -31,8 +33,18 @@ from jax.extend.core import (
 )
 from jax.interpreters import ad, batching, mlir, xla
 
-_name_caches = jax.make_user_context()  # It is such a setting too.
-_views: ContextVar[dict[int, tuple] | None] = ContextVar("views", default=None)
+# Within `name_programs(name)`, JAX reuses only what it compiled under an equal name. It keeps a
+# little memory for each name, for ever. This is a setting in the key of JAX's caches too.
+name_programs = jax.make_user_context()
+
+# By module, the functions through which JAX remembers an array or a function by its identity.
+_CACHED_FUNCTIONS = {
+    "jax._src.dtypes": "canonicalize_value",
+    "jax._src.pjit": "_infer_params_cached",
+    "jax._src.interpreters.partial_eval": "trace_to_jaxpr",
+    "jax._src.ad_checkpoint": "_trace_to_jaxpr",
+}
+_stand_ins: ContextVar[dict[int, Any] | None] = ContextVar("stand_ins", default=None)
 
 # JAX does not give a loop's constant start the sharding of its later values. These are the remedies
 # for that, by the words of JAX's error.
@@ -100,36 +112,60 @@ def trace_context() -> object:
 
 
 @contextmanager
-def separate_caches(name: Hashable) -> Iterator[None]:
-    """Have JAX reuse only what it traced under an equal name, and convert NumPy arrays anew.
+def bypass_caches() -> Iterator[None]:
+    """Have JAX trace functions, other than its own, and convert NumPy arrays as if they were new.
 
     JAX remembers the trace of a function that it has jitted or scanned. It remembers a NumPy array
-    with the numbers and the precision that it had when it was first converted.
+    with the numbers and the precision that it had when it was first converted. Here its caches get
+    a stand-in for each. They hold it weakly, so their entries die with it.
     """
-    with suppress(ImportError):
-        _convert_through_views()
-    token = _views.set({})
+    _wrap_caches()
+    stand_ins: dict[int, Any] = {}
+    token = _stand_ins.set(stand_ins)
     try:
-        with _name_caches(name):
-            yield
+        yield
     finally:
-        _views.reset(token)
+        _stand_ins.reset(token)
+        stand_ins.clear()
 
 
 @cache
-def _convert_through_views() -> None:
-    """Within `separate_caches`, and nowhere else, give JAX a new view in each array's place."""
-    from jax._src import dtypes
-    from jax._src.dtypes import canonicalize_value
+def _wrap_caches() -> None:
+    for module, name in _CACHED_FUNCTIONS.items():
+        with suppress(KeyError):
+            scope = vars(sys.modules[module])
+            scope[name] = _WrappedCache(scope[name])
 
-    def convert_view(value: Any) -> Any:
-        views = _views.get()
-        if views is not None and type(value) is np.ndarray:
-            # One view for each array keeps it one constant. Holding the array reserves its id.
-            _, value = views.setdefault(id(value), (value, value.view()))
-        return canonicalize_value(value)
 
-    dtypes.canonicalize_value = convert_view
+class _WrappedCache:
+    """A cached function of JAX's. Only within `bypass_caches` is its first argument replaced."""
+
+    def __init__(self, cached: Callable) -> None:
+        self._cached = cached
+
+    def __call__(self, value: Any, *rest: Any, **keywords: Any) -> Any:
+        stand_ins = _stand_ins.get()
+        given = value if stand_ins is None else _find_stand_in(value, stand_ins)
+        return self._cached(given, *rest, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cached, name)
+
+
+def _find_stand_in(value: Any, stand_ins: dict[int, Any]) -> Any:
+    """Return the value's one stand-in, or the value itself if it needs none."""
+    key = id(value)
+    if type(value) is np.ndarray:
+        _, view = stand_ins.setdefault(key, (value, value.view()))  # The value reserves its id.
+        return view
+    # A closure of JAX's may hold a user's function, as that of `fori_loop` does.
+    is_plain = isinstance(value, FunctionType) and not value.__closure__
+    if not callable(value) or (is_plain and str(value.__module__).startswith("jax.")):
+        return value
+    if key not in stand_ins:
+        # A function may close over a tracer, which must not outlive its trace.
+        stand_ins[key] = partial(weakref.proxy(value, lambda _: stand_ins.pop(key, None)))
+    return stand_ins[key]
 
 
 def register_cache(lru: Any) -> None:

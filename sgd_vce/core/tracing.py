@@ -10,7 +10,7 @@ prevents that; read that file's docstring first.
 - A `Snapshot` is a copy of a function, which later assignments to its outer variables do not reach.
   It serves for shapes that are traced only later. It never decides whether two functions are the
   same; their traces do.
-- `separate_caches` hides what JAX remembers, so that tracing really runs the Python, helpers too.
+- `bypass_caches` hides what JAX remembers, so that tracing really runs the Python, helpers too.
   JAX runs a custom derivative rule later, so `make_unseen` also gives a copy that it has never met.
 - `make_cache` gives a cache that does not keep old traces, and the arrays in them, alive for ever.
 """
@@ -40,12 +40,12 @@ from .jax_internals import (
     JaxprEqn,
     Literal,
     Tracer,
+    bypass_caches,
     eval_jaxpr,
     forget_arguments,
     get_source_file,
     jit_like,
     register_cache,
-    separate_caches,
 )
 
 # Raise it with any change to what `Trace.operations` or `Trace.constants` hold. Stored sweeps of
@@ -138,7 +138,7 @@ class Trace:
             return outputs
 
         with (
-            separate_caches(object()),
+            bypass_caches(),
             jax.enable_x64(signature.x64),
             jax.default_matmul_precision("highest"),
         ):
