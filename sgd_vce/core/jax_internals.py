@@ -164,7 +164,8 @@ def _find_stand_in(value: Any, stand_ins: dict[int, Any]) -> Any:
         return value
     if key not in stand_ins:
         # A function may close over a tracer, which must not outlive its trace.
-        stand_ins[key] = partial(weakref.proxy(value, lambda _: stand_ins.pop(key, None)))
+        proxy: Any = weakref.proxy(value, lambda _: stand_ins.pop(key, None))
+        stand_ins[key] = partial(proxy)
     return stand_ins[key]
 
 
